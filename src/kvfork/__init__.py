@@ -1,0 +1,46 @@
+"""kvfork: fork() for a language model's KV cache."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from kvfork.core.closed_form import cow_memory_simulator
+
+if TYPE_CHECKING:
+    from kvfork.branch import Branch
+    from kvfork.llm import LLM
+    from kvfork.outputs import Delta, Output, Result, Stats
+    from kvfork.params import BeamSearchParams, SamplingParams
+
+# Imported on first use, so that `import kvfork` does not import torch.
+_MODULES = {
+    "BeamSearchParams": "params",
+    "Branch": "branch",
+    "Delta": "outputs",
+    "LLM": "llm",
+    "Output": "outputs",
+    "Result": "outputs",
+    "SamplingParams": "params",
+    "Stats": "outputs",
+}
+
+__all__ = [
+    "LLM",
+    "BeamSearchParams",
+    "Branch",
+    "Delta",
+    "Output",
+    "Result",
+    "SamplingParams",
+    "Stats",
+    "cow_memory_simulator",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'kvfork' has no attribute {name!r}")
+    return getattr(import_module(f"kvfork.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

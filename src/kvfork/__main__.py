@@ -1,0 +1,5 @@
+import sys
+
+from kvfork.cli import main
+
+sys.exit(main())

@@ -1,0 +1,1 @@
+"""Blocks and scheduling: standard library only, with no tensors, clock, randomness or I/O."""

@@ -1,0 +1,60 @@
+"""The prefix index: from a block's tokens, and all tokens before them, to the block."""
+
+from collections.abc import Hashable
+
+# The node of the tokens before a block (None at the start), and the block's own tokens. Keys are
+# compared whole, so a hash collision cannot return another prompt's cache.
+Key = tuple[int | None, Hashable]
+
+
+class PrefixIndex:
+    """A trie over sealed blocks: those that are full, and that nothing may write to.
+
+    Sequences that compute equal tokens side by side seal *twins*: blocks with one key. Twins
+    have the same node, so what follows either is found; the index points to one of them.
+    """
+
+    def __init__(self) -> None:
+        self._blocks: dict[Key, int] = {}
+        self._keys: dict[int, Key] = {}
+        self._nodes: dict[int, int] = {}
+        self._nodes_made = 0  # Nodes are never reused, so an evicted parent hides its children.
+
+    def __contains__(self, block: int) -> bool:
+        return block in self._keys
+
+    def find(self, parent: int | None, content: Hashable) -> int | None:
+        """The block that holds `content` right after the tokens of block `parent`."""
+        key = self._key(parent, content)
+        return None if key is None else self._blocks.get(key)
+
+    def seal(self, block: int, parent: int | None, content: Hashable) -> None:
+        key = self._key(parent, content)
+        if key is None:
+            return
+        first = self._blocks.setdefault(key, block)
+        self._keys[block] = key
+        if first == block:
+            self._nodes[block] = self._nodes_made = self._nodes_made + 1
+        else:
+            self._nodes[block] = self._nodes[first]
+
+    def unseal(self, block: int) -> None:
+        key = self._keys.pop(block)
+        del self._nodes[block]
+        if self._blocks.get(key) == block:
+            del self._blocks[key]
+
+    def elect(self, block: int) -> int:
+        """The twin of `block` that the index points to: `block` itself, if no other is left."""
+        return self._blocks.setdefault(self._keys[block], block)
+
+    def check(self, held: set[int]) -> None:
+        assert self._keys.keys() == self._nodes.keys() <= held, "a free block is sealed"
+        assert all(self._keys[block] == key for key, block in self._blocks.items())
+
+    def _key(self, parent: int | None, content: Hashable) -> Key | None:
+        if parent is None:
+            return None, content
+        node = self._nodes.get(parent)
+        return None if node is None else (node, content)
