@@ -1,0 +1,159 @@
+"""The plan as one HTML file that needs nothing else."""
+
+import io
+import os
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from importlib.resources import files
+from pathlib import Path
+
+import jinja2
+from matplotlib import rc_context
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator, StrMethodFormatter
+
+from kvfork.planner import summary
+from kvfork.planner.curves import Curve, Curves
+from kvfork.planner.summary import GIB, Plan
+
+# Colours that the colour-blind can tell apart, and dashes where two policies coincide.
+_LINES = {
+    "unshared": ("#d55e00", "-"),
+    "cow": ("#0072b2", "-"),
+    "cow+prefix": ("#35b890", "--"),
+}
+_TIME_UNITS = (("days", 86_400_000), ("hours", 3_600_000), ("minutes", 60_000), ("seconds", 1000))
+
+
+@dataclass(frozen=True)
+class _Chart:
+    title: str
+    svg: str
+    caption: str
+
+
+def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    template = environment.from_string(
+        files(__package__).joinpath("report.html").read_text("utf-8")
+    )
+    page = template.render(
+        format_version=summary.FORMAT_VERSION,
+        title=title,
+        answer=summary.answer(plan),
+        scope=summary.scope(plan),
+        charts=[
+            _memory_over_time(plan),
+            _saving_by_n(plan, curves.by_n),
+            _saving_by_block_size(plan, curves.by_block_size),
+            _preemptions(plan, curves.by_memory),
+        ],
+        headings=summary.HEADINGS,
+        tables=[(summary.caption(plan, r.settings), summary.table(plan, r)) for r in plan.runs],
+        notes=summary.notes(plan),
+    )
+    draft = path.with_name(f".{os.getpid()}.kvfork-report")
+    try:
+        draft.write_text(page, "utf-8", errors="backslashreplace")
+        draft.replace(path)
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _memory_over_time(plan: Plan) -> _Chart:
+    settings, outcomes = plan.focus.settings, plan.focus.outcomes
+    span = max(len(outcome.timeline) * outcome.interval_ms for outcome in outcomes.values())
+    unit, ms = next((u for u in _TIME_UNITS if span >= 3 * u[1]), _TIME_UNITS[-1])
+
+    def draw(axes: Axes) -> None:
+        for policy, outcome in outcomes.items():
+            edges = [i * outcome.interval_ms / ms for i in range(len(outcome.timeline) + 1)]
+            sizes = [plan.bytes(settings, blocks) / GIB for blocks in outcome.timeline]
+            color, dashes = _LINES[policy]
+            axes.stairs(sizes, edges, label=policy, color=color, linestyle=dashes, linewidth=1.1)
+        if settings.num_blocks is not None:
+            limit = plan.bytes(settings, settings.num_blocks) / GIB
+            axes.axhline(limit, label="pool", color="#666", linestyle=":")
+        axes.set_xlim(0, span / ms)
+
+    svg = _svg(draw, f"time ({unit})", "live cache (GiB)", width=11)
+    return _Chart("Memory over time", svg, f"{summary.caption(plan, settings)}.")
+
+
+def _saving_by_n(plan: Plan, curve: Curve) -> _Chart:
+    svg = _savings(curve, [run.settings.n for run in curve.runs], "samples per request, n")
+    return _Chart("Saving against n", svg, f"In an unlimited pool. {_source(plan, curve)}")
+
+
+def _saving_by_block_size(plan: Plan, curve: Curve) -> _Chart:
+    sizes = [run.settings.block_size for run in curve.runs]
+    peaks = [plan.bytes(run.settings, run.outcomes["cow"].peak_blocks) for run in curve.runs]
+    least, best = min(zip(peaks, sizes, strict=True))
+    caption = f"With copy-on-write, blocks of {best} give the lowest peak"
+    if best != sizes[-1]:
+        caption += f"; blocks of {sizes[-1]} take {peaks[-1] / least - 1:.1%} more"
+    svg = _savings(curve, sizes, "block size (tokens)")
+    return _Chart("Saving against block size", svg, f"{caption}. {_source(plan, curve)}")
+
+
+def _savings(curve: Curve, values: Sequence[int], label: str) -> str:
+    def draw(axes: Axes) -> None:
+        for policy in ("cow", "cow+prefix"):
+            _line(axes, policy, values, [summary.saving(run, policy) or 0 for run in curve.runs])
+        axes.set_xscale("log", base=2)
+        axes.set_xticks(values, map(str, values))
+        axes.set_xticks([], minor=True)
+        axes.set_ylim(top=100)
+
+    return _svg(draw, label, "peak saved (% of unshared)")
+
+
+def _preemptions(plan: Plan, curve: Curve) -> _Chart:
+    sizes = [plan.bytes(run.settings, run.settings.num_blocks or 0) / GIB for run in curve.runs]
+
+    def draw(axes: Axes) -> None:
+        for policy in curve.runs[0].outcomes:
+            _line(axes, policy, sizes, [run.outcomes[policy].preemptions for run in curve.runs])
+        axes.set_ylim(top=max(1, axes.get_ylim()[1]))
+        axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
+        axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
+
+    # Few preemptions are not all good news: a policy that admits less queues more.
+    waits = ", ".join(
+        f"{summary.duration(outcome.wait_ms.p99)} for {policy}"
+        for policy, outcome in curve.runs[0].outcomes.items()
+    )
+    caption = f"In the smallest pool, the p99 wait is {waits}. {_source(plan, curve)}"
+    return _Chart("Preemptions against memory", _svg(draw, "pool (GiB)", "preemptions"), caption)
+
+
+def _source(plan: Plan, curve: Curve) -> str:
+    if curve.requests == len(plan.traffic.requests):
+        return "All requests were replayed."
+    return f"Only the {curve.requests:,} requests that lead up to the peak were replayed."
+
+
+def _line(axes: Axes, policy: str, x: Sequence[float], y: Sequence[float]) -> None:
+    color, dashes = _LINES[policy]
+    axes.plot(x, y, "o", label=policy, color=color, linestyle=dashes, markersize=4, clip_on=False)
+
+
+def _svg(draw: Callable[[Axes], None], x_label: str, y_label: str, width: float = 3.6) -> str:
+    """No text of the user's goes into a chart, so the page may take the markup as it is."""
+    with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": x_label}):
+        figure = Figure(figsize=(width, 2.9), layout="constrained")
+        axes = figure.subplots()
+        draw(axes)
+        axes.set(xlabel=x_label, ylabel=y_label)
+        axes.set_ylim(bottom=min(0.0, axes.dataLim.ymin))
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(axis="y", color="#e6e6e6")
+        axes.set_axisbelow(True)
+        axes.legend(
+            loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, columnspacing=1
+        )
+        out = io.StringIO()
+        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
+        figure.savefig(out, format="svg", metadata=metadata)
+    return "<svg" + out.getvalue().partition("<svg")[2]

@@ -1,0 +1,220 @@
+"""A finished plan, as data for programs and as sentences and a table for people."""
+
+from collections.abc import Iterator
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from kvfork.planner.cache_size import CacheSize
+from kvfork.planner.replay import Settings
+from kvfork.planner.runs import Run
+from kvfork.planner.traffic import Traffic
+
+FORMAT_VERSION = 1
+GIB = 2**30
+HEADINGS = (
+    "policy",
+    "peak GiB",
+    "saved",
+    "waste GiB",
+    "cached GiB",
+    "prefix hits",
+    "wait p50",
+    "wait p99",
+    "preemptions",
+    "rejected",
+)
+
+_PHRASES = {
+    "unshared": "without sharing",
+    "cow": "with copy-on-write",
+    "cow+prefix": "with copy-on-write and the prefix cache",
+}
+
+
+@dataclass(frozen=True)
+class Plan:
+    traffic: Traffic
+    cache: CacheSize
+    runs: list[Run]
+
+    @property
+    def focus(self) -> Run:
+        """The run that the answer is about: the first with the most samples and memory."""
+        n = max(run.settings.n for run in self.runs)
+        first = next(run.settings for run in self.runs if run.settings.n == n)
+        alike = [
+            r for r in self.runs if (r.settings.n, r.settings.block_size) == (n, first.block_size)
+        ]
+        return max(alike, key=lambda run: run.settings.num_blocks or 0)
+
+    @property
+    def prompt_tokens(self) -> int:
+        return sum(request.prompt_length for request in self.traffic.requests)
+
+    @property
+    def output_tokens(self) -> int:
+        return sum(sum(request.output_lengths) for request in self.traffic.requests)
+
+    def bytes(self, settings: Settings, blocks: int) -> int:
+        return blocks * settings.block_size * self.cache.bytes_per_token
+
+
+def as_dict(plan: Plan) -> dict[str, Any]:
+    return {
+        "format_version": FORMAT_VERSION,
+        "requests": len(plan.traffic.requests),
+        "failed_requests": plan.traffic.failed,
+        "prompt_tokens": plan.prompt_tokens,
+        "output_tokens": plan.output_tokens,
+        "kv_bytes_per_token": plan.cache.bytes_per_token,
+        "notes": list(notes(plan)),
+        "runs": [_run_as_dict(plan, run) for run in plan.runs],
+    }
+
+
+def _run_as_dict(plan: Plan, run: Run) -> dict[str, Any]:
+    settings, policies = run.settings, {}
+    for policy, outcome in run.outcomes.items():
+        figures = asdict(outcome)
+        del figures["timeline"], figures["interval_ms"]
+        policies[policy] = {
+            "peak_blocks": figures.pop("peak_blocks"),
+            "peak_bytes": plan.bytes(settings, outcome.peak_blocks),
+            "waste_bytes": figures.pop("waste_slots") * plan.cache.bytes_per_token,
+            **figures,
+        }
+    memory = settings.num_blocks and plan.bytes(settings, settings.num_blocks)
+    return {"settings": {**asdict(settings), "kv_memory": memory}, "policies": policies}
+
+
+def as_text(plan: Plan) -> str:
+    lines = [answer(plan), scope(plan)]
+    for run in plan.runs:
+        rows = [HEADINGS, *table(plan, run)]
+        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+        lines += ["", caption(plan, run.settings)]
+        for name, *cells in rows:
+            lines.append("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
+    return "\n".join([*lines, "", *(f"- {note}" for note in notes(plan))])
+
+
+def answer(plan: Plan) -> str:
+    settings, outcomes = plan.focus.settings, plan.focus.outcomes
+    # Live blocks are what a pool must hold. The prefix cache lowers them only by keeping others.
+    policy = "cow" if "cow" in outcomes else [*outcomes][-1]
+    ours, baseline = outcomes[policy], outcomes.get("unshared") if policy != "unshared" else None
+    lead = f"At {_samples(plan, settings)} and {settings.step_ms:g} ms a step, this traffic"
+    peak = _size(plan.bytes(settings, ours.peak_blocks))
+    if settings.num_blocks is None:
+        text = f"{lead} needs {peak} of cache {_PHRASES[policy]}"
+        if baseline is None:
+            return f"{text}."
+        if baseline.peak_blocks == ours.peak_blocks:
+            return f"{text}, the same as without sharing."
+        return (
+            f"{text}, against {_size(plan.bytes(settings, baseline.peak_blocks))} without sharing: "
+            f"{saving(plan.focus, policy):.0f}% less."
+        )
+    pool = _size(plan.bytes(settings, settings.num_blocks))
+    if ours.rejected == len(plan.traffic.requests):
+        return f"No request of this traffic fits in {pool} of cache."
+    text = (
+        f"{lead} peaks at {peak} of {pool} {_PHRASES[policy]}, with {ours.preemptions:,} "
+        f"preemptions and a p99 wait of {duration(ours.wait_ms.p99)}"
+    )
+    if baseline is not None:
+        text += f", against {baseline.preemptions:,} and {duration(baseline.wait_ms.p99)} without sharing"
+    return text + (f"; requests that can never fit: {ours.rejected:,}." if ours.rejected else ".")
+
+
+def scope(plan: Plan) -> str:
+    return (
+        f"{len(plan.traffic.requests):,} requests, {plan.prompt_tokens:,} prompt and "
+        f"{plan.output_tokens:,} output tokens; "
+        f"{plan.cache.bytes_per_token:,} bytes of cache a token."
+    )
+
+
+def caption(plan: Plan, settings: Settings) -> str:
+    blocks = settings.num_blocks
+    pool = "unlimited memory"
+    if blocks is not None:
+        pool = f"{_size(plan.bytes(settings, blocks))} ({blocks:,} blocks)"
+    return (
+        f"{_samples(plan, settings)}, block size {settings.block_size}, {pool}, "
+        f"{settings.step_ms:g} ms a step"
+    )
+
+
+def table(plan: Plan, run: Run) -> Iterator[tuple[str, ...]]:
+    for policy, outcome in run.outcomes.items():
+        saved = saving(run, policy)
+        yield (
+            policy,
+            _gib(plan.bytes(run.settings, outcome.peak_blocks)),
+            "-" if saved is None or policy == "unshared" else f"{saved:.1f}%",
+            _gib(outcome.waste_slots * plan.cache.bytes_per_token),
+            _gib(plan.bytes(run.settings, outcome.peak_cached_blocks)),
+            f"{outcome.prefix_hit_tokens / plan.prompt_tokens:.1%}",
+            duration(outcome.wait_ms.p50),
+            duration(outcome.wait_ms.p99),
+            f"{outcome.preemptions:,}",
+            f"{outcome.rejected:,}",
+        )
+
+
+def saving(run: Run, policy: str) -> float | None:
+    """The percentage by which a policy's peak is below that of no sharing."""
+    baseline = run.outcomes.get("unshared")
+    if baseline is None or not baseline.peak_blocks:
+        return None
+    return 100 * (1 - run.outcomes[policy].peak_blocks / baseline.peak_blocks)
+
+
+def notes(plan: Plan) -> Iterator[str]:
+    """What the figures assume, and what they leave out."""
+    traffic, settings = plan.traffic, plan.focus.settings
+    if traffic.timed:
+        steps = " or ".join(dict.fromkeys(f"{run.settings.step_ms:g}" for run in plan.runs))
+        yield (
+            f"Assumption: every step takes {steps} ms (--step-ms). The peak depends on this "
+            "strongly, so give your server's time per output token."
+        )
+    elif settings.max_num_seqs is None and len(traffic.requests) > 1:
+        yield (
+            "Warning: the requests have no times, so all arrive at once and the peak says little. "
+            "Give --request-rate or --max-num-seqs, or name a column with --time-column."
+        )
+    else:
+        yield (
+            "The requests have no times, so all arrive at once. Waits assume that every step "
+            "takes the time given (--step-ms)."
+        )
+    yield "Sizes are per device, without weights. The peak counts live blocks, not cached ones."
+    yield from traffic.notes
+    if "cow+prefix" in plan.focus.outcomes and not traffic.hashed:
+        yield "No request has hash ids, so no two prompts are taken to share a prefix."
+    if own := sum(request.n is not None for request in traffic.requests):
+        yield f"Requests with a number of samples of their own, which --n does not change: {own:,}."
+    yield from plan.cache.notes
+    if context := plan.cache.context:
+        long = sum(r.prompt_length + max(r.output_lengths) > context for r in traffic.requests)
+        if long:
+            yield f"Requests past the model's context of {context:,} tokens, yet counted: {long:,}."
+
+
+def _samples(plan: Plan, settings: Settings) -> str:
+    own = all(request.n is not None for request in plan.traffic.requests)
+    return "the trace's own n" if own else f"n = {settings.n}"
+
+
+def _gib(size: int) -> str:
+    return f"{size / GIB:,.2f}" if size >= GIB / 10 or not size else f"{size / GIB:.2g}"
+
+
+def _size(size: int) -> str:
+    return f"{_gib(size)} GiB"
+
+
+def duration(ms: float) -> str:
+    return f"{ms:,.0f} ms" if ms < 10_000 else f"{ms / 1000:,.1f} s"
