@@ -83,6 +83,8 @@ def test_a_window_that_is_switched_off_is_not_mentioned(size):
         {},
         {**LLAMA, "mamba_d_state": 16},
         {**LLAMA, "layer_types": ["new_attention"]},
+        {**LLAMA, "n_recurrent_loops": 2},
+        {"text_config": {**LATENT, "model_type": "longcat_flash"}},
         {**LLAMA, "is_encoder_decoder": True},
         {**LLAMA, "num_key_value_heads": [8, 4]},
         {**LLAMA, "num_hidden_layers": -1},

@@ -30,6 +30,7 @@ FORMS = {
     "azure": AZURE,
     "vidur": VIDUR,
     "mooncake": MOONCAKE,
+    "jsonl-title": "# November\n" + MOONCAKE,
     "burstgpt": BURSTGPT,
     "gzip": gzip.compress(AZURE.encode()),
     "gzip-jsonl": gzip.compress(MOONCAKE.encode()),
@@ -86,6 +87,11 @@ def test_samples_per_request(read):
     assert read('{"prompt_length": 5, "output_lengths": [2, 3]}').requests[0].samples(9) == (2, 3)
 
 
+def test_hash_ids_may_have_become_floats(read):
+    text = '{"prompt_length": 600, "output_length": 1, "hash_ids": [7.0, 8]}'
+    assert read(text).requests[0].hash_ids == (7, 8)
+
+
 def test_the_order_of_tied_rows_does_not_matter(read):
     rows = ["0,9,1\n", "0,3,1\n", "1,5,5\n"]
     assert read(PLAIN + "".join(rows)) == read(PLAIN + "".join(reversed(rows)))
@@ -102,6 +108,8 @@ def test_a_bad_length_names_its_line_and_column(read, cell):
     [
         ("", "empty"),
         (PLAIN, "no requests"),
+        ("[\n" + MOONCAKE, "line 1: expected one JSON object"),
+        (MOONCAKE[5:], "line 1: expected one JSON object"),
         ("a,b\n1,2\n", "--prompt-column"),
         (AZURE.encode("utf-16"), "UTF-8"),
         (gzip.compress(AZURE.encode())[:-12], "damaged"),

@@ -36,12 +36,14 @@ _UNSIZED_KEYS = (
     "cross_attention_layers",
     "global_head_dim",
     "index_head_dim",
+    "n_recurrent_loops",
     "num_global_key_value_heads",
     "num_key_value_heads_per_layer",
     "per_layer_config",
     "swa_num_key_value_heads",
     "total_ut_steps",
 )
+_UNSIZED_TYPES = ("cpmant", "longcat_flash", "mimo_v2_flash")  # No key gives these away.
 _RECURRENT_KEY = re.compile(r"mamba|^ssm_|^linear_|^lru_|^conv_|^state_size$|^attn_type_list$")
 # Nested configs leave out values that equal their class's default, which here is not
 # hidden size / heads.
@@ -100,6 +102,8 @@ def _size(config: Config, value_bytes: int, devices: int) -> CacheSize:
     for key in _UNSIZED_KEYS:
         if config.get(key):
             raise ValueError(f"the planner has no rule for {key}")
+    if config.get("model_type") in _UNSIZED_TYPES:
+        raise ValueError("the planner has no rule for its layers")
     kinds = _layer_kinds(config)
     layers = kinds["full"] + kinds["windowed"]
     if not layers:

@@ -41,7 +41,11 @@ def _parse(lines: Lines, is_header: Callable[[list[str]], bool]) -> Iterator[Row
     for number, line in islice(((n, text) for n, text in lines if text.strip()), _TITLE_LINES):
         if "\0" in line:
             raise ValueError("not UTF-8 text: save it as CSV or JSON Lines in UTF-8")
-        if not above and line.lstrip().startswith(("{", "[{")):
+        if (
+            line.strip() == "["
+            or line.lstrip().startswith("{")
+            or line.rstrip().endswith(("}", "}]"))
+        ):
             return _json_rows(chain([(number, line)], lines))
         for separator in _SEPARATORS:
             header = _split(line, separator)

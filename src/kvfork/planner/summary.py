@@ -123,7 +123,8 @@ def answer(plan: Plan) -> str:
         f"preemptions and a p99 wait of {duration(ours.wait_ms.p99)}"
     )
     if baseline is not None:
-        text += f", against {baseline.preemptions:,} and {duration(baseline.wait_ms.p99)} without sharing"
+        wait = duration(baseline.wait_ms.p99)
+        text += f", against {baseline.preemptions:,} and {wait} without sharing"
     return text + (f"; requests that can never fit: {ours.rejected:,}." if ours.rejected else ".")
 
 

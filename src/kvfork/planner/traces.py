@@ -199,6 +199,8 @@ def _sample_count(cell: object, lengths: int, separator: str | None) -> int:
 def _hash_ids(cell: object, prompt_length: int, size: int) -> tuple[int | str, ...]:
     ids: list[int | str] = []
     for item in items(cell):
+        if isinstance(item, float) and item.is_integer():
+            item = int(item)
         if not isinstance(item, int | str):
             raise ValueError(f"a hash id is an integer or a text, not {type(item).__name__}")
         ids.append(item)
