@@ -1,0 +1,256 @@
+// Attention that reads each run of shared keys once, for all the queries that hold it.
+//
+// A query meets the same keys in the same order however they are shared, batched or recomputed,
+// so its result has the same bits.
+#pragma once
+
+#include <cmath>
+#include <memory>
+
+#include "cache.h"
+#include "plan.h"
+#include "product.h"
+
+namespace kvfork {
+
+struct Scoring {
+  float scale;
+  float softcap;  // 0 for none.
+};
+
+template <class F>
+class Attention {
+ public:
+  using Stored = typename F::Stored;
+  using Operand = typename F::Operand;
+
+  Attention(Threads& threads, Cache<F>& cache, int heads)
+      : threads_(threads), cache_(cache), group_(heads / cache.kv_heads), width_(cache.width),
+        partial_size_(width_ + kPanel), scratch_(threads.count()) {
+    require(heads > 0 && heads % cache.kv_heads == 0,
+            "heads must be a multiple of the key-value heads");
+    for (Scratch& scratch : scratch_) {
+      scratch.scores.reserve(size_t(std::max(kMaxTeamQueries, group_)) * kScoreStride);
+      scratch.tiles.reserve(kSpanTiles * cache.tile_size());
+    }
+  }
+
+  int heads() const { return group_ * cache_.kv_heads; }
+
+  Plan plan(const Batch& batch, const std::vector<int>& rows, int window) const {
+    require(batch.num_blocks == cache_.num_blocks && batch.block_size == cache_.block_size,
+            "the batch was made for another cache");
+    require(window >= 0, "the window must not be negative");
+    return Plan(batch, rows, window, group_, cache_.kv_heads, threads_.count());
+  }
+
+  // Makes room for the plan's queries, which `set_query` then gives.
+  void begin(const Plan& plan) {
+    queries_.reserve(plan.places.size() * heads() * width_);
+    totals_.reserve(plan.places.size() * heads() * partial_size_);
+    for (const Plan::Round& round : plan.rounds)
+      partials_.reserve(size_t(round.partials) * heads() * partial_size_);
+  }
+
+  // `query` has the cache's `width` floats, zero past the head size.
+  void set_query(const Plan& plan, int row, int head, const float* query) {
+    Operand* to = query_at(plan, head / group_, plan.place_of[row]) + head % group_ * width_;
+    for (int d = 0; d < width_; d += kLanes) store_operand(to + d, load(query + d));
+  }
+
+  // Calls `finish(row, head, values)` for each query.
+  template <class Finish>
+  void run(const Plan& plan, int layer, Scoring scoring, const Finish& finish) {
+    const int kv_heads = cache_.kv_heads;
+    for (const Plan::Round& round : plan.rounds) {
+      threads_.run((round.end_piece - round.first_piece) * kv_heads, [&](int task, int thread) {
+        const Plan::Piece& piece = plan.pieces[round.first_piece + task / kv_heads];
+        attend({plan, piece, layer, task % kv_heads, scratch_[thread]}, scoring);
+      });
+      threads_.run(round.end_merge - round.first_merge, [&](int task, int) {
+        const Plan::Merge& merge = plan.merges[round.first_merge + task];
+        for (int place = merge.first_place; place < merge.end_place; place++)
+          for (int head = 0; head < heads(); head++) fold(plan, merge, place, head, finish);
+      });
+    }
+  }
+
+ private:
+  static constexpr int kScoreStride = kSpan + kPanel;
+  // Weights overwrite the scores that they come from.
+  static constexpr int kWeightStride = kScoreStride * sizeof(float) / sizeof(Operand);
+
+  struct Scratch {
+    Buffer<float> scores;
+    Buffer<Stored> tiles;
+  };
+
+  struct Task {
+    const Plan& plan;
+    const Plan::Piece& piece;
+    int layer, kv_head;
+    Scratch& scratch;
+  };
+
+  Operand* query_at(const Plan& plan, int kv_head, int place) const {
+    return queries_.data() + (kv_head * plan.places.size() + place) * group_ * width_;
+  }
+
+  // A partial result is the weighted values, then the largest score and the sum of the weights.
+  float* partial_at(const Plan::Piece& piece, int kv_head, int place) const {
+    const int places = piece.end_place - piece.first_place;
+    const size_t index = size_t(piece.partial) * cache_.kv_heads + kv_head * places;
+    return partials_.data() + (index + place - piece.first_place) * group_ * partial_size_;
+  }
+
+  float* scores_at(const Task& task, int place) const {
+    return task.scratch.scores.data() + (place - task.piece.first_place) * group_ * kScoreStride;
+  }
+
+  void attend(const Task& task, Scoring scoring) {
+    const Plan::Piece& piece = task.piece;
+    const Plan::Run *first = task.plan.runs.data() + piece.first_run,
+                    *end = task.plan.runs.data() + piece.end_run;
+    for (const Plan::Run* run = first; run < end; run++) score(task, *run, run + 1 < end);
+    for (int place = piece.first_place; place < piece.end_place; place++) {
+      const Plan::Place& keys = task.plan.places[place];
+      const int low = std::max(0, keys.first_key - piece.span * kSpan);
+      const int high = std::min(kSpan, keys.end_key - piece.span * kSpan);
+      for (int q = 0; q < group_ && low < high; q++)
+        weigh(scores_at(task, place) + q * kScoreStride, low, high, scoring,
+              partial_at(piece, task.kv_head, place) + q * partial_size_);
+    }
+    for (const Plan::Run* run = first; run < end; run++) add_values(task, *run);
+  }
+
+  // Points `tiles` at the run's tiles, and returns how many there are.
+  int find_tiles(const Task& task, const Plan::Run& run, const Stored** tiles) const {
+    const int32_t* table = task.plan.places[run.first_place].table;
+    const int count = ceil_div(run.end_key, kTile) - run.first_tile;
+    for (int i = 0, tile = run.first_tile; i < count; i++, tile++) {
+      if (cache_.tiled()) {
+        tiles[i] = cache_.tile_in_place(task.layer, table, tile, task.kv_head);
+      } else {
+        Stored* copy = task.scratch.tiles.data() + i * cache_.tile_size();
+        cache_.gather(task.layer, table, tile, task.kv_head,
+                      std::min(kTile, run.end_key - tile * kTile), copy);
+        tiles[i] = copy;
+      }
+    }
+    return count;
+  }
+
+  void score(const Task& task, const Plan::Run& run, bool more) {
+    const Stored* tiles[kSpanTiles + 2];
+    const int count = find_tiles(task, run, tiles);
+    // Tiles lie far apart, so nothing fetches them ahead unless we do.
+    int known = count;
+    if (more && cache_.tiled()) {
+      const Plan::Run& next = (&run)[1];
+      for (int tile = next.first_tile; known < count + 2 && tile * kTile < next.end_key; tile++)
+        tiles[known++] = cache_.tile_in_place(
+            task.layer, task.plan.places[next.first_place].table, tile, task.kv_head);
+    }
+    const int queries = (run.end_place - run.first_place) * group_;
+    const Operand* a = query_at(task.plan, task.kv_head, run.first_place);
+    float* scores = scores_at(task, run.first_place) + run.first_tile % kSpanTiles * kTile;
+    const size_t tile_bytes = cache_.tile_size() * sizeof(Stored);
+    for (int i = 0; i < count; i += 2) {
+      const int panels = std::min(2, count - i);
+      Prefetch next;
+      for (int j = i + panels; j < std::min(known, i + panels + 2); j++)
+        for (size_t byte = 0; byte < tile_bytes; byte += 64)
+          __builtin_prefetch(reinterpret_cast<const char*>(tiles[j]) + byte, 0, 2);
+      multiply<F>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
+                   scores + i * kTile, kScoreStride, false},
+                  queries, panels, next);
+    }
+  }
+
+  // Turns the scores from `low` to `high` into weights, and starts the partial result.
+  void weigh(float* scores, int low, int high, Scoring scoring, float* partial) const {
+    const int first = low / kTile * kTile, end = round_up(high, kTile);
+    float scale = scoring.scale * kLog2e;
+    if (scoring.softcap) {
+      for (int k = first; k < end; k += kLanes)
+        store(scores + k, tanh(load(scores + k) * (scoring.scale / scoring.softcap)));
+      scale = scoring.softcap * kLog2e;
+    }
+    std::fill(scores + first, scores + low, -INFINITY);
+    std::fill(scores + high, scores + end, -INFINITY);
+
+    constexpr int kVectors = kTile / kLanes;
+    Vec tops[kVectors], sums[kVectors] = {};
+    for (int v = 0; v < kVectors; v++) tops[v] = splat(-INFINITY);
+    for (int k = first; k < end; k += kTile)
+      for (int v = 0; v < kVectors; v++) tops[v] = max(tops[v], load(scores + k + v * kLanes));
+    for (int v = 1; v < kVectors; v++) tops[0] = max(tops[0], tops[v]);
+    const float top = max_of(tops[0]) * scale;
+
+    Operand* weights = reinterpret_cast<Operand*>(scores);
+    for (int k = first; k < end; k += kTile)
+      for (int v = 0; v < kVectors; v++) {
+        const Vec weight = exp2(fma(load(scores + k + v * kLanes), splat(scale), splat(-top)));
+        sums[v] += weight;
+        store_operand(weights + k + v * kLanes, weight);
+      }
+    for (int v = 1; v < kVectors; v++) sums[0] += sums[v];
+    for (int d = 0; d < width_; d += kLanes) store(partial + d, Vec{});
+    partial[width_] = top;
+    partial[width_ + 1] = sum_of(sums[0]);
+  }
+
+  void add_values(const Task& task, const Plan::Run& run) {
+    const Stored* panels[kSpanTiles];
+    const int count = find_tiles(task, run, panels);
+    const int depth = round_up(run.end_key - run.first_tile * kTile, 2);
+    const Operand* weights = reinterpret_cast<Operand*>(scores_at(task, run.first_place)) +
+                             run.first_tile % kSpanTiles * kTile;
+    float* partial = partial_at(task.piece, task.kv_head, run.first_place);
+    for (int d = 0; d < width_; d += 2 * kPanel) {
+      for (int i = 0; i < count; i++) panels[i] += (d ? 2 * kPanel : width_) * kTile;
+      multiply<F>({weights, kWeightStride, panels, kPanel * kTile, kTile, depth, partial + d,
+                   partial_size_, true},
+                  (run.end_place - run.first_place) * group_, std::min(2, (width_ - d) / kPanel));
+    }
+  }
+
+  template <class Finish>
+  void fold(const Plan& plan, const Plan::Merge& merge, int place, int head, const Finish& finish) {
+    const Plan::Place& keys = plan.places[place];
+    const int first_span = keys.first_key / kSpan, last_span = (keys.end_key - 1) / kSpan;
+    float* total = totals_.data() + (size_t(place) * heads() + head) * partial_size_;
+    for (int i = merge.first_piece; i < merge.end_piece; i++) {
+      const Plan::Piece& piece = plan.pieces[i];
+      if (piece.span < first_span || piece.span > last_span) continue;
+      const float* part = partial_at(piece, head / group_, place) + head % group_ * partial_size_;
+      if (piece.span == first_span) {
+        for (int d = 0; d < partial_size_; d += kLanes) store(total + d, load(part + d));
+      } else {
+        const float top = std::max(total[width_], part[width_]);
+        Vec gaps{};
+        gaps[0] = total[width_] - top;
+        gaps[1] = part[width_] - top;
+        const Vec shares = exp2(gaps), old = splat(shares[0]), added = splat(shares[1]);
+        for (int d = 0; d < width_; d += kLanes)
+          store(total + d, fma(load(part + d), added, load(total + d) * old));
+        total[width_] = top;
+        total[width_ + 1] = total[width_ + 1] * shares[0] + part[width_ + 1] * shares[1];
+      }
+      if (piece.span == last_span) {
+        const float inverse = 1 / total[width_ + 1];
+        for (int d = 0; d < width_; d += kLanes) store(total + d, load(total + d) * inverse);
+        finish(keys.row, head, total);
+      }
+    }
+  }
+
+  Threads& threads_;
+  Cache<F>& cache_;
+  const int group_, width_, partial_size_;
+  std::vector<Scratch> scratch_;
+  Buffer<Operand> queries_;
+  Buffer<float> partials_, totals_;
+};
+
+}  // namespace kvfork

@@ -1,0 +1,60 @@
+// How weights and cache are stored, and what the left side of a product with them is made of.
+//
+// The right side of every product is cut into panels of 16 columns. A panel's rows follow one
+// another; bfloat16 interleaves each two rows, which is what both a dot-product instruction and
+// a shift-and-mask widening want.
+#pragma once
+
+#include <cstddef>
+
+#include "vector.h"
+
+namespace kvfork {
+
+constexpr int kPanel = 16;
+
+constexpr int ceil_div(int n, int by) { return (n + by - 1) / by; }
+constexpr int round_up(int n, int to) { return ceil_div(n, to) * to; }
+
+KVFORK_INLINE void store_operand(float* to, Vec v) { store(to, v); }
+KVFORK_INLINE void store_operand(uint16_t* to, Vec v) { store(to, to_bfloat16(v)); }
+
+// `widen(p, row)` reads one vector of row 0 or 1 of the two rows of a panel at `p`.
+struct Float32 {
+  using Stored = float;
+  using Operand = float;
+  static constexpr int kPair = 1;
+  static KVFORK_INLINE Vec widen(const Stored* p, int row) { return load(p + row * kPanel); }
+  static KVFORK_INLINE void narrow(Stored* to, Vec v) { store(to, v); }
+};
+
+struct Float16 {
+  using Stored = uint16_t;
+  using Operand = float;
+  static constexpr int kPair = 1;
+  static KVFORK_INLINE Vec widen(const Stored* p, int row) {
+    return from_float16(load<Halves>(p + row * kPanel));
+  }
+  static KVFORK_INLINE void narrow(Stored* to, Vec v) { store(to, to_float16(v)); }
+};
+
+struct BFloat16 {
+  using Stored = uint16_t;
+#ifdef KVFORK_PAIR_DOT
+  using Operand = uint16_t;
+#else
+  using Operand = float;
+#endif
+  static constexpr int kPair = 2;
+  static KVFORK_INLINE Vec widen(const Stored* p, int row) {
+    return row ? second_of_pair(load<Bits>(p)) : first_of_pair(load<Bits>(p));
+  }
+  static KVFORK_INLINE void narrow(Stored* to, Vec v) { store(to, to_bfloat16(v)); }
+};
+
+template <class F>
+constexpr int panel_index(int row, int column) {
+  return (row / F::kPair * kPanel + column) * F::kPair + row % F::kPair;
+}
+
+}  // namespace kvfork

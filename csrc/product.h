@@ -1,0 +1,159 @@
+// The matrix product behind the weights, the attention scores and the attention values.
+//
+// Every output is one chain of multiply-adds in the order of the depth. So its bits do not
+// depend on the rows beside it, nor on how the depth is cut into calls.
+#pragma once
+
+#include <algorithm>
+#include <array>
+#include <type_traits>
+#include <utility>
+
+#include "formats.h"
+
+namespace kvfork {
+
+constexpr int kMaxSegments = 16;
+
+// C (+)= A x B, where B is one or two panels, each of which may lie in several segments.
+template <class F>
+struct Product {
+  const typename F::Operand* a;
+  ptrdiff_t a_stride;
+  const typename F::Stored* const* segments;
+  ptrdiff_t second_panel;  // Its distance from the first.
+  int segment_depth, depth;  // Both even.
+  float* c;
+  ptrdiff_t c_stride;
+  bool accumulate;
+};
+
+// Memory that the next product needs. It is fetched bit by bit, all through this one.
+struct Prefetch {
+  const void* start = nullptr;
+  size_t bytes = 0;
+};
+
+namespace detail {
+
+constexpr int kPanelVectors = kPanel / kLanes;
+constexpr int kMaxRows = std::min(8, kAccumulators / kPanelVectors);
+constexpr int kMaxRowsOfTwoPanels = kAccumulators / (2 * kPanelVectors);
+
+template <class F, int kRows, int kPanels>
+void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
+  using Operand = typename F::Operand;
+  constexpr int kVectors = kPanels * kPanelVectors;
+  constexpr int kLines = kPanels * sizeof(typename F::Stored) / 2;
+  const ptrdiff_t a_stride = p.a_stride, second = p.second_panel;
+  float* const c = p.c;
+  const ptrdiff_t c_stride = p.c_stride;
+
+  Vec sums[kRows][kVectors];
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; r++)
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; v++)
+      sums[r][v] = p.accumulate ? load(c + r * c_stride + v * kLanes) : Vec{};
+
+  const Operand* a = p.a;
+  const auto* segment = p.segments;
+  for (int left = p.depth; left > 0; left -= p.segment_depth) {
+    const auto* b = *segment++;
+    const Operand* const end = a + std::min(left, p.segment_depth);
+    do {
+      const auto at = [&](int v) {
+        return b + v / kPanelVectors * second + v % kPanelVectors * kLanes * F::kPair;
+      };
+#pragma GCC unroll 4
+      for (int line = 0; line < kLines; line++)
+        __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line), 0, 2);
+      ahead += ahead_step;
+      if constexpr (std::is_same_v<Operand, float>) {
+#pragma GCC unroll 2
+        for (int k = 0; k < 2; k++) {
+          // Hold the shorter side in registers.
+          if constexpr (kRows >= kVectors) {
+            Vec right[kVectors];
+#pragma GCC unroll 8
+            for (int v = 0; v < kVectors; v++) right[v] = F::widen(at(v), k);
+#pragma GCC unroll 8
+            for (int r = 0; r < kRows; r++) {
+              const Vec left = splat(a[r * a_stride + k]);
+#pragma GCC unroll 8
+              for (int v = 0; v < kVectors; v++) sums[r][v] = fma(left, right[v], sums[r][v]);
+            }
+          } else {
+#pragma GCC unroll 8
+            for (int v = 0; v < kVectors; v++) {
+              const Vec right = F::widen(at(v), k);
+#pragma GCC unroll 8
+              for (int r = 0; r < kRows; r++)
+                sums[r][v] = fma(splat(a[r * a_stride + k]), right, sums[r][v]);
+            }
+          }
+          // Or the compiler keeps the pairs for their second half, and spills the sums.
+          asm("" : "+r"(b));
+        }
+      } else {
+#ifdef KVFORK_PAIR_DOT
+#pragma GCC unroll 8
+        for (int r = 0; r < kRows; r++) {
+          const Bits left = Bits{} + load<uint32_t>(a + r * a_stride);
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; v++)
+            sums[r][v] = pair_dot(left, load<Bits>(at(v)), sums[r][v]);
+        }
+#endif
+      }
+      a += 2;
+      b += 2 * kPanel;
+    } while (a < end);
+  }
+
+#pragma GCC unroll 8
+  for (int r = 0; r < kRows; r++)
+#pragma GCC unroll 8
+    for (int v = 0; v < kVectors; v++) store(c + r * c_stride + v * kLanes, sums[r][v]);
+}
+
+template <class F, int kPanels, int... kRows>
+constexpr auto tiles(std::integer_sequence<int, kRows...>) {
+  return std::array{&tile<F, kRows + 1, kPanels>...};
+}
+
+// Runs all rows against `kPanels` panels, in tiles of nearly equal height.
+template <class F, int kPanels, int kTallest>
+KVFORK_INLINE void sweep(Product<F> p, int rows, uintptr_t ahead, size_t bytes) {
+  static constexpr auto kTiles = tiles<F, kPanels>(std::make_integer_sequence<int, kTallest>{});
+  const int passes = ceil_div(rows, kTallest), height = rows / passes, taller = rows % passes;
+  const unsigned turns = p.depth / 2;
+  const size_t step = (unsigned(bytes) + passes * turns - 1) / (passes * turns);
+  for (int pass = 0; pass < passes; pass++) {
+    const int count = height + (pass < taller);
+    kTiles[count - 1](p, ahead, step);
+    p.a += count * p.a_stride;
+    p.c += count * p.c_stride;
+    ahead += step * turns;
+  }
+}
+
+}  // namespace detail
+
+template <class F>
+void multiply(Product<F> p, int rows, int panels, Prefetch next = {}) {
+  using namespace detail;
+  // Fetching what is already in cache is the cheapest way to fetch nothing.
+  const auto ahead = reinterpret_cast<uintptr_t>(next.bytes ? next.start : p.segments[0]);
+  if (panels == 2 && (rows <= kMaxRowsOfTwoPanels || kPanelVectors == 1))
+    return sweep<F, 2, kMaxRowsOfTwoPanels>(p, rows, ahead, next.bytes);
+  sweep<F, 1, kMaxRows>(p, rows, ahead, next.bytes / panels);
+  if (panels == 1) return;
+  const typename F::Stored* moved[kMaxSegments];
+  for (int s = 0; s * p.segment_depth < p.depth; s++) moved[s] = p.segments[s] + p.second_panel;
+  p.segments = moved;
+  p.c += kPanel;
+  sweep<F, 1, kMaxRows>(p, rows, ahead + next.bytes / 2, next.bytes / 2);
+}
+
+}  // namespace kvfork

@@ -1,0 +1,178 @@
+// The thin vector layer: everything that differs between instruction sets.
+//
+// The build turns off contraction, so each operation here rounds the same way wherever it is
+// inlined. That is what lets kernels of different shapes agree to the bit.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#if defined(__AVX2__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define KVFORK_INLINE inline __attribute__((always_inline))
+
+namespace kvfork {
+
+// KVFORK_EMULATE_AVX512 gives the tests that build's shapes and layouts on any processor.
+#if defined(__AVX512F__) || defined(KVFORK_EMULATE_AVX512)
+constexpr int kLanes = 16, kAccumulators = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8, kAccumulators = 12;
+#elif defined(__aarch64__)
+constexpr int kLanes = 4, kAccumulators = 20;
+#else
+constexpr int kLanes = 4, kAccumulators = 8;
+#endif
+
+typedef float Vec __attribute__((vector_size(kLanes * 4)));
+typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
+typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
+typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
+
+template <class T = Vec>
+KVFORK_INLINE T load(const void* from) {
+  T value;
+  std::memcpy(&value, from, sizeof value);
+  return value;
+}
+
+template <class T>
+KVFORK_INLINE void store(void* to, T value) {
+  std::memcpy(to, &value, sizeof value);
+}
+
+KVFORK_INLINE Vec splat(float x) { return x - Vec{}; }
+
+KVFORK_INLINE Vec fma(Vec a, Vec b, Vec c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#elif defined(__aarch64__) && !defined(KVFORK_EMULATE_AVX512)
+  return vfmaq_f32(c, a, b);
+#else
+  return a * b + c;
+#endif
+}
+
+KVFORK_INLINE Vec max(Vec a, Vec b) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  return _mm256_max_ps(a, b);
+#else
+  return a > b ? a : b;
+#endif
+}
+
+// Folds the lanes in halves, in an order that never changes.
+template <class Op>
+KVFORK_INLINE float reduce(Vec v, Op op) {
+  typedef float Four __attribute__((vector_size(16)));
+  Four parts[kLanes / 4];
+  std::memcpy(parts, &v, sizeof v);
+  for (int half = kLanes / 8; half; half /= 2)
+    for (int i = 0; i < half; i++) parts[i] = op(parts[i], parts[i + half]);
+  return op(op(parts[0][0], parts[0][2]), op(parts[0][1], parts[0][3]));
+}
+
+KVFORK_INLINE float sum_of(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a + b; });
+}
+
+KVFORK_INLINE float max_of(Vec v) {
+  return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// Two bfloat16 values in each 32-bit lane, as float32.
+KVFORK_INLINE Vec first_of_pair(Bits pairs) { return Vec(pairs << 16); }
+KVFORK_INLINE Vec second_of_pair(Bits pairs) { return Vec(pairs & 0xffff0000u); }
+
+#if defined(__AVX512BF16__) || defined(KVFORK_EMULATE_BF16)
+#define KVFORK_PAIR_DOT 1
+KVFORK_INLINE Vec pair_dot(Bits a, Bits b, Vec c) {
+#if defined(__AVX512BF16__)
+  return _mm512_dpbf16_ps(c, (__m512bh)a, (__m512bh)b);
+#else
+  return fma(first_of_pair(a), first_of_pair(b), fma(second_of_pair(a), second_of_pair(b), c));
+#endif
+}
+#endif
+
+KVFORK_INLINE Halves to_bfloat16(Vec v) {
+  const Bits bits = Bits(v), rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
+  return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0u, Halves);
+}
+
+KVFORK_INLINE Vec from_float16(Halves h) {
+#if defined(__AVX512F__)
+  return _mm512_maskz_cvtph_ps(0xffff, (__m256i)h);
+#elif defined(__AVX2__)
+  return _mm256_cvtph_ps((__m128i)h);
+#elif defined(__aarch64__) && !defined(KVFORK_EMULATE_AVX512)
+  return vcvt_f32_f16((float16x4_t)h);
+#else
+  const Bits bits = __builtin_convertvector(h, Bits), magnitude = (bits & 0x7fffu) << 13;
+  const Bits finite = Bits(Vec(magnitude) * 0x1p112f);
+  return Vec((magnitude >= 0x0f800000u ? magnitude | 0x7f800000u : finite) | (bits >> 15 << 31));
+#endif
+}
+
+KVFORK_INLINE Halves to_float16(Vec v) {
+#if defined(__AVX512F__)
+  return (Halves)_mm512_maskz_cvtps_ph(0xffff, v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__AVX2__)
+  return (Halves)_mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT);
+#elif defined(__aarch64__) && !defined(KVFORK_EMULATE_AVX512)
+  return (Halves)vcvt_f16_f32(v);
+#else
+  const Bits magnitude = Bits(v) & 0x7fffffffu;
+  // Adding a half leaves a small value's multiples of 2^-24, rounded, in the low bits.
+  const Bits small = Bits(Vec(magnitude) + 0.5f) - 0x3f000000u;
+  const Bits normal = (magnitude - 0x38000000u + 0xfffu + (magnitude >> 13 & 1u)) >> 13;
+  Bits h = magnitude < 0x38800000u ? small : normal;
+  h = magnitude >= 0x47800000u ? Bits{} + 0x7c00u : h;
+  h = v == v ? h : Bits{} + 0x7e00u;
+  return __builtin_convertvector(h | (Bits(v) >> 31 << 15), Halves);
+#endif
+}
+
+// 2^x for x <= 0, to 2e-7. Below 2^-100 it is exactly 0, which keeps denormals out of products.
+KVFORK_INLINE Vec exp2(Vec x) {
+  const Vec shifted = x + 0x1.8p23f;  // The nearest integer, in the low bits.
+  const Vec f = x - (shifted - 0x1.8p23f);
+  Vec p = fma(splat(1.32647273e-3f), f, splat(9.67151290e-3f));
+  p = fma(p, f, splat(5.55073358e-2f));
+  p = fma(p, f, splat(2.40222421e-1f));
+  p = fma(p, f, splat(6.93146978e-1f));
+  p = fma(p, f, splat(1.0f));
+  const Bits power = Bits(p) + (Bits(shifted) << 23);
+  return Vec(power & ~Bits(x < -100.0f));
+}
+
+constexpr float kLog2e = 1.44269504089f;
+
+KVFORK_INLINE Vec silu(Vec x) {
+  const Vec e = exp2(Vec(Bits(x) | 0x80000000u) * kLog2e);
+  return (x < 0.0f ? x * e : x) / (1.0f + e);
+}
+
+KVFORK_INLINE Vec tanh(Vec x) {
+  const Vec size = Vec(Bits(x) & 0x7fffffffu), e = exp2(size * (-2 * kLog2e)), s = x * x;
+  const Vec far = Vec(Bits((1.0f - e) / (1.0f + e)) | (Bits(x) & 0x80000000u));
+  // Near zero, 1 - e has lost its digits.
+  const Vec near = fma(x * s, fma(s, fma(s, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), x);
+  return size < 0.2f ? near : far;
+}
+
+KVFORK_INLINE void spin_hint() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#elif defined(__aarch64__)
+  asm volatile("yield");
+#endif
+}
+
+}  // namespace kvfork

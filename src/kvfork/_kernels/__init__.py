@@ -1,0 +1,1 @@
+"""The compiled modules: `processor`, and the kernels once for each instruction set."""
