@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from kvfork.llm import LLM
     from kvfork.outputs import Delta, Output, Result, Stats
     from kvfork.params import BeamSearchParams, SamplingParams
+    from kvfork.planner import plan
 
 # Imported on first use, so that `import kvfork` does not import torch.
 _MODULES = {
@@ -21,6 +22,7 @@ _MODULES = {
     "Result": "outputs",
     "SamplingParams": "params",
     "Stats": "outputs",
+    "plan": "planner",
 }
 
 __all__ = [
@@ -33,6 +35,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "cow_memory_simulator",
+    "plan",
 ]
 
 

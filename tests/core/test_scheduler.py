@@ -1,9 +1,9 @@
 import random
 
 import pytest
+from paper_engine import PaperEngine, PaperSequence
 
 from kvfork.core.closed_form import blocks_for
-from paper_engine import PaperEngine, PaperSequence
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
 

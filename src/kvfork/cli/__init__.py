@@ -6,11 +6,13 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvfork.cli import simulate
+from kvfork.cli import plan, sample, simulate
 from kvfork.cli.terminal import printable
 
 COMMANDS = {
+    "sample": sample,
     "simulate": simulate,
+    "plan": plan,
 }
 
 

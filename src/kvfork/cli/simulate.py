@@ -3,6 +3,7 @@
 import argparse
 import json
 
+from kvfork.cli.options import integers
 from kvfork.core.closed_form import blocks_for, cow_memory_simulator
 
 MAX_ROWS = 32
@@ -11,7 +12,7 @@ MAX_ROWS = 32
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--prompt-length", type=int, required=True, help="tokens in the prompt")
     parser.add_argument(
-        "--gen-lengths", type=_lengths, required=True, help="tokens each sequence writes: 20,30,10"
+        "--gen-lengths", type=integers, required=True, help="tokens each sequence writes: 20,30,10"
     )
     parser.add_argument("--num-sequences", type=int, help="default: one per length")
     parser.add_argument("--block-size", type=int, default=16, help="tokens in a block (default 16)")
@@ -28,13 +29,6 @@ def run(args: argparse.Namespace) -> None:
     print()
     for name, value in memory.items():
         print(f"{name:<23}{value:>12,}")
-
-
-def _lengths(text: str) -> list[int]:
-    try:
-        return [int(part) for part in text.replace(",", " ").split()]
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"expected integers like 20,30,10, not {text!r}") from None
 
 
 def _draw(prompt_length: int, lengths: list[int], block_size: int, copies: int) -> str:

@@ -1,0 +1,89 @@
+"""Flags that several commands share. They carry the names of the Python arguments."""
+
+import argparse
+import sys
+from dataclasses import fields
+from typing import TYPE_CHECKING, Any
+
+from kvfork.params import SamplingParams
+
+if TYPE_CHECKING:
+    from kvfork.llm import LLM
+
+_ENGINE = (
+    "model", "dtype", "device", "backend", "threads", "block_size", "kv_memory", "num_blocks",
+    "max_batch_tokens", "prefix_cache", "share",
+)  # fmt: skip
+
+
+def add_engine_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add("--model", help="a hub id or a folder (default HuggingFaceTB/SmolLM2-135M-Instruct)")
+    add("--dtype", help="auto, bfloat16, float16 or float32")
+    add("--device", help="auto or cpu")
+    add("--backend", help="auto, native or torch")
+    add("--threads", type=int, help="default: the physical cores that this process may use")
+    add("--block-size", type=int, help="tokens in a block (default 16)")
+    add("--kv-memory", help="the pool's size, such as 2GiB (default: a quarter of free memory)")
+    add("--num-blocks", type=int, help="the pool's size, in blocks")
+    add("--max-batch-tokens", type=int, help="tokens computed in one step (default 512)")
+    add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse blocks (default)")
+    add("--share", action=argparse.BooleanOptionalAction, help="share blocks at a fork (default)")
+
+
+def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:
+    group = parser.add_argument_group("sampling", argument_default=argparse.SUPPRESS)
+    add = group.add_argument
+    add("--n", "-n", type=int, help="samples to return (default 1)")
+    add("--best-of", type=int, help="draw this many, and keep the n with the best mean logprob")
+    add("--max-tokens", type=int, default=max_tokens, help=f"per sample (default {max_tokens})")
+    add("--min-tokens", type=int, help="do not stop before this many")
+    add("--seed", type=int, help="the same seed gives the same samples")
+    add("--temperature", type=float, help="0 is greedy (default 1)")
+    add("--top-k", type=int, help="keep the k likeliest tokens")
+    add("--top-p", type=float, help="keep the likeliest tokens that make up this probability")
+    add("--min-p", type=float, help="keep tokens with this share of the best one's probability")
+    add("--repetition-penalty", type=float, help="above 1, discourages tokens already present")
+    add("--presence-penalty", type=float, help="taken once from each token already drawn")
+    add("--frequency-penalty", type=float, help="taken for each time that a token was drawn")
+    add("--logit-bias", type=_biases, metavar="ID=BIAS,...", help="added to these tokens' logits")
+    add("--stop", action="append", help="a string that ends a sample; may be repeated")
+    add("--stop-token-ids", type=integers, metavar="ID,...", help="tokens that end a sample")
+    add("--include-stop-str-in-output", action="store_true", help="keep what stopped the text")
+    add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
+    add("--top-logprobs", type=int, help="likeliest tokens to report at each position")
+    add("--logprobs-mode", help="raw (the model's) or sampling (of what was drawn from)")
+
+
+def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    return {name: value for name, value in vars(args).items() if name in _ENGINE}
+
+
+def given(args: argparse.Namespace, params: Any = SamplingParams) -> dict[str, Any]:
+    """The flags that were given for the fields of a dataclass."""
+    return {field.name: vars(args)[field.name] for field in fields(params) if field.name in args}
+
+
+def open_llm(args: argparse.Namespace) -> "LLM":
+    from huggingface_hub.utils.tqdm import disable_progress_bars
+
+    from kvfork.llm import LLM  # Here, so that --help does not wait for torch.
+
+    if not sys.stderr.isatty():
+        disable_progress_bars()
+    return LLM(**engine_arguments(args))
+
+
+def integers(text: str) -> list[int]:
+    try:
+        return [int(part) for part in text.replace(",", " ").split()]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected integers like 20,30,10, not {text!r}") from None
+
+
+def _biases(text: str) -> dict[int, float]:
+    try:
+        return {int(token): float(bias) for token, bias in (p.split("=") for p in text.split(","))}
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected pairs like 5=-100,9=2, not {text!r}") from None

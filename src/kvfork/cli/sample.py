@@ -1,0 +1,101 @@
+"""Draw n samples of one prompt."""
+
+import argparse
+import json
+import sys
+import time
+from dataclasses import asdict
+from textwrap import indent
+from typing import TYPE_CHECKING, Any
+
+from kvfork.cli import options
+from kvfork.cli.terminal import printable
+from kvfork.outputs import Result, compile_pattern
+from kvfork.params import BeamSearchParams, SamplingParams
+
+if TYPE_CHECKING:
+    from kvfork.llm import LLM
+
+FORMAT_VERSION = 1
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    prompt = parser.add_mutually_exclusive_group(required=True)
+    prompt.add_argument("prompt", nargs="?", help="text, or - to read it from standard input")
+    prompt.add_argument("--token-ids", type=options.integers, metavar="ID,...", help="a raw prompt")
+    parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
+    parser.add_argument("--vote", metavar="REGEX", help="tally each sample's last match")
+    parser.add_argument("--json", action="store_true", help="print the result as JSON")
+    options.add_sampling_options(parser, max_tokens=128)
+    beams = parser.add_argument_group("beam search", argument_default=argparse.SUPPRESS)
+    beams.add_argument("--beam-width", type=int, help="search with this many beams, not sample")
+    beams.add_argument("--length-penalty", type=float, help="the power of length in a score")
+    beams.add_argument("--early-stopping", action="store_true", help="stop at width beams ended")
+    options.add_engine_options(parser)
+
+
+def run(args: argparse.Namespace) -> None:
+    params = _params(args)
+    pattern = None if args.vote is None else compile_pattern(args.vote)
+    prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
+    if not (args.token_ids or (prompt and prompt.strip())):
+        raise ValueError("the prompt is empty")
+
+    with options.open_llm(args) as llm:
+        tokens = args.token_ids or _encode(llm, prompt, raw=args.raw)
+        start = time.perf_counter()
+        if isinstance(params, BeamSearchParams):
+            [result] = llm.beam_search([tokens], params)
+        else:
+            [result] = llm.generate([tokens], params)
+        seconds = time.perf_counter() - start
+    report: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "backend": llm.backend,
+        "seconds": seconds,
+        "tokens_per_second": sum(len(output.token_ids) for output in result.outputs) / seconds,
+    }
+    if pattern:
+        report["votes"] = result.vote(pattern)
+    if args.json:
+        outputs = [asdict(o) | {"cumulative_logprob": o.cumulative_logprob} for o in result.outputs]
+        print(json.dumps(report | asdict(result) | {"outputs": outputs}))
+    else:
+        print(printable("\n".join(_lines(result, report))))
+
+
+def _params(args: argparse.Namespace) -> SamplingParams | BeamSearchParams:
+    sampling, beams = options.given(args), options.given(args, BeamSearchParams)
+    searching = "beam_width" in args
+    for name in sampling.keys() - beams if searching else beams.keys() - sampling:
+        relation = "does not go with" if searching else "needs"
+        raise ValueError(f"--{name.replace('_', '-')} {relation} --beam-width")
+    return BeamSearchParams(**beams) if searching else SamplingParams(**sampling)
+
+
+def _encode(llm: "LLM", prompt: str, *, raw: bool) -> list[int]:
+    chat = not raw and llm.tokenizer is not None and llm.tokenizer.chat_template
+    with llm.branch([{"role": "user", "content": prompt}] if chat else prompt) as root:
+        return root.token_ids
+
+
+def _lines(result: Result, report: dict[str, Any]) -> list[str]:
+    lines = []
+    for output in result.outputs:
+        notes = [f"{len(output.token_ids)} tokens", output.finish_reason]
+        if output.score is not None:
+            notes.append(f"score {output.score:.3f}")
+        lines += [f"[{output.index}] {', '.join(notes)}", indent(output.text, "    "), ""]
+    if "votes" in report:
+        votes = report["votes"]
+        lines += [f"votes    {votes.total()} of {len(result.outputs)} samples answered"]
+        lines += [f"{count:>7}  {answer}" for answer, count in votes.items()] + [""]
+    memory = result.memory
+    return [
+        *lines,
+        f"blocks   {memory['total_physical_blocks']:,} used, against "
+        f"{memory['total_logical_blocks']:,} with no sharing ({memory['memory_saved_pct']}% saved)",
+        f"copies   {memory['cow_events']:,}",
+        f"speed    {report['tokens_per_second']:,.1f} tokens a second ({report['seconds']:.2f} s)",
+        f"backend  {report['backend']}",
+    ]

@@ -1,0 +1,1 @@
+"""Attention over the pool's blocks, and sampling, behind one interface."""

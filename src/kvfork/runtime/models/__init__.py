@@ -1,0 +1,1 @@
+"""Decoders that keep their cache in a backend."""

@@ -1,0 +1,66 @@
+"""What a chat template adds to a branch for more messages."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+from uuid import uuid4
+
+from kvfork.text.codec import Codec, Message, check_messages
+
+
+@dataclass(frozen=True)
+class Chat:
+    """The conversation of a branch. The tokens after its last turn are the assistant's reply."""
+
+    options: Mapping[str, Any] = field(default_factory=dict)
+    # For each time that messages were given: the branch's length after it, and all messages.
+    turns: tuple[tuple[int, tuple[Message, ...]], ...] = ()
+
+    def rewound(self, length: int) -> "Chat":
+        return replace(self, turns=tuple(turn for turn in self.turns if turn[0] <= length))
+
+    def add(
+        self, codec: Codec, tokens: Sequence[int], messages: Sequence[Message]
+    ) -> tuple[int, list[int], "Chat"]:
+        """Returns how many of `tokens` stay, the tokens to append, and the chat after that."""
+        check_messages(messages)
+        # A branch that began as text has no history; the template still needs one to go on from.
+        start, history = self.turns[-1] if self.turns else (0, ({"role": "user", "content": "?"},))
+        if start < len(tokens):
+            keep, added = len(tokens), self._after_reply(codec, history, messages, tokens[-1])
+            history += ({"role": "assistant", "content": codec.decode(tokens[start:])},)
+        else:
+            keep, added = self._instead_of_reply(codec, history, messages, tokens)
+        turn = (keep + len(added), (*history, *map(dict, messages)))
+        return keep, added, replace(self, turns=(*self.rewound(keep).turns, turn))
+
+    def _after_reply(
+        self, codec: Codec, history: Sequence[Message], messages: Sequence[Message], last: int
+    ) -> list[int]:
+        # A marker stands for the reply, which the template might trim or respell.
+        marker = uuid4().hex
+        reply = {"role": "assistant", "content": marker}
+        _, found, after = codec.render([*history, reply, *messages], self.options).partition(marker)
+        if not found:
+            raise ValueError("the chat template drops the assistant's replies")
+        added = codec.encode(after, start=False)
+        if last in codec.special_ids and last in added[:2]:  # It closed its own turn.
+            return added[added.index(last) + 1 :]
+        return added
+
+    def _instead_of_reply(
+        self,
+        codec: Codec,
+        history: Sequence[Message],
+        messages: Sequence[Message],
+        tokens: Sequence[int],
+    ) -> tuple[int, list[int]]:
+        """Nothing was said in the open turn, so the tokens that opened it go."""
+        old = codec.encode_chat(history, self.options)
+        new = codec.encode_chat([*history, *messages], self.options)
+        pairs = enumerate(zip(old, new, strict=False))
+        common = next((i for i, (a, b) in pairs if a != b), min(len(old), len(new)))
+        keep = len(tokens) - (len(old) - common)
+        if keep < 0 or list(tokens[keep:]) != old[common:]:
+            raise ValueError("the chat template rewrites earlier turns for these messages")
+        return keep, new[common:]

@@ -1,0 +1,94 @@
+"""Prompts to checked token ids, and token ids to text."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.core.checks import integer
+
+Prompt = str | Sequence[int]
+Message = Mapping[str, Any]
+
+
+def as_list(value: Any) -> Any:
+    """An array or a tensor as a list; anything else as it is."""
+    return value.tolist() if hasattr(value, "tolist") else value
+
+
+def is_conversation(value: object) -> bool:
+    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+
+
+class Codec:
+    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> None:
+        self.tokenizer = tokenizer
+        self.vocab = vocab
+        added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
+        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+
+    def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
+        """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
+        tokens = as_list(prompt)
+        if isinstance(tokens, str):
+            tokens.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
+            tokens = tokens and self._need_tokenizer().encode(
+                tokens, add_special_tokens=start, verbose=False
+            )
+        elif not isinstance(tokens, list | tuple | range):
+            raise TypeError(f"expected text or a list of token ids, not {type(prompt).__name__}")
+        if start and not tokens:
+            raise ValueError("the prompt is empty")
+        return self.check(tokens)
+
+    def check(self, tokens: Sequence[Any]) -> list[int]:
+        ids = [token if type(token) is int else integer("a token id", token) for token in tokens]
+        for token in (min(ids), max(ids)) if ids else ():
+            if not 0 <= token < self.vocab:
+                raise ValueError(f"token id {token} is outside the vocabulary of {self.vocab}")
+        return ids
+
+    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
+        """A conversation in the chat template, ready for the assistant unless `options` differ."""
+        check_messages(messages)
+        tokenizer = self._need_tokenizer()
+        if not (tokenizer.chat_template or "chat_template" in options):
+            raise ValueError("the model has no chat template")
+        arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        try:
+            text = tokenizer.apply_chat_template(
+                list(map(dict, messages)), tokenize=False, **arguments
+            )
+        except Exception as error:  # A template may raise anything.
+            raise ValueError(f"the chat template refused the conversation: {error}") from error
+        return str(text)
+
+    def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
+        # The template writes the BOS itself.
+        return self.encode(self.encode(self.render(messages, options), start=False), start=True)
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """Special tokens have no text, and nothing has without a tokenizer."""
+        if self.tokenizer is None:
+            return ""
+        text = self.tokenizer.decode(
+            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+        )
+        return str(text)
+
+    def _need_tokenizer(self) -> PreTrainedTokenizerBase:
+        if self.tokenizer is None:
+            raise ValueError("the model has no tokenizer: pass one, or use token ids")
+        return self.tokenizer
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple):
+        raise TypeError(f"a conversation is a list of messages, not {type(messages).__name__}")
+    if not messages:
+        raise ValueError("the conversation is empty")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise TypeError(f'message {index} must be a dict with a "role"')
+        if message.get("content") is None and not message.get("tool_calls"):
+            raise ValueError(f'message {index} has no "content"')

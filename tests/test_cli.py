@@ -1,0 +1,104 @@
+import json
+import re
+import subprocess
+import sys
+
+import pytest
+
+from kvfork import SamplingParams, cow_memory_simulator
+from kvfork.cli import main
+
+
+@pytest.fixture
+def run(capsys):
+    def run(*arguments):
+        capsys.readouterr()
+        try:
+            status = main(list(arguments))
+        except SystemExit as stop:
+            status = stop.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_the_main_job(run):
+    status, out, _ = run(
+        "sample", "Name a use for a brick.", "--n=8", "--seed=0", "--max-tokens=12"
+    )
+    assert status == 0
+    assert re.findall(r"^\[(\d)\] ", out, re.MULTILINE) == list("01234567")
+    assert "brick" in out
+    assert re.search(
+        r"blocks +\d+ used, against \d+ .*\ncopies +7\nspeed .*\nbackend +native-", out
+    )
+
+
+def test_sample_as_json_is_the_librarys_result(run, make_llm, tiny_model):
+    _, out, _ = run(
+        "sample", "hi", "--model", tiny_model, "--n=3", "--seed=0", "--vote=[a-h]", "--json"
+    )
+    params = SamplingParams(n=3, seed=0, max_tokens=128)
+    [result], report = make_llm().chat([{"role": "user", "content": "hi"}], params), json.loads(out)
+    assert [o["token_ids"] for o in report["outputs"]] == [o.token_ids for o in result.outputs]
+    assert (report["memory"], report["votes"]) == (result.memory, result.vote("[a-h]"))
+
+
+def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
+    _, out, _ = run("sample", "hi", "--model", tiny_model, "--beam-width=3", "--max-tokens=4")
+    assert out.count("score -") == 3
+    [escape] = make_llm().tokenizer.encode("\x1b", add_special_tokens=False)
+    _, out, _ = run("sample", "hi", "--model", tiny_model, f"--logit-bias={escape}=99", "--vote=.")
+    assert "\x1b" not in out
+    assert "1  \\x1b" in out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["hi", "--model", "/no/such/folder"], "/no/such/folder"),
+        ([""], "prompt is empty"),
+        (["--token-ids", "5,320"], "token id 320"),
+        (["hi", "--n", "0"], "n must be"),
+        (["hi", "--n", "many"], "--n"),
+        (["hi", "--top-p", "2"], "top_p"),
+        (["hi", "--kv-memory", "lots"], "kv_memory"),
+        (["hi", "--num-blocks", "1"], "pool holds 16"),
+        (["hi", "--vote", "("], "vote"),
+        (["hi", "--beam-width", "2", "--top-k", "3"], "--top-k does not go with"),
+        (["hi", "--length-penalty", "2"], "needs --beam-width"),
+    ],
+)
+def test_errors_are_one_line(run, tiny_model, arguments, message):
+    status, out, err = run("sample", "--model", tiny_model, *arguments)
+    assert status
+    assert (out, err.count("\n")) == ("", 1)
+    assert message in err
+
+
+def test_simulate(run):
+    arguments = [
+        "simulate",
+        "--prompt-length",
+        "100",
+        "--gen-lengths",
+        "20,30,10",
+        "--block-size=16",
+    ]
+    assert json.loads(run(*arguments, "--json")[1]) == cow_memory_simulator(
+        100, 3, [20, 30, 10], 16
+    )
+    out = run(*arguments)[1]
+    assert set(map(int, re.findall(r"\[(\d+)\]", out))) == set(range(12))
+    assert out.count("copy of [6]") == 2
+    status, _, err = run(*arguments, "--num-sequences=2")
+    assert (status, "num_sequences" in err) == (1, True)
+
+
+def test_help_and_simulate_do_not_import_torch():
+    program = (
+        "import sys, kvfork.cli;"
+        "kvfork.cli.main(['simulate', '--prompt-length=1', '--gen-lengths=1']);"
+        "sys.exit('torch' in sys.modules)"
+    )
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
