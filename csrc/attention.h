@@ -155,12 +155,15 @@ class Attention {
     const Operand* a = query_at(task.plan, task.kv_head, run.first_place);
     float* scores = scores_at(task, run.first_place) + run.first_tile % kSpanTiles * kTile;
     const size_t tile_bytes = cache_.tile_size() * sizeof(Stored);
-    for (int i = 0; i < count; i += 2) {
-      const int panels = std::min(2, count - i);
+    // Few queries need two tiles to fill the pipeline, and are too brief to hide a fetch in.
+    const int stride = queries <= detail::kMaxRowsOfTwoPanels || kLanes == kPanel ? 2 : 1;
+    for (int i = 0; i < count; i += stride) {
+      const int panels = std::min(stride, count - i);
       Prefetch next;
-      for (int j = i + panels; j < std::min(known, i + panels + 2); j++)
-        for (size_t byte = 0; byte < tile_bytes; byte += 64)
-          __builtin_prefetch(reinterpret_cast<const char*>(tiles[j]) + byte, 0, 2);
+      for (int j = i + panels; j < std::min(known, i + panels + stride); j++) {
+        if (!next.bytes && queries > detail::kMaxRows) next = {tiles[j], tile_bytes};
+        else fetch({tiles[j], tile_bytes});
+      }
       multiply<F>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
                    scores + i * kTile, kScoreStride, false},
                   queries, panels, next);
@@ -168,8 +171,10 @@ class Attention {
   }
 
   // Turns the scores from `low` to `high` into weights, and starts the partial result.
-  void weigh(float* scores, int low, int high, Scoring scoring, float* partial) const {
-    const int first = low / kTile * kTile, end = round_up(high, kTile);
+  __attribute__((noinline)) void weigh(float* scores, int low, int high, Scoring scoring,
+                                       float* partial) const {
+    constexpr int kVectors = 4, kStep = kVectors * kLanes;
+    const int first = low / kStep * kStep, end = round_up(high, kStep);
     float scale = scoring.scale * kLog2e;
     if (scoring.softcap) {
       for (int k = first; k < end; k += kLanes)
@@ -179,25 +184,25 @@ class Attention {
     std::fill(scores + first, scores + low, -INFINITY);
     std::fill(scores + high, scores + end, -INFINITY);
 
-    constexpr int kVectors = kTile / kLanes;
-    Vec tops[kVectors], sums[kVectors] = {};
-    for (int v = 0; v < kVectors; v++) tops[v] = splat(-INFINITY);
-    for (int k = first; k < end; k += kTile)
-      for (int v = 0; v < kVectors; v++) tops[v] = max(tops[v], load(scores + k + v * kLanes));
-    for (int v = 1; v < kVectors; v++) tops[0] = max(tops[0], tops[v]);
-    const float top = max_of(tops[0]) * scale;
+    Vec tops = splat(-INFINITY);
+    for (const float* s = scores + first; s < scores + end; s += kStep)
+      tops = max(tops, max(max(load(s), load(s + kLanes)),
+                           max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
+    const float top = max_of(tops) * scale;
 
     Operand* weights = reinterpret_cast<Operand*>(scores);
-    for (int k = first; k < end; k += kTile)
-      for (int v = 0; v < kVectors; v++) {
-        const Vec weight = exp2(fma(load(scores + k + v * kLanes), splat(scale), splat(-top)));
-        sums[v] += weight;
-        store_operand(weights + k + v * kLanes, weight);
-      }
-    for (int v = 1; v < kVectors; v++) sums[0] += sums[v];
+    Vec sums{};
+    for (int k = first; k < end; k += kStep) {
+      Vec w[kVectors];
+      for (int v = 0; v < kVectors; v++)
+        w[v] = fma(load(scores + k + v * kLanes), splat(scale), splat(-top));
+      exp2_each(w);
+      for (int v = 0; v < kVectors; v++) store_operand(weights + k + v * kLanes, w[v]);
+      sums += (w[0] + w[1]) + (w[2] + w[3]);
+    }
     for (int d = 0; d < width_; d += kLanes) store(partial + d, Vec{});
     partial[width_] = top;
-    partial[width_ + 1] = sum_of(sums[0]);
+    partial[width_ + 1] = sum_of(sums);
   }
 
   void add_values(const Task& task, const Plan::Run& run) {

@@ -34,11 +34,23 @@ struct Prefetch {
   size_t bytes = 0;
 };
 
+inline void fetch(Prefetch memory) {
+  for (size_t byte = 0; byte < memory.bytes; byte += 64)
+    __builtin_prefetch(static_cast<const char*>(memory.start) + byte, 0, 2);
+}
+
 namespace detail {
 
 constexpr int kPanelVectors = kPanel / kLanes;
 constexpr int kMaxRows = std::min(8, kAccumulators / kPanelVectors);
 constexpr int kMaxRowsOfTwoPanels = kAccumulators / (2 * kPanelVectors);
+
+// Hides a pointer's history, so that the compiler derives no other pointers or loads from it.
+template <class T>
+KVFORK_INLINE T opaque(T pointer) {
+  asm volatile("" : "+r"(pointer));
+  return pointer;
+}
 
 template <class F, int kRows, int kPanels>
 void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
@@ -46,6 +58,7 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
   constexpr int kVectors = kPanels * kPanelVectors;
   constexpr int kLines = kPanels * sizeof(typename F::Stored) / 2;
   const ptrdiff_t a_stride = p.a_stride, second = p.second_panel;
+  const int segment_depth = p.segment_depth;
   float* const c = p.c;
   const ptrdiff_t c_stride = p.c_stride;
 
@@ -56,11 +69,19 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
     for (int v = 0; v < kVectors; v++)
       sums[r][v] = p.accumulate ? load(c + r * c_stride + v * kLanes) : Vec{};
 
-  const Operand* a = p.a;
+  // Three rows to a pointer, which is as far as an address reaches with one stride register.
+  constexpr int kBases = ceil_div(kRows, 3);
+  const Operand* a[kBases];
+  for (int i = 0; i < kBases; i++) a[i] = p.a + 3 * i * a_stride;
+  const ptrdiff_t stride_bytes = a_stride * sizeof(Operand);
+  const auto row = [&](int r) {
+    const char* base = reinterpret_cast<const char*>(a[r / 3]);
+    return reinterpret_cast<const Operand*>(base + r % 3 * stride_bytes);
+  };
   const auto* segment = p.segments;
-  for (int left = p.depth; left > 0; left -= p.segment_depth) {
+  for (int left = p.depth; left > 0; left -= segment_depth) {
     const auto* b = *segment++;
-    const Operand* const end = a + std::min(left, p.segment_depth);
+    const Operand* const end = a[0] + std::min(left, segment_depth);
     do {
       const auto at = [&](int v) {
         return b + v / kPanelVectors * second + v % kPanelVectors * kLanes * F::kPair;
@@ -68,7 +89,7 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
 #pragma GCC unroll 4
       for (int line = 0; line < kLines; line++)
         __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line), 0, 2);
-      ahead += ahead_step;
+      ahead = opaque(ahead + ahead_step);
       if constexpr (std::is_same_v<Operand, float>) {
 #pragma GCC unroll 2
         for (int k = 0; k < 2; k++) {
@@ -79,9 +100,9 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
             for (int v = 0; v < kVectors; v++) right[v] = F::widen(at(v), k);
 #pragma GCC unroll 8
             for (int r = 0; r < kRows; r++) {
-              const Vec left = splat(a[r * a_stride + k]);
+              const Vec left = splat(row(r)[k]);
 #pragma GCC unroll 8
-              for (int v = 0; v < kVectors; v++) sums[r][v] = fma(left, right[v], sums[r][v]);
+              for (int v = 0; v < kVectors; v++) sums[r][v] = fma_in_place(left, right[v], sums[r][v]);
             }
           } else {
 #pragma GCC unroll 8
@@ -89,26 +110,27 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
               const Vec right = F::widen(at(v), k);
 #pragma GCC unroll 8
               for (int r = 0; r < kRows; r++)
-                sums[r][v] = fma(splat(a[r * a_stride + k]), right, sums[r][v]);
+                sums[r][v] = fma_in_place(splat(row(r)[k]), right, sums[r][v]);
             }
           }
           // Or the compiler keeps the pairs for their second half, and spills the sums.
-          asm("" : "+r"(b));
+          b = opaque(b);
         }
       } else {
 #ifdef KVFORK_PAIR_DOT
 #pragma GCC unroll 8
         for (int r = 0; r < kRows; r++) {
-          const Bits left = Bits{} + load<uint32_t>(a + r * a_stride);
+          const Bits left = Bits{} + load<uint32_t>(row(r));
 #pragma GCC unroll 8
           for (int v = 0; v < kVectors; v++)
             sums[r][v] = pair_dot(left, load<Bits>(at(v)), sums[r][v]);
         }
 #endif
       }
-      a += 2;
+#pragma GCC unroll 3
+      for (int i = 0; i < kBases; i++) a[i] = opaque(a[i] + 2);
       b += 2 * kPanel;
-    } while (a < end);
+    } while (a[0] < end);
   }
 
 #pragma GCC unroll 8

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <initializer_list>
 
 #if defined(__AVX2__)
 #include <immintrin.h>
@@ -59,6 +60,17 @@ KVFORK_INLINE Vec fma(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// `fma`, in the sum's own register. AVX2 has none to spare in a product, and left to itself the
+// compiler moves sums between registers and spills them.
+KVFORK_INLINE Vec fma_in_place(Vec a, Vec b, Vec sum) {
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
+  return sum;
+#else
+  return fma(a, b, sum);
+#endif
+}
+
 KVFORK_INLINE Vec max(Vec a, Vec b) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return _mm256_max_ps(a, b);
@@ -88,7 +100,15 @@ KVFORK_INLINE float max_of(Vec v) {
 
 // Two bfloat16 values in each 32-bit lane, as float32.
 KVFORK_INLINE Vec first_of_pair(Bits pairs) { return Vec(pairs << 16); }
-KVFORK_INLINE Vec second_of_pair(Bits pairs) { return Vec(pairs & 0xffff0000u); }
+KVFORK_INLINE Vec second_of_pair(Bits pairs) {
+#if defined(__AVX2__) && !defined(__AVX512F__)  // A mask in memory leaves a register for a sum.
+  static const Bits kMask = Bits{} + 0xffff0000u;
+  asm volatile("vpand %1, %0, %0" : "+x"(pairs) : "m"(kMask));
+  return Vec(pairs);
+#else
+  return Vec(pairs & 0xffff0000u);
+#endif
+}
 
 #if defined(__AVX512BF16__) || defined(KVFORK_EMULATE_BF16)
 #define KVFORK_PAIR_DOT 1
@@ -140,16 +160,24 @@ KVFORK_INLINE Halves to_float16(Vec v) {
 }
 
 // 2^x for x <= 0, to 2e-7. Below 2^-100 it is exactly 0, which keeps denormals out of products.
+// It is one long chain, so several vectors go through each stage together.
+template <int kCount>
+KVFORK_INLINE void exp2_each(Vec (&x)[kCount]) {
+  Vec shifted[kCount], p[kCount];
+  for (int i = 0; i < kCount; i++) shifted[i] = x[i] + 0x1.8p23f;  // The integer, in the low bits.
+  for (int i = 0; i < kCount; i++) x[i] -= shifted[i] - 0x1.8p23f;
+  for (int i = 0; i < kCount; i++) p[i] = splat(1.32647273e-3f);
+#pragma GCC unroll 5
+  for (float term : {9.67151290e-3f, 5.55073358e-2f, 2.40222421e-1f, 6.93146978e-1f, 1.0f})
+    for (int i = 0; i < kCount; i++) p[i] = fma(p[i], x[i], splat(term));
+  for (int i = 0; i < kCount; i++)
+    x[i] = Vec((Bits(p[i]) + (Bits(shifted[i]) << 23)) & ~Bits(shifted[i] < 0x1.8p23f - 100));
+}
+
 KVFORK_INLINE Vec exp2(Vec x) {
-  const Vec shifted = x + 0x1.8p23f;  // The nearest integer, in the low bits.
-  const Vec f = x - (shifted - 0x1.8p23f);
-  Vec p = fma(splat(1.32647273e-3f), f, splat(9.67151290e-3f));
-  p = fma(p, f, splat(5.55073358e-2f));
-  p = fma(p, f, splat(2.40222421e-1f));
-  p = fma(p, f, splat(6.93146978e-1f));
-  p = fma(p, f, splat(1.0f));
-  const Bits power = Bits(p) + (Bits(shifted) << 23);
-  return Vec(power & ~Bits(x < -100.0f));
+  Vec one[] = {x};
+  exp2_each(one);
+  return one[0];
 }
 
 constexpr float kLog2e = 1.44269504089f;
