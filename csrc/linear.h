@@ -84,7 +84,7 @@ class Linear {
   }
 
  private:
-  static constexpr int kMaxSlice = 1152 / sizeof(Stored);
+  static constexpr int kMaxSlice = kMaxDepth;
   static constexpr int kMaxBand = 120;  // A multiple of every tile height.
   static constexpr int kMaxWidth = 6;
   static constexpr size_t kBandBytes = 288 << 10;

@@ -14,6 +14,7 @@
 namespace kvfork {
 
 constexpr int kMaxSegments = 16;
+constexpr int kMaxDepth = 320;  // A float32 panel this deep fits the first cache level.
 
 // C (+)= A x B, where B is one or two panels, each of which may lie in several segments.
 template <class F>
@@ -52,11 +53,12 @@ KVFORK_INLINE T opaque(T pointer) {
   return pointer;
 }
 
-template <class F, int kRows, int kPanels>
-void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
+// With `kKeep`, it also leaves the panel in `widened`, as float32.
+template <class F, int kRows, int kPanels, bool kKeep = false>
+void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step, float* widened) {
   using Operand = typename F::Operand;
   constexpr int kVectors = kPanels * kPanelVectors;
-  constexpr int kLines = kPanels * sizeof(typename F::Stored) / 2;
+  constexpr int kLines = kRows > 4 ? 1 : kPanels * sizeof(typename F::Stored) / 2;
   const ptrdiff_t a_stride = p.a_stride, second = p.second_panel;
   const int segment_depth = p.segment_depth;
   float* const c = p.c;
@@ -98,6 +100,11 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step) {
             Vec right[kVectors];
 #pragma GCC unroll 8
             for (int v = 0; v < kVectors; v++) right[v] = F::widen(at(v), k);
+            if constexpr (kKeep) {
+#pragma GCC unroll 8
+              for (int v = 0; v < kVectors; v++) store(widened + v * kLanes, right[v]);
+              widened += kPanel;
+            }
 #pragma GCC unroll 8
             for (int r = 0; r < kRows; r++) {
               const Vec left = splat(row(r)[k]);
@@ -153,11 +160,28 @@ KVFORK_INLINE void sweep(Product<F> p, int rows, uintptr_t ahead, size_t bytes) 
   const size_t step = (unsigned(bytes) + passes * turns - 1) / (passes * turns);
   for (int pass = 0; pass < passes; pass++) {
     const int count = height + (pass < taller);
-    kTiles[count - 1](p, ahead, step);
+    kTiles[count - 1](p, ahead, step, nullptr);
     p.a += count * p.a_stride;
     p.c += count * p.c_stride;
     ahead += step * turns;
   }
+}
+
+// Many rows widen a 16-bit panel once, in their first tile, rather than in every tile.
+template <class F>
+KVFORK_INLINE void sweep_panel(const Product<F>& p, int rows, uintptr_t ahead, size_t bytes) {
+  if constexpr (sizeof(typename F::Stored) < sizeof(typename F::Operand) && kMaxRows >= kPanelVectors) {
+    if (rows >= 3 * kMaxRows && p.depth <= kMaxDepth) {
+      alignas(64) float widened[kMaxDepth * kPanel];
+      const size_t step = unsigned(bytes) * kMaxRows / (rows * p.depth / 2), done = step * p.depth / 2;
+      tile<F, kMaxRows, 1, true>(p, ahead, step, widened);
+      const float* panel = widened;
+      return sweep<Float32, 1, kMaxRows>({p.a + kMaxRows * p.a_stride, p.a_stride, &panel, 0, p.depth,
+                                          p.depth, p.c + kMaxRows * p.c_stride, p.c_stride, p.accumulate},
+                                         rows - kMaxRows, ahead + done, bytes - done);
+    }
+  }
+  sweep<F, 1, kMaxRows>(p, rows, ahead, bytes);
 }
 
 }  // namespace detail
@@ -169,13 +193,13 @@ void multiply(Product<F> p, int rows, int panels, Prefetch next = {}) {
   const auto ahead = reinterpret_cast<uintptr_t>(next.bytes ? next.start : p.segments[0]);
   if (panels == 2 && (rows <= kMaxRowsOfTwoPanels || kPanelVectors == 1))
     return sweep<F, 2, kMaxRowsOfTwoPanels>(p, rows, ahead, next.bytes);
-  sweep<F, 1, kMaxRows>(p, rows, ahead, next.bytes / panels);
+  sweep_panel(p, rows, ahead, next.bytes / panels);
   if (panels == 1) return;
   const typename F::Stored* moved[kMaxSegments];
   for (int s = 0; s * p.segment_depth < p.depth; s++) moved[s] = p.segments[s] + p.second_panel;
   p.segments = moved;
   p.c += kPanel;
-  sweep<F, 1, kMaxRows>(p, rows, ahead + next.bytes / 2, next.bytes / 2);
+  sweep_panel(p, rows, ahead + next.bytes / 2, next.bytes / 2);
 }
 
 }  // namespace kvfork

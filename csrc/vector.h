@@ -34,16 +34,21 @@ typedef int32_t Ints __attribute__((vector_size(kLanes * 4)));
 typedef uint32_t Bits __attribute__((vector_size(kLanes * 4)));
 typedef uint16_t Halves __attribute__((vector_size(kLanes * 2)));
 
+// Not memcpy, which makes GCC hold a vector twice, as floats and as integers, and run out of
+// registers.
+template <class T>
+struct __attribute__((packed, may_alias)) Unaligned {
+  T value;
+};
+
 template <class T = Vec>
 KVFORK_INLINE T load(const void* from) {
-  T value;
-  std::memcpy(&value, from, sizeof value);
-  return value;
+  return static_cast<const Unaligned<T>*>(from)->value;
 }
 
 template <class T>
 KVFORK_INLINE void store(void* to, T value) {
-  std::memcpy(to, &value, sizeof value);
+  static_cast<Unaligned<T>*>(to)->value = value;
 }
 
 KVFORK_INLINE Vec splat(float x) { return x - Vec{}; }

@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_exact, prompt_of, reference_logits, reference_logprobs, save_tiny
 
 from kvfork import LLM, SamplingParams
-from kvfork.runtime import loader
+from kvfork.runtime import placement
 from kvfork.runtime.machine import free_memory
 
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
@@ -164,7 +164,7 @@ def test_the_default_backend_is_native(make_llm, monkeypatch, isa):
 
 
 def test_without_kernels_it_says_so(make_llm, monkeypatch, caplog):
-    monkeypatch.setattr(loader, "instruction_sets", list)
+    monkeypatch.setattr(placement, "instruction_sets", list)
     assert make_llm(backend="auto").backend == "torch"
     assert "slower torch backend" in caplog.text
     with pytest.raises(ValueError, match="not available"):

@@ -38,6 +38,9 @@ class Backend(Protocol):
     def copy_blocks(self, copies: list[Copy]) -> None:
         """Make the copies as if in order."""
 
+    def release(self) -> None:
+        """Give the cache's memory back until the next step. What the blocks held is gone."""
+
     def prepare(self, batch: Batch) -> None: ...
 
     def attend(

@@ -50,6 +50,9 @@ class NativeBackend:
     def copy_blocks(self, copies: list[Copy]) -> None:
         self.cache.copy(self.threads, np.array(copies, np.int32))
 
+    def release(self) -> None:
+        self.cache.release()
+
     def convert(self, batch: Batch) -> Any:
         shape = self.shape
         return self._module.Batch(batch.chunks, batch.tables, shape.num_blocks, shape.block_size)

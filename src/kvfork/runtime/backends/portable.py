@@ -34,14 +34,19 @@ class TorchBackend:
         self.device = device
         if threads:
             torch.set_num_threads(threads)
-        slots = shape.num_blocks * shape.block_size
-        size = (shape.layers, 2, slots, shape.kv_heads, shape.head_size)
-        try:  # Never filled, so that on a CPU only the blocks in use are resident.
-            self.cache = torch.empty(size, dtype=shape.dtype, device=device)
-        except RuntimeError:
-            raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
+        self._cache: torch.Tensor | None = self._allocate()
         self._slots = torch.empty(0)
         self._stacks: list[_Stack] = []
+
+    @property
+    def cache(self) -> torch.Tensor:
+        """[layer, key or value, slot, head, head size]"""
+        if self._cache is None:
+            self._cache = self._allocate()
+        return self._cache
+
+    def release(self) -> None:
+        self._cache = None
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         origins: dict[int, int] = {}  # One operation reads every source before it writes.
@@ -102,6 +107,20 @@ class TorchBackend:
 
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
         return sample(logits, draws)
+
+    def _allocate(self) -> torch.Tensor:
+        shape = self.shape
+        size = (
+            shape.layers,
+            2,
+            shape.num_blocks * shape.block_size,
+            shape.kv_heads,
+            shape.head_size,
+        )
+        try:  # Never filled, so that on a CPU only the blocks in use are resident.
+            return torch.empty(size, dtype=shape.dtype, device=self.device)
+        except RuntimeError:
+            raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
 
     def _stack(self, runs: list[Run], positions: np.ndarray) -> _Stack:
         queries = np.arange(max(len(run.rows) for run in runs))
