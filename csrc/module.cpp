@@ -40,6 +40,7 @@ void bind_cache(nb::module_ m) {
       .def(nb::init<Threads&, Cache<F>&, int, const Batch&>(), nb::keep_alive<1, 2>(),
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
       .def("keys_read", &PagedAttention<F>::keys_read)
+      .def("tasks", &PagedAttention<F>::tasks)
       .def("attend", [](PagedAttention<F>& self, int layer, const Heads& q, const Heads& k,
                         const Heads& v, float scale, float softcap, int window,
                         const Array<float, -1, -1, -1>& out) {

@@ -56,6 +56,10 @@ class PagedAttention {
     return keys;
   }
 
+  int tasks(int window) const {
+    return int(attention_.plan(batch_, all_, window).pieces.size()) * cache_.kv_heads;
+  }
+
  private:
   Threads& threads_;
   Cache<F>& cache_;

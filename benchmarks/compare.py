@@ -1,0 +1,112 @@
+"""kvfork against its peers and against the machine's limit. Run it on an idle machine."""
+
+import argparse
+import json
+import math
+import subprocess
+import sys
+from pathlib import Path
+
+import machine
+import peers
+from drivers import ENGINES
+from matplotlib.figure import Figure
+from transformers import AutoConfig
+from workloads import MODELS, STANDARD, Costs, Workload
+
+from kvfork.runtime.backends.native import instruction_sets
+from kvfork.runtime.machine import default_threads
+
+HERE = Path(__file__).parent
+# A run this many times slower than the fastest peer's best is not repeated: no luck closes that.
+HOPELESS = 1.5
+
+
+def time_engine(engine: str, model: str, workload: str, runs: int, give_up: float) -> dict:
+    python, model = peers.prepare(engine, model)
+    arguments = map(str, (engine, model, workload, default_threads(), runs, give_up))
+    done = subprocess.run([python, HERE / "drivers.py", *arguments], capture_output=True, text=True)
+    if done.returncode:
+        sys.exit(f"{engine} failed on {workload}:\n{done.stderr[-2000:]}")
+    return json.loads(done.stdout.splitlines()[-1])
+
+
+def fastest_peer(engines: dict) -> float:
+    times = [min(run["times"]) for name, run in engines.items() if not name.startswith("kvfork")]
+    return min(times, default=math.inf)
+
+
+def measure(model: str, workload: str, engines: list[str], runs: int) -> dict:
+    """The machine is measured before and after kvfork's runs, since its speed may drift."""
+    results: dict[str, dict] = {}
+    rates = machine.measure()
+    for engine in engines:
+        best = fastest_peer(results)
+        give_up = math.inf if engine == "kvfork" else HOPELESS * best
+        results[engine] = time_engine(engine, model, workload, runs, give_up)
+        print(workload, engine, results[engine], file=sys.stderr, flush=True)
+        if engine == "kvfork":
+            rates = {name: max(rate, rates[name]) for name, rate in machine.measure().items()}
+    limit = Costs.of(AutoConfig.from_pretrained(model)).limit(rates, Workload.parse(workload))
+    return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
+
+
+def table(rows: list[dict]) -> str:
+    lines = [
+        "| workload | engine | seconds | runs | against the fastest peer | share of the limit "
+        "| peak MiB |",
+        "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
+    ]
+    for row in rows:
+        rates = f"{row['rates']['flops'] / 1e9:.0f} GFLOP/s, {row['rates']['bytes'] / 1e9:.1f} GB/s"
+        lines.append(f"| **{row['workload']}** | limit at {rates} | {row['limit']:.2f} | | | | |")
+        for engine, run in row["engines"].items():
+            best = min(run["times"])
+            lines.append(
+                f"| | {engine} | {best:.2f} | {len(run['times'])} "
+                f"| {fastest_peer(row['engines']) / best:.2f}x | {row['limit'] / best:.0%} "
+                f"| {run['peak_mib']:,} |"
+            )
+    return "\n".join(lines)
+
+
+def plot(rows: list[dict], title: str, path: Path) -> None:
+    figure = Figure(figsize=(2.6 * len(rows) + 1.2, 2.8), layout="constrained")
+    panels = figure.subplots(1, len(rows), sharey=True, squeeze=False)[0]
+    for panel, row in zip(panels, rows, strict=True):
+        names = list(row["engines"])
+        colours = ["tab:blue" if name == "kvfork" else "silver" for name in names]
+        bars = panel.barh(names, [min(row["engines"][n]["times"]) for n in names], color=colours)
+        panel.bar_label(bars, fmt="%.1f", padding=2)
+        panel.axvline(row["limit"], color="black", linestyle=":")
+        panel.set(title=row["workload"], xlabel="seconds")
+        panel.margins(x=0.22)
+    panels[0].invert_yaxis()
+    figure.suptitle(f"{title}. The dotted line is the machine's limit.")
+    figure.savefig(path, dpi=100)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("workloads", nargs="*", default=STANDARD, help="PROMPT/SAMPLES/NEW")
+    parser.add_argument("--model", choices=MODELS, default="135M")
+    quick = ["kvfork", "openvino", "llama.cpp", "llama.cpp-flash", "kvfork-unshared"]
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=quick)
+    parser.add_argument("--runs", type=int, default=3)
+    parser.add_argument("--out", type=Path, default=HERE.parent / "build/benchmarks")
+    args = parser.parse_args()
+
+    model, rows = MODELS[args.model], []
+    for engine in args.engines:  # Nothing compiles while something is timed.
+        peers.prepare(engine, model)
+    title = f"SmolLM2-{args.model}, {default_threads()} threads, native-{instruction_sets()[0]}"
+    args.out.mkdir(parents=True, exist_ok=True)
+    for workload in args.workloads:
+        rows.append(measure(model, workload, args.engines, args.runs))
+        (args.out / f"{args.model}.md").write_text(f"{title}\n\n{table(rows)}\n")
+        plot(rows, title, args.out / f"{args.model}.png")
+    print(f"{title}\n\n{table(rows)}")
+
+
+if __name__ == "__main__":
+    main()

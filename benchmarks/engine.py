@@ -1,0 +1,124 @@
+"""kvfork alone: where a step's time goes, how cost grows, and an 8B model's layer."""
+
+import argparse
+import random
+import time
+from collections import Counter
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from unittest.mock import patch
+
+import machine
+import numpy as np
+import torch
+from transformers import AutoConfig, LlamaConfig
+from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, random_prompt
+
+from kvfork import LLM, SamplingParams
+from kvfork.engine.loop import Engine
+from kvfork.runtime.backends.base import CacheShape
+from kvfork.runtime.backends.native import NativeBackend, instruction_sets
+from kvfork.runtime.batch import Batch
+from kvfork.runtime.models.llama_native import NativeLlama
+from kvfork.runtime.models.llama_spec import LlamaSpec
+
+PARAMS = SamplingParams(ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)
+PHASES = [
+    (Engine, "step"),
+    (NativeLlama, "forward"),
+    (NativeLlama, "logits"),
+    (NativeBackend, "sample"),
+]
+
+
+def shares() -> None:
+    """Of the decoding steps at 2048/32/64. Python is whatever the three native calls leave."""
+    llm, spent = LLM(MODELS["135M"]), Counter()
+    prompt = random_prompt(random.Random(0), 2048)
+    llm.generate([prompt], replace(PARAMS, max_tokens=1))
+
+    def timed(name, function):
+        def wrapper(*arguments):
+            start = time.perf_counter()
+            result = function(*arguments)
+            spent[name] += time.perf_counter() - start
+            return result
+
+        return wrapper
+
+    print("| sampling | ms a step | layers | head | sampling | Python |\n" + "| --- " * 6 + "|")
+    for label, top_k in (("top-k and top-p", TOP_K), ("top-p alone", 0)):
+        spent.clear()
+        with ExitStack() as stack:
+            for owner, name in PHASES:
+                stack.enter_context(patch.object(owner, name, timed(name, getattr(owner, name))))
+            llm.generate([prompt], replace(PARAMS, n=32, max_tokens=64, top_k=top_k))
+        step = spent.pop("step")
+        parts = " | ".join(f"{t / step:.1%}" for t in (*spent.values(), step - spent.total()))
+        print(f"| {label} | {step / 64 * 1e3:.0f} | {parts} |")
+
+
+def scaling() -> None:
+    llm, rates = LLM(MODELS["135M"], prefix_cache=False), machine.measure()
+    costs, rng = Costs.of(AutoConfig.from_pretrained(MODELS["135M"])), random.Random(0)
+    print("| workload | seconds | limit | share |\n" + "| --- " * 4 + "|")
+    jobs = [f"512/{n}/16" for n in (1, 10, 40, 160, 640)]
+    for job in jobs + [f"{length}/8/16" for length in (128, 2048, 8176)]:
+        workload = Workload.parse(job)
+        params = replace(PARAMS, n=workload.n, max_tokens=workload.new)
+        run = partial(llm.generate, [random_prompt(rng, workload.lengths[0])], params)
+        limit = costs.limit(rates, workload)
+        seconds = machine.best_time(run, 3 if limit < 5 else 1)
+        print(f"| {job} | {seconds:.2f} | {limit:.2f} | {limit / seconds:.0%} |")
+
+
+def layer() -> None:
+    """One layer of Llama 3.1 8B's shape, with random weights, after 2,048 shared tokens."""
+    config = LlamaConfig(
+        hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
+        num_hidden_layers=1, vocab_size=32,
+    )  # fmt: skip
+    spec, costs, rates = LlamaSpec.from_config(config), Costs.of(config), machine.measure()
+    backend = NativeBackend(CacheShape(1, 8, 128, 512, 16, torch.bfloat16), instruction_sets()[0])
+    model = NativeLlama(spec, backend)
+    model.load((name, torch.randn(shape) / 64) for name, shape in spec.shapes().items())
+
+    def batch(samples, start, count):
+        own = -(-(start + count - 2048) // 16)
+        tables = [[*range(128), *range(128 + i * own, 128 + (i + 1) * own)] for i in range(samples)]
+        tokens = np.arange(samples * count, dtype=np.int32) % 32
+        return Batch(tokens, np.int32([(start, count, count)] * samples), np.int32(tables).ravel())
+
+    model.forward(batch(1, 0, 2048))
+    print("| step | ms | limit | share |\n" + "| --- " * 4 + "|")
+    for samples, count in ((1, 1), (8, 1), (32, 1), (64, 1), (1, 512)):
+        rows = samples * count
+        seconds = machine.best_time(partial(model.forward, batch(samples, 2048, count)), 6)
+        limit = costs.step(rates, rows, 0, rows * (2048 + (count + 1) // 2), 2048 + rows)
+        label = f"{count} prompt tokens" if count > 1 else f"decoding, n = {samples}"
+        print(f"| {label} | {seconds * 1e3:.1f} | {limit * 1e3:.1f} | {limit / seconds:.0%} |")
+
+
+def tasks() -> None:
+    """The attention tasks that 32 threads would get, with SmolLM2's 3 key-value heads."""
+    backend = NativeBackend(
+        CacheShape(1, 3, 64, 1024, 16, torch.bfloat16), instruction_sets()[0], 32
+    )
+    print("| step | tasks |\n| --- | --- |")
+    for prompt, n in ((128, 8), (2048, 1), (2048, 32), (4096, 64)):
+        tables = np.int32([[*range(prompt // 16), 300 + i] for i in range(n)]).ravel()
+        batch = backend.convert(
+            Batch(np.zeros(n, np.int32), np.int32([(prompt, 1, 1)] * n), tables)
+        )
+        attention = backend.kernels.PagedAttention(backend.threads, backend.cache, 9, batch)
+        print(f"| {prompt} shared tokens, n = {n} | {attention.tasks(0)} |")
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (shares, scaling, layer, tasks)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    for name in parser.parse_args().only:
+        print(f"\n{name}\n")
+        parts[name]()

@@ -1,0 +1,20 @@
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+@pytest.mark.parametrize("name", ["self_consistency.py", "tree_search.py"])
+def test_an_example_runs(name, tiny_model, tmp_path, monkeypatch, capsys):
+    problems = tmp_path / "problems.jsonl"
+    problems.write_text('{"question": "1 + 1?", "answer": "Add them.\\n#### 2"}\n')
+    arguments = [str(problems), "--model", tiny_model, "--n=4", "--max-tokens=80"]
+    monkeypatch.setattr(sys, "argv", [name, *arguments])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / name))
+    out = capsys.readouterr().out
+    assert out.startswith("expected 2, ")
+    assert out.endswith(" of 1 right\n")
