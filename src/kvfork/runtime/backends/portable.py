@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from kvfork.core.step import Copy
 from kvfork.runtime.backends.base import CacheShape, Scoring
 from kvfork.runtime.backends.runs import Run, find_runs
-from kvfork.runtime.backends.sampler import sample
-from kvfork.runtime.batch import Batch, Draw, Pick
+from kvfork.runtime.backends.tensor_cache import TensorCache, row_slots
+from kvfork.runtime.batch import Batch
+from kvfork.runtime.devices import upload
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
 MAX_RUN_KEYS = 1024
@@ -27,41 +27,16 @@ class _Stack:
     ages: torch.Tensor  # [run, query, key]: how far back the key is; negative if unseen.
 
 
-class TorchBackend:
+class TorchBackend(TensorCache):
     def __init__(self, shape: CacheShape, device: torch.device, threads: int | None = None) -> None:
+        super().__init__(shape, device, threads)
         self.name = "torch"
-        self.shape = shape
-        self.device = device
-        if threads:
-            torch.set_num_threads(threads)
-        self._cache: torch.Tensor | None = self._allocate()
         self._slots = torch.empty(0)
         self._stacks: list[_Stack] = []
 
-    @property
-    def cache(self) -> torch.Tensor:
-        """[layer, key or value, slot, head, head size]"""
-        if self._cache is None:
-            self._cache = self._allocate()
-        return self._cache
-
-    def release(self) -> None:
-        self._cache = None
-
-    def copy_blocks(self, copies: list[Copy]) -> None:
-        origins: dict[int, int] = {}  # One operation reads every source before it writes.
-        for source, target in copies:
-            origins[target] = origins.get(source, source)
-        blocks = self.cache.unflatten(2, (-1, self.shape.block_size))
-        blocks[:, :, list(origins)] = blocks[:, :, list(origins.values())]
-
     def prepare(self, batch: Batch) -> None:
         size, positions = self.shape.block_size, batch.positions()
-        slots = [
-            _slots(table, np.arange(start, start + count), size)
-            for table, (start, count, _) in zip(batch.split_tables(size), batch.chunks, strict=True)
-        ]
-        self._slots = self._tensor(np.concatenate(slots))
+        self._slots = upload(row_slots(batch, size), self.device)
         alike = defaultdict(list)
         for run in find_runs(batch, size):
             for start in range(run.start, run.stop, MAX_RUN_KEYS):
@@ -105,23 +80,6 @@ class TorchBackend:
             top = new_top
         return (total / weight).flatten(1, 2).to(q.dtype)
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
-        return sample(logits, draws)
-
-    def _allocate(self) -> torch.Tensor:
-        shape = self.shape
-        size = (
-            shape.layers,
-            2,
-            shape.num_blocks * shape.block_size,
-            shape.kv_heads,
-            shape.head_size,
-        )
-        try:  # Never filled, so that on a CPU only the blocks in use are resident.
-            return torch.empty(size, dtype=shape.dtype, device=self.device)
-        except RuntimeError:
-            raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
-
     def _stack(self, runs: list[Run], positions: np.ndarray) -> _Stack:
         queries = np.arange(max(len(run.rows) for run in runs))
         keys = np.arange(max(run.stop - run.start for run in runs))
@@ -133,13 +91,10 @@ class TorchBackend:
             ages.append(positions[rows[-1], None] - at.astype(np.int32))
             ages[-1][len(run.rows) :] = ages[-1][:, run.stop - run.start :] = -1
         return _Stack(
-            self._tensor(np.stack(rows).astype(np.int64)),
-            self._tensor(np.stack(slots)),
-            self._tensor(np.stack(ages)),
+            upload(np.stack(rows).astype(np.int64), self.device),
+            upload(np.stack(slots), self.device),
+            upload(np.stack(ages), self.device),
         )
-
-    def _tensor(self, array: np.ndarray) -> torch.Tensor:
-        return torch.from_numpy(array).to(self.device)
 
 
 def _slots(table: np.ndarray, positions: np.ndarray, block_size: int) -> np.ndarray:

@@ -1,54 +1,156 @@
-"""Drawing tokens in PyTorch operators, by the same rules as `csrc/sampler.h`."""
+"""Drawing tokens in PyTorch operators, by the same rules as `csrc/sampler.h`.
+
+Whatever decides a shape or a branch is known to the host, so only `collect` waits for the device.
+"""
 
 import math
+from collections.abc import Iterator
 
+import numpy as np
 import torch
+from torch import Tensor
+from torch.nn import functional
 
-from kvfork.runtime.batch import Draw, Edits, Pick
+from kvfork.runtime.batch import Draw, Pick
+from kvfork.runtime.devices import upload
+
+# Logits worked on at a time: a CPU wants them in its cache, and a GPU wants few launches.
+CPU_LOGITS, GPU_LOGITS = 1 << 19, 1 << 25
+GROUP = 256  # A token is found by its group first, which spares a running sum of the vocabulary.
 
 
-def sample(logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
-    return [_pick(logits[draw.row].float(), draw) for draw in draws]
+def sample(logits: Tensor, draws: list[Draw]) -> list[Pick]:
+    return collect(launch(logits, draws), draws)
 
 
-def _pick(logits: torch.Tensor, draw: Draw) -> Pick:
-    edited = _edit(logits, draw.edits) if draw.edits else logits
-    if not edited.max().isfinite():
-        return 0, math.nan, []
-    scores = _narrow(edited, draw) if draw.temperature else edited
-    if draw.token is not None:
-        token = draw.token
-    elif draw.temperature:
-        cumulative = scores.exp().double().cumsum(0)
-        token = int(torch.searchsorted(cumulative, draw.uniform * cumulative[-1], right=True))
-    else:
-        token = int(scores.argmax())
-    logprobs = (logits if draw.raw else scores).log_softmax(0)
-    values, tokens = logprobs.topk(min(draw.top_logprobs, len(logits)))
-    top = [
-        pair for pair in zip(tokens.tolist(), values.tolist(), strict=True) if pair[1] > -math.inf
+def launch(logits: Tensor, draws: list[Draw]) -> list[Tensor]:
+    """Queue the draws. In the results, each has a row of (token, logprob): its own, then the top."""
+    most = max(1, (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1])
+    return [_draw(logits, draws[first : first + most]) for first in range(0, len(draws), most)]
+
+
+def collect(results: list[Tensor], draws: list[Draw]) -> list[Pick]:
+    """Fetch the results of any number of launches, in one transfer."""
+    picks: list[Pick] = []
+    for draw, row in zip(draws, _fetch(results), strict=True):
+        (token, logprob), *top = row[: 1 + draw.top_logprobs].tolist()
+        top.sort(key=lambda pair: (-pair[1], pair[0]))
+        if math.isnan(logprob):
+            picks.append((draw.token or 0, math.nan, []))
+        else:
+            picks.append((int(token), logprob, [(int(t), p) for t, p in top if p > -math.inf]))
+    return picks
+
+
+def _fetch(results: list[Tensor]) -> Iterator[np.ndarray]:
+    if results:
+        joined = torch.cat([result.flatten() for result in results]).cpu()
+        parts = joined.split([result.numel() for result in results])
+        for part, result in zip(parts, results, strict=True):
+            yield from part.view(result.shape).numpy()
+
+
+def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
+    draws = [_simplify(draw, logits.shape[1]) for draw in draws]
+    columns = [
+        (
+            draw.row,
+            draw.uniform,
+            min(1 / draw.temperature, 1e30) if draw.temperature else 1,
+            math.log(draw.min_p) if draw.min_p else -math.inf,
+            draw.token or 0,
+            draw.token is not None,
+            not draw.temperature,
+            draw.raw,
+        )
+        for draw in draws
     ]
-    return token, float(logprobs[token]), top
+    table = upload(np.array(columns, np.float64), logits.device)
+    rows, uniform, scale, floor, given, scored, greedy, raw = table.split(1, 1)
+
+    logits = logits.index_select(0, rows[:, 0].long()).float()
+    edited = _edit(logits, draws)
+    top, best = edited.max(1, keepdim=True)
+    sound = top.isfinite() & logits.amax(1, keepdim=True).isfinite()
+    scores, tokens = edited, best
+    if any(draw.temperature for draw in draws):
+        scores = _narrow((edited - top).mul_(scale.float()), floor.float(), draws)
+        tokens = torch.where(greedy.bool(), best, _invert(scores.exp(), uniform))
+    tokens = torch.where(scored.bool(), given.long(), tokens)
+
+    if not all(draw.raw for draw in draws):
+        logits = torch.where(raw.bool(), logits, scores)
+    logprobs = logits.log_softmax(1)
+    if count := min(max(draw.top_logprobs for draw in draws), logits.shape[1]):
+        tokens = torch.cat([tokens, logprobs.topk(count).indices], 1)
+    found = logprobs.gather(1, tokens).masked_fill_(~sound, math.nan)
+    return torch.stack([tokens.double(), found.double()], 2)
 
 
-def _edit(logits: torch.Tensor, edits: Edits) -> torch.Tensor:
-    tokens = torch.from_numpy(edits.tokens).to(logits.device, torch.int64)
-    before, penalty, after = torch.from_numpy(edits.values).to(logits.device)
-    some = logits[tokens] + before
-    return logits.index_put(
-        (tokens,), torch.where(some > 0, some / penalty, some * penalty) + after
-    )
+def _simplify(draw: Draw, vocab: int) -> Draw:
+    """Without the settings that have no effect."""
+    if draw.raw and draw.token is not None:
+        return Draw(draw.row, top_logprobs=draw.top_logprobs, token=draw.token)
+    if not draw.temperature:  # Its logprobs are of the edited logits: a point mass says nothing.
+        return draw._replace(top_k=0, top_p=1.0, min_p=0.0)
+    return draw if draw.top_k < vocab else draw._replace(top_k=0)
 
 
-def _narrow(logits: torch.Tensor, draw: Draw) -> torch.Tensor:
-    """Scores with a maximum of 0, after temperature, top-k, top-p and min-p. Ties stay."""
-    scores = (logits - logits.max()) * min(1 / draw.temperature, 1e30)
-    floor = math.log(draw.min_p) if draw.min_p else -math.inf
-    if draw.top_k or draw.top_p < 1:
-        best = scores.topk(min(draw.top_k or len(scores), len(scores))).values
-        if draw.top_p < 1:
-            mass = scores[scores >= best[-1]].exp().double().sum()
-            enough = torch.searchsorted(best.exp().double().cumsum(0), draw.top_p * mass)
-            best = best[: int(enough) + 1]
-        floor = max(floor, float(best[-1]))
-    return scores.masked_fill(scores < floor, -math.inf)
+def _edit(logits: Tensor, draws: list[Draw]) -> Tensor:
+    edits = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
+    if not edits:
+        return logits
+    places = [one.tokens.astype(np.int64) + row * logits.shape[1] for row, one in edits]
+    at = upload(np.concatenate(places), logits.device)
+    values = upload(np.concatenate([one.values for _, one in edits], 1), logits.device)
+    before, penalty, after = values.unbind()
+    some = logits.flatten().index_select(0, at) + before
+    some = torch.where(some > 0, some / penalty, some * penalty) + after
+    return logits.flatten().index_copy(0, at, some).view_as(logits)
+
+
+def _narrow(scores: Tensor, floor: Tensor, draws: list[Draw]) -> Tensor:
+    """Drop what top-k, then top-p, then min-p's `floor` leave out. Ties with the last stay."""
+    vocab = scores.shape[1]
+    limited = [(row, draw.top_k, draw.top_p) for row, draw in enumerate(draws) if draw.top_k]
+    # Apart, since only these need the whole vocabulary sorted.
+    unlimited = [
+        (row, vocab, draw.top_p)
+        for row, draw in enumerate(draws)
+        if draw.top_p < 1 and not draw.top_k
+    ]
+    for group in filter(None, (limited, unlimited)):
+        places, top_k, top_p = upload(np.array(group, np.float64), scores.device).split(1, 1)
+        rows, last = places[:, 0].long(), top_k.long() - 1
+        some = scores.index_select(0, rows)
+        best = some.topk(max(k for _, k, _ in group)).values
+        if any(p < 1 for _, _, p in group):
+            weights = some.exp().masked_fill_(some < best.gather(1, last), 0)
+            mass = top_p * weights.sum(1, keepdim=True, dtype=torch.float64)
+            short = (best.exp().cumsum(1, dtype=torch.float64) < mass).sum(1, keepdim=True)
+            last = torch.where(top_p < 1, last.minimum(short), last)
+        floor.index_copy_(0, rows, best.gather(1, last).maximum(floor.index_select(0, rows)))
+    if limited or unlimited or any(draw.min_p for draw in draws):
+        scores.masked_fill_(scores < floor, -math.inf)
+    return scores
+
+
+def _invert(weights: Tensor, uniform: Tensor) -> Tensor:
+    """The token at which the running weight passes the share `uniform` of the whole."""
+    groups = functional.pad(weights, (0, -weights.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    sums = groups.sum(2, dtype=torch.float64)
+    group, rest = _passing(sums, uniform * sums.sum(1, keepdim=True))
+    inside = groups.gather(1, group[:, :, None].expand(-1, 1, GROUP))[:, 0]
+    return group * GROUP + _passing(inside.double(), rest)[0]
+
+
+def _passing(weights: Tensor, target: Tensor) -> tuple[Tensor, Tensor]:
+    """Where the running weight passes `target`, and how far into that weight.
+
+    Rounding may leave it unreached: the answer is then the last place with any weight. It is a
+    valid index even among NaNs, since a bad one on a GPU would end the process's use of it.
+    """
+    running, places = weights.cumsum(1), torch.arange(weights.shape[1], device=weights.device)
+    last = (places * (weights > 0)).amax(1, keepdim=True)
+    found = torch.where((running > target) & (weights > 0), places, last).amin(1, keepdim=True)
+    return found, target - (running - weights).gather(1, found)

@@ -1,0 +1,64 @@
+"""What the backends that keep their cache in one PyTorch tensor have in common."""
+
+import numpy as np
+import torch
+
+from kvfork.core.step import Copy
+from kvfork.runtime.backends.base import CacheShape
+from kvfork.runtime.backends.sampler import sample
+from kvfork.runtime.batch import Batch, Draw, Pick
+from kvfork.runtime.devices import upload
+
+COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
+
+
+class TensorCache:
+    def __init__(self, shape: CacheShape, device: torch.device, threads: int | None = None) -> None:
+        self.shape = shape
+        self.device = device
+        if threads:
+            torch.set_num_threads(threads)
+        self._cache: torch.Tensor | None = self._allocate()
+
+    @property
+    def cache(self) -> torch.Tensor:
+        """[layer, key or value, slot, head, head size]"""
+        if self._cache is None:
+            self._cache = self._allocate()
+        return self._cache
+
+    def release(self) -> None:
+        self._cache = None
+        if self.device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def copy_blocks(self, copies: list[Copy]) -> None:
+        blocks = self.cache.unflatten(2, (-1, self.shape.block_size))
+        most = max(1, COPIED_BYTES // blocks[:, :, 0].nbytes)
+        for first in range(0, len(copies), most):
+            origins: dict[int, int] = {}  # One operation reads every source before it writes.
+            for source, target in copies[first : first + most]:
+                origins[target] = origins.get(source, source)
+            pairs = np.array([list(origins), list(origins.values())], np.int64)
+            targets, sources = upload(pairs, self.device).unbind()
+            blocks[:, :, targets] = blocks[:, :, sources]
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
+        return sample(logits, draws)
+
+    def _allocate(self) -> torch.Tensor:
+        shape = self.shape
+        slots = shape.num_blocks * shape.block_size
+        size = shape.layers, 2, slots, shape.kv_heads, shape.head_size
+        try:  # Never filled, so that on a CPU only the blocks in use are resident.
+            return torch.empty(size, dtype=shape.dtype, device=self.device)
+        except RuntimeError:
+            raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
+
+
+def row_slots(batch: Batch, block_size: int) -> np.ndarray:
+    """Where each row's key and value go."""
+    starts, counts, _ = batch.chunks.T
+    lengths, positions = -(-(starts + counts) // block_size), batch.positions()
+    blocks = batch.tables[(lengths.cumsum() - lengths).repeat(counts) + positions // block_size]
+    return np.asarray(blocks.astype(np.int64) * block_size + positions % block_size)

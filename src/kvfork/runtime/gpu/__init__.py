@@ -1,0 +1,1 @@
+"""The Triton backend and its decoder. Nothing here is imported until that backend is chosen."""

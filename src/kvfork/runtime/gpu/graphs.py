@@ -1,0 +1,106 @@
+"""Decoding steps as CUDA graphs, which launch a whole forward pass at once."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfork.runtime.batch import Batch
+from kvfork.runtime.devices import upload
+from kvfork.runtime.gpu.backend import Staged, TritonBackend
+from kvfork.runtime.gpu.llama import TritonLlama
+from kvfork.runtime.models.llama_spec import LlamaSpec
+
+PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+# Room for a tree this deep on average, and for the cutting of long runs.
+PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 2048
+
+Action = Callable[[], None]
+
+
+class Recorder:
+    """Captures graphs that share their temporary memory, so none may leave a result in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    def record(self, action: Action) -> Action:
+        """Something that repeats `action`, which must be harmless to run an extra time."""
+        if self._stream is None:
+            return action
+        # A first run compiles the kernels and sets cuBLAS up, which a capture does not allow.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            action()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        gc.collect()  # Nor does it allow the collector to destroy some older graph.
+        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
+        # Other threads, a trainer's for one, may go on using the GPU meanwhile.
+        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+            action()
+        self._first = self._first or graph
+        return graph.replay
+
+
+@dataclass(frozen=True)
+class _Buffers:
+    inputs: Tensor  # The tokens, and their positions.
+    staged: Staged
+    final: Tensor
+
+
+class GraphedLlama(TritonLlama):
+    """Other steps, and those too large for the buffers, launch their kernels one by one."""
+
+    def __init__(self, spec: LlamaSpec, backend: TritonBackend) -> None:
+        super().__init__(spec, backend)
+        self._triton = backend
+        self._recorder = Recorder(backend.device)
+        self._buffers: dict[int, _Buffers] = {}
+        self._replays: dict[int, Action] = {}
+        self._cache_address = backend.cache.data_ptr()
+
+    def forward(self, batch: Batch) -> None:
+        count = len(batch.tokens)
+        if count > PADDED_ROWS[-1] or (batch.chunks[:, 1:] != 1).any():
+            super().forward(batch)
+            return
+        rows = next(rows for rows in PADDED_ROWS if rows >= count)
+        if rows not in self._buffers:
+            self._buffers[rows] = self._reserve(rows)
+        buffers, tiling = self._buffers[rows], self._triton.tile(batch, self._spec.heads)
+        if not buffers.staged.refill(tiling):
+            super().forward(batch)
+            return
+        inputs = np.zeros((2, rows), np.int32)
+        inputs[:, :count] = batch.tokens, tiling.positions
+        buffers.inputs.copy_(upload(inputs, self._triton.device))
+        self._replay(rows)()
+        self._final = buffers.final[:count]
+
+    def _reserve(self, rows: int) -> _Buffers:
+        backend = self._triton
+        return _Buffers(
+            torch.zeros((2, rows), dtype=torch.int32, device=backend.device),
+            backend.reserve(rows, PARTIALS_PER_ROW * rows + SPARE_PARTIALS),
+            backend.cache.new_zeros((rows, self._spec.hidden)),
+        )
+
+    def _replay(self, rows: int) -> Action:
+        buffers = self._buffers[rows]
+
+        def decode() -> None:
+            self._triton.prepare(buffers.staged)
+            buffers.final.copy_(self._decode(*buffers.inputs.unbind()))
+
+        # A cache that was released may have come back somewhere else.
+        if (address := self._triton.cache.data_ptr()) != self._cache_address:
+            self._replays.clear()
+            self._cache_address = address
+        if rows not in self._replays:
+            self._replays[rows] = self._recorder.record(decode)
+        return self._replays[rows]
