@@ -25,8 +25,12 @@ class Attention {
   using Operand = typename F::Operand;
 
   Attention(Threads& threads, Cache<F>& cache, int heads)
-      : threads_(threads), cache_(cache), group_(heads / cache.kv_heads), width_(cache.width),
-        partial_size_(width_ + kPanel), scratch_(threads.count()) {
+      : threads_(threads),
+        cache_(cache),
+        group_(heads / cache.kv_heads),
+        width_(cache.width),
+        partial_size_(width_ + kPanel),
+        scratch_(threads.count()) {
     require(heads > 0 && heads % cache.kv_heads == 0,
             "heads must be a multiple of the key-value heads");
     for (Scratch& scratch : scratch_) {
@@ -148,8 +152,8 @@ class Attention {
     if (more && cache_.tiled()) {
       const Plan::Run& next = (&run)[1];
       for (int tile = next.first_tile; known < count + 2 && tile * kTile < next.end_key; tile++)
-        tiles[known++] = cache_.tile_in_place(
-            task.layer, task.plan.places[next.first_place].table, tile, task.kv_head);
+        tiles[known++] = cache_.tile_in_place(task.layer, task.plan.places[next.first_place].table,
+                                              tile, task.kv_head);
     }
     const int queries = (run.end_place - run.first_place) * group_;
     const Operand* a = query_at(task.plan, task.kv_head, run.first_place);

@@ -19,8 +19,12 @@ class Cache {
   using Stored = typename F::Stored;
 
   Cache(int layers, int kv_heads, int head_size, int num_blocks, int block_size)
-      : layers(layers), kv_heads(kv_heads), head_size(head_size),
-        width(round_up(head_size, kPanel)), num_blocks(num_blocks), block_size(block_size) {
+      : layers(layers),
+        kv_heads(kv_heads),
+        head_size(head_size),
+        width(round_up(head_size, kPanel)),
+        num_blocks(num_blocks),
+        block_size(block_size) {
     require(layers > 0 && kv_heads > 0 && num_blocks > 0 && block_size > 0,
             "the cache's sizes must be positive");
     require(head_size > 0 && head_size <= kMaxHeadSize, "head size must be from 1 to 512");
@@ -35,7 +39,9 @@ class Cache {
   bool tiled() const { return block_size % kTile == 0; }
 
   // Gives the memory back. What the blocks held is gone.
-  void release() { memory_ = Buffer<Stored>(size_t(layers) * num_blocks * kv_heads * head_values()); }
+  void release() {
+    memory_ = Buffer<Stored>(size_t(layers) * num_blocks * kv_heads * head_values());
+  }
 
   // `pairs` is source, target, source, target... A later copy sees the earlier ones.
   void copy(Threads& threads, const int32_t* pairs, int count) {
@@ -79,7 +85,8 @@ class Cache {
   size_t head_values() const { return size_t(block_size) * 2 * width; }
 
   Stored* at(int layer, int block, int head) const {
-    return memory_.data() + ((size_t(layer) * num_blocks + block) * kv_heads + head) * head_values();
+    return memory_.data() +
+           ((size_t(layer) * num_blocks + block) * kv_heads + head) * head_values();
   }
 
   void place(Stored* tile, int slot, const Stored* token, bool last) const {

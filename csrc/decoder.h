@@ -24,14 +24,22 @@ class Decoder {
   using Layer = typename Weights<F>::Layer;
 
   Decoder(Threads& threads, const Weights<F>& weights, Cache<F>& cache, Settings settings)
-      : threads_(threads), weights_(weights), shape_(weights.shape), cache_(cache),
-        settings_(std::move(settings)), attention_(threads, cache, shape_.heads),
-        x_(shape_.hidden), queries_(shape_.heads * shape_.head_size),
-        keys_values_(2 * shape_.kv_heads * shape_.head_size), rotations_(shape_.head_size),
-        normed_(shape_.hidden), attended_(shape_.heads * shape_.head_size),
+      : threads_(threads),
+        weights_(weights),
+        shape_(weights.shape),
+        cache_(cache),
+        settings_(std::move(settings)),
+        attention_(threads, cache, shape_.heads),
+        x_(shape_.hidden),
+        queries_(shape_.heads * shape_.head_size),
+        keys_values_(2 * shape_.kv_heads * shape_.head_size),
+        rotations_(shape_.head_size),
+        normed_(shape_.hidden),
+        attended_(shape_.heads * shape_.head_size),
         gated_(shape_.intermediate) {
     require(cache.layers == shape_.layers && cache.kv_heads == shape_.kv_heads &&
-                cache.head_size == shape_.head_size, "the cache was made for another model");
+                cache.head_size == shape_.head_size,
+            "the cache was made for another model");
     require(2 * int(settings_.frequencies.size()) == shape_.head_size,
             "there must be one rotary frequency per pair of a head's dimensions");
     require(int(settings_.windows.size()) == shape_.layers, "there must be one window per layer");
@@ -88,7 +96,8 @@ class Decoder {
 
   void embed(const Batch& batch, const int32_t* tokens) {
     const int rows = int(batch.rows.size()), half = shape_.head_size / 2;
-    for (Matrix<float>* matrix : {&x_, &queries_, &keys_values_, &rotations_}) matrix->reserve(rows);
+    for (Matrix<float>* matrix : {&x_, &queries_, &keys_values_, &rotations_})
+      matrix->reserve(rows);
     for (Matrix<Operand>* matrix : {&normed_, &attended_, &gated_}) matrix->reserve(rows);
     threads_.each_row(rows, [&](int row, int) {
       std::fill(x_[row] + shape_.hidden, x_[row] + round_up(shape_.hidden, kStrip), 0.0f);
@@ -112,7 +121,8 @@ class Decoder {
   }
 
   void normalise(const std::vector<float>& weight, int rows) {
-    threads_.each_row(rows, [&](int row, int) { rms_norm(x_[row], weight, shape_.hidden, normed_[row]); });
+    threads_.each_row(
+        rows, [&](int row, int) { rms_norm(x_[row], weight, shape_.hidden, normed_[row]); });
   }
 
   void project(const Linear<F>& linear, const Matrix<float>& to, int rows) {
@@ -123,10 +133,12 @@ class Decoder {
   }
 
   void add_projection(const Linear<F>& linear, const Matrix<Operand>& from, int rows) {
-    linear.run(threads_, from[0], from.stride(), rows, [&](int row, int column, const float* values) {
-      float* x = x_[row] + column;
-      for (int i = 0; i < kStrip; i += kLanes) store(x + i, load(x + i) + load(values + i));
-    });
+    linear.run(threads_, from[0], from.stride(), rows,
+               [&](int row, int column, const float* values) {
+                 float* x = x_[row] + column;
+                 for (int i = 0; i < kStrip; i += kLanes)
+                   store(x + i, load(x + i) + load(values + i));
+               });
   }
 
   void pad_head(const float* from, float* to) const {

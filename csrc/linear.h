@@ -62,7 +62,8 @@ class Linear {
     // that stays in the second cache level while it meets several strips.
     const int wanted = 8 * threads.count();
     int bands = ceil_div(rows, kMaxBand);
-    if (bands * strips_ < wanted / 4) bands = std::min(ceil_div(rows, 6), ceil_div(wanted / 4, strips_));
+    if (bands * strips_ < wanted / 4)
+      bands = std::min(ceil_div(rows, 6), ceil_div(wanted / 4, strips_));
     const int band = std::min(rows, round_up(ceil_div(rows, bands), detail::kMaxRows));
     bands = ceil_div(rows, band);
     const bool large = size_t(band) * depth_ * sizeof(Operand) > kBandBytes;

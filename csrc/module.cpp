@@ -31,9 +31,12 @@ void bind_cache(nb::module_ m) {
   nb::class_<Cache<F>>(m, "Cache")
       .def(nb::init<int, int, int, int, int>())
       .def("release", &Cache<F>::release)
-      .def("copy", [](Cache<F>& cache, Threads& threads, const Array<const int32_t, -1, 2>& pairs) {
-        cache.copy(threads, pairs.data(), length(pairs));
-      }, Unlocked());
+      .def(
+          "copy",
+          [](Cache<F>& cache, Threads& threads, const Array<const int32_t, -1, 2>& pairs) {
+            cache.copy(threads, pairs.data(), length(pairs));
+          },
+          Unlocked());
 
   using Heads = Array<const float, -1, -1, -1>;
   nb::class_<PagedAttention<F>>(m, "PagedAttention")
@@ -41,54 +44,71 @@ void bind_cache(nb::module_ m) {
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
       .def("keys_read", &PagedAttention<F>::keys_read)
       .def("tasks", &PagedAttention<F>::tasks)
-      .def("attend", [](PagedAttention<F>& self, int layer, const Heads& q, const Heads& k,
-                        const Heads& v, float scale, float softcap, int window,
-                        const Array<float, -1, -1, -1>& out) {
-        const auto check = [&](const auto& array, int heads) {
-          require(length(array) == self.rows() && length(array, 1) == heads &&
-                      length(array, 2) == self.cache().head_size,
-                  "an array does not have the shape of the batch and the cache");
-        };
-        check(q, self.heads());
-        check(out, self.heads());
-        check(k, self.cache().kv_heads);
-        check(v, self.cache().kv_heads);
-        self.attend(layer, q.data(), k.data(), v.data(), {scale, softcap}, window, out.data());
-      }, Unlocked());
+      .def(
+          "attend",
+          [](PagedAttention<F>& self, int layer, const Heads& q, const Heads& k, const Heads& v,
+             float scale, float softcap, int window, const Array<float, -1, -1, -1>& out) {
+            const auto check = [&](const auto& array, int heads) {
+              require(length(array) == self.rows() && length(array, 1) == heads &&
+                          length(array, 2) == self.cache().head_size,
+                      "an array does not have the shape of the batch and the cache");
+            };
+            check(q, self.heads());
+            check(out, self.heads());
+            check(k, self.cache().kv_heads);
+            check(v, self.cache().kv_heads);
+            self.attend(layer, q.data(), k.data(), v.data(), {scale, softcap}, window, out.data());
+          },
+          Unlocked());
 }
 
 template <class F>
 void bind_decoder(nb::module_ m) {
   using Vector = Array<const float, -1>;
   nb::class_<Weights<F>>(m, "Weights")
-      .def("__init__", [](Weights<F>* self, int layers, int hidden, int intermediate, int heads,
-                          int kv_heads, int head_size, int vocab, bool tied) {
-        new (self) Weights<F>({layers, hidden, intermediate, heads, kv_heads, head_size, vocab, tied});
-      })
-      .def("set_matrix", [](Weights<F>& self, Threads& threads, const std::string& name, int layer,
-                            int first, const Array<const typename F::Stored, -1, -1>& rows) {
-        self.set_matrix(threads, name, layer, first, rows.data(), length(rows), length(rows, 1));
-      }, Unlocked())
-      .def("set_bias", [](Weights<F>& self, const std::string& name, int layer, const Vector& v) {
-        self.set_bias(name, layer, v.data(), length(v));
-      })
+      .def("__init__",
+           [](Weights<F>* self, int layers, int hidden, int intermediate, int heads, int kv_heads,
+              int head_size, int vocab, bool tied) {
+             new (self) Weights<F>(
+                 {layers, hidden, intermediate, heads, kv_heads, head_size, vocab, tied});
+           })
+      .def(
+          "set_matrix",
+          [](Weights<F>& self, Threads& threads, const std::string& name, int layer, int first,
+             const Array<const typename F::Stored, -1, -1>& rows) {
+            self.set_matrix(threads, name, layer, first, rows.data(), length(rows),
+                            length(rows, 1));
+          },
+          Unlocked())
+      .def("set_bias", [](Weights<F>& self, const std::string& name, int layer,
+                          const Vector& v) { self.set_bias(name, layer, v.data(), length(v)); })
       .def("set_norm", [](Weights<F>& self, const std::string& name, int layer, const Vector& v) {
         self.set_norm(name, layer, v.data(), length(v));
       });
 
   nb::class_<Decoder<F>>(m, "Decoder")
-      .def("__init__", [](Decoder<F>* self, Threads& threads, const Weights<F>& weights,
-                          Cache<F>& cache, float epsilon, std::vector<float> frequencies,
-                          float rotary_scale, std::vector<int> windows) {
-        new (self) Decoder<F>(threads, weights, cache, {epsilon, frequencies, rotary_scale, windows});
-      }, nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
-      .def("forward", [](Decoder<F>& self, const Batch& batch, const Array<const int32_t, -1>& ids) {
-        self.forward(batch, ids.data(), length(ids));
-      }, Unlocked())
-      .def("logits", [](Decoder<F>& self, int first, const Array<float, -1, -1>& out) {
-        require(length(out, 1) == self.vocab(), "the logits do not match the vocabulary");
-        self.logits(first, length(out), out.data());
-      }, Unlocked());
+      .def(
+          "__init__",
+          [](Decoder<F>* self, Threads& threads, const Weights<F>& weights, Cache<F>& cache,
+             float epsilon, std::vector<float> frequencies, float rotary_scale,
+             std::vector<int> windows) {
+            new (self)
+                Decoder<F>(threads, weights, cache, {epsilon, frequencies, rotary_scale, windows});
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+      .def(
+          "forward",
+          [](Decoder<F>& self, const Batch& batch, const Array<const int32_t, -1>& ids) {
+            self.forward(batch, ids.data(), length(ids));
+          },
+          Unlocked())
+      .def(
+          "logits",
+          [](Decoder<F>& self, int first, const Array<float, -1, -1>& out) {
+            require(length(out, 1) == self.vocab(), "the logits do not match the vocabulary");
+            self.logits(first, length(out), out.data());
+          },
+          Unlocked());
 }
 
 template <class F>

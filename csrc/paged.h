@@ -11,7 +11,10 @@ template <class F>
 class PagedAttention {
  public:
   PagedAttention(Threads& threads, Cache<F>& cache, int heads, const Batch& batch)
-      : threads_(threads), cache_(cache), batch_(batch), attention_(threads, cache, heads),
+      : threads_(threads),
+        cache_(cache),
+        batch_(batch),
+        attention_(threads, cache, heads),
         all_(batch.rows.size()) {
     std::iota(all_.begin(), all_.end(), 0);
   }

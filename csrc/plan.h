@@ -83,7 +83,8 @@ class Plan {
       int shared = chunk == previous ? ceil_div(end, kTile) : 0;
       if (previous && chunk != previous) {
         const auto* differs = std::mismatch(chunk->table, chunk->table + chunk->blocks,
-                                            previous->table, previous->table + previous->blocks).first;
+                                            previous->table, previous->table + previous->blocks)
+                                  .first;
         shared = int(differs - chunk->table) * batch.block_size / kTile;
       }
       place_of[i] = int(places.size());
@@ -118,7 +119,9 @@ class Plan {
     std::vector<int> latest(piece.end_place - piece.first_place);  // One past a place's last run.
     for (int tile = piece.span * kSpanTiles; tile < (piece.span + 1) * kSpanTiles; tile++) {
       const int low = tile * kTile, high = low + kTile;
-      const auto reads = [&](int p) { return places[p].first_key < high && places[p].end_key > low; };
+      const auto reads = [&](int p) {
+        return places[p].first_key < high && places[p].end_key > low;
+      };
       for (int first = piece.first_place, end; first < piece.end_place; first = end) {
         end = first + 1;
         if (!reads(first)) continue;

@@ -22,7 +22,7 @@ struct Product {
   const typename F::Operand* a;
   ptrdiff_t a_stride;
   const typename F::Stored* const* segments;
-  ptrdiff_t second_panel;  // Its distance from the first.
+  ptrdiff_t second_panel;    // Its distance from the first.
   int segment_depth, depth;  // Both even.
   float* c;
   ptrdiff_t c_stride;
@@ -58,7 +58,9 @@ template <class F, int kRows, int kPanels, bool kKeep = false>
 void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step, float* widened) {
   using Operand = typename F::Operand;
   constexpr int kVectors = kPanels * kPanelVectors;
-  constexpr int kLines = kRows > 4 ? 1 : kPanels * sizeof(typename F::Stored) / 2;
+  // Fetch as many cache lines as a turn reads. A tall tile is mostly one of several, which share
+  // that.
+  constexpr int kLines = kRows > 4 && kPanels == 1 ? 1 : kPanels * sizeof(typename F::Stored) / 2;
   const ptrdiff_t a_stride = p.a_stride, second = p.second_panel;
   const int segment_depth = p.segment_depth;
   float* const c = p.c;
@@ -109,7 +111,8 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step, float* widene
             for (int r = 0; r < kRows; r++) {
               const Vec left = splat(row(r)[k]);
 #pragma GCC unroll 8
-              for (int v = 0; v < kVectors; v++) sums[r][v] = fma_in_place(left, right[v], sums[r][v]);
+              for (int v = 0; v < kVectors; v++)
+                sums[r][v] = fma_in_place(left, right[v], sums[r][v]);
             }
           } else {
 #pragma GCC unroll 8
@@ -170,15 +173,18 @@ KVFORK_INLINE void sweep(Product<F> p, int rows, uintptr_t ahead, size_t bytes) 
 // Many rows widen a 16-bit panel once, in their first tile, rather than in every tile.
 template <class F>
 KVFORK_INLINE void sweep_panel(const Product<F>& p, int rows, uintptr_t ahead, size_t bytes) {
-  if constexpr (sizeof(typename F::Stored) < sizeof(typename F::Operand) && kMaxRows >= kPanelVectors) {
+  if constexpr (sizeof(typename F::Stored) < sizeof(typename F::Operand) &&
+                kMaxRows >= kPanelVectors) {
     if (rows >= 3 * kMaxRows && p.depth <= kMaxDepth) {
       alignas(64) float widened[kMaxDepth * kPanel];
-      const size_t step = unsigned(bytes) * kMaxRows / (rows * p.depth / 2), done = step * p.depth / 2;
+      const size_t step = unsigned(bytes) * kMaxRows / (rows * p.depth / 2),
+                   done = step * p.depth / 2;
       tile<F, kMaxRows, 1, true>(p, ahead, step, widened);
       const float* panel = widened;
-      return sweep<Float32, 1, kMaxRows>({p.a + kMaxRows * p.a_stride, p.a_stride, &panel, 0, p.depth,
-                                          p.depth, p.c + kMaxRows * p.c_stride, p.c_stride, p.accumulate},
-                                         rows - kMaxRows, ahead + done, bytes - done);
+      return sweep<Float32, 1, kMaxRows>(
+          {p.a + kMaxRows * p.a_stride, p.a_stride, &panel, 0, p.depth, p.depth,
+           p.c + kMaxRows * p.c_stride, p.c_stride, p.accumulate},
+          rows - kMaxRows, ahead + done, bytes - done);
     }
   }
   sweep<F, 1, kMaxRows>(p, rows, ahead, bytes);

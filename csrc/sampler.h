@@ -38,8 +38,12 @@ struct Pick {
 class Sampler {
  public:
   explicit Sampler(int vocab)
-      : vocab_(vocab), padded_(round_up(vocab, kGroup)), logits_(padded_, -INFINITY),
-        weights_(padded_), tops_(padded_ / kGroup), sums_(padded_ / kGroup) {}
+      : vocab_(vocab),
+        padded_(round_up(vocab, kGroup)),
+        logits_(padded_, -INFINITY),
+        weights_(padded_),
+        tops_(padded_ / kGroup),
+        sums_(padded_ / kGroup) {}
 
   Pick pick(const float* row, const Draw& draw) {
     Pick pick{draw.token.value_or(0), NAN, {}};
@@ -130,7 +134,7 @@ class Sampler {
     candidates_.clear();
     for (int g = 0; g < groups(); g++)
       for (int i = g * kGroup; i < std::min(vocab_, (g + 1) * kGroup) && tops_[g] >= floor; i++)
-        if ((logits_[i] >= floor) & (logits_[i] <= ceiling)) candidates_.push_back({logits_[i], i});
+        if (logits_[i] >= floor && logits_[i] <= ceiling) candidates_.push_back({logits_[i], i});
   }
 
   // Leaves the best `count` tokens first among the candidates, the worst of them last.

@@ -196,7 +196,8 @@ KVFORK_INLINE Vec tanh(Vec x) {
   const Vec size = Vec(Bits(x) & 0x7fffffffu), e = exp2(size * (-2 * kLog2e)), s = x * x;
   const Vec far = Vec(Bits((1.0f - e) / (1.0f + e)) | (Bits(x) & 0x80000000u));
   // Near zero, 1 - e has lost its digits.
-  const Vec near = fma(x * s, fma(s, fma(s, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), x);
+  const Vec near =
+      fma(x * s, fma(s, fma(s, splat(-17 / 315.f), splat(2 / 15.f)), splat(-1 / 3.f)), x);
   return size < 0.2f ? near : far;
 }
 

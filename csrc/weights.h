@@ -99,9 +99,15 @@ class Weights {
     final_norm.assign(round_up(hidden, kPanel), 1.0f);
     layers.clear();
     for (int i = 0; i < shape.layers; i++)
-      layers.push_back({next(queries, hidden), next(2 * shape.kv_heads * shape.head_size, hidden),
-                        next(hidden, queries), next(2 * round_up(shape.intermediate, kPanel), hidden),
-                        next(hidden, shape.intermediate), final_norm, final_norm, {}, {}});
+      layers.push_back({next(queries, hidden),
+                        next(2 * shape.kv_heads * shape.head_size, hidden),
+                        next(hidden, queries),
+                        next(2 * round_up(shape.intermediate, kPanel), hidden),
+                        next(hidden, shape.intermediate),
+                        final_norm,
+                        final_norm,
+                        {},
+                        {}});
     head = next(shape.vocab, hidden);
     if (!shape.tied) embedding_ = next(shape.vocab, hidden);
     return used;

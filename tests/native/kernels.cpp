@@ -51,7 +51,8 @@ void test_vector_layer() {
     const float high = bits == 0x7bff ? 65536 : from_float16(Halves{} + uint16_t(bits + 1))[0];
     CHECK(to_float16(splat((low + high) / 2))[0] == bits + bits % 2);  // Ties go to even.
   }
-  CHECK(to_bfloat16(splat(1 + 0x1p-8f))[0] == 0x3f80 && to_bfloat16(splat(1 + 0x3p-8f))[0] == 0x3f82);
+  CHECK(to_bfloat16(splat(1 + 0x1p-8f))[0] == 0x3f80 &&
+        to_bfloat16(splat(1 + 0x3p-8f))[0] == 0x3f82);
 }
 
 template <class F>
@@ -67,7 +68,8 @@ void test_linear(int outputs, int inputs, int rows) {
 
   Matrix<typename F::Operand> a(inputs);
   a.reserve(rows);
-  const auto operands = converted<typename F::Operand>(x, [](auto* to, Vec v) { store_operand(to, v); });
+  const auto operands =
+      converted<typename F::Operand>(x, [](auto* to, Vec v) { store_operand(to, v); });
   for (int r = 0; r < rows; r++) std::copy_n(&operands[r * inputs], inputs, a[r]);
   std::atomic<int> seen{0};
   linear.run(threads, a[0], a.stride(), rows, [&](int row, int column, const float* values) {
@@ -94,7 +96,8 @@ struct Family {
       for (int b = 0; b * block_size < start + count; b++)
         tables.push_back(b < prompt / block_size ? b : b + member * ceil_div(64, block_size));
     }
-    return Batch(fields.data(), int(chunks.size()), tables.data(), tables.size(), num_blocks(), block_size);
+    return Batch(fields.data(), int(chunks.size()), tables.data(), tables.size(), num_blocks(),
+                 block_size);
   }
 };
 
@@ -124,7 +127,8 @@ void test_attention(int size, int block_size, int window, float softcap) {
       sum += weight;
       for (int d = 0; d < size; d++) expected[d] += weight * v[key * size + d];
     }
-    for (int d = 0; d < size; d++) CHECK(std::abs(out[query * size + d] - expected[d] / sum) < tolerance);
+    for (int d = 0; d < size; d++)
+      CHECK(std::abs(out[query * size + d] - expected[d] / sum) < tolerance);
   }
 }
 
@@ -134,7 +138,8 @@ void test_decoder() {
   constexpr int kHidden = 36, kInner = 50, kSize = 20, kVocab = 45, kLength = 270;
   Weights<F> weights({2, kHidden, kInner, 2, 1, kSize, kVocab, true});
   const auto fill = [&](const char* name, int layer, int rows, int columns) {
-    weights.set_matrix(threads, name, layer, 0, stored<F>(random_values(rows * columns)).data(), rows, columns);
+    weights.set_matrix(threads, name, layer, 0, stored<F>(random_values(rows * columns)).data(),
+                       rows, columns);
   };
   fill("embed_tokens", 0, kVocab, kHidden);
   for (int layer : {0, 1}) {
@@ -166,8 +171,10 @@ void test_decoder() {
   const Floats whole = run(16, {{{0, 0, kLength}}});
   CHECK(whole[0] != whole[1]);
   for (int block_size : {3, 16})
-    CHECK(whole == run(block_size, {{{0, 0, 7}}, {{0, 7, 233}}, {{0, 240, 3}, {1, 240, 29}},
-                                    {{1, 269, 1}, {0, 243, 1}}}));
+    CHECK(
+        whole ==
+        run(block_size,
+            {{{0, 0, 7}}, {{0, 7, 233}}, {{0, 240, 3}, {1, 240, 29}}, {{1, 269, 1}, {0, 243, 1}}}));
 }
 
 void test_sampler() {
@@ -176,7 +183,8 @@ void test_sampler() {
   for (int i : {1, 2, 3, 4}) logits[250 * i] = std::log(float(i)) + 9;
   std::vector<Draw> draws;
   for (int i = 0; i < kDraws; i++)
-    draws.push_back({0, (i + 0.5) / kDraws, 1, i % 2 * 10, 0.8f, 0, 2, false, {}, {{250, 0, 1, -1}}});
+    draws.push_back(
+        {0, (i + 0.5) / kDraws, 1, i % 2 * 10, 0.8f, 0, 2, false, {}, {{250, 0, 1, -1}}});
   std::map<int, int> counts;
   for (const Pick& pick : Samplers(threads, kVocab).pick(logits.data(), 1, kVocab, draws)) {
     counts[pick.token]++;

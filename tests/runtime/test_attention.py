@@ -39,6 +39,12 @@ def test_each_shared_block_is_read_once_at_every_depth(isa):
     assert attention.keys_read(0) == distinct
 
 
+def test_three_key_value_heads_give_32_threads_work(isa):
+    native = NativeBackend(CacheShape(1, 3, 64, 256, 16, torch.bfloat16), isa, 32)
+    batch = native.convert(batch_of([([*range(128), 128 + i], 2048, 2049) for i in range(32)], 16))
+    assert native.kernels.PagedAttention(native.threads, native.cache, 9, batch).tasks(0) >= 64
+
+
 def test_the_kernels_check_what_they_are_handed(isa):
     native, x = NativeBackend(SHAPE, isa), torch.zeros(1, 1, 16)
     weights = native.kernels.Weights(1, 16, 16, 1, 1, 16, 10, True)
