@@ -6,13 +6,15 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
-from kvfork.cli import plan, sample, simulate
+from kvfork.cli import batch, plan, sample, serve, simulate
 from kvfork.cli.terminal import printable
 
 COMMANDS = {
     "sample": sample,
     "simulate": simulate,
     "plan": plan,
+    "batch": batch,
+    "serve": serve,
 }
 
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 from dataclasses import fields
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from kvfork.params import SamplingParams
@@ -21,8 +22,8 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--model", help="a hub id or a folder (default HuggingFaceTB/SmolLM2-135M-Instruct)")
     add("--dtype", help="auto, bfloat16, float16 or float32")
-    add("--device", help="auto or cpu")
-    add("--backend", help="auto, native or torch")
+    add("--device", help="auto, cpu, cuda or cuda:N")
+    add("--backend", help="auto, native, torch, triton or triton-graphs")
     add("--threads", type=int, help="default: the physical cores that this process may use")
     add("--block-size", type=int, help="tokens in a block (default 16)")
     add("--kv-memory", help="the pool's size, such as 2GiB (default: a quarter of free memory)")
@@ -73,6 +74,12 @@ def open_llm(args: argparse.Namespace) -> "LLM":
     if not sys.stderr.isatty():
         disable_progress_bars()
     return LLM(**engine_arguments(args))
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise ValueError(f"{module} is not installed: pip install 'kvfork[{extra}]'")
 
 
 def integers(text: str) -> list[int]:

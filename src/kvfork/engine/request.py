@@ -37,6 +37,16 @@ class Request(Job):
         self._samples: list[Sample] = []
         self._live: dict[TokenSequence, Sample | None] = {}  # None until the fork.
 
+    @property
+    def begun(self) -> bool:
+        """Its first tokens are drawn."""
+        return bool(self._samples)
+
+    @property
+    def tokens_drawn(self) -> int:
+        """By all samples, also those that `best_of` leaves out."""
+        return sum(len(sample.tokens) for sample in self._samples)
+
     def start(self) -> None:
         leader = self.engine.create(self._prompt, self)
         self._live[leader] = None

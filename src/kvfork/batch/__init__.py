@@ -1,0 +1,1 @@
+"""The jobs behind `kvfork batch`. See docs/batch.md."""

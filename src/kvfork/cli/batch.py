@@ -1,0 +1,121 @@
+"""Draw n samples for each row of a file. Run it again to resume."""
+
+import argparse
+import sys
+import time
+from collections import Counter
+from collections.abc import Generator, Iterator
+from contextlib import closing
+from itertools import islice
+from pathlib import Path
+
+from kvfork.batch.job import BatchJob, Outcome
+from kvfork.batch.journal import Journal, open_journal
+from kvfork.batch.records import is_parquet
+from kvfork.batch.rows import PROMPT_FIELDS, Row, read_rows, survey
+from kvfork.cli import options
+from kvfork.cli.terminal import printable
+from kvfork.core.checks import integer
+from kvfork.params import SamplingParams
+
+SOME_ROWS_FAILED = 3  # The exit status.
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("input", type=Path, metavar="IN", help="JSON Lines, CSV or Parquet")
+    add("output", type=Path, metavar="OUT", help="JSON Lines, a line for each row")
+    add("--prompt-field", metavar="NAME", help=f"default: {', or else '.join(PROMPT_FIELDS)}")
+    add("--raw", action="store_true", help="do not apply the chat template to text")
+    add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
+    add("--workers", type=int, metavar="K", help="engines on Ray (default: one a GPU or machine)")
+    options.add_sampling_options(parser, max_tokens=512)
+    options.add_engine_options(parser)
+    parser.set_defaults(seed=0)
+
+
+def run(args: argparse.Namespace) -> int:
+    from tqdm import tqdm
+
+    params = SamplingParams(**options.given(args))
+    if args.ray is not None:
+        options.need_extra("ray", "ray")
+    if args.workers is not None:
+        integer("--workers", args.workers, 1)
+        if args.ray is None:
+            raise ValueError("--workers needs --ray")
+    if "threads" in args:
+        integer("threads", args.threads, 1)
+    if is_parquet(args.input):
+        options.need_extra("parquet", "pyarrow")
+    source = survey(args.input, args.prompt_field)
+    args.model = _model(args)
+    job = BatchJob(options.engine_arguments(args), params, args.prompt_field, args.raw)
+
+    with open_journal(args.output, {"input_digest": source.digest, **job.settings()}) as journal:
+        before, totals = journal.rows, Counter[str]()
+        rows = islice(read_rows(args.input, args.prompt_field), before, source.rows)
+        start = time.perf_counter()
+        if before < source.rows:
+            with (
+                tqdm(total=source.rows, initial=before, unit="row", disable=None) as bar,
+                closing(_outcomes(args, job, rows)) as outcomes,
+            ):
+                for outcome in outcomes:
+                    journal.append(outcome)
+                    bar.update()
+                    _count(totals, outcome)
+                    if outcome.error and journal.failed == 1:
+                        bar.write(
+                            printable(f"row {outcome.row.index}: {outcome.error}"), sys.stderr
+                        )
+        if journal.rows < source.rows:
+            raise ValueError(f"{args.input} changed while it was being read")
+    print(_summary(journal, before, totals, time.perf_counter() - start), file=sys.stderr)
+    return SOME_ROWS_FAILED if journal.failed else 0
+
+
+def _model(args: argparse.Namespace) -> str:
+    """A name that means the same in another directory, and in a worker."""
+    if "model" not in args:
+        from kvfork.llm import DEFAULT_MODEL
+
+        return DEFAULT_MODEL
+    folder = Path(args.model).expanduser()
+    return str(folder.resolve() if args.model and folder.is_dir() else args.model)
+
+
+def _outcomes(
+    args: argparse.Namespace, job: BatchJob, rows: Iterator[Row]
+) -> Generator[Outcome, None, None]:
+    if args.ray is not None:
+        from kvfork.batch.cluster import run_on_ray
+
+        yield from run_on_ray(job, rows, args.ray, args.workers)
+    else:
+        from kvfork.batch.local import run_rows
+
+        with options.open_llm(args) as llm:
+            yield from run_rows(llm, job, rows)
+
+
+def _count(totals: Counter[str], outcome: Outcome) -> None:
+    if result := outcome.result:
+        totals["tokens"] += sum(len(output.token_ids) for output in result.outputs)
+        totals["physical"] += result.memory["total_physical_blocks"]
+        totals["logical"] += result.memory["total_logical_blocks"]
+
+
+def _summary(journal: Journal, before: int, totals: Counter[str], seconds: float) -> str:
+    notes = [f"{journal.rows:,} done"]
+    notes += [f"{before:,} of them before this run"] if before else []
+    notes += [f'{journal.failed:,} with an "error"'] if journal.failed else []
+    lines = [f"rows     {', '.join(notes)}"]
+    if tokens := totals["tokens"]:
+        physical, logical = totals["physical"], totals["logical"]
+        lines += [
+            f"speed    {tokens / seconds:,.1f} tokens a second ({tokens:,} in {seconds:,.1f} s)",
+            f"blocks   {physical:,} used, against {logical:,} with no sharing "
+            f"({100 * (1 - physical / logical):.1f}% saved)",
+        ]
+    return "\n".join(lines)

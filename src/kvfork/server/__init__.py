@@ -1,0 +1,1 @@
+"""The OpenAI-compatible server behind `kvfork serve`. See docs/server.md."""

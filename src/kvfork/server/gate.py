@@ -1,0 +1,59 @@
+"""What is checked before a body is read: the key, the body's size and the queue's length."""
+
+import os
+from secrets import compare_digest
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from kvfork.server.errors import ApiError
+from kvfork.server.settings import ServerSettings
+
+
+class Gate:
+    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+        self._app = app
+        self._settings = settings
+        self._queued = 0  # Until the last byte is sent, so that slow readers count too.
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["path"] == "/health":
+            await self._app(scope, receive, send)
+            return
+        headers, queues, size = Headers(scope=scope), scope["method"] == "POST", 0
+        try:
+            self._check_key(headers.get("authorization", ""))
+            self._check_size(int(headers.get("content-length", 0)))
+            if queues and self._queued >= self._settings.max_queue:
+                message = f"the queue is full, at {self._settings.max_queue} requests"
+                raise ApiError(429, message, code="rate_limit_exceeded")
+        except ApiError as error:
+            await error.response()(scope, receive, send)
+            return
+
+        async def counting() -> Message:  # A chunked body states no length.
+            nonlocal size
+            message = await receive()
+            size += len(message.get("body", b""))
+            self._check_size(size)
+            return message
+
+        self._queued += queues
+        try:
+            await self._app(scope, counting, send)
+        finally:
+            self._queued -= queues
+
+    def _check_key(self, authorization: str) -> None:
+        if (key := self._settings.api_key) is None:
+            return
+        scheme, _, given = authorization.encode("latin-1").partition(b" ")
+        if scheme.lower() != b"bearer" or not compare_digest(
+            given.strip(), os.fsencode(key.strip())
+        ):
+            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
+
+    def _check_size(self, size: int) -> None:
+        if size > (limit := self._settings.max_body_size):
+            message = f"the body is larger than this server's limit of {limit} bytes"
+            raise ApiError(413, message, code="request_too_large")

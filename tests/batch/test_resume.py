@@ -1,0 +1,121 @@
+import contextlib
+import fcntl
+import subprocess
+import sys
+import time
+
+import psutil
+import pytest
+
+from kvfork.batch.cluster import cut, lay_out
+from kvfork.batch.rows import Row
+
+ROWS = [{"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(5)]
+
+
+def test_a_file_cut_anywhere_resumes_to_the_same_bytes(batch, jsonl, tmp_path):
+    source, out = jsonl([*ROWS[:2], {"prompt": ""}, *ROWS[2:]]), tmp_path / "out.jsonl"
+    batch(source)
+    whole = out.read_bytes()
+    line = whole.index(b"\n")
+    for size in (0, 1, 30, line, line + 1, line + 9, len(whole) // 2, len(whole) - 1, len(whole)):
+        for padding in (b"", b"\0" * 9):
+            out.write_bytes(whole[:size] + padding)
+            assert batch(source, "--num-blocks=8", "--block-size=8")[0] == 3
+            assert out.read_bytes() == whole
+
+
+def test_it_refuses_a_file_that_is_not_its_own(batch, jsonl, tmp_path):
+    source, out = jsonl(ROWS), tmp_path / "out.jsonl"
+    batch(source)
+    lines = out.read_bytes().splitlines(keepends=True)
+    torn = b"".join(lines[:2]) + lines[2][:50]
+    for content, arguments, cause in (
+        (torn, [source, "--seed=1"], "seed was 0, not 1"),
+        (torn, [source, "--n=1"], "n was 2, not the default"),
+        (torn, [source, "--temperature=0.5"], "temperature"),
+        (torn, [source, "--raw"], "raw"),
+        (torn, [source, "--dtype=bfloat16"], "dtype"),
+        (torn, [source, "--model=other/model"], "model"),
+        (torn, [jsonl([*ROWS[:4], {"prompt": "z"}], "other.jsonl")], "other input"),
+        (lines[0][:-1], [source, "--seed=1"], "seed"),
+        (lines[0] + lines[2], [source], "line 2 holds row 2"),
+        (lines[0].replace(b'version": 1', b'version": 2'), [source], "format_version is 2"),
+        (b"my notes", [source], "line 1 is not"),
+        (source.read_bytes(), [out], "line 1 is not"),
+    ):
+        out.write_bytes(content)
+        status, _, err = batch(*arguments)
+        assert (status, out.read_bytes()) == (1, content)
+        assert cause in err
+    with out.open("wb") as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "another job" in batch(source)[2]
+
+
+@pytest.fixture
+def midway(flags, jsonl, batch, tmp_path):
+    """Starts the command in a process, and gives it back once its first line is written."""
+    source = jsonl({"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(320))
+    settings, out = ["--n=8", "--max-tokens=8"], tmp_path / "killed.jsonl"
+    assert batch(source, *settings)[0] == 0
+    expected = (tmp_path / "out.jsonl").read_bytes()
+
+    @contextlib.contextmanager
+    def start(*more):
+        command = [sys.executable, "-m", "kvfork", "batch", source, out, *flags, *settings, *more]
+        with subprocess.Popen(command) as process:
+            try:
+                while not (out.exists() and out.stat().st_size):
+                    assert process.poll() is None
+                    time.sleep(0.005)
+                assert out.stat().st_size < len(expected) // 2
+                yield process
+            finally:
+                process.kill()
+        if process.returncode:
+            assert "before this run" in batch(source, *settings, out=out.name)[2]
+        assert out.read_bytes() == expected
+
+    return start
+
+
+def test_a_killed_job_resumes(midway):
+    with midway() as process:
+        process.kill()
+        assert process.wait() < 0
+
+
+def test_ray_gives_the_same_file_though_a_worker_is_killed(midway):
+    with midway("--ray", "--workers=2") as process:
+        family = psutil.Process(process.pid).children(recursive=True)
+        actors = [child for child in family if _title(child).startswith("ray::Actor")]
+        assert len(actors) == 2
+        actors[0].kill()
+        assert process.wait(240) == 0
+
+
+def _title(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
+
+
+def test_rows_that_begin_alike_share_a_chunk():
+    rows = [
+        Row(i, None, [{"role": "system", "content": "abcd"[i % 4] * 9 + str(i)}]) for i in range(32)
+    ]
+    chunks = cut(rows, workers=2, size=8)
+    assert [[row.index % 4 for row in chunk] for chunk in chunks] == [[k] * 8 for k in range(4)]
+    assert list(map(len, cut(rows[:5], workers=2, size=8))) == [3, 2]
+
+
+def test_workers_are_laid_out_on_the_cluster():
+    head, small, large = {}, {"CPU": 8}, {"CPU": 32, "GPU": 4}
+    assert lay_out([head, small, small], None, None, on_gpus=False) == (2, 8, 1)
+    assert lay_out([small, small], 4, None, on_gpus=False) == (4, 4, 2)
+    assert lay_out([small, large], None, None, on_gpus=True) == (4, 8, 1)
+    with pytest.raises(ValueError, match="room for 2 workers of 4 CPUs, not 3"):
+        lay_out([small], 3, 4, on_gpus=False)
+    with pytest.raises(ValueError, match="room for 4 workers of 8 CPUs and a GPU, not 5"):
+        lay_out([large], 5, None, on_gpus=True)

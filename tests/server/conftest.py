@@ -1,0 +1,112 @@
+import http.client
+import json
+import threading
+import time
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import dataclass
+
+import openai
+import pytest
+from prometheus_client.parser import text_string_to_metric_families
+
+from kvfork import LLM
+from kvfork.runtime.runner import Runner
+from kvfork.server.app import create_app
+from kvfork.server.listener import bind, create_server, listen
+from kvfork.server.settings import ServerSettings
+
+
+@dataclass
+class Served:
+    llm: LLM
+    client: openai.OpenAI
+    port: int
+
+    def complete(self, prompt, **fields):
+        """Any field, the API's own or not. Samples run to max_tokens."""
+        stream = fields.pop("stream", False)
+        return self.client.completions.create(
+            model="tiny", prompt=prompt, stream=stream, extra_body={"ignore_eos": True, **fields}
+        )
+
+    def chat(self, messages=({"role": "user", "content": "hi"},), **fields):
+        stream, extra = fields.pop("stream", False), {"ignore_eos": True, "max_tokens": 6, **fields}
+        return self.client.chat.completions.create(
+            model="tiny", messages=messages, stream=stream, extra_body=extra
+        )
+
+    def send(self, path, body=None, **headers):
+        """A connection whose answer has not been read."""
+        connection = http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
+        data = json.dumps(body) if isinstance(body, dict) else body
+        headers["Content-Type"] = "application/json"
+        connection.request("GET" if body is None else "POST", path, data, headers)
+        return connection
+
+    def fetch(self, path, body=None, **headers):
+        with closing(self.send(path, body, **headers)) as connection:
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        return {s.name.removeprefix("kvfork_"): s.value for f in families for s in f.samples}
+
+    def await_metrics(self, **wanted):
+        deadline = time.monotonic() + 60
+        while not wanted.items() <= (now := self.metrics()).items():
+            assert time.monotonic() < deadline, now
+        return now
+
+
+@contextmanager
+def serving(llm, **limits):
+    settings = ServerSettings(shutdown_timeout=5, **limits)
+    server = create_server(create_app(llm, "tiny", settings), settings)
+    with bind("127.0.0.1", 0) as listener:
+        url, port = listen(listener), listener.getsockname()[1]
+        thread = threading.Thread(target=server.run, args=([listener],))
+        thread.start()
+        try:
+            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client:
+                yield Served(llm, client, port)
+        finally:
+            server.should_exit = True
+            thread.join()
+    assert llm.stats().blocks_used == 0
+
+
+@pytest.fixture(scope="session")
+def served(tiny_model):
+    with LLM(tiny_model, num_blocks=2048, threads=1) as llm, serving(llm) as one:
+        yield one
+
+
+@pytest.fixture(scope="session")
+def alone(tiny_model):
+    """The library with no sharing, as the oracle for seeded requests."""
+    with LLM(tiny_model, num_blocks=2048, threads=1, share=False) as llm:
+        yield llm
+
+
+@pytest.fixture
+def serve(make_llm):
+    with ExitStack() as stack:
+        yield lambda engine=None, **limits: stack.enter_context(
+            serving(make_llm(threads=1, **engine or {}), **limits)
+        )
+
+
+@pytest.fixture
+def before_step(monkeypatch):
+    """Installs a function that gets each step's batch first, to slow the step or to fail it."""
+    run = Runner.run
+
+    def install(hook):
+        def hooked(self, copies, batch, draws):
+            hook(batch)
+            return run(self, copies, batch, draws)
+
+        monkeypatch.setattr(Runner, "run", hooked)
+
+    return install
