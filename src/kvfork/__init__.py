@@ -7,6 +7,7 @@ from kvfork.core.closed_form import cow_memory_simulator
 
 if TYPE_CHECKING:
     from kvfork.branch import Branch
+    from kvfork.dropin import hf_generate
     from kvfork.llm import LLM
     from kvfork.outputs import Delta, Output, Result, Stats
     from kvfork.params import BeamSearchParams, SamplingParams
@@ -22,6 +23,7 @@ _MODULES = {
     "Result": "outputs",
     "SamplingParams": "params",
     "Stats": "outputs",
+    "hf_generate": "dropin",
     "plan": "planner",
 }
 
@@ -35,6 +37,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "cow_memory_simulator",
+    "hf_generate",
     "plan",
 ]
 

@@ -8,6 +8,7 @@ from contextlib import closing
 from copy import deepcopy
 from typing import Any, Self, TypeVar
 
+from torch import nn
 from tqdm.auto import tqdm
 from transformers import PreTrainedTokenizerBase
 
@@ -25,6 +26,7 @@ from kvfork.engine.sample import Sample
 from kvfork.engine.scoring import Scoring
 from kvfork.outputs import Delta, Output, Result, Stats
 from kvfork.params import BeamSearchParams, SamplingParams
+from kvfork.runtime.layout import NamedTensors
 from kvfork.runtime.loader import Settings, load
 from kvfork.text.chat import Chat
 from kvfork.text.codec import Codec, Message, Prompt, as_list, is_conversation
@@ -41,7 +43,7 @@ class LLM:
 
     def __init__(
         self,
-        model: str | os.PathLike[str] = DEFAULT_MODEL,
+        model: str | os.PathLike[str] | nn.Module = DEFAULT_MODEL,
         tokenizer: PreTrainedTokenizerBase | None = None,
         *,
         dtype: str = "auto",
@@ -55,8 +57,10 @@ class LLM:
         prefix_cache: bool = True,
         share: bool = True,
     ) -> None:
-        if not isinstance(model, str | os.PathLike):
-            raise TypeError(f"model must be a hub id or a folder, not {type(model).__name__}")
+        if not isinstance(model, str | os.PathLike | nn.Module):
+            raise TypeError(
+                f"model must be a hub id, a folder or a loaded model, not {type(model).__name__}"
+            )
         if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
             raise TypeError(f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}")
         if kv_memory is not None and num_blocks is not None:
@@ -73,7 +77,7 @@ class LLM:
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
 
-        loaded = load(os.fspath(model), settings)
+        loaded = load(model, settings)
         scheduler = Scheduler(
             loaded.num_blocks,
             settings.block_size,
@@ -86,6 +90,7 @@ class LLM:
         self._codec = Codec(self.tokenizer, loaded.vocab)
         slots = loaded.num_blocks * settings.block_size
         self._limits = Limits(self._codec, loaded.eos_token_ids, loaded.context, slots)
+        self._layout = loaded.layout
         self._engine = Engine(loaded.runner, scheduler)
         self._forest = Forest(self._engine, self._limits)
 
@@ -231,6 +236,14 @@ class LLM:
                 tokens_computed=scheduler.tokens_computed,
                 prefix_hit_tokens=scheduler.prefix_hit_tokens,
             )
+
+    def load_weights(self, weights: nn.Module | NamedTensors) -> None:
+        """Copy in a model's weights, or some named tensors, and drop all cache."""
+        self._engine.load_weights(self._layout.check(weights))
+
+    def release_cache(self) -> None:
+        """Give the pool's memory back until the next call. Branches keep their tokens."""
+        self._engine.release_cache()
 
     def close(self) -> None:
         """Give back the weights, the pool and the threads."""

@@ -14,6 +14,7 @@ from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Sequence
 from kvfork.core.step import Step
 from kvfork.runtime.batch import Batch, Draw, Pick
+from kvfork.runtime.layout import Update
 from kvfork.runtime.runner import Runner
 
 
@@ -73,6 +74,7 @@ class Engine:
         self._lock = threading.RLock()
         self._deferred: deque[Callable[[], None]] = deque()
         self._in_turn = False
+        self._half_loaded: set[str] = set()  # The tensors of an update that was cut short.
 
     @property
     def runner(self) -> Runner:
@@ -146,6 +148,20 @@ class Engine:
     def drop_cache(self) -> None:
         self.scheduler.drop_cache(list(self._live))
 
+    def load_weights(self, update: Update) -> None:
+        model = self.runner.model
+        with self.turn():
+            self.drop_cache()
+            self._half_loaded.update(update.sources)
+            model.load((name, update.tensors[source]) for name, source in update.sources.items())
+            self._half_loaded.difference_update(update.sources)
+
+    def release_cache(self) -> None:
+        backend = self.runner.backend
+        with self.turn():
+            self.drop_cache()
+            backend.release()
+
     def close(self) -> None:
         with self.turn():
             self._runner = None
@@ -175,6 +191,8 @@ class Engine:
 
     def step(self) -> None:
         with self.turn():
+            if self._half_loaded:
+                raise ValueError("load_weights was cut short, so the weights are mixed: repeat it")
             runner, step = self.runner, self.scheduler.schedule()
             if not step.chunks:  # Another thread's step finished the work.
                 return

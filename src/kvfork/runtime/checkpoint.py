@@ -49,15 +49,32 @@ class Checkpoint:
             return frozenset([ids] if isinstance(ids, int) else map(int, ids or ()))
 
     def tensors(self) -> Mapping[str, torch.Tensor]:
-        names = ["model.safetensors"]
-        if (self.folder / _INDEX).is_file() and not (self.folder / names[0]).is_file():
-            with _reading(self.folder / _INDEX):
-                names = sorted(set(_read_json(self.folder / _INDEX)["weight_map"].values()))
+        names = self._weight_files()
         folder = self._fetch(names)
         for name in names:
             if not (folder / name).is_file():
                 raise ValueError(f"model {self.name!r} has no {name}")
         return _Safetensors([folder / name for name in names])
+
+    def model(self, model_class: Any) -> Any:
+        """As transformers loads it, which knows each architecture's older tensor names."""
+        names = self._weight_files()
+        folder = self._fetch(names)
+        if not (folder / names[0]).is_file():
+            folder = self._fetch(["pytorch_model*.bin"])
+        with _reading(f"the weights of {self.name}"):
+            model, report = model_class.from_pretrained(
+                folder, dtype="auto", attn_implementation="eager", output_loading_info=True
+            )
+        if report["missing_keys"]:  # transformers would fill them with random numbers.
+            raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+        return model
+
+    def _weight_files(self) -> list[str]:
+        if (self.folder / "model.safetensors").is_file() or not (self.folder / _INDEX).is_file():
+            return ["model.safetensors"]
+        with _reading(self.folder / _INDEX):
+            return sorted(set(_read_json(self.folder / _INDEX)["weight_map"].values()))
 
     def _fetch(self, patterns: list[str]) -> Path:
         path = Path(self.name).expanduser()

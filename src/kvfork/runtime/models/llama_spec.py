@@ -8,6 +8,8 @@ import torch
 from transformers import PreTrainedConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvfork.runtime.layout import check_tensor, equal
+
 MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 # The others change with the sequence's length, so a block's keys would depend on what follows.
 ROPE_TYPES = ("default", "linear", "llama3", "yarn")
@@ -110,17 +112,14 @@ class LlamaSpec:
         for name in tensors:
             if name not in shapes and name != HEAD and not name.endswith("rotary_emb.inv_freq"):
                 raise ValueError(f"the checkpoint has a tensor {name} that its config does not")
-        if self.tied and HEAD in tensors and not torch.equal(tensors[HEAD], tensors[EMBEDDING]):
+        if self.tied and HEAD in tensors and not equal(tensors[HEAD], tensors[EMBEDDING]):
             return replace(self, tied=False)
         return self
 
     def read(self, tensors: Mapping[str, torch.Tensor]) -> Iterator[tuple[str, torch.Tensor]]:
         for name, shape in self.shapes().items():
             tensor = tensors[name]
-            if tensor.shape != shape:
-                raise ValueError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
-            if not tensor.is_floating_point() or tensor.itemsize < 2:
-                raise ValueError(f"{name} is quantised to {tensor.dtype}, which is not supported")
+            check_tensor(name, tensor, shape)
             yield name, tensor
 
 

@@ -1,0 +1,108 @@
+"""transformers' own decoding loops, on a stand-in for the model that runs on shared blocks."""
+
+from contextlib import closing
+from copy import copy
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import (
+    EosTokenCriteria,
+    GenerationConfig,
+    LogitsProcessorList,
+    StoppingCriteriaList,
+)
+from transformers.modeling_outputs import CausalLMOutput
+
+from kvfork.core.closed_form import blocks_for
+from kvfork.core.scheduler import Scheduler
+from kvfork.core.sizes import parse_bytes
+from kvfork.dropin.options import check_options, count_padding
+from kvfork.dropin.rows import Rows
+from kvfork.dropin.warpers import narrow_early
+from kvfork.engine.loop import Engine
+from kvfork.engine.rules import Limits
+from kvfork.runtime.loader import Settings, load
+from kvfork.text.codec import Codec
+
+BLOCK_SIZE, BATCH_TOKENS = 16, 512
+
+
+def hf_generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    generation_config: GenerationConfig,
+    *,
+    backend: str = "auto",
+    kv_memory: int | str | None = None,
+    **model_kwargs: Any,
+) -> Any:
+    """Pass it to `generate` as `custom_generate`. See docs/migrating.md.
+
+    Each call copies the weights anew: an optimiser can change them without leaving a trace.
+    """
+    config: Any = generation_config
+    check_options(config, model_kwargs)
+    padding = count_padding(input_ids, model_kwargs)
+    prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
+    new = config.max_length - input_ids.shape[1]
+    settings = Settings(
+        dtype="auto",
+        device=str(model.device),
+        backend=backend,
+        threads=torch.get_num_threads(),
+        block_size=BLOCK_SIZE,
+        kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
+        num_blocks=None,
+        most_blocks=sum(blocks_for(len(prompt), BLOCK_SIZE) for prompt in prompts)
+        + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
+    )
+    loaded = load(model, settings)
+    codec = Codec(None, loaded.vocab)
+    limits = Limits(codec, loaded.eos_token_ids, loaded.context, loaded.num_blocks * BLOCK_SIZE)
+    for prompt in prompts:
+        limits.check_length(len(codec.check(prompt)), new)
+
+    scheduler = Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS)
+    with closing(Engine(loaded.runner, scheduler)) as engine:
+        rows = Rows(engine, padding, _final_tokens(config, stopping_criteria))
+        decode = type(model)._beam_search if config.num_beams > 1 else type(model)._sample
+        return decode(
+            _stand_in(model, rows),
+            input_ids,
+            logits_processor=narrow_early(logits_processor),
+            stopping_criteria=stopping_criteria,
+            generation_config=_without_cache(config),
+            use_cache=False,
+        )
+
+
+def _stand_in(model: Any, rows: Rows) -> Any:
+    """A shallow copy, so that the user's model is not touched."""
+    stand_in = copy(model)
+    stand_in._compiled_call_impl = None
+    stand_in.prepare_inputs_for_generation = lambda input_ids, **_: {"input_ids": input_ids}
+    stand_in._update_model_kwargs_for_generation = lambda _, model_kwargs, **__: model_kwargs
+
+    def forward(input_ids: Tensor, **_: Any) -> CausalLMOutput:
+        logits: Any = rows.logits(input_ids)[:, None]
+        return CausalLMOutput(logits=logits)
+
+    stand_in.forward = forward
+    return stand_in
+
+
+def _without_cache(config: Any) -> Any:
+    config = copy(config)
+    config.prefill_chunk_size = None  # The engine has chunks of its own.
+    return config
+
+
+def _final_tokens(config: Any, criteria: StoppingCriteriaList) -> frozenset[int]:
+    """Tokens after which a row is padded, and nobody reads its logits."""
+    if config.num_beams > 1 or config.output_scores or config.output_logits:
+        return frozenset()
+    ends = (one.eos_token_id for one in criteria if type(one) is EosTokenCriteria)
+    return frozenset(token for tokens in ends for token in tokens.flatten().tolist())
