@@ -93,7 +93,7 @@ def _choose_device(name: str) -> torch.device:
 def _check_triton(device: torch.device) -> None:
     if find_spec("triton") is None:
         raise ValueError("the triton backend needs Triton: pip install 'kvfork[triton]'")
-    from kvfork.runtime.gpu.attention_kernels import INTERPRETED
+    from kvfork.runtime.gpu.interpreter import INTERPRETED
 
     if device.type == "cpu":
         if not INTERPRETED:

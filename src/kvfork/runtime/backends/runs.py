@@ -20,30 +20,37 @@ class Run:
 
 def find_runs(batch: Batch, block_size: int) -> list[Run]:
     """Cut each chunk's keys into runs, so that a block is in one run with all who hold it."""
-    tables = batch.split_tables(block_size)
     starts, counts, _ = batch.chunks.T
     stops = (starts + counts).tolist()
-    rows = np.split(np.arange(len(batch.tokens), dtype=np.int32), counts.cumsum()[:-1])
+    tables = _split(batch.tables, -(-(starts + counts) // block_size))
+    rows = _split(np.arange(len(batch.tokens), dtype=np.int32), counts)
     # Sorted by table, the holders of any block are neighbours.
     order = sorted(range(len(tables)), key=lambda chunk: tables[chunk].tobytes())
-    common = np.array([_common(tables[a], tables[b]) for a, b in pairwise(order)], np.int64)
+    common = [_common(tables[a], tables[b]) for a, b in pairwise(order)]
 
     runs, todo = [], [(0, len(order), 0)]
     while todo:
         first, end, start = todo.pop()
-        chunks, inner = order[first:end], common[first : end - 1]
-        stop = max(stops[chunk] for chunk in chunks)
-        if len(inner):
-            stop = min(stop, int(inner.min()) * block_size)
-            cuts = (np.flatnonzero(inner == inner.min()) + first + 1).tolist()
+        chunk = order[first]
+        members, stop = rows[chunk], stops[chunk]
+        if end - first > 1:
+            chunks, blocks = order[first:end], min(common[first : end - 1])
+            members = np.concatenate([rows[one] for one in chunks])
+            stop = min(max(stops[one] for one in chunks), blocks * block_size)
+            cuts = [at for at in range(first + 1, end) if common[at - 1] == blocks]
             todo += [(a, b, stop) for a, b in pairwise([first, *cuts, end])]
         if start < stop:
-            members = np.concatenate([rows[chunk] for chunk in chunks])
-            runs.append(Run(members, tables[chunks[0]], start, stop))
+            runs.append(Run(members, tables[chunk], start, stop))
     return runs
+
+
+def _split(array: Ints, lengths: Ints) -> list[Ints]:
+    """A GPU waits while this runs, and `np.split` takes several times as long."""
+    return [array[a:b] for a, b in pairwise([0, *lengths.cumsum().tolist()])]
 
 
 def _common(a: Ints, b: Ints) -> int:
     length = min(len(a), len(b))
-    differences = np.flatnonzero(a[:length] != b[:length])
-    return int(differences[0]) if len(differences) else length
+    different = a[:length] != b[:length]
+    first = int(different.argmax())
+    return first if different[first] else length

@@ -24,7 +24,7 @@ def sample(logits: Tensor, draws: list[Draw]) -> list[Pick]:
 
 
 def launch(logits: Tensor, draws: list[Draw]) -> list[Tensor]:
-    """Queue the draws. In the results, each has a row of (token, logprob): its own, then the top."""
+    """Queue the draws. Each gets a row of (token, logprob) pairs: its own, then the top."""
     most = max(1, (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1])
     return [_draw(logits, draws[first : first + most]) for first in range(0, len(draws), most)]
 

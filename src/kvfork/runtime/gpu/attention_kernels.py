@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 
 from kvfork.runtime.gpu import tiling
-
-INTERPRETED = not isinstance(tl.zeros, triton.JITFunction)
+from kvfork.runtime.gpu.interpreter import INTERPRETED, max_of, min_of, sum_of
 
 TASK_FIELDS = tl.constexpr(tiling.TASK_FIELDS)
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -67,9 +66,9 @@ def attend(
         source = (row.to(tl.int64) * (kv_heads * group) + head)[:, None] * size + column
         queries = tl.load(q + source, column < size, 0.0).to(keys.dtype.element_ty)
 
-        stop = tl.minimum(stop, tl.max(position, 0) + 1)
+        stop = tl.minimum(stop, max_of(position, 0) + 1)
         if window is not None:
-            start = tl.maximum(start, tl.min(position, 0) - (window - 1))
+            start = tl.maximum(start, min_of(position, 0) - (window - 1))
         top = tl.full([tile], FLOOR, tl.float32)
         weight = tl.full([tile], 0.0, tl.float32)
         total = tl.full([tile, padded], 0.0, tl.float32)
@@ -94,11 +93,11 @@ def attend(
                 seen = seen & (age < window)
             scores = tl.where(seen, scores, float("-inf"))
 
-            new_top = tl.maximum(top, tl.max(scores, 1))
+            new_top = tl.maximum(top, max_of(scores, 1))
             shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
             v = tl.load(values + cached, mask, 0.0)
             total = _product(shares.to(v.dtype), v, total * fade[:, None])
-            weight = weight * fade + tl.sum(shares, 1)
+            weight = weight * fade + sum_of(shares, 1)
             top = new_top
 
         target = tl.load(places + partial).to(tl.int64) * (kv_heads * group) + head
@@ -122,7 +121,7 @@ def merge(
     top = tl.full([tile], FLOOR, tl.float32)
     weight = tl.full([tile], 0.0, tl.float32)
     total = tl.full([tile, padded], 0.0, tl.float32)
-    for nth in range(0, tl.max(count, 0)):
+    for nth in range(0, max_of(count, 0)):
         source, there = (first + nth).to(tl.int64) * heads + index % heads, nth < count
         its_top = tl.load(tops + source, there, FLOOR)
         new_top = tl.maximum(top, its_top)

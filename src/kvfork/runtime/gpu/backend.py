@@ -12,13 +12,16 @@ from kvfork.runtime.backends.tensor_cache import TensorCache
 from kvfork.runtime.batch import Batch
 from kvfork.runtime.devices import selected, upload
 from kvfork.runtime.gpu import attention_kernels as kernels
+from kvfork.runtime.gpu.interpreter import INTERPRETED
 from kvfork.runtime.gpu.tiling import NARROW, TASK_FIELDS, Tiling, lay_out, pack, tile
 
 MAX_HEAD_SIZE = 256
 MAX_SLOTS = (1 << 31) - 1
-HEAD_TILE = 16  # Heads that one program of an element-wise kernel takes.
+# Heads that one program of an element-wise kernel takes. The interpreter pays by the program.
+HEAD_TILE = 512 if INTERPRETED else 16
 PROGRAMS_PER_PROCESSOR = 2
-INTERPRETED_PROCESSORS = 8
+INTERPRETED_PROCESSORS = 4
+OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that this default will change.
 
 
 @dataclass(frozen=True)
@@ -31,7 +34,7 @@ class Tile:
 
 def choose_tiles(padded_head_size: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
     """The narrow and the wide. They fit the 99 KiB of shared memory of the smaller GPUs."""
-    if dtype == torch.float32:
+    if dtype == torch.float32 and not INTERPRETED:  # No tensor cores take it.
         return Tile(NARROW, 16, 4, 2), Tile(32, 16, 8, 2)
     if padded_head_size > 128:
         return Tile(NARROW, 32, 4, 3), Tile(64, 32, 8, 2)
@@ -114,8 +117,9 @@ class TritonBackend(TensorCache):
         launches = zip((step.narrow, step.wide), self._tiles, self._step.programs, strict=True)
         with selected(self.device):
             kernels.write[(cdiv(rows * kv_heads, HEAD_TILE),)](
-                k, v, keys, values, step.counts, step.slots, kv_heads, size, padded, HEAD_TILE
-            )
+                k, v, keys, values, step.counts, step.slots, kv_heads, size, padded, HEAD_TILE,
+                **OPTIONS,
+            )  # fmt: skip
             for kind, (tasks, shape, programs) in enumerate(launches, 1):
                 if programs:
                     kernels.attend[(programs,)](
@@ -124,10 +128,11 @@ class TritonBackend(TensorCache):
                         kind, scoring.window or None, scoring.softcap or None,
                         self.shape.block_size, kv_heads, heads // kv_heads, size, padded,
                         shape.queries, shape.keys, num_warps=shape.warps, num_stages=shape.stages,
+                        **OPTIONS,
                     )  # fmt: skip
             kernels.merge[(cdiv(rows * heads, HEAD_TILE),)](
                 out, totals, tops, weights, step.counts, step.bounds, rows,
-                heads, size, padded, HEAD_TILE,
+                heads, size, padded, HEAD_TILE, **OPTIONS,
             )  # fmt: skip
         return out
 

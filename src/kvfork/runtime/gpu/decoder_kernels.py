@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from kvfork.runtime.gpu.interpreter import sum_of
+
 
 @triton.jit
 def norm(out, x, added, weight, epsilon, size: tl.constexpr, padded: tl.constexpr):
@@ -13,7 +15,7 @@ def norm(out, x, added, weight, epsilon, size: tl.constexpr, padded: tl.constexp
     if added is not None:
         row += tl.load(added + at, inside, 0.0).to(tl.float32)
         tl.store(x + at, row, inside)
-    row = row / tl.sqrt(tl.sum(row * row, 0) / size + epsilon)
+    row = row / tl.sqrt(sum_of(row * row, 0) / size + epsilon)
     row *= tl.load(weight + column, inside, 0.0)
     tl.store(out + at, row.to(out.dtype.element_ty), inside)
 

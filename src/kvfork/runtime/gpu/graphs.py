@@ -28,6 +28,7 @@ class Recorder:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
         self._first: torch.cuda.CUDAGraph | None = None
 
+    @torch.inference_mode()
     def record(self, action: Action) -> Action:
         """Something that repeats `action`, which must be harmless to run an extra time."""
         if self._stream is None:
@@ -39,8 +40,13 @@ class Recorder:
         torch.cuda.current_stream().wait_stream(self._stream)
         gc.collect()  # Nor does it allow the collector to destroy some older graph.
         graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
-        # Other threads, a trainer's for one, may go on using the GPU meanwhile.
-        with torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"):
+        with (
+            # A capture makes tensors for the random generator, which anyone's next one updates.
+            torch.inference_mode(False),
+            # Other threads, a trainer's for one, may go on using the GPU meanwhile.
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            torch.inference_mode(),
+        ):
             action()
         self._first = self._first or graph
         return graph.replay

@@ -4,7 +4,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from kvfork.runtime.gpu import decoder_kernels as kernels
-from kvfork.runtime.gpu.backend import HEAD_TILE
+from kvfork.runtime.gpu.backend import HEAD_TILE, OPTIONS
 from kvfork.runtime.models.llama import TorchLlama
 
 ACTIVATED_TILE = 1024
@@ -19,21 +19,24 @@ class TritonLlama(TorchLlama):
         if len(x):
             kernels.norm[(x.numel() // size,)](
                 out, x, added, weight, float(self._spec.epsilon), size, padded,
-                num_warps=min(8, cdiv(padded, 256)),
+                num_warps=min(8, cdiv(padded, 256)), **OPTIONS,
             )  # fmt: skip
         return out
 
     def _rotate(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         out, (rows, heads, size) = self._result(x), x.shape
         kernels.rotate[(cdiv(rows * heads, HEAD_TILE),)](
-            out, x, cos, sin, rows, heads, size // 2, next_power_of_2(size // 2), HEAD_TILE
-        )
+            out, x, cos, sin, rows, heads, size // 2, next_power_of_2(size // 2), HEAD_TILE,
+            **OPTIONS,
+        )  # fmt: skip
         return out
 
     def _activate(self, gate: Tensor, up: Tensor) -> Tensor:
         out, count = self._result(gate), gate.numel()
         if count:
-            kernels.activate[(cdiv(count, ACTIVATED_TILE),)](out, gate, up, count, ACTIVATED_TILE)
+            kernels.activate[(cdiv(count, ACTIVATED_TILE),)](
+                out, gate, up, count, ACTIVATED_TILE, **OPTIONS
+            )
         return out
 
     def _result(self, like: Tensor) -> Tensor:

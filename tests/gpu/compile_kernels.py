@@ -1,0 +1,71 @@
+"""Compiles the kernels for GPUs that are not here, and prints what each takes, as JSON lines.
+
+Usage: python compile_kernels.py CAPABILITY:DTYPE:HEAD_SIZE[:capped] ...
+
+A stand-in for the driver names the target, and the launches of a real forward pass only compile,
+so the kernels are specialised just as they would be on a GPU.
+"""
+
+import json
+import sys
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from kvfork.runtime.backends.base import CacheShape, Scoring
+from kvfork.runtime.batch import Batch
+from kvfork.runtime.gpu.backend import TritonBackend
+from kvfork.runtime.gpu.llama import TritonLlama
+from kvfork.runtime.models.llama_spec import LlamaSpec
+
+
+def compile_for(case):
+    capability, dtype, size, *capped = case.split(":")
+    capability, size, kernels = int(capability), int(size), {}
+    driver = SimpleNamespace(
+        get_current_device=lambda: capability,  # Compiled kernels are kept by device.
+        get_current_stream=lambda _: 0,
+        get_current_target=lambda: GPUTarget("cuda", capability, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+
+    def launcher(function, grid):
+        def launch(*arguments, **options):
+            kernel = function.run(*arguments, grid=grid, warmup=True, **options)
+            kernels[kernel.hash] = kernel
+
+        return launch
+
+    triton.JITFunction.__getitem__ = launcher
+    backend = TritonBackend(
+        CacheShape(1, 2, size, 8, 16, getattr(torch, dtype)), torch.device("cpu")
+    )
+    batch = Batch(np.zeros(10, np.int32), np.int32([(0, 9, 1), (0, 1, 1)]), np.int32([0, 1]))
+    if capped:
+        attend = backend.attend
+        backend.attend = lambda *arguments: attend(*arguments[:-1], Scoring(0.1, 4096, 50.0))
+    spec = LlamaSpec(
+        layers=1, hidden=512, intermediate=64, heads=8, kv_heads=2, head_size=size, vocab=8,
+        context=64, tied=True, epsilon=1e-5, frequencies=(1.0,) * (size // 2),
+        rotary_scale=1.0, windows=(None,), biased=(), head_norms=False,
+    )  # fmt: skip
+    model = TritonLlama(spec, backend)
+    model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
+    model.forward(batch)
+    for kernel in kernels.values():
+        facts = {
+            "case": case,
+            "name": kernel.name,
+            "cubin": len(kernel.asm["cubin"]),
+            "shared": kernel.metadata.shared,
+            "tensor_cores": "mma" in kernel.asm["ptx"].split(".file")[0],
+        }
+        print(json.dumps(facts))
+
+
+if __name__ == "__main__":
+    for case in sys.argv[1:]:
+        compile_for(case)

@@ -1,0 +1,139 @@
+"""What the engine does on any device but a CPU, with the meta device standing in for a GPU."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from attention_cases import batch_of
+from transformers import AutoConfig
+
+from kvfork.runtime.backends import sampler, tensor_cache
+from kvfork.runtime.backends.base import CacheShape
+from kvfork.runtime.backends.native import NativeBackend
+from kvfork.runtime.backends.portable import TorchBackend
+from kvfork.runtime.batch import Draw, Edits
+from kvfork.runtime.gpu import interpreter
+from kvfork.runtime.models.llama_spec import LlamaSpec
+from kvfork.runtime.placement import Placement
+
+SHAPE = CacheShape(2, 2, 12, 8, 16, torch.bfloat16)
+
+
+def mixed_draws(count, rows, vocab):
+    rng = np.random.default_rng(0)
+
+    def one_of(*choices):
+        return choices[rng.integers(len(choices))]
+
+    def edits():
+        tokens = rng.choice(vocab, 20, replace=False).astype(np.int32)
+        values = np.float32([rng.normal(0, 4, 20), rng.uniform(0.5, 2, 20), rng.normal(0, 1, 20)])
+        values[2, 0] = -np.inf
+        return Edits(tokens, values)
+
+    return [
+        Draw(
+            i * rows // count, rng.random(), one_of(0, 0.6, 1.4), one_of(0, 0, 1, 30, vocab + 5),
+            one_of(1, 1, 0.3, 0.9), one_of(0, 0, 0.05), one_of(0, 3, 20), one_of(True, False),
+            one_of(None, None, None, 7), one_of(None, edits()),
+        )
+        for i in range(count)
+    ]  # fmt: skip
+
+
+def test_a_batch_of_unlike_draws_matches_the_native_sampler(isa, device, monkeypatch):
+    monkeypatch.setattr(sampler, "CPU_LOGITS", 100 * 700)
+    logits = torch.randn(40, 700, generator=torch.Generator().manual_seed(0)) * 3
+    logits[3, 5], logits[4, 6], logits[5], logits[6, 10:] = math.nan, math.inf, -math.inf, -math.inf
+    draws = mixed_draws(400, 40, 700)
+    expected = NativeBackend(SHAPE, isa).sample(logits, draws)
+    for found, (token, logprob, top) in zip(
+        sampler.sample(logits.to(device), draws), expected, strict=True
+    ):
+        assert found[:2] == (token, pytest.approx(logprob, abs=1e-4, nan_ok=True))
+        assert found[2] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in top]
+
+
+@pytest.mark.parametrize(("uniform", "token"), [(0, 300), (1 - 2**-53, 600)])
+def test_the_ends_of_the_range_draw_tokens_that_have_weight(device, uniform, token):
+    logits = torch.full((1, 1000), -math.inf, device=device)
+    logits[0, 300:601] = 0.3
+    assert sampler.sample(logits, [Draw(0, uniform, 1.0)])[0][0] == token
+
+
+def test_a_step_is_queued_without_reading_anything_back(tiny_model):
+    """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
+    placement = Placement(torch.device("meta"), "torch", None)
+    spec = LlamaSpec.from_config(AutoConfig.from_pretrained(tiny_model))
+    backend = placement.open_backend(SHAPE)
+    model = placement.open_llama(spec, backend)
+    model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
+    batch = batch_of([([0, 1], 20, 21), ([0, 2], 20, 21), ([3], 0, 9)], 16)
+    with torch.inference_mode():
+        results = placement.open_runner(model, backend).launch(
+            [(1, 2)], batch, mixed_draws(50, 3, spec.vocab)
+        )
+    assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
+
+
+def test_a_step_of_many_rows_is_fetched_once(make_llm, device, monkeypatch):
+    llm = make_llm(backend="torch", device=device)
+    branch, fetches, fetch = llm.branch([5]), [], torch.Tensor.cpu
+    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: fetches.append(1) or fetch(tensor))
+    assert len(llm.logprobs(branch, [[7] * 300])[0]) == 300
+    assert len(fetches) == 1
+
+
+@pytest.mark.parametrize("limit", [1, 6500, 1 << 30])
+def test_copies_happen_as_if_in_order(device, monkeypatch, limit):
+    monkeypatch.setattr(tensor_cache, "COPIED_BYTES", limit)
+    backend, expected = TorchBackend(SHAPE, device), list(range(8))
+    backend.cache[:] = torch.arange(8).repeat_interleave(16)[:, None, None]
+    copies = [(0, 1), (1, 2), (3, 0), (4, 1), (0, 5)]
+    for source, target in copies:
+        expected[target] = expected[source]
+    backend.copy_blocks(copies)
+    assert (
+        backend.cache.cpu() == torch.tensor(expected).repeat_interleave(16)[:, None, None]
+    ).all()
+
+
+@pytest.fixture
+def two_gpus(monkeypatch):
+    monkeypatch.setattr(interpreter, "INTERPRETED", False)
+    for name, answer in {
+        "is_available": lambda: True,
+        "device_count": lambda: 2,
+        "current_device": lambda: 1,
+        "get_device_capability": lambda device: [(7, 5), (9, 0)][device.index],
+        "mem_get_info": lambda device: (1000 + device.index, 5000),
+    }.items():
+        monkeypatch.setattr(torch.cuda, name, answer)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_the_choice_of_gpu_and_backend():
+    chosen = Placement.choose("auto", "auto", None)
+    assert (str(chosen.device), chosen.backend, chosen.free_memory()) == ("cuda:1", "torch", 1001)
+    assert Placement.choose("cuda:0", "auto", None).free_memory() == 1000
+    assert Placement.choose("cuda", "triton-graphs", None).backend == "triton-graphs"
+    for device, backend, message in [
+        ("cuda:2", "auto", "last GPU here is cuda:1"),
+        ("cuda:-1", "auto", "device must be"),
+        ("cuda", "native", "does not run on a GPU"),
+        ("cuda:0", "triton", "not 7.5"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            Placement.choose(device, backend, None)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_native_backend_means_the_cpu(isa):
+    assert Placement.choose("auto", f"native-{isa}", None).device.type == "cpu"
+
+
+def test_a_missing_gpu_is_named(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ValueError, match="finds no CUDA GPU"):
+        Placement.choose("cuda", "auto", None)
