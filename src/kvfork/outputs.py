@@ -82,5 +82,5 @@ class Stats:
 def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
     try:
         return re.compile(pattern)
-    except re.error as error:
+    except (re.error, OverflowError) as error:
         raise ValueError(f"vote pattern {pattern!r} is no regular expression: {error}") from None

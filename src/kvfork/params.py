@@ -42,9 +42,15 @@ class SamplingParams:
             )
         n = integer("n", self.n, 1, MAX_SAMPLES)
         max_tokens = _optional("max_tokens", self.max_tokens, 1)
+        best_of = _optional("best_of", self.best_of, 1, MAX_SAMPLES)
+        min_tokens = integer("min_tokens", self.min_tokens, 0)
+        if best_of and best_of < n:
+            raise ValueError(f"best_of is {best_of}, but must be at least n, which is {n}")
+        if max_tokens and min_tokens > max_tokens:
+            raise ValueError(f"min_tokens is {min_tokens}, but max_tokens is only {max_tokens}")
         vars(self).update(
             n=n,
-            best_of=_optional("best_of", self.best_of, n, MAX_SAMPLES),
+            best_of=best_of,
             temperature=number("temperature", self.temperature, 0, 1e6),
             top_k=integer("top_k", self.top_k, 0),
             top_p=number("top_p", self.top_p, high=1, above=0),
@@ -57,7 +63,7 @@ class SamplingParams:
                 "include_stop_str_in_output", self.include_stop_str_in_output
             ),
             ignore_eos=flag("ignore_eos", self.ignore_eos),
-            min_tokens=integer("min_tokens", self.min_tokens, 0, max_tokens),
+            min_tokens=min_tokens,
             repetition_penalty=number("repetition_penalty", self.repetition_penalty, 1e-3, 1e3),
             presence_penalty=number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=number("frequency_penalty", self.frequency_penalty, -2, 2),

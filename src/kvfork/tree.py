@@ -48,6 +48,9 @@ def draw_tree(forest: Forest) -> Tree:
     with forest.engine.turn():
         pool, codec = forest.engine.scheduler.pool, forest.limits.codec
         lines = []
+        for node in forest.nodes:
+            if node.sequence.job is None:
+                forest.engine.scheduler.gather(node.sequence)
         for indent, node in _walk(sorted(forest.nodes, key=lambda node: node.name)):
             tokens = node.sequence.tokens
             text = codec.decode(tokens[-TAIL_TOKENS:])[-TAIL_CHARACTERS:]

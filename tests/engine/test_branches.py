@@ -200,3 +200,15 @@ def test_the_picture(make_llm):
     assert lines[4].startswith("5 blocks used")
     assert "\x1b" not in lines[2]
     assert "&lt;b&gt;" in llm.tree()._repr_html_()
+
+
+@pytest.mark.parametrize("rewind", [False, True])
+def test_scoring_again_and_again_keeps_no_blocks(make_llm, rewind):
+    llm = make_llm(prefix_cache=False)
+    branch = llm.branch(prompt_of(20))
+    for token in prompt_of(100):
+        branch.append([token])
+        llm.score([branch], [[5], [6]])
+        branch.rewind(int(rewind))
+    assert llm.stats().blocks_used <= len(branch.token_ids) // 16 + 3
+    assert llm.stats().tokens_computed <= 20 + 100 * 3

@@ -3,7 +3,7 @@ import random
 import pytest
 from tiny import BOS, VOCAB, prompt_of, save_tiny, tiny_tokenizer
 from tokenizers import Tokenizer, decoders, models, normalizers
-from transformers import PreTrainedTokenizerFast
+from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from kvfork import Output, Result, SamplingParams
 from kvfork.runtime.runner import Runner
@@ -134,3 +134,28 @@ def test_votes_take_each_outputs_last_match():
     assert result.vote(r"\d*") == {"5": 3, "4": 2}
     with pytest.raises(ValueError, match="regular expression"):
         result.vote("(")
+
+
+@pytest.fixture
+def llama_tokenizer():
+    letters = ["▁", *"abgiklnw", "in", "ing", "▁ing"]
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256)), *letters]
+    merges = [("i", "n"), ("in", "g"), ("▁", "ing")]
+    return LlamaTokenizer(vocab={word: i for i, word in enumerate(words)}, merges=merges)
+
+
+def test_appended_text_gains_no_space(make_llm, llama_tokenizer):
+    llm = make_llm(tokenizer=llama_tokenizer)
+    branch = llm.branch("walk")
+    for text in ("ing", ".", "\n", " ing"):
+        branch.append(text)
+    assert branch.text == "walking.\n ing"
+    [[joined, spaced]] = llm.score([branch], ["ing", " ing"])
+    assert joined != spaced
+
+
+def test_a_cut_character_spoils_no_other(make_llm, llama_tokenizer):
+    branch = make_llm(tokenizer=llama_tokenizer).branch("a")
+    branch.append("你好吗")
+    branch.rewind(1)
+    assert branch.completion_text == "你好\ufffd"

@@ -76,6 +76,8 @@ class Scheduler:
 
     def fork(self, parent: Sequence, children: list[Sequence]) -> None:
         """Give new sequences, equal to `parent` before its last token, its cache and its turn."""
+        if not parent.running:
+            self.gather(parent)
         for child in children:
             self.tables.fork(parent, child, parent.computed)
             child.running = parent.running and child.computed == parent.computed
@@ -86,6 +88,12 @@ class Scheduler:
             self._born.setdefault(parent, []).extend(c for c in children if c.running)
             self._stale = True
             self._requeue([child for child in children if not child.running])
+
+    def gather(self, sequence: Sequence) -> None:
+        """Have an idle sequence take the cache that relatives have computed for it."""
+        if sequence.claims:
+            self._stems.inherit(sequence)
+            self._idle[sequence] = None
 
     def schedule(self) -> Step:
         self._refresh()

@@ -48,7 +48,9 @@ class Stems:
     def shorten(self, sequence: Sequence, tokens: int) -> None:
         """The sequence has at most `tokens` in common with its relatives from now on."""
         lineage = sequence.lineage if tokens else ()
-        sequence.lineage = tuple((stem, min(common, tokens)) for stem, common in lineage)
+        whole = tuple(fork for fork in lineage if fork[1] < tokens)
+        # Whoever shares a later stem shares the first one that is cut, so that one is enough.
+        sequence.lineage = whole + tuple((stem, tokens) for stem, _ in lineage[len(whole) :][:1])
         for stem, claimed in list(sequence.claims.items()):
             if min(claimed, tokens) > sequence.computed:
                 sequence.claims[stem] = min(claimed, tokens)

@@ -1,6 +1,7 @@
 """Prompts to checked token ids, and token ids to text."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -31,10 +32,7 @@ class Codec:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
         tokens = as_list(prompt)
         if isinstance(tokens, str):
-            tokens.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
-            tokens = tokens and self._need_tokenizer().encode(
-                tokens, add_special_tokens=start, verbose=False
-            )
+            tokens = self._tokenize(tokens, bos=True) if start else self._tokenize_more(tokens)
         elif not isinstance(tokens, list | tuple | range):
             raise TypeError(f"expected text or a list of token ids, not {type(prompt).__name__}")
         if start and not tokens:
@@ -65,7 +63,7 @@ class Codec:
 
     def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
         # The template writes the BOS itself.
-        return self.encode(self.encode(self.render(messages, options), start=False), start=True)
+        return self.encode(self._tokenize(self.render(messages, options)), start=True)
 
     def decode(self, tokens: Sequence[int]) -> str:
         """Special tokens have no text, and nothing has without a tokenizer."""
@@ -75,6 +73,24 @@ class Codec:
             list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
         )
         return str(text)
+
+    def _tokenize(self, text: str, *, bos: bool = False) -> list[int]:
+        text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
+        if not text:
+            return []
+        return list(self._need_tokenizer().encode(text, add_special_tokens=bos, verbose=False))
+
+    def _tokenize_more(self, text: str) -> list[int]:
+        """SentencePiece puts a space before any text; here a line break takes it instead."""
+        if text and self._prefixes_space:
+            anchor, tokens = self._tokenize("\n"), self._tokenize(f"\n{text}")
+            if tokens[: len(anchor)] == anchor:
+                return tokens[len(anchor) :]
+        return self._tokenize(text)
+
+    @cached_property
+    def _prefixes_space(self) -> bool:
+        return " " in self.decode(self._tokenize("a") * 2)
 
     def _need_tokenizer(self) -> PreTrainedTokenizerBase:
         if self.tokenizer is None:

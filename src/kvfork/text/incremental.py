@@ -44,10 +44,13 @@ class Continuation:
             self._take(self._codec.decode(self._window))
 
     def _take(self, decoded: str) -> None:
-        # A byte-fallback decoder turns earlier characters to U+FFFD while a later one is split.
         known = len(commonprefix([self._seen, decoded]))  # noqa: RUF071
-        if known < len(decoded):
-            self.text += decoded[known:]
+        new = decoded[known:]
+        # One bad byte makes a byte-fallback decoder spoil the whole characters before it too.
+        if new.startswith(_UNFINISHED) and known < len(self._seen.rstrip(_UNFINISHED)):
+            new = _UNFINISHED + new.lstrip(_UNFINISHED)
+        if new:
+            self.text += new
             self._seen = decoded
 
 
