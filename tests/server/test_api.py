@@ -214,6 +214,7 @@ def test_messages_as_clients_send_them(served, alone):
         ({"prompt": [[5], [VOCAB]]}, "prompt[1]"),
         ({"prompt": "a" * 100_000}, "100000 characters"),
         ({"prompt": [5] * 500, "max_tokens": 13}, "513"),
+        ({"prompt": [5] * 400, "echo": True, "logprobs": 20, "n": 1000}, "echo would repeat"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"n": 10**9}, "limit is 1024"),
         ({"n": "2"}, "n:"),

@@ -41,7 +41,7 @@ def read_records(path: Path, prompt_fields: Collection[str]) -> Iterator[Record]
         return
     # A byte that is not UTF-8 then spoils its own row only.
     with path.open(encoding="utf-8-sig", errors="surrogateescape", newline="") as file:
-        if "\0" in file.read(64):
+        if "\0" in file.read(8):  # UTF-16, or an archive.
             raise ValueError(f"{path} is not UTF-8 text: give JSON Lines, CSV or Parquet, unzipped")
         file.seek(0)
         if path.suffix.lower() in (".csv", ".tsv"):
@@ -60,7 +60,8 @@ def _json_lines(file: TextIO) -> Iterator[Record]:
         except UnicodeEncodeError:
             yield Record(line, f"line {number} is not UTF-8 text")
         except (ValueError, RecursionError) as error:
-            yield Record(line, f"line {number} is not valid JSON ({getattr(error, 'msg', error)})")
+            cause = getattr(error, "msg", error)
+            yield Record(line, f"line {number} is not valid JSON, one object a line ({cause})")
         else:
             is_object = isinstance(fields, dict)
             yield Record(fields, None if is_object else f"line {number} is not a JSON object")

@@ -17,6 +17,9 @@ from kvfork.server.protocol import Body, ChatBody, CompletionBody, Message
 from kvfork.server.settings import ServerSettings
 from kvfork.server.spelling import Spelling
 
+# Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
+MAX_ECHO_REPEATS = 1 << 22
+
 _AS_GIVEN = {
     "n", "temperature", "seed", "stop", "presence_penalty", "frequency_penalty", "min_p",
     "ignore_eos", "min_tokens", "repetition_penalty", "stop_token_ids",
@@ -59,6 +62,12 @@ class Intake:
                 with _blaming(None):
                     request = self.driver.request(tokens, params, first, stream=body.stream)
             parts.append(Part(tokens, echo, scoring, request))
+        repeats = (body.n - 1) * (1 + (body.logprobs or 0)) * body.echo
+        if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
+            message = (
+                f"echo would repeat {size} tokens and logprobs; the limit is {MAX_ECHO_REPEATS}"
+            )
+            raise ApiError(400, message, "echo")
         return Call(parts, body.n, body.logprobs, body.stream)
 
     def chat(self, body: ChatBody) -> Call:
