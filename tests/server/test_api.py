@@ -4,10 +4,12 @@ from collections import defaultdict
 
 import openai
 import pytest
+from pydantic import ValidationError
 from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_logprobs
 
 from kvfork import SamplingParams
 from kvfork.runtime.runner import Runner
+from kvfork.server.protocol import CompletionBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
@@ -242,6 +244,21 @@ def test_a_refusal_names_its_cause(served, fields, named):
 def test_a_body_that_is_no_request(served, body):
     status, text = served.fetch("/v1/completions", body)
     assert (status, set(json.loads(text)["error"])) == (400, {"message", "type", "param", "code"})
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"logit_bias": {f"x{i}": 1 for i in range(1000)}},
+        {f"x{i}": 1 for i in range(1000)},
+        {"stop": [1] * 50},
+        {"prompt": [[0.5] * 1000] * 10},
+    ],
+)
+def test_validation_does_not_list_every_fault(fields):
+    with pytest.raises(ValidationError) as caught:
+        CompletionBody.model_validate({"prompt": "a"} | fields)
+    assert caught.value.error_count() <= 4  # One for each member of a union.
 
 
 def test_models(served):

@@ -48,14 +48,15 @@ def _invalid(error: RequestValidationError) -> ApiError:
     if fault["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {fault['ctx']['error']}")
     place = [part for part in fault["loc"][1:] if not _is_union_member(part)]
+    message = fault["msg"].removeprefix("Value error, ")
     if not place and isinstance(error.body, dict):
-        return ApiError(400, f"a field's name is not valid: {fault['msg']}")
+        return ApiError(400, message)
     if not place:
         return ApiError(400, "the body must be a JSON object, sent as application/json")
     param = "".join(f"[{p}]" if isinstance(p, int) else f".{p}" for p in place).lstrip(".")[:200]
     if fault["type"] == "extra_forbidden":
         return ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
-    return ApiError(400, f"{param}: {fault['msg'].removeprefix('Value error, ')}", param)
+    return ApiError(400, f"{param}: {message}", param)
 
 
 def _is_union_member(part: object) -> bool:

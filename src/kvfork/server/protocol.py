@@ -5,6 +5,8 @@ from typing import Annotated, Any, Literal, TypeVar
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 MAX_TOP_LOGPROBS = 20
+# Validation runs on the event loop, where listing a million faults would hold up every client.
+_MAX_FIELDS = 200
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
@@ -34,6 +36,8 @@ class _Object(BaseModel):
     def _drop_unset(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        if len(data) > _MAX_FIELDS:
+            raise ValueError(f"an object has {len(data)} fields, and the limit is {_MAX_FIELDS}")
         return {k: v for k, v in data.items() if v is not None and v not in _UNUSED.get(k, ())}
 
 
@@ -53,7 +57,7 @@ class Body(_Object):
     stop: Stop | Annotated[Many[Stop], Field(max_length=64)] = []
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
-    logit_bias: dict[TokenId, Bias] = {}
+    logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
     stream: bool = False
     stream_options: StreamOptions | None = None
     user: str | None = None
