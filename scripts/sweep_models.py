@@ -7,6 +7,7 @@ model gave wrong results or crashed.
 """
 
 import argparse
+import math
 import multiprocessing
 import resource
 import sys
@@ -26,13 +27,27 @@ from architectures import TOLERANCE, build_tiny, fork_error, own_logits
 import kvfork.runtime.models.adapter  # noqa: F401 (imported once, before the forks)
 from kvfork import LLM
 
-SECONDS, MEMORY = 60, 4 << 30
+SECONDS, MEMORY, TIE = 60, 4 << 30, 1e-6
 START, END = "<!-- sweep -->", "<!-- /sweep -->"
 
 
-def judge(kind: str) -> tuple[str, str]:
+class Routing(torch.overrides.TorchFunctionMode):
+    """Watches for a choice of experts so close that rounding decides it."""
+
+    closest = math.inf
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if function in (torch.topk, torch.Tensor.topk) and args[0].ndim == 2:
+            scores, count = args[0].sort(descending=True).values, result[0].shape[1]
+            if count < scores.shape[1]:
+                self.closest = min(self.closest, float((-scores.diff())[:, count - 1].min()))
+        return result
+
+
+def judge(kind: str, seed: int = 0) -> tuple[str, str]:
     try:
-        model = build_tiny(kind)
+        model = build_tiny(kind, seed)
         if not own_logits(model, list(range(3, 60))).isfinite().all():
             return "not built", "its own logits are not finite"
     except Exception as error:
@@ -42,9 +57,13 @@ def judge(kind: str) -> tuple[str, str]:
     except ValueError as error:
         return "refused", str(error).removeprefix(f"model_type {model.config.model_type!r} ")
     try:
-        error = fork_error(llm, model)
+        with Routing() as routing:
+            error = fork_error(llm, model)
     except Exception as error:
         return "CRASHED", repr(error)
+    if error > TOLERANCE and routing.closest < TIE and not seed:
+        verdict, detail = judge(kind, seed=1)
+        return verdict, f"{detail} (second seed; the first has experts {routing.closest:.0e} apart)"
     return "exact" if error <= TOLERANCE else "WRONG", f"{error:.1e}"
 
 

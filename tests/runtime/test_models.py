@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -177,3 +179,12 @@ def test_free_memory_respects_a_container(tmp_path):
     assert free_memory(tmp_path) == 4000
     (tmp_path / "memory.max").write_text("max\n")
     assert free_memory(tmp_path) > 5000
+
+
+def test_the_tuned_decoder_loads_without_transformers_model_code(tiny_model):
+    """Importing it would raise the process's peak memory."""
+    code = (
+        f"import sys, kvfork; kvfork.LLM({tiny_model!r}, num_blocks=4);"
+        "print({'peft', 'kvfork.runtime.live', 'transformers.modeling_utils'} & set(sys.modules))"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -19,6 +19,7 @@ EXACT = {
     "qwen3_moe": {"use_sliding_window": True},
     "stablelm": {},  # These two drop extra keyword arguments.
     "nemotron": {},
+    "falcon": {},
     "phimoe": {},  # Its window is only in the mask.
     "deepseek_v3": {},  # Its values are narrower than its keys.
     "llama": {"hidden_act": "gelu"},  # Not what the tuned decoder runs.
@@ -78,6 +79,7 @@ def test_a_16_bit_model_has_a_16_bit_cache(make_llm, backend):
         ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "longrope"),
         ("gpt_oss", {}, "sinks"),
         ("bart", {}, "bart"),
+        ("moshi", {}, "sliding_window is applied by its cache"),
         ("bert", {"is_decoder": False}, "neither causal"),
     ],
 )

@@ -1,5 +1,7 @@
 """The oracle is the same `generate` call without the drop-in, on the same seed."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from architectures import build_tiny
@@ -148,3 +150,12 @@ def test_the_faster_warper_keeps_the_same_tokens(top_k, levels):
     actual, expected = narrow_early(plain)(None, scores), plain(None, scores)
     assert torch.equal(actual.sort().values, expected.sort().values)
     assert levels == 3 or torch.equal(actual, expected)
+
+
+def test_the_arguments_that_never_reach_it_do_what_the_docs_say():
+    model, seen = build_tiny("llama"), []
+    streamer = SimpleNamespace(put=seen.append, end=lambda: seen.append("end"))
+    assert_same(model, ours={"streamer": streamer, "assistant_model": build_tiny("gpt2")})
+    assert [tokens.tolist() for tokens in seen] == [INPUTS["input_ids"].tolist()]
+    with pytest.raises(ValueError, match="tokenizer"):
+        assert_same(model, stop_strings="a", tokenizer=tiny_tokenizer())

@@ -190,3 +190,11 @@ def test_release_cache_gives_memory_back(make_llm, backend):
     for call in (llm.release_cache, lambda: llm.load_weights(model)):
         with pytest.raises(ValueError, match="closed"):
             call()
+
+
+@pytest.mark.parametrize(
+    "wrap", [torch.nn.DataParallel, lambda m: torch.compile(m, backend="eager")]
+)
+def test_a_trainers_wrapper_is_looked_through(make_llm, wrap):
+    model = build_tiny("llama")
+    assert fork_error(make_llm(wrap(model)), model) < TOLERANCE

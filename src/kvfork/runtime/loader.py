@@ -139,8 +139,8 @@ def _open_adapted(
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if placement.backend.startswith("native"):
-        # The layers run on PyTorch's threads. A second pool would spin against them.
-        placement = replace(placement, threads=1)
+        # The layers run on PyTorch's threads, and both pools spin while they wait.
+        placement = replace(placement, threads=max(1, torch.get_num_threads() // 2))
     with refusing(live.config.model_type):
         check_config(live.config, type(live.model))
         network = Network(live, placement.device, dtype)

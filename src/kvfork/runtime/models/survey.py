@@ -119,8 +119,10 @@ class LongCache(DynamicCache):
     def get_seq_length(self, *_: Any, **__: Any) -> int:
         return self._length
 
-    def update(self, keys: Tensor, values: Tensor, *_: Any, **__: Any) -> tuple[Tensor, Tensor]:
-        return keys, values
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
+        return key_states, value_states
 
 
 def _read_window(arguments: Mapping[str, Any], context: int) -> int | None:
