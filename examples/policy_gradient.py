@@ -1,6 +1,6 @@
 """Group-relative policy gradient: kvfork draws the rollouts, and PyTorch takes the step.
 
-The task is a toy that shows in a few steps: answer without the letter "e". See docs/training.md.
+The task is a toy: answer without the letter "e". See docs/training.md.
 """
 
 import argparse
