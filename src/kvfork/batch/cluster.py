@@ -126,7 +126,7 @@ def _connect(address: str, cpus: int) -> Iterator[Any]:
         # Despite its name, this keeps a cluster on loopback on Linux too.
         os.environ.setdefault("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
         # At Ray's default of 15, workers all but stop on a busy machine.
-        os.environ.setdefault("RAY_worker_niceness", "0")  # noqa: SIM112
+        os.environ.setdefault("RAY_worker_niceness", "0")
     import ray
 
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}

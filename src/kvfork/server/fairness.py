@@ -10,9 +10,9 @@ from collections.abc import Iterator, Sequence
 
 from kvfork.engine.loop import Engine, Job, TokenSequence
 
-# No share is cut below this part of the whole: ordinary calls do better in order of arrival,
-# where few prompts hold blocks at a time.
-SMALLEST_SHARE = 1 / 8
+# No share is cut below these parts of a step and of the pool. Ordinary calls do better in order
+# of arrival, where few prompts hold blocks at a time and little is computed twice.
+SMALLEST_STEP_SHARE, SMALLEST_POOL_SHARE = 1 / 8, 1 / 4
 
 # A job and its prompt's length; and a job's sequence, with the tokens and blocks that it wants.
 Work = tuple[Job, int]
@@ -23,8 +23,9 @@ def balance(engine: Engine, calls: Sequence[Sequence[Work]]) -> None:
     """Pause or resume sequences, between two steps. Every call keeps at least one going."""
     scheduler = engine.scheduler
     wants = [list(_wants(engine, call)) for call in calls]
-    max_tokens = _share([sum(w[2] for w in call) for call in wants], scheduler.max_batch_tokens)
-    max_blocks = _share([sum(w[3] for w in call) for call in wants], scheduler.pool.capacity)
+    budget, capacity = scheduler.max_batch_tokens, scheduler.pool.capacity
+    max_tokens = _share([sum(w[2] for w in call) for call in wants], budget, SMALLEST_STEP_SHARE)
+    max_blocks = _share([sum(w[3] for w in call) for call in wants], capacity, SMALLEST_POOL_SHARE)
     for call in wants:
         tokens = blocks = 0
         for job, sequence, more_tokens, more_blocks in call:
@@ -48,12 +49,12 @@ def _wants(engine: Engine, call: Sequence[Work]) -> Iterator[Want]:
             shared = prompt // size if share else 0
 
 
-def _share(demands: list[int], supply: int) -> float:
+def _share(demands: list[int], supply: int, smallest: float) -> float:
     """The most that one may take: small demands are met, and the others split the rest."""
     left = supply
     for met, demand in enumerate(sorted(demands) if len(demands) > 1 else ()):
         even = left // (len(demands) - met)
         if demand > even:
-            return max(even, supply * SMALLEST_SHARE)
+            return max(even, supply * smallest)
         left -= demand
     return math.inf
