@@ -7,7 +7,7 @@ endif()
 
 option(KVFORK_SANITIZE "Build with AddressSanitizer and UBSan" OFF)
 if(KVFORK_SANITIZE)
-  add_compile_options(-fsanitize=address,undefined -fno-sanitize-recover=all)
+  add_compile_options(-O1 -fsanitize=address,undefined -fno-sanitize-recover=all)
   add_link_options(-fsanitize=address,undefined)
 endif()
 

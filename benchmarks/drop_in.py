@@ -9,6 +9,7 @@ import random
 import time
 
 import torch
+from machine import has_bf16
 from transformers import AutoModelForCausalLM
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Workload, random_prompt
 
@@ -43,7 +44,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("workloads", nargs="*", default=["128/8/128"], metavar="PROMPT/SAMPLES/NEW")
     parser.add_argument("--model", default=MODELS["135M"])
-    parser.add_argument("--dtype", default="auto", help="of the model, on both sides")
+    faster = "bfloat16" if has_bf16() else "float32"  # For transformers.
+    parser.add_argument("--dtype", default=faster, help="of the model, on both sides")
     parser.add_argument("--skip-plain", action="store_true", help="time the drop-in alone")
     args = parser.parse_args()
     torch.set_num_threads(default_threads())

@@ -1,7 +1,7 @@
 """A sequence that users fork, grow and rewind."""
 
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
@@ -25,7 +25,9 @@ class Node:
     path: seeds.Path
     prompt_length: int
     chat: Chat
-    drawn: dict[int, float] = field(default_factory=dict)  # Logprobs, by position.
+    drawn: Mapping[int, float] = field(
+        default_factory=dict
+    )  # Logprobs by position; forks share it.
     finished: bool = False
     children: int = 0
 
@@ -80,7 +82,10 @@ class Branch:
 
     @property
     def text(self) -> str:
-        return self._forest.limits.codec.decode(self.token_ids)
+        codec, tokens = self._forest.limits.codec, self.token_ids
+        text = codec.decode(tokens)
+        # Decoded whole, a cut character may spoil its neighbours.
+        return continue_text(codec, [], tokens) if "\ufffd" in text else text
 
     @property
     def completion_text(self) -> str:
@@ -106,7 +111,6 @@ class Branch:
                         sequence=sequence,
                         name=(*node.name, number),
                         path=seeds.follow(node.path, "child", number),
-                        drawn=dict(node.drawn),
                         children=0,
                     ),
                 )

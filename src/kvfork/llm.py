@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from copy import deepcopy
+from numbers import Integral
 from typing import Any, Self, TypeVar
 
 from torch import nn
@@ -28,7 +29,7 @@ from kvfork.outputs import Delta, Output, Result, Stats
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.runtime.layout import NamedTensors
 from kvfork.runtime.loader import Settings, load
-from kvfork.text.chat import Chat
+from kvfork.text.chat import Chat, Turn
 from kvfork.text.codec import Codec, Message, Prompt, as_list, is_conversation
 from kvfork.tree import Tree, draw_tree
 
@@ -171,7 +172,7 @@ class LLM:
         options = _chat_options(tools, chat_template_kwargs)
         tokens = self._encode(prompt, options)
         messages: Any = deepcopy(prompt) if is_conversation(prompt) else ()
-        turns = ((len(tokens), tuple(messages)),) if messages else ()
+        turns = (Turn(0, len(tokens), tuple(messages)),) if messages else ()
         return self._forest.plant(tokens, Chat(options, turns))
 
     def extend(self, branches: Branch | Sequence[Branch], params: Params = None) -> list[Output]:
@@ -187,14 +188,21 @@ class LLM:
             paths.append(seeds.follow(node.path, "repeat", repeats) if repeats else node.path)
             seen[node.path, one.seed] += 1
         jobs = _map("branch", self._extension, nodes, each, paths, range(len(nodes)))
-        self._run(jobs)
-        for node, one, path, job in zip(nodes, each, paths, jobs, strict=True):
-            if tokens := job.sample.tokens:
-                node.drawn.update(
-                    enumerate(job.sample.logprobs, node.sequence.length - len(tokens))
-                )
-                node.finished = not one.ignore_eos and tokens[-1] in self._limits.eos_token_ids
-                node.path = path
+        before = [(node.drawn, node.finished, node.path) for node in nodes]
+        try:
+            self._run(jobs)
+            for node, one, path, job in zip(nodes, each, paths, jobs, strict=True):
+                if tokens := job.sample.tokens:
+                    first = node.sequence.length - len(tokens)
+                    node.drawn = {**node.drawn, **dict(enumerate(job.sample.logprobs, first))}
+                    node.finished = not one.ignore_eos and tokens[-1] in self._limits.eos_token_ids
+                    node.path = path
+        except BaseException:
+            with self._engine.turn():
+                for node, job, state in zip(nodes, jobs, before, strict=True):
+                    job.cancel()
+                    node.drawn, node.finished, node.path = state
+            raise
         return [job.sample.output() for job in jobs]
 
     def logprobs(
@@ -208,7 +216,7 @@ class LLM:
         if len(nodes) != len(tokens):
             raise ValueError(f"got {len(tokens)} continuations for {len(nodes)} branches")
         temperature = number("temperature", temperature, high=1e6, above=0)
-        return self._logprobs(nodes, tokens, temperature)
+        return self._logprobs(nodes, tokens, max(temperature, 1e-30))  # Not 0 in float32.
 
     def score(
         self, branches: Branch | Sequence[Branch], continuations: Sequence[Prompt]
@@ -264,7 +272,7 @@ class LLM:
         prompts = as_list(prompts)
         if not isinstance(prompts, str | list | tuple):
             raise TypeError(f"prompts must be text or a list, not {type(prompts).__name__}")
-        if isinstance(prompts, str) or (prompts and all(type(p) is int for p in prompts)):
+        if isinstance(prompts, str) or (prompts and all(isinstance(p, Integral) for p in prompts)):
             prompts = [prompts]
         return _map("prompt", lambda prompt: self._codec.encode(prompt, start=True), prompts)
 

@@ -212,3 +212,20 @@ def test_scoring_again_and_again_keeps_no_blocks(make_llm, rewind):
         branch.rewind(int(rewind))
     assert llm.stats().blocks_used <= len(branch.token_ids) // 16 + 3
     assert llm.stats().tokens_computed <= 20 + 100 * 3
+
+
+def test_a_chat_is_never_left_malformed(make_llm):
+    llm, hi = make_llm(), [{"role": "user", "content": "hi"}]
+    with pytest.raises(ValueError, match="continue_final_message"):
+        llm.branch(hi, chat_template_kwargs={"continue_final_message": True})
+    branch = llm.branch(hi)
+    branch.append("Yes")
+    replied = len(branch.token_ids)
+    branch.append_messages(hi)
+    expected = branch.token_ids
+    branch.rewind(3)
+    with pytest.raises(ValueError, match="rewound into a message"):
+        branch.append_messages(hi)
+    branch.rewind(len(branch.token_ids) - replied)
+    branch.append_messages(hi)
+    assert branch.token_ids == expected

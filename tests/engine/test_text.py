@@ -158,4 +158,9 @@ def test_a_cut_character_spoils_no_other(make_llm, llama_tokenizer):
     branch = make_llm(tokenizer=llama_tokenizer).branch("a")
     branch.append("你好吗")
     branch.rewind(1)
-    assert branch.completion_text == "你好\ufffd"
+    assert (branch.text, branch.completion_text) == ("a你好\ufffd", "你好\ufffd")
+
+
+def test_a_stop_string_may_spell_a_special_token(say):
+    _, output = say("x<end>yz", stop="<end>", ignore_eos=True)
+    assert (output.text, output.stop_reason, len(output.token_ids)) == ("x", "<end>", 2)

@@ -147,7 +147,8 @@ def test_weights_that_are_not_numbers(make_llm, folder, backend, name):
     ("name", "value"),
     [
         ("dtype", "int8"), ("device", "moon"), ("backend", "fast"), ("threads", 0),
-        ("block_size", 0), ("kv_memory", "1kB"), ("num_blocks", 0), ("max_batch_tokens", 0),
+        ("block_size", 0), ("kv_memory", "1kB"), ("num_blocks", 0), ("num_blocks", 2**31),
+        ("max_batch_tokens", 0),
         ("share", "no"), ("tokenizer", 3),
     ],
 )  # fmt: skip

@@ -38,10 +38,14 @@ class Limits:
         self._check_ids("logit_bias", params.logit_bias or ())
         if params.stop and self.codec.tokenizer is None:
             raise ValueError("stop strings need a tokenizer")
-        stop_tokens = self.stop_tokens(params)
+        # Special tokens have no text, so a stop string that spells one stops on its id.
+        special = self.codec.special_tokens
+        reasons: dict[int, str | int] = {special[s]: s for s in params.stop if s in special}
+        reasons |= {token: token for token in params.stop_token_ids}
+        stop_tokens = self.stop_tokens(params).union(reasons)
         if params.min_tokens and len(stop_tokens) == self.codec.vocab:
             raise ValueError("min_tokens cannot hold when every token is a stop token")
-        return Rules(params, self.codec, max_tokens, stop_tokens)
+        return Rules(params, self.codec, max_tokens, stop_tokens, reasons)
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:
@@ -56,6 +60,7 @@ class Rules:
     codec: Codec
     max_tokens: int
     stop_tokens: frozenset[int]
+    stop_reasons: dict[int, str | int]  # Of those that the caller asked for.
 
     def edits(self, sequence: TokenSequence, drawn: list[int]) -> Edits | None:
         """The repetition penalty counts the prompt too; the other two only what was `drawn`."""

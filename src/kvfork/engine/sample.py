@@ -46,7 +46,7 @@ class Sample:
         known, stops = len(continuation.text), token in rules.stop_tokens
         if stops:
             self.finish_reason = "stop"
-            self.stop_reason = token if token in params.stop_token_ids else None
+            self.stop_reason = rules.stop_reasons.get(token)
         elif len(self.tokens) == rules.max_tokens:
             self.finish_reason = "length"
         if not stops or (params.include_stop_str_in_output and self.stop_reason is not None):

@@ -22,6 +22,7 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 # Of the memory that the weights leave free. The rest is for a reward model or a trainer.
 DEFAULT_MEMORY_SHARE = 0.25
+MAX_BLOCKS = 2**31 - 1
 
 
 @dataclass(frozen=True)
@@ -159,7 +160,12 @@ def _open_adapted(
 def _size_pool(block: CacheShape, settings: Settings, free: int) -> CacheShape:
     values = 2 * block.layers * block.kv_heads * block.head_size * block.block_size
     count = _count_blocks(settings, values * block.dtype.itemsize, free)
-    return replace(block, num_blocks=min(count, settings.most_blocks or count))
+    count = min(count, settings.most_blocks or count)
+    if count > MAX_BLOCKS:
+        raise ValueError(
+            f"kv_memory or num_blocks gives {count:,} blocks; the limit is {MAX_BLOCKS:,}"
+        )
+    return replace(block, num_blocks=count)
 
 
 def _count_blocks(settings: Settings, block_bytes: int, free: int) -> int:
@@ -167,7 +173,7 @@ def _count_blocks(settings: Settings, block_bytes: int, free: int) -> int:
         return settings.num_blocks
     memory = settings.kv_memory
     if memory is None:
-        memory = int(max(0, free) * DEFAULT_MEMORY_SHARE)
+        memory = min(int(max(0, free) * DEFAULT_MEMORY_SHARE), MAX_BLOCKS * block_bytes)
     if memory < block_bytes:
         raise ValueError(f"kv_memory is {memory:,} bytes, but one block takes {block_bytes:,}")
     return memory // block_bytes

@@ -9,30 +9,54 @@ from kvfork.text.codec import Codec, Message, check_messages
 
 
 @dataclass(frozen=True)
+class Turn:
+    """One time that messages were given."""
+
+    start: int  # Where the template's tokens for them begin and end.
+    stop: int
+    history: tuple[Message, ...]  # All messages up to and with these.
+
+
+# A branch that began as text has no history; the template still needs one to go on from.
+_NO_TURN = Turn(0, 0, ({"role": "user", "content": "?"},))
+
+
+@dataclass(frozen=True)
 class Chat:
     """The conversation of a branch. The tokens after its last turn are the assistant's reply."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
-    # For each time that messages were given: the branch's length after it, and all messages.
-    turns: tuple[tuple[int, tuple[Message, ...]], ...] = ()
+    turns: tuple[Turn, ...] = ()
+    torn_from: int | None = None  # The start of a turn that a rewind cut through.
+
+    def __post_init__(self) -> None:
+        for name in ("add_generation_prompt", "continue_final_message"):
+            if name in self.options:
+                raise ValueError(f"a branch does not take {name}: begin a reply with append")
 
     def rewound(self, length: int) -> "Chat":
-        return replace(self, turns=tuple(turn for turn in self.turns if turn[0] <= length))
+        kept = tuple(turn for turn in self.turns if turn.stop <= length)
+        start = self.turns[len(kept)].start if len(kept) < len(self.turns) else self.torn_from
+        return Chat(self.options, kept, start if start is not None and start < length else None)
 
     def add(
         self, codec: Codec, tokens: Sequence[int], messages: Sequence[Message]
     ) -> tuple[int, list[int], "Chat"]:
         """Returns how many of `tokens` stay, the tokens to append, and the chat after that."""
         check_messages(messages)
-        # A branch that began as text has no history; the template still needs one to go on from.
-        start, history = self.turns[-1] if self.turns else (0, ({"role": "user", "content": "?"},))
-        if start < len(tokens):
-            keep, added = len(tokens), self._after_reply(codec, history, messages, tokens[-1])
-            history += ({"role": "assistant", "content": codec.decode(tokens[start:])},)
+        if self.torn_from is not None:
+            raise ValueError("the branch was rewound into a message, so no other can follow it")
+        last = self.turns[-1] if self.turns else _NO_TURN
+        history, earlier = last.history, self.turns
+        if last.stop < len(tokens):
+            start = keep = len(tokens)
+            added = self._after_reply(codec, history, messages, tokens[-1])
+            history += ({"role": "assistant", "content": codec.decode(tokens[last.stop :])},)
         else:
+            start, earlier = last.start, earlier[:-1]
             keep, added = self._instead_of_reply(codec, history, messages, tokens)
-        turn = (keep + len(added), (*history, *map(dict, messages)))
-        return keep, added, replace(self, turns=(*self.rewound(keep).turns, turn))
+        turn = Turn(start, keep + len(added), (*history, *map(dict, messages)))
+        return keep, added, replace(self, turns=(*earlier, turn))
 
     def _after_reply(
         self, codec: Codec, history: Sequence[Message], messages: Sequence[Message], last: int

@@ -26,7 +26,8 @@ class Codec:
         self.tokenizer = tokenizer
         self.vocab = vocab
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
-        self.special_ids = frozenset(token for token, entry in added.items() if entry.special)
+        self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
+        self.special_ids = frozenset(self.special_tokens.values())
 
     def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""

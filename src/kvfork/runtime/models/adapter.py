@@ -13,6 +13,7 @@ from torch.nn import functional
 
 from kvfork.runtime.backends.base import Backend, CacheShape, Scoring
 from kvfork.runtime.batch import Batch
+from kvfork.runtime.devices import upload
 from kvfork.runtime.layout import check_tensor
 from kvfork.runtime.live import LiveModel
 from kvfork.runtime.models import plug
@@ -130,7 +131,7 @@ class Adapter:
         self._backend.prepare(batch)
         outputs = batch.output_rows()
         arrays = batch.tokens, batch.positions(), outputs if len(outputs) else np.zeros(1)
-        inputs = (torch.from_numpy(array).to(self._network.device, torch.int64) for array in arrays)
+        inputs = (upload(array.astype(np.int64), self._network.device) for array in arrays)
         self._logits = self._network.run(_Pass(self._backend, self._network.scorings), *inputs)
 
     def logits(self, first: int, count: int) -> Tensor:
