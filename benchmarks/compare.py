@@ -103,6 +103,9 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     for workload in args.workloads:
         rows.append(measure(model, workload, args.engines, args.runs))
+        (args.out / f"{args.model}.json").write_text(
+            json.dumps({"format_version": 1, "rows": rows})
+        )
         (args.out / f"{args.model}.md").write_text(f"{title}\n\n{table(rows)}\n")
         plot(rows, title, args.out / f"{args.model}.png")
     print(f"{title}\n\n{table(rows)}")

@@ -200,4 +200,4 @@ def test_the_command_refuses_in_one_line(capsys, monkeypatch):
             assert cause in line
     monkeypatch.setitem(sys.modules, "uvicorn", None)
     assert main(["serve"]) == 1
-    assert capsys.readouterr().err.endswith("pip install 'kvfork[server]'\n")
+    assert capsys.readouterr().err.endswith("the extra kvfork[server]\n")

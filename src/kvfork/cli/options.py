@@ -79,7 +79,7 @@ def open_llm(args: argparse.Namespace) -> "LLM":
 def need_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
-            raise ValueError(f"{module} is not installed: pip install 'kvfork[{extra}]'")
+            raise ValueError(f"{module} is not installed: it comes with the extra kvfork[{extra}]")
 
 
 def integers(text: str) -> list[int]:

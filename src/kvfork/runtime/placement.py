@@ -92,7 +92,7 @@ def _choose_device(name: str) -> torch.device:
 
 def _check_triton(device: torch.device) -> None:
     if find_spec("triton") is None:
-        raise ValueError("the triton backend needs Triton: pip install 'kvfork[triton]'")
+        raise ValueError("the triton backend needs Triton, from the extra kvfork[triton]")
     from kvfork.runtime.gpu.interpreter import INTERPRETED
 
     if device.type == "cpu":
