@@ -1,5 +1,8 @@
 """What the backends that keep their cache in one PyTorch tensor have in common."""
 
+import math
+import mmap
+
 import numpy as np
 import torch
 
@@ -50,9 +53,13 @@ class TensorCache:
         shape = self.shape
         slots = shape.num_blocks * shape.block_size
         size = shape.layers, 2, slots, shape.kv_heads, shape.head_size
-        try:  # Never filled, so that on a CPU only the blocks in use are resident.
-            return torch.empty(size, dtype=shape.dtype, device=self.device)
-        except RuntimeError:
+        try:
+            if self.device.type != "cpu":
+                return torch.empty(size, dtype=shape.dtype, device=self.device)
+            # Only the blocks in use are resident, and unlike malloc's, all go back on release.
+            memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, access=mmap.ACCESS_COPY)
+            return torch.frombuffer(memory, dtype=shape.dtype).view(size)
+        except (RuntimeError, OSError, OverflowError):
             raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
 
 
