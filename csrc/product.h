@@ -53,6 +53,12 @@ KVFORK_INLINE T opaque(T pointer) {
   return pointer;
 }
 
+// Memory serves two streams far apart faster than one. So a tile that mostly waits for its weights
+// fetches the 64 KiB after the current ones, a line from each half in turn.
+KVFORK_INLINE uintptr_t two_streams(uintptr_t address) {
+  return (address | 0xffff) + 1 + (address & 0xffff) / 2 + (address & 64) * 512;
+}
+
 // With `kKeep`, it also leaves the panel in `widened`, as float32.
 template <class F, int kRows, int kPanels, bool kKeep = false>
 void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step, float* widened) {
@@ -91,8 +97,11 @@ void tile(const Product<F>& p, uintptr_t ahead, size_t ahead_step, float* widene
         return b + v / kPanelVectors * second + v % kPanelVectors * kLanes * F::kPair;
       };
 #pragma GCC unroll 4
-      for (int line = 0; line < kLines; line++)
-        __builtin_prefetch(reinterpret_cast<const void*>(ahead + 64 * line), 0, 2);
+      for (int line = 0; line < kLines; line++) {
+        const uintptr_t address = ahead + 64 * line;
+        const bool starved = kPanels == 2 && kRows <= 3;
+        __builtin_prefetch(reinterpret_cast<void*>(starved ? two_streams(address) : address), 0, 2);
+      }
       ahead = opaque(ahead + ahead_step);
       if constexpr (std::is_same_v<Operand, float>) {
 #pragma GCC unroll 2
