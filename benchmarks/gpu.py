@@ -1,6 +1,6 @@
 """Checks and times the GPU path on random weights. It needs no network, build or install.
 
-    python benchmarks/gpu.py [PART ...]    on a GPU of 80 GB, with 20 GB free in the temp folder
+    python benchmarks/gpu.py [PART ...]    on a GPU of 80 GB
     python benchmarks/gpu.py --tiny        on the CPU, under Triton's interpreter; shows no timings
 
 The exit status is 1 if a check fails. A speed that misses its target is only reported.
@@ -12,7 +12,6 @@ import itertools
 import os
 import random
 import sys
-import tempfile
 import time
 import traceback
 import warnings
@@ -83,8 +82,8 @@ def config_of(name: str) -> LlamaConfig:
 
 
 class Bench:
-    def __init__(self, sizes: Sizes, device: torch.device, folder: Path) -> None:
-        self.sizes, self.device, self.folder = sizes, device, folder
+    def __init__(self, sizes: Sizes, device: torch.device) -> None:
+        self.sizes, self.device = sizes, device
         self.on_gpu, self.failures = device.type == "cuda", 0
 
     def trees(self) -> None:
@@ -110,11 +109,11 @@ class Bench:
     def accuracy(self) -> None:
         """Logprobs against transformers on the same device, and synchronisations."""
         name, (length, samples, new) = self.sizes.models[0], self.sizes.checked
-        prompt, exact = self._prompt(name, length), self._reference(name, torch.float32)
+        prompt, exact = self._prompt(name, length), self._model(name, torch.float32)
         for dtype in torch.float32, torch.bfloat16:
-            theirs = self._reference(name, dtype)
+            theirs = self._model(name, dtype)
             for backend in BACKENDS if self.on_gpu or dtype == torch.float32 else BACKENDS[:1]:
-                with self._llm(name, backend, self.sizes.checked, dtype=dtype) as llm:
+                with self._llm(theirs, backend, self.sizes.checked) as llm:
                     [result] = llm.generate([prompt], _params(samples, new))
                     drawn = [output.token_ids for output in result.outputs]
                     expected = self._logprobs(exact, prompt, drawn)
@@ -139,12 +138,13 @@ class Bench:
             keys = length + samples * (new + 2) // 2  # Distinct, in the average timed step.
             rates = {"flops": float("inf"), "bytes": bandwidth}
             reading = Costs.of(config_of(name)).step(rates, samples, samples, 0, keys)
-            theirs, waves = self._time_generate(name, prompt)
+            model = self._model(name, torch.bfloat16)
+            theirs, waves = self._time_generate(model, prompt)
             label = f"{name}, {length}/{samples}/{new}"
             self.report(f"{label}, transformers.generate", f"{theirs:.2f} s in {waves} wave(s)")
             runs = [(backend, True) for backend in BACKENDS] + [(BACKENDS[-1], False)]
             for backend, share in runs if self.on_gpu else runs[:1]:
-                with self._llm(name, backend, self.sizes.timed, share=share) as llm:
+                with self._llm(model, backend, self.sizes.timed, share=share) as llm:
                     start, whole = (
                         self._best(partial(llm.generate, [prompt], _params(samples, tokens)))
                         for tokens in (2, new)
@@ -234,12 +234,9 @@ class Bench:
         ]
         return ours, min(self._best(rival, repeats) for rival in rivals)
 
-    def _time_generate(self, name: str, prompt: list[int]) -> tuple[float, int]:
+    def _time_generate(self, model, prompt: list[int]) -> tuple[float, int]:
         _, samples, new = self.sizes.timed
-        model, tokens = (
-            self._reference(name, torch.bfloat16),
-            torch.tensor([prompt]).to(self.device),
-        )
+        tokens = torch.tensor([prompt]).to(self.device)
 
         def generate(count: int, new: int) -> None:
             model.generate(
@@ -262,27 +259,21 @@ class Bench:
             self.tidy()
         raise MemoryError("transformers.generate does not fit, even in 8 waves")
 
-    def _checkpoint(self, name: str) -> Path:
-        if not (self.folder / name).exists():
-            torch.manual_seed(0)
-            with self.device:
-                model = AutoModelForCausalLM.from_config(config_of(name), dtype=torch.bfloat16)
-            model.save_pretrained(self.folder / name)
-        return self.folder / name
+    def _model(self, name: str, dtype: torch.dtype):
+        """The same random weights in every dtype."""
+        torch.manual_seed(0)
+        with self.device:
+            model = AutoModelForCausalLM.from_config(config_of(name), dtype=torch.bfloat16)
+        return (model.float() if dtype == torch.float32 else model).eval()
 
-    def _reference(self, name: str, dtype: torch.dtype):
-        model = AutoModelForCausalLM.from_pretrained(self._checkpoint(name), dtype=dtype)
-        return model.to(self.device)
-
-    def _llm(self, name: str, backend: str, job: tuple[int, int, int], **options) -> LLM:
+    def _llm(self, model, backend: str, job: tuple[int, int, int], **options) -> LLM:
         length, samples, new = job
-        folder = self._checkpoint(name)
         self.tidy()
         if not options.get("share", True):  # Otherwise the default pool, which is then checked too.
             options["num_blocks"] = (samples + 1) * ((length + new) // BLOCK + 1)
         elif not self.on_gpu:
             options["num_blocks"] = 64
-        return LLM(folder, device=str(self.device), backend=backend, prefix_cache=False, **options)
+        return LLM(model, device=str(self.device), backend=backend, prefix_cache=False, **options)
 
     def _prompt(self, name: str, length: int) -> list[int]:
         return random.Random(0).choices(range(3, config_of(name).vocab_size), k=length)
@@ -335,16 +326,15 @@ def main() -> int:
     print(
         where, *(f"{m.__name__} {m.__version__}" for m in (torch, triton, transformers)), sep="; "
     )
-    with tempfile.TemporaryDirectory() as folder:
-        bench = Bench(sizes, torch.device(device), Path(folder))
-        for name in arguments.parts or parts:
-            print(f"{name}: {parts[name].__doc__}", flush=True)
-            try:
-                parts[name](bench)
-            except Exception:  # Time on a GPU is scarce, so the other parts still run.
-                traceback.print_exc()
-                bench.check(f"{name} ran to its end", False)
-            bench.tidy()
+    bench = Bench(sizes, torch.device(device))
+    for name in arguments.parts or parts:
+        print(f"{name}: {parts[name].__doc__}", flush=True)
+        try:
+            parts[name](bench)
+        except Exception:  # Time on a GPU is scarce, so the other parts still run.
+            traceback.print_exc()
+            bench.check(f"{name} ran to its end", False)
+        bench.tidy()
     print(f"{bench.failures} checks failed" if bench.failures else "All checks passed")
     return int(bench.failures > 0)
 
