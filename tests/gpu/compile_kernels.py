@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from kvfork.runtime.backends.base import CacheShape, Scoring
-from kvfork.runtime.batch import Batch
+from kvfork.runtime.batch import Batch, Draw
 from kvfork.runtime.gpu.backend import TritonBackend
 from kvfork.runtime.gpu.llama import TritonLlama
 from kvfork.runtime.models.llama_spec import LlamaSpec
@@ -50,11 +50,12 @@ def compile_for(case):
     spec = LlamaSpec(
         layers=1, hidden=512, intermediate=64, heads=8, kv_heads=2, head_size=size, vocab=8,
         context=64, tied=True, epsilon=1e-5, frequencies=(1.0,) * (size // 2),
-        rotary_scale=1.0, windows=(None,), biased=(), head_norms=False,
+        rotary_scale=1.0, windows=(None,), biased=(), head_norms=bool(capped),
     )  # fmt: skip
     model = TritonLlama(spec, backend)
     model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
     model.forward(batch)
+    backend.launch(torch.zeros(1, 128_256, dtype=backend.shape.dtype), [Draw(0)])
     for kernel in kernels.values():
         facts = {
             "case": case,

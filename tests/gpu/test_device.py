@@ -10,10 +10,11 @@ from transformers import AutoConfig
 
 from kvfork.runtime.backends import sampler, tensor_cache
 from kvfork.runtime.backends.base import CacheShape
-from kvfork.runtime.backends.native import NativeBackend
+from kvfork.runtime.backends.native import NativeBackend, instruction_sets
 from kvfork.runtime.backends.portable import TorchBackend
 from kvfork.runtime.batch import Draw, Edits
-from kvfork.runtime.gpu import interpreter
+from kvfork.runtime.gpu import interpreter, sampling
+from kvfork.runtime.gpu.backend import TritonBackend
 from kvfork.runtime.models.llama_spec import LlamaSpec
 from kvfork.runtime.placement import Placement
 
@@ -42,24 +43,35 @@ def mixed_draws(count, rows, vocab):
     ]  # fmt: skip
 
 
-def test_a_batch_of_unlike_draws_matches_the_native_sampler(isa, device, monkeypatch):
+@pytest.fixture(params=[TorchBackend, TritonBackend])
+def sample(request, device, monkeypatch):
     monkeypatch.setattr(sampler, "CPU_LOGITS", 100 * 700)
-    logits = torch.randn(40, 700, generator=torch.Generator().manual_seed(0)) * 3
+    monkeypatch.setattr(sampling, "LOGIT_TILE", 512)
+    backend = request.param(SHAPE, device)
+    return lambda logits, draws: backend.sample(logits.to(device), draws)
+
+
+@pytest.mark.parametrize("left_out", [{}, {"top_logprobs": 0}, {"top_logprobs": 0, "edits": None}])
+def test_a_batch_of_unlike_draws_matches_the_native_sampler(sample, device, left_out):
+    """Logits of 16 bits have many ties. The interpreter is too slow for many draws."""
+    dtype = torch.bfloat16 if "edits" in left_out else torch.float32
+    logits = (torch.randn(20, 700, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
     logits[3, 5], logits[4, 6], logits[5], logits[6, 10:] = math.nan, math.inf, -math.inf, -math.inf
-    draws = mixed_draws(400, 40, 700)
-    expected = NativeBackend(SHAPE, isa).sample(logits, draws)
-    for found, (token, logprob, top) in zip(
-        sampler.sample(logits.to(device), draws), expected, strict=True
-    ):
+    count = 40 if left_out and device.type == "cpu" else 400
+    draws = [draw._replace(**left_out) for draw in mixed_draws(count, 20, 700)]
+    if not instruction_sets():
+        pytest.skip("the native kernels are not built")
+    expected = NativeBackend(SHAPE, "plain").sample(logits, draws)
+    for found, (token, logprob, top) in zip(sample(logits, draws), expected, strict=True):
         assert found[:2] == (token, pytest.approx(logprob, abs=1e-4, nan_ok=True))
         assert found[2] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in top]
 
 
 @pytest.mark.parametrize(("uniform", "token"), [(0, 300), (1 - 2**-53, 600)])
-def test_the_ends_of_the_range_draw_tokens_that_have_weight(device, uniform, token):
-    logits = torch.full((1, 1000), -math.inf, device=device)
+def test_the_ends_of_the_range_draw_tokens_that_have_weight(sample, uniform, token):
+    logits = torch.full((1, 1000), -math.inf)
     logits[0, 300:601] = 0.3
-    assert sampler.sample(logits, [Draw(0, uniform, 1.0)])[0][0] == token
+    assert sample(logits, [Draw(0, uniform, 1.0, top_k=5, top_p=0.5)])[0][0] == token
 
 
 def test_a_step_is_queued_without_reading_anything_back(tiny_model):

@@ -66,16 +66,16 @@ def keys_read(tasks):
 
 def test_each_shared_block_is_read_once_at_every_depth():
     tables = [[*range(60), 60 + i // 4, 70 + i // 2, 80 + i] for i in (5, 0, 3, 6, 1, 4, 7, 2)]
-    tiling = tile(batch_of([(table, 1007, 1008) for table in tables], 16), 16, 4, 128, 33)
+    tiling = tile(batch_of([(table, 1007, 1008) for table in tables], 16), 16, 4, 128, (33, 33))
     assert keys_read(tiling.wide) == 60 * 16
     assert keys_read(tiling.narrow) == (2 + 4 + 8) * 16
 
 
 def test_a_shared_run_fills_the_chip_and_enough_unshared_ones_stay_whole():
     shared = batch_of([([*range(256), 256 + i], 4096, 4097) for i in range(256)], 16)
-    assert 32 <= tile(shared, 16, 4, 128, 33).counts[2] <= 66
+    assert tile(shared, 16, 4, 128, (33, 33)).counts[2] == 32
     apart = batch_of([(range(257 * i, 257 * i + 257), 4096, 4097) for i in range(256)], 16)
-    assert tile(apart, 16, 4, 128, 33).counts.tolist() == [256, 256, 0]
+    assert tile(apart, 16, 4, 128, (33, 33)).counts.tolist() == [256, 256, 0]
 
 
 @pytest.mark.parametrize("seed", range(20))
@@ -91,7 +91,7 @@ def test_every_query_meets_each_of_its_keys_once(seed):
     stops = [len(table) * size - rng.integers(size) for table in tables[1:]]
     starts = [max(0, stop - rng.choice([1, 1, 9])) for stop in stops]
     batch = batch_of(list(zip(tables[1:], starts, stops, strict=True)), size)
-    tiling = tile(batch, size, group, 64, rng.choice([1, 33, 500]))
+    tiling = tile(batch, size, group, 64, rng.choice([1, 33, 500], 2))
 
     own = [
         np.array(table).repeat(size) * size + np.arange(len(table) * size) % size

@@ -59,7 +59,7 @@ def test_padded_steps_are_exact_as_the_batch_shrinks(make_llm, tiny_model, devic
     assert llm.backend == "triton-graphs"
     for result in llm.generate([prompt_of(7), prompt_of(2)], [params(2, 3), params(1, 4)]):
         assert_exact(tiny_model, result)
-    assert list(map(len, replays)) == [2, 1]  # Three rows padded to eight twice, then one row.
+    assert list(map(len, replays)) == [2, 2]  # Three rows padded to eight; one row, and a guess.
 
 
 def test_a_step_too_large_for_the_buffers_runs_without(

@@ -29,9 +29,13 @@ class Batch:
         wanted = self.positions() >= (starts + counts - outputs).repeat(counts)
         return np.flatnonzero(wanted).astype(np.int32)
 
-    def split_tables(self, block_size: int) -> list[Ints]:
-        lengths = -(-(self.chunks[:, 0] + self.chunks[:, 1]) // block_size)
-        return np.split(self.tables, lengths.cumsum()[:-1])
+    @property
+    def decodes(self) -> bool:
+        """Each chunk is one row, which needs logits."""
+        return bool((self.chunks[:, 1:] == 1).all())
+
+    def table_lengths(self, block_size: int) -> Ints:
+        return np.asarray(-(-(self.chunks[:, 0] + self.chunks[:, 1]) // block_size), np.int32)
 
 
 class Edits(NamedTuple):

@@ -7,7 +7,7 @@ from importlib.util import find_spec
 
 import torch
 
-from kvfork.runtime.backends.base import Backend, CacheShape
+from kvfork.runtime.backends.base import Backend, CacheShape, DeviceBackend
 from kvfork.runtime.backends.native import NativeBackend, instruction_sets
 from kvfork.runtime.backends.portable import TorchBackend
 from kvfork.runtime.device_runner import DeviceRunner
@@ -73,7 +73,15 @@ class Placement:
         return TorchLlama(spec, backend)
 
     def open_runner(self, model: Model, backend: Backend) -> Runner:
-        return (Runner if isinstance(backend, NativeBackend) else DeviceRunner)(model, backend)
+        if not isinstance(backend, DeviceBackend):
+            return Runner(model, backend)
+        if self.backend == "triton-graphs":
+            from kvfork.runtime.gpu.graphs import GraphedLlama
+            from kvfork.runtime.gpu.lookahead import LookaheadRunner
+
+            if isinstance(model, GraphedLlama):
+                return LookaheadRunner(model, backend)
+        return DeviceRunner(model, backend)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -14,7 +14,7 @@ from kvfork.runtime.models.base import Model
 LOGIT_ROWS = 64
 
 
-@dataclass(frozen=True)
+@dataclass
 class Runner:
     model: Model
     backend: Backend

@@ -1,7 +1,7 @@
 """The interface of a backend."""
 
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 import torch
 
@@ -49,3 +49,13 @@ class Backend(Protocol):
         """Write `k` and `v` to the cache, then attend. All are [row, head, head size]."""
 
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]: ...
+
+
+@runtime_checkable
+class DeviceBackend(Backend, Protocol):
+    """One that queues its work."""
+
+    blocks: int  # The pool's, then any spare ones.
+
+    def launch(self, logits: torch.Tensor, draws: list[Draw]) -> list[torch.Tensor]:
+        """Queue the draws, for `sampler.collect`."""

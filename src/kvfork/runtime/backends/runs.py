@@ -22,7 +22,7 @@ def find_runs(batch: Batch, block_size: int) -> list[Run]:
     """Cut each chunk's keys into runs, so that a block is in one run with all who hold it."""
     starts, counts, _ = batch.chunks.T
     stops = (starts + counts).tolist()
-    tables = _split(batch.tables, -(-(starts + counts) // block_size))
+    tables = _split(batch.tables, batch.table_lengths(block_size))
     rows = _split(np.arange(len(batch.tokens), dtype=np.int32), counts)
     # Sorted by table, the holders of any block are neighbours.
     order = sorted(range(len(tables)), key=lambda chunk: tables[chunk].tobytes())

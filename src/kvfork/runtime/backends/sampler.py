@@ -4,7 +4,7 @@ Whatever decides a shape or a branch is known to the host, so only `collect` wai
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 import torch
@@ -16,17 +16,19 @@ from kvfork.runtime.devices import upload
 
 # Logits worked on at a time: a CPU wants them in its cache, and a GPU wants few launches.
 CPU_LOGITS, GPU_LOGITS = 1 << 19, 1 << 25
+SETTINGS = 10
 GROUP = 256  # A token is found by its group first, which spares a running sum of the vocabulary.
 
 
-def sample(logits: Tensor, draws: list[Draw]) -> list[Pick]:
-    return collect(launch(logits, draws), draws)
-
-
-def launch(logits: Tensor, draws: list[Draw]) -> list[Tensor]:
+def launch(
+    logits: Tensor, draws: list[Draw], method: Callable[[Tensor, list[Draw]], Tensor] | None = None
+) -> list[Tensor]:
     """Queue the draws. Each gets a row of (token, logprob) pairs: its own, then the top."""
     most = max(1, (CPU_LOGITS if logits.is_cpu else GPU_LOGITS) // logits.shape[1])
-    return [_draw(logits, draws[first : first + most]) for first in range(0, len(draws), most)]
+    draws = [_simplify(draw, logits.shape[1]) for draw in draws]
+    return [
+        (method or draw_some)(logits, draws[at : at + most]) for at in range(0, len(draws), most)
+    ]
 
 
 def collect(results: list[Tensor], draws: list[Draw]) -> list[Pick]:
@@ -44,15 +46,16 @@ def collect(results: list[Tensor], draws: list[Draw]) -> list[Pick]:
 
 def _fetch(results: list[Tensor]) -> Iterator[np.ndarray]:
     if results:
-        joined = torch.cat([result.flatten() for result in results]).cpu()
+        flat = [result.flatten() for result in results]
+        joined = (torch.cat(flat) if len(flat) > 1 else flat[0]).cpu()
         parts = joined.split([result.numel() for result in results])
         for part, result in zip(parts, results, strict=True):
             yield from part.view(result.shape).numpy()
 
 
-def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
-    draws = [_simplify(draw, logits.shape[1]) for draw in draws]
-    columns = [
+def tabulate(draws: list[Draw], device: torch.device) -> Tensor:
+    """A row of `SETTINGS` numbers for each draw."""
+    rows = [
         (
             draw.row,
             draw.uniform,
@@ -62,14 +65,19 @@ def _draw(logits: Tensor, draws: list[Draw]) -> Tensor:
             draw.token is not None,
             not draw.temperature,
             draw.raw,
+            draw.top_k,
+            draw.top_p,
         )
         for draw in draws
     ]
-    table = upload(np.array(columns, np.float64), logits.device)
-    rows, uniform, scale, floor, given, scored, greedy, raw = table.split(1, 1)
+    return upload(np.array(rows, np.float64), device)
 
+
+def draw_some(logits: Tensor, draws: list[Draw]) -> Tensor:
+    table = tabulate(draws, logits.device)
+    rows, uniform, scale, floor, given, scored, greedy, raw, _, _ = table.split(1, 1)
     logits = logits.index_select(0, rows[:, 0].long()).float()
-    edited = _edit(logits, draws)
+    edited = edit(logits, draws)
     top, best = edited.max(1, keepdim=True)
     sound = top.isfinite() & logits.amax(1, keepdim=True).isfinite()
     scores, tokens = edited, best
@@ -96,7 +104,8 @@ def _simplify(draw: Draw, vocab: int) -> Draw:
     return draw if draw.top_k < vocab else draw._replace(top_k=0)
 
 
-def _edit(logits: Tensor, draws: list[Draw]) -> Tensor:
+def edit(logits: Tensor, draws: list[Draw]) -> Tensor:
+    """`logits` are float32, and have a row for each draw."""
     edits = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
     if not edits:
         return logits

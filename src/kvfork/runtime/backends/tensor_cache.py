@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from kvfork.core.step import Copy
+from kvfork.runtime.backends import sampler
 from kvfork.runtime.backends.base import CacheShape
-from kvfork.runtime.backends.sampler import sample
 from kvfork.runtime.batch import Batch, Draw, Pick
 from kvfork.runtime.devices import upload
 
@@ -16,8 +16,12 @@ COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 
 
 class TensorCache:
-    def __init__(self, shape: CacheShape, device: torch.device, threads: int | None = None) -> None:
+    def __init__(
+        self, shape: CacheShape, device: torch.device, threads: int | None = None, spare: int = 0
+    ) -> None:
+        """`spare` blocks follow the pool's. The scheduler does not know of them."""
         self.shape = shape
+        self.blocks = shape.num_blocks + spare
         self.device = device
         if threads:
             torch.set_num_threads(threads)
@@ -47,11 +51,14 @@ class TensorCache:
             blocks[:, :, targets] = blocks[:, :, sources]
 
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
-        return sample(logits, draws)
+        return sampler.collect(self.launch(logits, draws), draws)
+
+    def launch(self, logits: torch.Tensor, draws: list[Draw]) -> list[torch.Tensor]:
+        return sampler.launch(logits, draws)
 
     def _allocate(self) -> torch.Tensor:
         shape = self.shape
-        slots = shape.num_blocks * shape.block_size
+        slots = self.blocks * shape.block_size
         size = shape.layers, 2, slots, shape.kv_heads, shape.head_size
         try:
             if self.device.type != "cpu":
@@ -65,7 +72,7 @@ class TensorCache:
 
 def row_slots(batch: Batch, block_size: int) -> np.ndarray:
     """Where each row's key and value go."""
-    starts, counts, _ = batch.chunks.T
-    lengths, positions = -(-(starts + counts) // block_size), batch.positions()
+    counts, positions = batch.chunks[:, 1], batch.positions()
+    lengths = batch.table_lengths(block_size)
     blocks = batch.tables[(lengths.cumsum() - lengths).repeat(counts) + positions // block_size]
     return np.asarray(blocks.astype(np.int64) * block_size + positions % block_size)

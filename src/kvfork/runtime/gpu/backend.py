@@ -7,21 +7,22 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from kvfork.runtime.backends import sampler
 from kvfork.runtime.backends.base import CacheShape, Scoring
 from kvfork.runtime.backends.tensor_cache import TensorCache
-from kvfork.runtime.batch import Batch
+from kvfork.runtime.batch import Batch, Draw
 from kvfork.runtime.devices import selected, upload
 from kvfork.runtime.gpu import attention_kernels as kernels
-from kvfork.runtime.gpu.interpreter import INTERPRETED
+from kvfork.runtime.gpu import sampling
+from kvfork.runtime.gpu.interpreter import INTERPRETED, OPTIONS
 from kvfork.runtime.gpu.tiling import NARROW, TASK_FIELDS, Tiling, lay_out, pack, tile
 
 MAX_HEAD_SIZE = 256
+SPARE_SLOTS = 1024  # Beyond the pool, for steps that run ahead of the scheduler.
 MAX_SLOTS = (1 << 31) - 1
 # Heads that one program of an element-wise kernel takes. The interpreter pays by the program.
-HEAD_TILE = 512 if INTERPRETED else 16
-PROGRAMS_PER_PROCESSOR = 2
+HEAD_TILE = 512 if INTERPRETED else 8
 INTERPRETED_PROCESSORS = 4
-OPTIONS = {"enable_fp_fusion": True}  # Triton 3.9 warns that this default will change.
 
 
 @dataclass(frozen=True)
@@ -30,15 +31,17 @@ class Tile:
     keys: int
     warps: int
     stages: int
+    resident: int  # Programs that one processor runs at a time.
+    split: bool = False
 
 
 def choose_tiles(padded_head_size: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
     """The narrow and the wide. They fit the 99 KiB of shared memory of the smaller GPUs."""
     if dtype == torch.float32 and not INTERPRETED:  # No tensor cores take it.
-        return Tile(NARROW, 16, 4, 2), Tile(32, 16, 8, 2)
+        return Tile(NARROW, 16, 4, 2, 2), Tile(32, 16, 8, 2, 2)
     if padded_head_size > 128:
-        return Tile(NARROW, 32, 4, 3), Tile(64, 32, 8, 2)
-    return Tile(NARROW, 64, 4, 3), Tile(128, 64, 8, 3)
+        return Tile(NARROW, 32, 4, 3, 2), Tile(64, 32, 8, 2, 1)
+    return Tile(NARROW, 64, 4, 3, 2), Tile(128, 64, 8, 3, 1, True)
 
 
 @dataclass(frozen=True)
@@ -75,14 +78,15 @@ class TritonBackend(TensorCache):
             raise ValueError(
                 f"the triton backend takes heads of up to {MAX_HEAD_SIZE}, not {shape.head_size}"
             )
-        if (slots := shape.num_blocks * shape.block_size) > MAX_SLOTS:
+        spare = SPARE_SLOTS // shape.block_size if name == "triton-graphs" else 0
+        if (slots := (shape.num_blocks + spare) * shape.block_size) > MAX_SLOTS:
             raise ValueError(f"the triton backend takes up to {MAX_SLOTS:,} slots, not {slots:,}")
-        super().__init__(shape, device, threads)
+        super().__init__(shape, device, threads, spare)
         self.name = name
         processors = INTERPRETED_PROCESSORS
         if device.type == "cuda":
             processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._tasks_wanted = cdiv(processors * PROGRAMS_PER_PROCESSOR, shape.kv_heads)
+        self._processors = processors
         self._padded = max(16, next_power_of_2(shape.head_size))
         self._tiles = choose_tiles(self._padded, shape.dtype)
         self._step: Batch | Staged | None = None
@@ -92,16 +96,16 @@ class TritonBackend(TensorCache):
 
     def tile(self, batch: Batch, heads: int) -> Tiling[np.ndarray]:
         group, wide = heads // self.shape.kv_heads, self._tiles[1].queries
-        return tile(batch, self.shape.block_size, group, wide, self._tasks_wanted)
+        return tile(batch, self.shape.block_size, group, wide, self._tasks_wanted())
 
     def reserve(self, rows: int, partials: int) -> Staged:
         """Fixed buffers for steps of up to that many rows and partials."""
         tasks = TASK_FIELDS * partials
-        lengths = 3, rows, rows, rows + 1, tasks, tasks, partials, partials, self.shape.num_blocks
+        lengths = 3, rows, rows, rows + 1, tasks, tasks, partials, partials, self.blocks
         layout = lay_out(Tiling(*lengths))
         buffer = torch.zeros(layout.tables.stop, dtype=torch.int32, device=self.device)
-        programs = self._tasks_wanted * self.shape.kv_heads
-        return Staged.of(buffer, layout, (programs + rows * self.shape.kv_heads, 2 * programs))
+        narrow, wide = (tasks * self.shape.kv_heads for tasks in self._tasks_wanted())
+        return Staged.of(buffer, layout, (max(narrow, rows * self.shape.kv_heads), wide))
 
     def attend(self, layer: int, q: Tensor, k: Tensor, v: Tensor, scoring: Scoring) -> Tensor:
         rows, heads, size = q.shape
@@ -109,32 +113,42 @@ class TritonBackend(TensorCache):
             self._step = self._stage(self.tile(self._step, heads))
         assert self._step is not None, "prepare comes first"
         step, kv_heads, padded = self._step.arrays, self.shape.kv_heads, self._padded
-        q, k, v = q.contiguous(), k.contiguous(), v.contiguous()
+        q, k, v = (x if x.stride()[1:] == (size, 1) else x.contiguous() for x in (q, k, v))
         keys, values = self.cache[layer].unbind()
-        out = torch.empty_like(q)
+        out = q.new_empty(q.shape)
         totals = q.new_empty((len(step.rows), heads, size), dtype=torch.float32)
         tops, weights = (totals.new_empty(totals.shape[:2]) for _ in range(2))
         launches = zip((step.narrow, step.wide), self._tiles, self._step.programs, strict=True)
         with selected(self.device):
             kernels.write[(cdiv(rows * kv_heads, HEAD_TILE),)](
-                k, v, keys, values, step.counts, step.slots, kv_heads, size, padded, HEAD_TILE,
-                **OPTIONS,
+                k, v, keys, values, step.counts, step.slots, k.stride(0), v.stride(0),
+                kv_heads, size, padded, HEAD_TILE, **OPTIONS,
             )  # fmt: skip
             for kind, (tasks, shape, programs) in enumerate(launches, 1):
                 if programs:
                     kernels.attend[(programs,)](
                         q, keys, values, totals, tops, weights, step.counts, tasks, step.rows,
-                        step.places, step.positions, step.tables, float(scoring.scale),
+                        step.places, step.positions, step.tables, float(scoring.scale), q.stride(0),
                         kind, scoring.window or None, scoring.softcap or None,
                         self.shape.block_size, kv_heads, heads // kv_heads, size, padded,
-                        shape.queries, shape.keys, num_warps=shape.warps, num_stages=shape.stages,
-                        **OPTIONS,
+                        shape.queries, shape.keys, shape.split,
+                        num_warps=shape.warps, num_stages=shape.stages, **OPTIONS,
                     )  # fmt: skip
             kernels.merge[(cdiv(rows * heads, HEAD_TILE),)](
                 out, totals, tops, weights, step.counts, step.bounds, rows,
                 heads, size, padded, HEAD_TILE, **OPTIONS,
             )  # fmt: skip
         return out
+
+    def launch(self, logits: Tensor, draws: list[Draw]) -> list[Tensor]:
+        return sampler.launch(logits, draws, sampling.draw_some)
+
+    def _tasks_wanted(self) -> tuple[int, int]:
+        """The narrow and the wide tasks that fill the chip once."""
+        narrow, wide = (
+            self._processors * one.resident // self.shape.kv_heads for one in self._tiles
+        )
+        return max(1, narrow), max(1, wide)
 
     def _stage(self, tiling: Tiling[np.ndarray]) -> Staged:
         layout = lay_out(Tiling(*map(len, tiling)))

@@ -71,22 +71,28 @@ class GraphedLlama(TritonLlama):
         self._cache_address = backend.cache.data_ptr()
 
     def forward(self, batch: Batch) -> None:
-        count = len(batch.tokens)
-        if count > PADDED_ROWS[-1] or (batch.chunks[:, 1:] != 1).any():
+        if not (batch.decodes and self.replay(batch)):
             super().forward(batch)
-            return
+
+    def replay(self, batch: Batch, tokens: Tensor | None = None) -> bool:
+        """Decode, or return False if no graph takes the step. `tokens` replace the batch's."""
+        count = len(batch.tokens)
+        if count > PADDED_ROWS[-1]:
+            return False
         rows = next(rows for rows in PADDED_ROWS if rows >= count)
         if rows not in self._buffers:
             self._buffers[rows] = self._reserve(rows)
         buffers, tiling = self._buffers[rows], self._triton.tile(batch, self._spec.heads)
         if not buffers.staged.refill(tiling):
-            super().forward(batch)
-            return
+            return False
         inputs = np.zeros((2, rows), np.int32)
         inputs[:, :count] = batch.tokens, tiling.positions
         buffers.inputs.copy_(upload(inputs, self._triton.device))
-        self._replay(rows)()
+        if tokens is not None:
+            buffers.inputs[0, :count] = tokens
+        self._graph(rows)()
         self._final = buffers.final[:count]
+        return True
 
     def _reserve(self, rows: int) -> _Buffers:
         backend = self._triton
@@ -96,7 +102,7 @@ class GraphedLlama(TritonLlama):
             backend.cache.new_zeros((rows, self._spec.hidden)),
         )
 
-    def _replay(self, rows: int) -> Action:
+    def _graph(self, rows: int) -> Action:
         buffers = self._buffers[rows]
 
         def decode() -> None:

@@ -9,6 +9,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
+from kvfork.core.closed_form import blocks_for
 from kvfork.runtime.backends.runs import find_runs
 from kvfork.runtime.backends.tensor_cache import row_slots
 from kvfork.runtime.batch import Batch
@@ -36,20 +37,22 @@ class Tiling(NamedTuple, Generic[T]):
 
 
 def tile(
-    batch: Batch, block_size: int, group: int, wide: int, tasks_wanted: int
+    batch: Batch, block_size: int, group: int, wide: int, tasks_wanted: tuple[int, int]
 ) -> Tiling[np.ndarray]:
-    """`wide` is the queries in a wide tile. Runs are cut until there are about `tasks_wanted`."""
+    """`wide` is the queries in a wide tile. Runs are cut into the narrow and wide tasks wanted."""
     runs = find_runs(batch, block_size)
     starts, stops, sizes = np.array([(run.start, run.stop, len(run.rows)) for run in runs]).T
-    tables = [run.table[run.start // block_size : -(-run.stop // block_size)] for run in runs]
+    tables = [run.table[run.start // block_size : blocks_for(run.stop, block_size)] for run in runs]
     offsets = _firsts(np.array([len(table) for table in tables])) - starts // block_size
     is_wide, keys = sizes * group > NARROW, stops - starts
     widths = np.where(is_wide, wide, NARROW)
     tiles = _ceil(sizes * group, widths)
 
-    # Narrow and wide tasks are launched apart, so each kind has to fill the chip.
+    # Narrow and wide tasks are launched apart, so each kind has to fill the chip. Rounding is
+    # down, since one task too many would take a round of its own.
     work = np.where(is_wide, (tiles * keys)[is_wide].sum(), (tiles * keys)[~is_wide].sum())
-    pieces = np.maximum(1, keys // np.maximum(MIN_SPAN, work // tasks_wanted))
+    wanted = np.where(is_wide, tasks_wanted[1], tasks_wanted[0])
+    pieces = np.maximum(1, np.minimum(keys // MIN_SPAN, keys * wanted // work))
     lengths = _ceil(keys, pieces * SPAN_STEP) * SPAN_STEP
     run_of, nth_span = _expand(_ceil(keys, lengths))
     span_starts = starts[run_of] + nth_span * lengths[run_of]

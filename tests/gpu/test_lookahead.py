@@ -1,0 +1,112 @@
+"""Steps that run ahead of the scheduler. On a CPU, PyTorch's operators stand in for the kernels."""
+
+import random
+
+import pytest
+import torch
+from tiny import assert_exact, prompt_of
+
+from kvfork import BeamSearchParams, SamplingParams
+from kvfork.runtime.backends.portable import TorchBackend
+from kvfork.runtime.gpu import backend as triton_backend
+from kvfork.runtime.gpu import lookahead
+from kvfork.runtime.gpu.graphs import GraphedLlama
+from kvfork.runtime.models.llama import TorchLlama
+from kvfork.runtime.placement import Placement
+
+
+class Replaying(TorchLlama):
+    def replay(self, batch, tokens):
+        batch.tokens[:] = tokens
+        TorchLlama.forward(self, batch)
+        return True
+
+
+@pytest.fixture
+def make(make_llm, device, monkeypatch):
+    """Makes an engine, and a list that gets "own" or "ahead" for each of its forward passes."""
+
+    def open_backend(_, shape):
+        backend = TorchBackend(shape, device)
+        backend.blocks += triton_backend.SPARE_SLOTS // shape.block_size
+        backend.release()
+        return backend
+
+    def make(**options):
+        if device.type == "cpu":
+            monkeypatch.setattr(Placement, "open_backend", open_backend)
+            monkeypatch.setattr(Placement, "open_llama", lambda _, *made: Replaying(*made))
+            monkeypatch.setattr(
+                Placement, "open_runner", lambda _, *m: lookahead.LookaheadRunner(*m)
+            )
+        llm, passes = make_llm(backend="triton-graphs", device=device, **options), []
+        model = llm._engine.runner.model
+        assert isinstance(model, Replaying | GraphedLlama)
+        llm._engine.runner.backend.cache.fill_(torch.nan)
+        forward, replay = model.forward, model.replay
+
+        def noted_replay(batch, tokens=None):
+            passes.extend([] if tokens is None else ["ahead"])
+            return replay(batch, tokens)
+
+        model.forward = lambda batch: passes.append("own") or forward(batch)
+        model.replay = noted_replay
+        return llm, passes
+
+    return make
+
+
+def params(n, max_tokens, **options):
+    return SamplingParams(n=n, max_tokens=max_tokens, seed=0, ignore_eos=True, **options)
+
+
+def test_steady_decoding_runs_ahead_across_blocks_and_as_samples_end(make, tiny_model):
+    llm, passes = make(block_size=4)
+    prompts = [prompt_of(length) for length in (5, 6, 7)]
+    for result in llm.generate(prompts, [params(2, 9), params(3, 20), params(2, 14)]):
+        assert_exact(tiny_model, result)
+    assert passes == ["own"] * 4 + ["ahead"] * 17  # The last is in vain.
+
+
+def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monkeypatch):
+    monkeypatch.setattr(triton_backend, "SPARE_SLOTS", 8)
+    llm, passes = make(block_size=4)
+    assert_exact(tiny_model, llm.generate([prompt_of(4)], params(3, 12))[0])
+    assert passes == ["own"] * 4 + ["ahead"] + ["own", "ahead", "ahead", "ahead"] + passes[9:]
+
+
+def test_beams_are_not_guessed_at(make):
+    llm, passes = make()
+    llm.beam_search([prompt_of(5)], BeamSearchParams(beam_width=4, max_tokens=12, ignore_eos=True))
+    assert set(passes) == {"own"}
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_wrong_guesses_change_nothing(make, make_llm, monkeypatch, seed):
+    """Branches are forked, rewound and appended to between steps, in a pool that preempts."""
+    monkeypatch.setattr(lookahead, "STREAK", 0)
+    size = random.Random(seed).choice([1, 2, 4, 16])
+    options = {"block_size": size, "num_blocks": 128 // size, "prefix_cache": seed % 2 == 0}
+
+    def play(llm):
+        rng, outputs = random.Random(seed), []
+        branches = llm.branch(prompt_of(7)).fork(2)
+        for _ in range(12):
+            some = rng.sample(branches, rng.randint(1, len(branches)))
+            outputs += llm.extend(some, [params(1, rng.randint(1, 6)) for _ in some])
+            one, change = rng.choice(some), rng.randrange(4)
+            if change == 0:
+                branches += one.fork(2)
+            elif change == 1:
+                one.rewind(1)
+                one.append([rng.randrange(5, 300)])
+            elif change == 2:
+                outputs += llm.generate([one.token_ids], params(2, 3))[0].outputs
+        return outputs
+
+    expected = play(make_llm(backend="torch", device="cpu", **options))
+    llm, passes = make(**options)
+    for found, output in zip(play(llm), expected, strict=True):
+        assert found.token_ids == output.token_ids
+        assert found.token_logprobs == pytest.approx(output.token_logprobs, abs=1e-3)
+    assert "ahead" in passes
