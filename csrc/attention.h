@@ -34,7 +34,9 @@ class Attention {
     require(heads > 0 && heads % cache.kv_heads == 0,
             "heads must be a multiple of the key-value heads");
     for (Scratch& scratch : scratch_) {
-      scratch.scores.reserve(size_t(std::max(kMaxTeamQueries, group_)) * kScoreStride);
+      const size_t queries = std::max(kMaxTeamQueries, group_);
+      scratch.scores.reserve(queries * kScoreStride);
+      scratch.partials.reserve(queries * partial_size_);
       scratch.tiles.reserve(kSpanTiles * cache.tile_size());
     }
   }
@@ -67,14 +69,38 @@ class Attention {
   void run(const Plan& plan, int layer, Scoring scoring, const Finish& finish) {
     const int kv_heads = cache_.kv_heads;
     for (const Plan::Round& round : plan.rounds) {
-      threads_.run((round.end_piece - round.first_piece) * kv_heads, [&](int task, int thread) {
-        const Plan::Piece& piece = plan.pieces[round.first_piece + task / kv_heads];
-        attend({plan, piece, layer, task % kv_heads, scratch_[thread]}, scoring);
+      const int tasks = (round.end_piece - round.first_piece) * kv_heads;
+      std::vector<std::atomic<bool>> folded(tasks);
+      const auto is_folded = [&](int piece, int kv_head) -> std::atomic<bool>& {
+        return folded[(piece - round.first_piece) * kv_heads + kv_head];
+      };
+      // A thread mostly takes one head's spans in order, so it can fold each while it is in cache.
+      threads_.run(tasks, [&](int task, int thread) {
+        task += round.first_piece * kv_heads;
+        const Plan::Piece& any = plan.pieces[task / kv_heads];
+        const int nth = task - any.first_of_team * kv_heads, spans = any.spans_of_team;
+        const int index = any.first_of_team + nth % spans, kv_head = nth / spans;
+        const Plan::Piece& piece = plan.pieces[index];
+        const bool in_turn = nth % spans == 0 || is_folded(index - 1, kv_head);
+        Scratch& scratch = scratch_[thread];
+        float* partials = in_turn ? scratch.partials.data() : set_aside(piece, kv_head);
+        const Task work{plan, piece, layer, kv_head, scratch, partials};
+        attend(work, scoring);
+        if (!in_turn) return;
+        for (int place = piece.first_place; place < piece.end_place; place++)
+          fold(plan, piece, kv_head, place, partials, finish);
+        is_folded(index, kv_head).store(true, std::memory_order_release);
       });
+      if (std::find(folded.begin(), folded.end(), false) == folded.end()) continue;
       threads_.run(round.end_merge - round.first_merge, [&](int task, int) {
         const Plan::Merge& merge = plan.merges[round.first_merge + task];
-        for (int place = merge.first_place; place < merge.end_place; place++)
-          for (int head = 0; head < heads(); head++) fold(plan, merge, place, head, finish);
+        for (int index = merge.first_piece; index < merge.end_piece; index++)
+          for (int kv_head = 0; kv_head < kv_heads; kv_head++) {
+            if (is_folded(index, kv_head)) continue;
+            const Plan::Piece& piece = plan.pieces[index];
+            for (int place = merge.first_place; place < merge.end_place; place++)
+              fold(plan, piece, kv_head, place, set_aside(piece, kv_head), finish);
+          }
       });
     }
   }
@@ -85,7 +111,7 @@ class Attention {
   static constexpr int kWeightStride = kScoreStride * sizeof(float) / sizeof(Operand);
 
   struct Scratch {
-    Buffer<float> scores;
+    Buffer<float> scores, partials;
     Buffer<Stored> tiles;
   };
 
@@ -94,17 +120,23 @@ class Attention {
     const Plan::Piece& piece;
     int layer, kv_head;
     Scratch& scratch;
+    float* partials;
   };
 
   Operand* query_at(const Plan& plan, int kv_head, int place) const {
     return queries_.data() + (kv_head * plan.places.size() + place) * group_ * width_;
   }
 
-  // A partial result is the weighted values, then the largest score and the sum of the weights.
-  float* partial_at(const Plan::Piece& piece, int kv_head, int place) const {
+  // Where a piece's partial results wait if the spans before them are not folded yet.
+  float* set_aside(const Plan::Piece& piece, int kv_head) const {
     const int places = piece.end_place - piece.first_place;
     const size_t index = size_t(piece.partial) * cache_.kv_heads + kv_head * places;
-    return partials_.data() + (index + place - piece.first_place) * group_ * partial_size_;
+    return partials_.data() + index * group_ * partial_size_;
+  }
+
+  // A partial result is the weighted values, then the largest score and the sum of the weights.
+  float* partial_at(float* partials, const Plan::Piece& piece, int place) const {
+    return partials + (place - piece.first_place) * group_ * partial_size_;
   }
 
   float* scores_at(const Task& task, int place) const {
@@ -120,9 +152,8 @@ class Attention {
       const Plan::Place& keys = task.plan.places[place];
       const int low = std::max(0, keys.first_key - piece.span * kSpan);
       const int high = std::min(kSpan, keys.end_key - piece.span * kSpan);
-      for (int q = 0; q < group_ && low < high; q++)
-        weigh(scores_at(task, place) + q * kScoreStride, low, high, scoring,
-              partial_at(piece, task.kv_head, place) + q * partial_size_);
+      if (low < high)
+        weigh(scores_at(task, place), low, high, scoring, partial_at(task.partials, piece, place));
     }
     for (const Plan::Run* run = first; run < end; run++) add_values(task, *run);
   }
@@ -174,39 +205,43 @@ class Attention {
     }
   }
 
-  // Turns the scores from `low` to `high` into weights, and starts the partial result.
-  __attribute__((noinline)) void weigh(float* scores, int low, int high, Scoring scoring,
-                                       float* partial) const {
+  // Turns a place's scores from `low` to `high` into weights, and starts its partial results.
+  __attribute__((noinline)) void weigh(float* all_scores, int low, int high, Scoring scoring,
+                                       float* partials) const {
     constexpr int kVectors = 4, kStep = kVectors * kLanes;
     const int first = low / kStep * kStep, end = round_up(high, kStep);
-    float scale = scoring.scale * kLog2e;
-    if (scoring.softcap) {
-      for (int k = first; k < end; k += kLanes)
-        store(scores + k, tanh(load(scores + k) * (scoring.scale / scoring.softcap)));
-      scale = scoring.softcap * kLog2e;
+    const int width = width_, size = partial_size_, group = group_;
+    const float scale = (scoring.softcap ? scoring.softcap : scoring.scale) * kLog2e;
+    // All the largest scores come first, so that no exponential waits for its own.
+    for (int q = 0; q < group; q++) {
+      float *scores = all_scores + q * kScoreStride, *partial = partials + q * size;
+      if (scoring.softcap)
+        for (int k = first; k < end; k += kLanes)
+          store(scores + k, tanh(load(scores + k) * (scoring.scale / scoring.softcap)));
+      std::fill(scores + first, scores + low, -INFINITY);
+      std::fill(scores + high, scores + end, -INFINITY);
+      Vec tops = splat(-INFINITY);
+      for (const float* s = scores + first; s < scores + end; s += kStep)
+        tops = max(tops, max(max(load(s), load(s + kLanes)),
+                             max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
+      partial[width] = max_of(tops) * scale;
     }
-    std::fill(scores + first, scores + low, -INFINITY);
-    std::fill(scores + high, scores + end, -INFINITY);
-
-    Vec tops = splat(-INFINITY);
-    for (const float* s = scores + first; s < scores + end; s += kStep)
-      tops = max(tops, max(max(load(s), load(s + kLanes)),
-                           max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
-    const float top = max_of(tops) * scale;
-
-    Operand* weights = reinterpret_cast<Operand*>(scores);
-    Vec sums{};
-    for (int k = first; k < end; k += kStep) {
-      Vec w[kVectors];
-      for (int v = 0; v < kVectors; v++)
-        w[v] = fma(load(scores + k + v * kLanes), splat(scale), splat(-top));
-      exp2_each(w);
-      for (int v = 0; v < kVectors; v++) store_operand(weights + k + v * kLanes, w[v]);
-      sums += (w[0] + w[1]) + (w[2] + w[3]);
+    for (int q = 0; q < group; q++) {
+      float *scores = all_scores + q * kScoreStride, *partial = partials + q * size;
+      Operand* weights = reinterpret_cast<Operand*>(scores);
+      const Vec shift = splat(-partial[width]);
+      Vec sums{};
+      for (int k = first; k < end; k += kStep) {
+        Vec w[kVectors];
+        for (int v = 0; v < kVectors; v++)
+          w[v] = fma(load(scores + k + v * kLanes), splat(scale), shift);
+        exp2_each(w);
+        for (int v = 0; v < kVectors; v++) store_operand(weights + k + v * kLanes, w[v]);
+        sums += (w[0] + w[1]) + (w[2] + w[3]);
+      }
+      for (int d = 0; d < width; d += kLanes) store(partial + d, Vec{});
+      partial[width + 1] = sum_of(sums);
     }
-    for (int d = 0; d < width_; d += kLanes) store(partial + d, Vec{});
-    partial[width_] = top;
-    partial[width_ + 1] = sum_of(sums);
   }
 
   void add_values(const Task& task, const Plan::Run& run) {
@@ -215,7 +250,7 @@ class Attention {
     const int depth = round_up(run.end_key - run.first_tile * kTile, 2);
     const Operand* weights = reinterpret_cast<Operand*>(scores_at(task, run.first_place)) +
                              run.first_tile % kSpanTiles * kTile;
-    float* partial = partial_at(task.piece, task.kv_head, run.first_place);
+    float* partial = partial_at(task.partials, task.piece, run.first_place);
     for (int d = 0; d < width_; d += 2 * kPanel) {
       for (int i = 0; i < count; i++) panels[i] += (d ? 2 * kPanel : width_) * kTile;
       multiply<F>({weights, kWeightStride, panels, kPanel * kTile, kTile, depth, partial + d,
@@ -224,32 +259,33 @@ class Attention {
     }
   }
 
+  // Merges a place's partial results from one piece into its totals.
   template <class Finish>
-  void fold(const Plan& plan, const Plan::Merge& merge, int place, int head, const Finish& finish) {
+  void fold(const Plan& plan, const Plan::Piece& piece, int kv_head, int place, float* partials,
+            const Finish& finish) {
     const Plan::Place& keys = plan.places[place];
     const int first_span = keys.first_key / kSpan, last_span = (keys.end_key - 1) / kSpan;
-    float* total = totals_.data() + (size_t(place) * heads() + head) * partial_size_;
-    for (int i = merge.first_piece; i < merge.end_piece; i++) {
-      const Plan::Piece& piece = plan.pieces[i];
-      if (piece.span < first_span || piece.span > last_span) continue;
-      const float* part = partial_at(piece, head / group_, place) + head % group_ * partial_size_;
+    if (piece.span < first_span || piece.span > last_span) return;
+    const int width = width_, size = partial_size_, group = group_;
+    const float* part = partial_at(partials, piece, place);
+    float* total = totals_.data() + (size_t(place) * heads() + kv_head * group) * size;
+    for (int q = 0; q < group; q++, part += size, total += size) {
       if (piece.span == first_span) {
-        for (int d = 0; d < partial_size_; d += kLanes) store(total + d, load(part + d));
+        for (int d = 0; d < size; d += kLanes) store(total + d, load(part + d));
       } else {
-        const float top = std::max(total[width_], part[width_]);
-        Vec gaps{};
-        gaps[0] = total[width_] - top;
-        gaps[1] = part[width_] - top;
-        const Vec shares = exp2(gaps), old = splat(shares[0]), added = splat(shares[1]);
-        for (int d = 0; d < width_; d += kLanes)
-          store(total + d, fma(load(part + d), added, load(total + d) * old));
-        total[width_] = top;
-        total[width_ + 1] = total[width_ + 1] * shares[0] + part[width_ + 1] * shares[1];
+        const Vec old_top = splat(total[width]), its_top = splat(part[width]);
+        const Vec top = max(old_top, its_top);
+        Vec shares[] = {old_top - top, its_top - top};
+        exp2_each(shares);
+        for (int d = 0; d < width; d += kLanes)
+          store(total + d, fma(load(part + d), shares[1], load(total + d) * shares[0]));
+        total[width] = top[0];
+        total[width + 1] = total[width + 1] * shares[0][0] + part[width + 1] * shares[1][0];
       }
       if (piece.span == last_span) {
-        const float inverse = 1 / total[width_ + 1];
-        for (int d = 0; d < width_; d += kLanes) store(total + d, load(total + d) * inverse);
-        finish(keys.row, head, total);
+        const float inverse = 1 / total[width + 1];
+        for (int d = 0; d < width; d += kLanes) store(total + d, load(total + d) * inverse);
+        finish(keys.row, kv_head * group + q, total);
       }
     }
   }

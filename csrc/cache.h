@@ -1,7 +1,7 @@
 // The keys and values behind the pool's blocks.
 #pragma once
 
-#include "buffer.h"
+#include "batch.h"
 #include "threads.h"
 
 namespace kvfork {
@@ -54,15 +54,18 @@ class Cache {
     });
   }
 
-  // `key` and `value` have `width` floats. `last` says that no token after this one is written.
-  void write(int layer, const int32_t* table, int position, int head, const float* key,
-             const float* value, bool last) {
+  // `key` and `value` have `width` floats.
+  void write(int layer, const Batch& batch, int row, int head, const float* key,
+             const float* value) {
+    const Chunk& chunk = batch.chunks[batch.rows[row].chunk];
+    const int position = batch.rows[row].position;
+    const bool last = row + 1 == chunk.first_row + chunk.count;
     Stored token[2 * kMaxHeadSize];
     for (int i = 0; i < width; i += kLanes) {
       F::narrow(token + i, load(key + i));
       F::narrow(token + width + i, load(value + i));
     }
-    Stored* block = at(layer, table[position / block_size], head);
+    Stored* block = at(layer, chunk.table[position / block_size], head);
     const int slot = position % block_size;
     if (tiled()) place(block + slot / kTile * tile_size(), slot % kTile, token, last);
     else std::memcpy(block + size_t(slot) * 2 * width, token, 2 * width * sizeof(Stored));
@@ -89,6 +92,7 @@ class Cache {
            ((size_t(layer) * num_blocks + block) * kv_heads + head) * head_values();
   }
 
+  // `last` says that no token after this one is written.
   void place(Stored* tile, int slot, const Stored* token, bool last) const {
     for (int d = 0; d < width; d += F::kPair)
       std::memcpy(tile + panel_index<F>(d, slot), token + d, F::kPair * sizeof(Stored));

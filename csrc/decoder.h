@@ -163,13 +163,11 @@ class Decoder {
     const int rows = int(batch.rows.size()), size = shape_.head_size, heads = shape_.kv_heads;
     project(layer.key_value, keys_values_, rows);
     threads_.each_row(rows, [&](int row, int) {
-      const Chunk& chunk = batch.chunks[batch.rows[row].chunk];
       alignas(64) float key[kMaxHeadSize], value[kMaxHeadSize];
       for (int head = 0; head < heads; head++) {
         rotate_head(keys_values_[row] + head * size, layer.key_norm, row, key);
         pad_head(keys_values_[row] + (heads + head) * size, value);
-        cache_.write(index, chunk.table, batch.rows[row].position, head, key, value,
-                     row + 1 == chunk.first_row + chunk.count);
+        cache_.write(index, batch, row, head, key, value);
       }
     });
   }

@@ -27,7 +27,7 @@ class Linear {
       : weights_(memory),
         inputs_(inputs),
         depth_(round_up(inputs, 2)),
-        slice_(round_up(ceil_div(depth_, ceil_div(depth_, kMaxSlice)), 2)),
+        slice_(round_up(ceil_div(depth_, ceil_div(depth_, kMaxSlice)), 4)),
         strips_(ceil_div(outputs, kStrip)),
         bias_(size_t(strips_) * kStrip) {}
 

@@ -33,13 +33,11 @@ class PagedAttention {
     const int size = cache_.head_size, kv_heads = cache_.kv_heads;
     attention_.begin(plan);
     threads_.each_row(rows(), [&](int row, int) {
-      const Chunk& chunk = batch_.chunks[batch_.rows[row].chunk];
       float first[kMaxHeadSize] = {}, second[kMaxHeadSize] = {};
       for (int head = 0; head < kv_heads; head++) {
         std::copy_n(keys + (size_t(row) * kv_heads + head) * size, size, first);
         std::copy_n(values + (size_t(row) * kv_heads + head) * size, size, second);
-        cache_.write(layer, chunk.table, batch_.rows[row].position, head, first, second,
-                     row + 1 == chunk.first_row + chunk.count);
+        cache_.write(layer, batch_, row, head, first, second);
       }
       for (int head = 0; head < heads(); head++) {
         std::copy_n(queries + (size_t(row) * heads() + head) * size, size, first);

@@ -34,7 +34,8 @@ class Plan {
   // A task: one span of keys, for a team of neighbouring places.
   struct Piece {
     int first_place, end_place, span, first_run, end_run;
-    int partial;  // Where in its round's partial results its places start.
+    int partial;                       // Where in its round's partial results its places start.
+    int first_of_team, spans_of_team;  // The team's pieces in that round.
   };
 
   // Some places' pieces within a round, to be merged.
@@ -53,7 +54,8 @@ class Plan {
     sort_places(batch, rows, window);
     // Teams shrink until every thread has work. No result depends on who is in a team.
     int team = std::max(1, kMaxTeamQueries / group);
-    while (cut_pieces(team) * kv_heads < 2 * threads && threads > 1 && team * group > 12) team /= 2;
+    const auto wanted = [&] { return team * group > 12 && threads > 1 ? 2 * threads : threads; };
+    while (cut_pieces(team) * kv_heads < wanted() && team > 1) team /= 2;
     for (Piece& piece : pieces) find_runs(piece);
     cut_rounds(std::max(1024 / (group * kv_heads), team) * 4 * threads);
   }
@@ -107,7 +109,7 @@ class Plan {
           high = std::max(high, places[p].end_key);
         }
         for (int span = low / kSpan; span * kSpan < high; span++)
-          pieces.push_back({from, to, span, 0, 0, 0});
+          pieces.push_back({from, to, span, 0, 0, 0, 0, 0});
       }
     }
     return int(pieces.size());
@@ -142,7 +144,7 @@ class Plan {
   }
 
   void cut_rounds(int most_partials) {
-    constexpr int kMergePlaces = 2;
+    constexpr int kMergePlaces = 4;
     const int count = int(pieces.size());
     for (int first = 0, end; first < count; first = end) {
       int partials = 0;
@@ -154,6 +156,10 @@ class Plan {
       for (int from = first, to; from < end; from = to) {
         const Piece& team = pieces[from];
         for (to = from; to < end && pieces[to].first_place == team.first_place;) to++;
+        for (int i = from; i < to; i++) {
+          pieces[i].first_of_team = from;
+          pieces[i].spans_of_team = to - from;
+        }
         for (int p = team.first_place; p < team.end_place; p += kMergePlaces)
           merges.push_back({p, std::min(team.end_place, p + kMergePlaces), from, to});
       }
