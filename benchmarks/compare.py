@@ -3,9 +3,12 @@
 import argparse
 import json
 import math
-import subprocess
 import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from subprocess import PIPE, Popen
+from tempfile import TemporaryFile
 
 import machine
 import peers
@@ -22,13 +25,25 @@ HERE = Path(__file__).parent
 HOPELESS = 1.5
 
 
-def time_engine(engine: str, model: str, workload: str, runs: int, give_up: float) -> dict:
+@contextmanager
+def started(engine: str, model: str, workload: str) -> Iterator[Callable[[], dict]]:
+    """Something that makes one run. Between runs the engine's process sleeps."""
     python, model = peers.prepare(engine, model)
-    arguments = map(str, (engine, model, workload, default_threads(), runs, give_up))
-    done = subprocess.run([python, HERE / "drivers.py", *arguments], capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{engine} failed on {workload}:\n{done.stderr[-2000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+    command = [python, HERE / "drivers.py", engine, model, workload, str(default_threads())]
+    with (
+        TemporaryFile("w+") as log,
+        Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as process,
+    ):
+
+        def run() -> dict:
+            print(file=process.stdin, flush=True)
+            for line in process.stdout:
+                if line.startswith('{"seconds"'):
+                    return json.loads(line)
+            log.seek(0)
+            sys.exit(f"{engine} failed on {workload}:\n{log.read()[-2000:]}")
+
+        yield run
 
 
 def fastest_peer(engines: dict) -> float:
@@ -37,16 +52,23 @@ def fastest_peer(engines: dict) -> float:
 
 
 def measure(model: str, workload: str, engines: list[str], runs: int) -> dict:
-    """The machine is measured before and after kvfork's runs, since its speed may drift."""
+    """The machine's speed drifts, so the engines take turns, and it is measured in each round."""
     results: dict[str, dict] = {}
-    rates = machine.measure()
-    for engine in engines:
-        best = fastest_peer(results)
-        give_up = math.inf if engine == "kvfork" else HOPELESS * best
-        results[engine] = time_engine(engine, model, workload, runs, give_up)
-        print(workload, engine, results[engine], file=sys.stderr, flush=True)
-        if engine == "kvfork":
-            rates = {name: max(rate, rates[name]) for name, rate in machine.measure().items()}
+    measured = []
+    with ExitStack() as stack:
+        runners = {}
+        for _ in range(runs):
+            measured.append(machine.measure())
+            for engine in engines:
+                if engine not in runners:
+                    runners[engine] = stack.enter_context(started(engine, model, workload))
+                times = results.get(engine, {}).get("times", [])
+                if engine != "kvfork" and min(times, default=0) > HOPELESS * fastest_peer(results):
+                    continue
+                run = runners[engine]()
+                results[engine] = {"times": [*times, run["seconds"]], "peak_mib": run["peak_mib"]}
+                print(workload, engine, run, file=sys.stderr, flush=True)
+    rates = {name: max(one[name] for one in measured) for name in measured[0]}
     limit = Costs.of(AutoConfig.from_pretrained(model)).limit(rates, Workload.parse(workload))
     return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
 

@@ -1,7 +1,7 @@
 """Times one engine on one workload, in a process and an environment of its own.
 
-Usage: drivers.py ENGINE MODEL WORKLOAD THREADS RUNS GIVE_UP_SECONDS
-It prints the seconds of each run, and the process's peak memory.
+Usage: drivers.py ENGINE MODEL WORKLOAD THREADS
+For each line of input it makes a run, and prints its seconds and the process's peak memory.
 """
 
 import itertools
@@ -167,18 +167,18 @@ def peak_mib() -> int:
     return int(words[words.index("VmHWM:") + 1]) // 1024
 
 
-def main(engine: str, model: str, job: str, threads: str, runs: str, give_up: str) -> None:
-    workload, rng, times = Workload.parse(job), random.Random(0), []
+def main(engine: str, model: str, job: str, threads: str) -> None:
+    workload, rng = Workload.parse(job), random.Random(0)
     generate = ENGINES[engine](model, int(threads), workload)
-    generate([random_prompt(rng, 32)], 4, 4)
-    while len(times) < int(runs) and min(times, default=0) < float(give_up):
+    for _ in sys.stdin:
+        generate([random_prompt(rng, 32)], 4, 4)
         prompts = [random_prompt(rng, length) for length in workload.lengths]
         start = time.perf_counter()
         drawn = generate(prompts, workload.n, workload.new)
-        times.append(time.perf_counter() - start)
+        seconds = time.perf_counter() - start
         if drawn != len(prompts) * workload.n * workload.new:
             raise RuntimeError(f"{engine} drew {drawn} tokens")
-    print(json.dumps({"times": times, "peak_mib": peak_mib()}))
+        print(json.dumps({"seconds": seconds, "peak_mib": peak_mib()}), flush=True)
 
 
 if __name__ == "__main__":

@@ -13,7 +13,7 @@ import machine
 import numpy as np
 import torch
 from transformers import AutoConfig, LlamaConfig
-from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, random_prompt
+from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, best_time, random_prompt
 
 from kvfork import LLM, SamplingParams
 from kvfork.engine.loop import Engine
@@ -69,7 +69,7 @@ def scaling() -> None:
         params = replace(PARAMS, n=workload.n, max_tokens=workload.new)
         run = partial(llm.generate, [random_prompt(rng, workload.lengths[0])], params)
         limit = costs.limit(rates, workload)
-        seconds = machine.best_time(run, 3 if limit < 5 else 1)
+        seconds = best_time(run, 3 if limit < 5 else 1)
         print(f"| {job} | {seconds:.2f} | {limit:.2f} | {limit / seconds:.0%} |")
 
 
@@ -94,7 +94,7 @@ def layer() -> None:
     print("| step | ms | limit | share |\n" + "| --- " * 4 + "|")
     for samples, count in ((1, 1), (8, 1), (32, 1), (64, 1), (1, 512)):
         rows = samples * count
-        seconds = machine.best_time(partial(model.forward, batch(samples, 2048, count)), 6)
+        seconds = best_time(partial(model.forward, batch(samples, 2048, count)), 6)
         limit = costs.step(rates, rows, 0, rows * (2048 + (count + 1) // 2), 2048 + rows)
         label = f"{count} prompt tokens" if count > 1 else f"decoding, n = {samples}"
         print(f"| {label} | {seconds * 1e3:.1f} | {limit * 1e3:.1f} | {limit / seconds:.0%} |")

@@ -1,24 +1,14 @@
 """This machine's rate for a large matrix product, and its read bandwidth."""
 
 import json
-import time
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 import torch
+from workloads import best_time
 
 from kvfork.runtime.backends.native import instruction_sets
 from kvfork.runtime.machine import default_threads
-
-
-def best_time(action: Callable[[], object], runs: int = 5) -> float:
-    times = []
-    for _ in range(runs):
-        start = time.perf_counter()
-        action()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def has_bf16() -> bool:

@@ -7,19 +7,15 @@ import sys
 import time
 
 from drivers import load_transformers, openvino_sampler
-from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, random_prompt
+from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, best_time, random_prompt
 
 MODEL, PROMPT, DEPTH, FAN_OUT, LEVEL_TOKENS, RUNS = MODELS["135M"], 1024, 4, 3, 32, 2
 
 
-def best_time(action, runs: int = RUNS) -> float:
+def best_on_new_prompts(action, runs: int = RUNS) -> float:
     """`action` takes a prompt that no cache has seen."""
-    times = []
-    for _ in range(runs):
-        prompt, start = random_prompt(random.Random(), PROMPT), time.perf_counter()
-        action(prompt)
-        times.append(time.perf_counter() - start)
-    return min(times)
+    prompts = [random_prompt(random.Random(), PROMPT) for _ in range(runs)]
+    return best_time(lambda: action(prompts.pop()), runs)
 
 
 def openvino_tree(folder: str, threads: int) -> dict[str, float]:
@@ -36,8 +32,8 @@ def openvino_tree(folder: str, threads: int) -> dict[str, float]:
         assert len({tuple(leaf) for leaf in level}) > FAN_OUT ** (DEPTH - 1)
 
     return {
-        f"{FAN_OUT} samples a node": best_time(lambda prompt: grow(prompt, 1)),
-        "a request a child": best_time(lambda prompt: grow(prompt, FAN_OUT), 1),
+        f"{FAN_OUT} samples a node": best_on_new_prompts(lambda prompt: grow(prompt, 1)),
+        "a request a child": best_on_new_prompts(lambda prompt: grow(prompt, FAN_OUT), 1),
     }
 
 
@@ -59,7 +55,7 @@ def trees() -> None:
                 llm.extend(level, params)
 
         with LLM(MODEL, kv_memory="8GiB", **options) as llm:
-            return best_time(grow, runs), llm.stats().peak_blocks_used
+            return best_on_new_prompts(grow, runs), llm.stats().peak_blocks_used
 
     python, folder = peers.prepare("openvino", MODEL)
     (seconds, blocks), (_, unshared) = measure(RUNS), measure(1, share=False)
@@ -78,10 +74,10 @@ def beams() -> None:
 
     with LLM(MODEL) as llm:
         params = BeamSearchParams(beam_width=16, max_tokens=64, ignore_eos=True)
-        seconds = best_time(lambda prompt: llm.beam_search([prompt], params))
+        seconds = best_on_new_prompts(lambda prompt: llm.beam_search([prompt], params))
     model = load_transformers(MODEL, default_threads())
     options = {"num_beams": 16, "min_new_tokens": 64, "max_new_tokens": 64}
-    peer = best_time(lambda prompt: model.generate(torch.tensor([prompt]), **options), 1)
+    peer = best_on_new_prompts(lambda prompt: model.generate(torch.tensor([prompt]), **options), 1)
     print(f"beams: kvfork {seconds:.2f} s, transformers {peer:.1f} s: {peer / seconds:.1f}x")
 
 

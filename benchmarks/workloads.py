@@ -1,11 +1,22 @@
 """The jobs that are timed, and the least time that a machine could take for each."""
 
 import random
+import time
+from collections.abc import Callable
 from dataclasses import dataclass
 
 TEMPERATURE, TOP_K, TOP_P = 0.8, 50, 0.95
 STANDARD = ["128/1/128", "128/8/128", "2048/32/64", "4096/64/64", "mixed/8/64"]
 MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+
+
+def best_time(action: Callable[[], object], runs: int = 5) -> float:
+    times = []
+    for _ in range(runs):
+        start = time.perf_counter()
+        action()
+        times.append(time.perf_counter() - start)
+    return min(times)
 
 
 def random_prompt(rng: random.Random, length: int) -> list[int]:

@@ -13,7 +13,7 @@ namespace kvfork {
 
 // A query's softmax starts afresh in each span of keys, and the spans merge in position order.
 constexpr int kSpanTiles = kMaxSegments, kSpan = kSpanTiles * kTile;
-constexpr int kMaxTeamQueries = 192;
+constexpr int kMaxTeamQueries = 96;  // Their scores and results fit the second cache level.
 
 // Rows are sorted by block table into *places*, which makes the holders of any block neighbours,
 // at every depth of a fork tree.
