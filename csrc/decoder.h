@@ -83,12 +83,13 @@ class Decoder {
   void logits(int first, int count, float* out) {
     require(first >= 0 && count >= 0 && count <= outputs_ - first, "no such output rows");
     const int vocab = shape_.vocab;
-    weights_.head->run(threads_, normed_[first], normed_.stride(), count,
-                       [&](int row, int column, const float* values) {
-                         float* to = out + size_t(row) * vocab + column;
-                         if (column + kStrip <= vocab) std::copy_n(values, kStrip, to);
-                         else std::copy_n(values, vocab - column, to);
-                       });
+    weights_.head->run(
+        threads_, normed_[first], normed_.stride(), count,
+        [&](int row, int column) { return out + size_t(row) * vocab + column; },
+        [&](float* to, int column, const float* values) {
+          if (column + kStrip <= vocab) std::copy_n(values, kStrip, to);
+          else std::copy_n(values, vocab - column, to);
+        });
   }
 
  private:
@@ -126,19 +127,21 @@ class Decoder {
   }
 
   void project(const Linear<F>& linear, const Matrix<float>& to, int rows) {
-    linear.run(threads_, normed_[0], normed_.stride(), rows,
-               [&](int row, int column, const float* values) {
-                 std::memcpy(to[row] + column, values, kStrip * sizeof(float));
-               });
+    linear.run(
+        threads_, normed_[0], normed_.stride(), rows,
+        [&](int row, int column) { return to[row] + column; },
+        [](float* at, int, const float* values) {
+          std::memcpy(at, values, kStrip * sizeof(float));
+        });
   }
 
   void add_projection(const Linear<F>& linear, const Matrix<Operand>& from, int rows) {
-    linear.run(threads_, from[0], from.stride(), rows,
-               [&](int row, int column, const float* values) {
-                 float* x = x_[row] + column;
-                 for (int i = 0; i < kStrip; i += kLanes)
-                   store(x + i, load(x + i) + load(values + i));
-               });
+    linear.run(
+        threads_, from[0], from.stride(), rows,
+        [&](int row, int column) { return x_[row] + column; },
+        [](float* x, int, const float* values) {
+          for (int i = 0; i < kStrip; i += kLanes) store(x + i, load(x + i) + load(values + i));
+        });
   }
 
   void pad_head(const float* from, float* to) const {
@@ -204,12 +207,13 @@ class Decoder {
     add_projection(layer.output, attended_, rows);
 
     normalise(layer.post_norm, rows);
-    layer.gate_up.run(threads_, normed_[0], normed_.stride(), rows,
-                      [&](int row, int column, const float* values) {
-                        for (int i = 0; i < kPanel; i += kLanes)
-                          store_operand(gated_[row] + column / 2 + i,
-                                        silu(load(values + i)) * load(values + kPanel + i));
-                      });
+    layer.gate_up.run(
+        threads_, normed_[0], normed_.stride(), rows,
+        [&](int row, int column) { return gated_[row] + column / 2; },
+        [](Operand* to, int, const float* values) {
+          for (int i = 0; i < kPanel; i += kLanes)
+            store_operand(to + i, silu(load(values + i)) * load(values + kPanel + i));
+        });
     add_projection(layer.down, gated_, rows);
   }
 

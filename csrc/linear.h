@@ -51,11 +51,14 @@ class Linear {
     }
   }
 
-  void set_bias(int output, float bias) { bias_[output] = bias; }
+  void set_bias(int output, float bias) {
+    bias_[output] = bias;
+    biased_ = true;
+  }
 
-  // Calls `finish(row, column, values)` with each strip of each row of the result.
-  template <class Finish>
-  void run(Threads& threads, const Operand* x, ptrdiff_t stride, int rows,
+  // Calls `finish(target(row, column), column, values)` with each strip of each row of the result.
+  template <class Target, class Finish>
+  void run(Threads& threads, const Operand* x, ptrdiff_t stride, int rows, const Target& target,
            const Finish& finish) const {
     if (!rows) return;
     // Few rows wait for memory, and want many small tasks. Many rows want a band of activations
@@ -73,13 +76,16 @@ class Linear {
       const int row = task / groups * band, count = std::min(band, rows - row);
       const int first = task % groups * width, last = std::min(strips_, first + width);
       alignas(64) float sums[kMaxWidth * kMaxBand * kStrip];
+      // The other cores last read where the results go, and each row lies apart.
+      for (int r = 0; r < count; r++)
+        fetch({target(row + r, first * kStrip), kStrip * sizeof(float)});
       accumulate(x + row * stride, stride, count, first, last, sums);
       for (int strip = first; strip < last; strip++)
         for (int r = 0; r < count; r++) {
           float* values = sums + ((strip - first) * count + r) * kStrip;
-          for (int i = 0; i < kStrip; i += kLanes)
+          for (int i = 0; i < kStrip && biased_; i += kLanes)
             store(values + i, load(values + i) + load(&bias_[strip * kStrip + i]));
-          finish(row + r, strip * kStrip, values);
+          finish(target(row + r, strip * kStrip), strip * kStrip, values);
         }
     });
   }
@@ -120,6 +126,7 @@ class Linear {
   Stored* weights_;
   int inputs_, depth_, slice_, strips_;
   std::vector<float> bias_;
+  bool biased_ = false;
 };
 
 }  // namespace kvfork

@@ -227,7 +227,8 @@ void multiply(Product<F> p, int rows, int panels, Prefetch next = {}) {
   const auto ahead = reinterpret_cast<uintptr_t>(next.bytes ? next.start : p.segments[0]);
   constexpr int kStarvedRows = std::min(3, kMaxRowsOfTwoPanels);
   if (panels == 1) return sweep_panel(p, rows, ahead, next.bytes);
-  if (rows <= kStarvedRows && next.bytes) return sweep<F, 2, kStarvedRows, true>(p, rows, ahead, next.bytes);
+  if (rows <= kStarvedRows && next.bytes)
+    return sweep<F, 2, kStarvedRows, true>(p, rows, ahead, next.bytes);
   if (rows <= kMaxRowsOfTwoPanels || kPanelVectors == 1)
     return sweep<F, 2, kMaxRowsOfTwoPanels>(p, rows, ahead, next.bytes);
 

@@ -72,10 +72,11 @@ void test_linear(int outputs, int inputs, int rows) {
       converted<typename F::Operand>(x, [](auto* to, Vec v) { store_operand(to, v); });
   for (int r = 0; r < rows; r++) std::copy_n(&operands[r * inputs], inputs, a[r]);
   std::atomic<int> seen{0};
-  linear.run(threads, a[0], a.stride(), rows, [&](int row, int column, const float* values) {
+  const auto target = [&](int row, int) { return &x[row * inputs]; };
+  linear.run(threads, a[0], a.stride(), rows, target, [&](auto* row, int column, auto* values) {
     for (int o = column; o < std::min(outputs, column + Linear<F>::kStrip); o++, seen++) {
       double sum = 0;  // Exact in float32 too, for these values.
-      for (int k = 0; k < inputs; k++) sum += x[row * inputs + k] * weights[o * inputs + k];
+      for (int k = 0; k < inputs; k++) sum += row[k] * weights[o * inputs + k];
       CHECK(values[o - column] == sum);
     }
   });
@@ -196,7 +197,7 @@ void test_sampler() {
 
 template <class F>
 void test_format() {
-  for (int rows : {1, 2, 3, 4, 5, 7, 8, 19, 131}) test_linear<F>(70, rows % 2 ? 33 : 700, rows);
+  for (int rows : {1, 2, 3, 4, 5, 7, 8, 9, 19, 131}) test_linear<F>(70, rows % 2 ? 33 : 700, rows);
   test_linear<F>(600, 1400, 120);
   test_attention<F>(64, 16, 0, 0);
   test_attention<F>(40, 3, 70, 2);
