@@ -1,6 +1,7 @@
 """This machine's rate for a large matrix product, and its read bandwidth."""
 
 import json
+import time
 from functools import partial
 
 import numpy as np
@@ -10,6 +11,8 @@ from workloads import best_time
 from kvfork.runtime.backends.native import instruction_sets
 from kvfork.runtime.machine import default_threads
 
+SETTLING_SECONDS = 4
+
 
 def has_bf16() -> bool:
     return "avx512-bf16" in instruction_sets()
@@ -17,6 +20,13 @@ def has_bf16() -> bool:
 
 def measure() -> dict[str, float]:
     """FLOP and bytes a second: the best that PyTorch's and NumPy's libraries reach."""
+    rates = _measure()
+    # Their threads go on spinning, and a virtual machine hands freed memory back to its host.
+    time.sleep(SETTLING_SECONDS)
+    return rates
+
+
+def _measure() -> dict[str, float]:
     torch.set_num_threads(default_threads())
     size = 2048
     square = torch.randn(size, size)
