@@ -38,6 +38,7 @@ class Attention {
       scratch.scores.reserve(queries * kScoreStride);
       scratch.partials.reserve(queries * partial_size_);
       scratch.tiles.reserve(kSpanTiles * cache.tile_size());
+      scratch.queue = FetchQueue(cache.tile_size() * sizeof(Stored) / 2);
     }
   }
 
@@ -75,14 +76,27 @@ class Attention {
         return folded[(piece - round.first_piece) * kv_heads + kv_head];
       };
       // A thread mostly takes one head's spans in order, so it can fold each while it is in cache.
-      threads_.run(tasks, [&](int task, int thread) {
+      const auto locate = [&](int task) {
         task += round.first_piece * kv_heads;
         const Plan::Piece& any = plan.pieces[task / kv_heads];
         const int nth = task - any.first_of_team * kv_heads, spans = any.spans_of_team;
-        const int index = any.first_of_team + nth % spans, kv_head = nth / spans;
-        const Plan::Piece& piece = plan.pieces[index];
-        const bool in_turn = nth % spans == 0 || is_folded(index - 1, kv_head);
+        return std::pair(any.first_of_team + nth % spans, nth / spans);
+      };
+      for (Scratch& scratch : scratch_) scratch.queued = -1;
+      threads_.run(tasks, [&](int task, int thread) {
         Scratch& scratch = scratch_[thread];
+        // The thread will probably take the next task too, so this one fetches ahead for it.
+        scratch.queue.drop(scratch.queued == task ? scratch.used : scratch.queue.size());
+        for (int next = task + (scratch.queued == task); next < std::min(tasks, task + 2); next++) {
+          const auto [index, kv_head] = locate(next);
+          enqueue(plan, plan.pieces[index], layer, kv_head, scratch.queue);
+        }
+        scratch.queued = task + 1;
+        scratch.used = 0;
+
+        const auto [index, kv_head] = locate(task);
+        const Plan::Piece& piece = plan.pieces[index];
+        const bool in_turn = index == piece.first_of_team || is_folded(index - 1, kv_head);
         float* partials = in_turn ? scratch.partials.data() : set_aside(piece, kv_head);
         const Task work{plan, piece, layer, kv_head, scratch, partials};
         attend(work, scoring);
@@ -110,9 +124,12 @@ class Attention {
   // Weights overwrite the scores that they come from.
   static constexpr int kWeightStride = kScoreStride * sizeof(float) / sizeof(Operand);
 
-  struct Scratch {
+  struct alignas(64) Scratch {
     Buffer<float> scores, partials;
     Buffer<Stored> tiles;
+    FetchQueue queue;
+    int queued;   // The task whose tiles are the last in the queue.
+    size_t used;  // Of the queue, by the running task.
   };
 
   struct Task {
@@ -143,11 +160,30 @@ class Attention {
     return task.scratch.scores.data() + (place - task.piece.first_place) * group_ * kScoreStride;
   }
 
+  // Tiles lie far apart, so nothing fetches them ahead unless we do: the keys, then the values.
+  void enqueue(const Plan& plan, const Plan::Piece& piece, int layer, int kv_head,
+               FetchQueue& queue) const {
+    if (!cache_.tiled()) return;
+    for (int half = 0; half < 2; half++)
+      for (int r = piece.first_run; r < piece.end_run; r++) {
+        const Plan::Run& run = plan.runs[r];
+        const int32_t* table = plan.places[run.first_place].table;
+        for (int tile = run.first_tile; tile * kTile < run.end_key; tile++)
+          queue.push(cache_.tile_in_place(layer, table, tile, kv_head) + half * width_ * kTile);
+      }
+  }
+
+  // Notes that `count` more parts of the queue are about to be read.
+  void use(Scratch& scratch, int count) const {
+    constexpr int kLead = 4;
+    if (cache_.tiled()) scratch.queue.reach((scratch.used += count) + kLead);
+  }
+
   void attend(const Task& task, Scoring scoring) {
     const Plan::Piece& piece = task.piece;
     const Plan::Run *first = task.plan.runs.data() + piece.first_run,
                     *end = task.plan.runs.data() + piece.end_run;
-    for (const Plan::Run* run = first; run < end; run++) score(task, *run, run + 1 < end);
+    for (const Plan::Run* run = first; run < end; run++) score(task, *run);
     for (int place = piece.first_place; place < piece.end_place; place++) {
       const Plan::Place& keys = task.plan.places[place];
       const int low = std::max(0, keys.first_key - piece.span * kSpan);
@@ -175,33 +211,20 @@ class Attention {
     return count;
   }
 
-  void score(const Task& task, const Plan::Run& run, bool more) {
-    const Stored* tiles[kSpanTiles + 2];
+  void score(const Task& task, const Plan::Run& run) {
+    const Stored* tiles[kSpanTiles];
     const int count = find_tiles(task, run, tiles);
-    // Tiles lie far apart, so nothing fetches them ahead unless we do.
-    int known = count;
-    if (more && cache_.tiled()) {
-      const Plan::Run& next = (&run)[1];
-      for (int tile = next.first_tile; known < count + 2 && tile * kTile < next.end_key; tile++)
-        tiles[known++] = cache_.tile_in_place(task.layer, task.plan.places[next.first_place].table,
-                                              tile, task.kv_head);
-    }
     const int queries = (run.end_place - run.first_place) * group_;
     const Operand* a = query_at(task.plan, task.kv_head, run.first_place);
     float* scores = scores_at(task, run.first_place) + run.first_tile % kSpanTiles * kTile;
-    const size_t tile_bytes = cache_.tile_size() * sizeof(Stored);
-    // Few queries need two tiles to fill the pipeline, and are too brief to hide a fetch in.
+    // Few queries need two tiles to fill the pipeline.
     const int stride = queries <= detail::kMaxRowsOfTwoPanels || kLanes == kPanel ? 2 : 1;
     for (int i = 0; i < count; i += stride) {
       const int panels = std::min(stride, count - i);
-      Prefetch next;
-      for (int j = i + panels; j < std::min(known, i + panels + stride); j++) {
-        if (!next.bytes && queries > detail::kMaxRows) next = {tiles[j], tile_bytes};
-        else fetch({tiles[j], tile_bytes});
-      }
+      use(task.scratch, panels);
       multiply<F>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
-                   scores + i * kTile, kScoreStride, false},
-                  queries, panels, next);
+                   scores + i * kTile, kScoreStride, false, &task.scratch.queue},
+                  queries, panels);
     }
   }
 
@@ -235,7 +258,7 @@ class Attention {
         Vec w[kVectors];
         for (int v = 0; v < kVectors; v++)
           w[v] = fma(load(scores + k + v * kLanes), splat(scale), shift);
-        exp2_each(w);
+        exp2_each<sizeof(Operand) == 2>(w);
         for (int v = 0; v < kVectors; v++) store_operand(weights + k + v * kLanes, w[v]);
         sums += (w[0] + w[1]) + (w[2] + w[3]);
       }
@@ -247,6 +270,7 @@ class Attention {
   void add_values(const Task& task, const Plan::Run& run) {
     const Stored* panels[kSpanTiles];
     const int count = find_tiles(task, run, panels);
+    use(task.scratch, count);
     const int depth = round_up(run.end_key - run.first_tile * kTile, 2);
     const Operand* weights = reinterpret_cast<Operand*>(scores_at(task, run.first_place)) +
                              run.first_tile % kSpanTiles * kTile;
@@ -254,7 +278,7 @@ class Attention {
     for (int d = 0; d < width_; d += 2 * kPanel) {
       for (int i = 0; i < count; i++) panels[i] += (d ? 2 * kPanel : width_) * kTile;
       multiply<F>({weights, kWeightStride, panels, kPanel * kTile, kTile, depth, partial + d,
-                   partial_size_, true},
+                   partial_size_, true, &task.scratch.queue},
                   (run.end_place - run.first_place) * group_, std::min(2, (width_ - d) / kPanel));
     }
   }
@@ -274,13 +298,14 @@ class Attention {
         for (int d = 0; d < size; d += kLanes) store(total + d, load(part + d));
       } else {
         const Vec old_top = splat(total[width]), its_top = splat(part[width]);
-        const Vec top = max(old_top, its_top);
-        Vec shares[] = {old_top - top, its_top - top};
-        exp2_each(shares);
+        const Vec top = max(old_top, its_top), fade = exp2(-abs(old_top - its_top));
+        const Vec old_share = old_top == top ? splat(1) : fade;
+        const Vec its_share = old_top == top ? fade : splat(1);
+        const float sum = total[width + 1] * old_share[0] + part[width + 1] * its_share[0];
         for (int d = 0; d < width; d += kLanes)
-          store(total + d, fma(load(part + d), shares[1], load(total + d) * shares[0]));
+          store(total + d, fma(load(part + d), its_share, load(total + d) * old_share));
         total[width] = top[0];
-        total[width + 1] = total[width + 1] * shares[0][0] + part[width + 1] * shares[1][0];
+        total[width + 1] = sum;
       }
       if (piece.span == last_span) {
         const float inverse = 1 / total[width + 1];

@@ -98,7 +98,16 @@ class Cache {
       std::memcpy(tile + panel_index<F>(d, slot), token + d, F::kPair * sizeof(Stored));
     for (int d0 = 0; d0 < width; d0 += kPanel) {
       Stored* panel = tile + (width + d0) * kTile;
-      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(slot, d)] = token[width + d0 + d];
+      const Stored* values = token + width + d0;
+#if defined(__AVX512BW__)
+      if constexpr (F::kPair == 2) {  // Masked, since another thread may write the other token.
+        const Bits pairs = __builtin_convertvector(load<Halves>(values), Bits) << slot % 2 * 16;
+        const uint32_t mask = slot % 2 ? 0xaaaaaaaa : last ? 0xffffffff : 0x55555555;
+        _mm512_mask_storeu_epi16(panel + slot / 2 * 2 * kPanel, mask, __m512i(pairs));
+        continue;
+      }
+#endif
+      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(slot, d)] = values[d];
       // Products take two tokens at a time. The unwritten one has weight 0, but 0 x NaN is NaN.
       if (last && slot % 2 == 0)
         for (int d = 0; d < kPanel; d++) panel[panel_index<F>(slot + 1, d)] = 0;

@@ -31,8 +31,7 @@ class Decoder {
         settings_(std::move(settings)),
         attention_(threads, cache, shape_.heads),
         x_(shape_.hidden),
-        queries_(shape_.heads * shape_.head_size),
-        keys_values_(2 * shape_.kv_heads * shape_.head_size),
+        projected_(weights.projected()),
         rotations_(shape_.head_size),
         normed_(shape_.hidden),
         attended_(shape_.heads * shape_.head_size),
@@ -65,14 +64,23 @@ class Decoder {
       const Layer& layer = weights_.layers[i];
       normalise(layer.input_norm, count);
       if (i + 1 < shape_.layers || outputs == count) {
-        project(layer.query, queries_, count);
-        write_cache(batch, i);
-        mix(plans.at(settings_.windows[i]), i, count);
+        const Plan& plan = plans.at(settings_.windows[i]);
+        attention_.begin(plan);
+        project(layer, count, 0, weights_.projected());
+        threads_.each_row(count, [&](int row, int) {
+          set_queries(plan, layer, row);
+          write_cache(batch, i, row);
+        });
+        mix(plan, i, count);
       } else {  // Of the last layer, the other rows need only their keys and values.
-        write_cache(batch, i);
+        project(layer, count, weights_.first_key(), weights_.projected());
+        threads_.each_row(count, [&](int row, int) { write_cache(batch, i, row); });
         keep_rows(batch.output_rows);
-        project(layer.query, queries_, outputs);
-        mix(attention_.plan(batch, batch.output_rows, settings_.windows[i]), i, outputs);
+        const Plan plan = attention_.plan(batch, batch.output_rows, settings_.windows[i]);
+        attention_.begin(plan);
+        project(layer, outputs, 0, weights_.first_key());
+        threads_.each_row(outputs, [&](int row, int) { set_queries(plan, layer, row); });
+        mix(plan, i, outputs);
       }
     }
     normalise(weights_.final_norm, outputs);
@@ -87,7 +95,7 @@ class Decoder {
         threads_, normed_[first], normed_.stride(), count,
         [&](int row, int column) { return out + size_t(row) * vocab + column; },
         [&](float* to, int column, const float* values) {
-          if (column + kStrip <= vocab) std::copy_n(values, kStrip, to);
+          if (column + kStrip <= vocab) copy_vectors(values, kStrip, to);
           else std::copy_n(values, vocab - column, to);
         });
   }
@@ -97,8 +105,7 @@ class Decoder {
 
   void embed(const Batch& batch, const int32_t* tokens) {
     const int rows = int(batch.rows.size()), half = shape_.head_size / 2;
-    for (Matrix<float>* matrix : {&x_, &queries_, &keys_values_, &rotations_})
-      matrix->reserve(rows);
+    for (Matrix<float>* matrix : {&x_, &projected_, &rotations_}) matrix->reserve(rows);
     for (Matrix<Operand>* matrix : {&normed_, &attended_, &gated_}) matrix->reserve(rows);
     threads_.each_row(rows, [&](int row, int) {
       std::fill(x_[row] + shape_.hidden, x_[row] + round_up(shape_.hidden, kStrip), 0.0f);
@@ -126,13 +133,11 @@ class Decoder {
         rows, [&](int row, int) { rms_norm(x_[row], weight, shape_.hidden, normed_[row]); });
   }
 
-  void project(const Linear<F>& linear, const Matrix<float>& to, int rows) {
-    linear.run(
+  void project(const Layer& layer, int rows, int begin, int end) {
+    layer.query_key_value.run(
         threads_, normed_[0], normed_.stride(), rows,
-        [&](int row, int column) { return to[row] + column; },
-        [](float* at, int, const float* values) {
-          std::memcpy(at, values, kStrip * sizeof(float));
-        });
+        [&](int row, int column) { return projected_[row] + column; },
+        [](float* to, int, const float* values) { copy_vectors(values, kStrip, to); }, begin, end);
   }
 
   void add_projection(const Linear<F>& linear, const Matrix<Operand>& from, int rows) {
@@ -145,7 +150,8 @@ class Decoder {
   }
 
   void pad_head(const float* from, float* to) const {
-    std::fill(std::copy_n(from, shape_.head_size, to), to + cache_.width, 0.0f);
+    copy_vectors(from, cache_.width, to);
+    std::fill(to + shape_.head_size, to + cache_.width, 0.0f);
   }
 
   void rotate_head(const float* from, const std::vector<float>& norm, int row,
@@ -161,18 +167,22 @@ class Decoder {
     }
   }
 
-  void write_cache(const Batch& batch, int index) {
-    const Layer& layer = weights_.layers[index];
-    const int rows = int(batch.rows.size()), size = shape_.head_size, heads = shape_.kv_heads;
-    project(layer.key_value, keys_values_, rows);
-    threads_.each_row(rows, [&](int row, int) {
-      alignas(64) float key[kMaxHeadSize], value[kMaxHeadSize];
-      for (int head = 0; head < heads; head++) {
-        rotate_head(keys_values_[row] + head * size, layer.key_norm, row, key);
-        pad_head(keys_values_[row] + (heads + head) * size, value);
-        cache_.write(index, batch, row, head, key, value);
-      }
-    });
+  void write_cache(const Batch& batch, int index, int row) {
+    alignas(64) float key[kMaxHeadSize], value[kMaxHeadSize];
+    for (int head = 0; head < shape_.kv_heads; head++) {
+      const float* from = projected_[row] + head * shape_.head_size;
+      rotate_head(from + weights_.first_key(), weights_.layers[index].key_norm, row, key);
+      pad_head(from + weights_.first_value(), value);
+      cache_.write(index, batch, row, head, key, value);
+    }
+  }
+
+  void set_queries(const Plan& plan, const Layer& layer, int row) {
+    alignas(64) float query[kMaxHeadSize];
+    for (int head = 0; head < shape_.heads; head++) {
+      rotate_head(projected_[row] + head * shape_.head_size, layer.query_norm, row, query);
+      attention_.set_query(plan, row, head, query);
+    }
   }
 
   // Moves some rows, in rising order, to the front.
@@ -190,19 +200,14 @@ class Decoder {
   void mix(const Plan& plan, int index, int rows) {
     const Layer& layer = weights_.layers[index];
     const int size = shape_.head_size;
-    attention_.begin(plan);
-    threads_.each_row(rows, [&](int row, int) {
-      alignas(64) float query[kMaxHeadSize];
-      for (int head = 0; head < shape_.heads; head++) {
-        rotate_head(queries_[row] + head * size, layer.query_norm, row, query);
-        attention_.set_query(plan, row, head, query);
-      }
-    });
     const Scoring scoring{1 / std::sqrt(float(size)), 0};
     attention_.run(plan, index, scoring, [&](int row, int head, const float* values) {
-      Operand rounded[kMaxHeadSize];
-      for (int d = 0; d < size; d += kLanes) store_operand(rounded + d, load(values + d));
-      std::copy_n(rounded, size, attended_[row] + head * size);
+      Operand *to = attended_[row] + head * size, rest[kLanes];
+      const int whole = size - size % kLanes;
+      for (int d = 0; d < whole; d += kLanes) store_operand(to + d, load(values + d));
+      if (whole == size) return;
+      store_operand(rest, load(values + whole));
+      std::copy_n(rest, size - whole, to + whole);
     });
     add_projection(layer.output, attended_, rows);
 
@@ -223,7 +228,7 @@ class Decoder {
   Cache<F>& cache_;
   const Settings settings_;
   Attention<F> attention_;
-  Matrix<float> x_, queries_, keys_values_, rotations_;
+  Matrix<float> x_, projected_, rotations_;
   Matrix<Operand> normed_, attended_, gated_;
   int outputs_ = 0;
 };

@@ -1,6 +1,7 @@
 // A linear layer on weights that are packed once, in their own dtype.
 #pragma once
 
+#include <climits>
 #include <vector>
 
 #include "buffer.h"
@@ -37,7 +38,7 @@ class Linear {
     for (int k0 = 0; k0 < inputs_; k0 += slice_) {
       Stored* panel = weights_ + panel_offset(output, k0);
       for (int k = 0; k < std::min(slice_, inputs_ - k0); k++)
-        panel[panel_index<F>(k, output % kPanel)] = weights[k0 + k];
+        panel[k / 2 * kPairStride + panel_index<F>(k % 2, output % kPanel)] = weights[k0 + k];
     }
   }
 
@@ -47,7 +48,7 @@ class Linear {
     for (int k0 = 0; k0 < inputs_; k0 += slice_) {
       const Stored* panel = weights_ + panel_offset(output, k0) + (column - lane) * F::kPair;
       for (int k = 0; k < std::min(slice_, inputs_ - k0); k++)
-        weights[k0 + k] = F::widen(panel + k / 2 * 2 * kPanel, k % 2)[lane];
+        weights[k0 + k] = F::widen(panel + k / 2 * kPairStride, k % 2)[lane];
     }
   }
 
@@ -56,25 +57,29 @@ class Linear {
     biased_ = true;
   }
 
-  // Calls `finish(target(row, column), column, values)` with each strip of each row of the result.
+  // Calls `finish(target(row, column), column, values)` with each strip of each row of the result,
+  // or of its columns from `begin`, which starts a strip, to `end`.
   template <class Target, class Finish>
   void run(Threads& threads, const Operand* x, ptrdiff_t stride, int rows, const Target& target,
-           const Finish& finish) const {
+           const Finish& finish, int begin = 0, int end = INT_MAX) const {
     if (!rows) return;
+    const int first_strip = begin / kStrip;
+    const int strips = ceil_div(std::min(end, strips_ * kStrip), kStrip) - first_strip;
     // Few rows wait for memory, and want many small tasks. Many rows want a band of activations
     // that stays in the second cache level while it meets several strips.
     const int wanted = 8 * threads.count();
     int bands = ceil_div(rows, kMaxBand);
-    if (bands * strips_ < wanted / 4)
-      bands = std::min(ceil_div(rows, 6), ceil_div(wanted / 4, strips_));
+    if (bands * strips < wanted / 4)
+      bands = std::min(ceil_div(rows, 6), ceil_div(wanted / 4, strips));
     const int band = std::min(rows, round_up(ceil_div(rows, bands), detail::kMaxRows));
     bands = ceil_div(rows, band);
     const bool large = size_t(band) * depth_ * sizeof(Operand) > kBandBytes;
-    const int width = large ? std::clamp(bands * strips_ / wanted, 1, kMaxWidth) : 1;
-    const int groups = ceil_div(strips_, width);
+    const int width = large ? std::clamp(bands * strips / wanted, 1, kMaxWidth) : 1;
+    const int groups = ceil_div(strips, width);
     threads.run(bands * groups, [&](int task, int) {
       const int row = task / groups * band, count = std::min(band, rows - row);
-      const int first = task % groups * width, last = std::min(strips_, first + width);
+      const int first = first_strip + task % groups * width;
+      const int last = std::min(first_strip + strips, first + width);
       alignas(64) float sums[kMaxWidth * kMaxBand * kStrip];
       // The other cores last read where the results go, and each row lies apart.
       for (int r = 0; r < count; r++)
@@ -91,7 +96,9 @@ class Linear {
   }
 
  private:
-  static constexpr int kMaxSlice = kMaxDepth;
+  static constexpr int kMaxSlice = kWeightsWoven ? kMaxDepth * 4 / sizeof(Stored) : kMaxDepth;
+  // From two rows of a panel to the next two.
+  static constexpr int kPairStride = 2 * (kWeightsWoven ? kStrip : kPanel);
   static constexpr int kMaxBand = 120;  // A multiple of every tile height.
   static constexpr int kMaxWidth = 6;
   static constexpr size_t kBandBytes = 288 << 10;
@@ -100,7 +107,7 @@ class Linear {
 
   size_t panel_offset(int output, int k0) const {
     return (size_t(output / kStrip) * depth_ + k0) * kStrip +
-           output % kStrip / kPanel * slice_depth(k0) * kPanel;
+           output % kStrip / kPanel * (kWeightsWoven ? 2 : slice_depth(k0)) * kPanel;
   }
 
   void accumulate(const Operand* x, ptrdiff_t stride, int rows, int first, int last,
@@ -117,9 +124,9 @@ class Linear {
                             slice_depth(next_k0) * kStrip * sizeof(Stored)};
         const Stored* panel = weights_ + panel_offset(strip * kStrip, k0);
         const int depth = slice_depth(k0);
-        multiply<F>({x + k0, stride, &panel, depth * kPanel, depth, depth,
-                     sums + (strip - first) * rows * kStrip, kStrip, k0 > 0},
-                    rows, 2, next);
+        multiply_weights<F>({x + k0, stride, &panel, depth * kPanel, depth, depth,
+                             sums + (strip - first) * rows * kStrip, kStrip, k0 > 0},
+                            rows, next);
       }
   }
 

@@ -9,12 +9,17 @@
 #include <type_traits>
 #include <utility>
 
+#include "fetch.h"
 #include "formats.h"
 
 namespace kvfork {
 
 constexpr int kMaxSegments = 16;
 constexpr int kMaxDepth = 320;  // A float32 panel this deep fits the first cache level.
+
+// Where a vector spans a panel, every tile reads both panels of a layer's strip. They then
+// alternate, two rows at a time, so that memory is read in the order of its addresses.
+constexpr bool kWeightsWoven = kLanes == kPanel;
 
 // C (+)= A x B, where B is one or two panels, each of which may lie in several segments.
 template <class F>
@@ -27,18 +32,8 @@ struct Product {
   float* c;
   ptrdiff_t c_stride;
   bool accumulate;
+  FetchQueue* queue = nullptr;  // It takes a step for every 16 of a tile's depth.
 };
-
-// Memory that the next product needs. It is fetched bit by bit, all through this one.
-struct Prefetch {
-  const void* start = nullptr;
-  size_t bytes = 0;
-};
-
-inline void fetch(Prefetch memory) {
-  for (size_t byte = 0; byte < memory.bytes; byte += 64)
-    __builtin_prefetch(static_cast<const char*>(memory.start) + byte, 0, 2);
-}
 
 namespace detail {
 
@@ -53,25 +48,29 @@ KVFORK_INLINE T opaque(T pointer) {
   return pointer;
 }
 
-// Memory serves two streams far apart faster than one. So a starved tile fetches the 64 KiB after
-// its weights, a line from each half in turn.
+// Unless its panels are woven, a starved tile does best with two streams far apart. It fetches the
+// 64 KiB after its weights, a line from each half in turn.
 KVFORK_INLINE uintptr_t two_streams(uintptr_t address) {
   return (address | 0xffff) + 1 + (address & 0xffff) / 2 + (address & 64) * 512;
 }
 
 // Runs `count` tiles, one below the other. With `kKeep`, it leaves the panel in `widened`, as
 // float32. A `kStarved` tile mostly waits for its weights.
-template <class F, int kRows, int kPanels, bool kKeep = false, bool kStarved = false>
+template <class F, int kRows, int kPanels, bool kKeep = false, bool kStarved = false,
+          bool kWoven = false>
 void tile(const Product<F>& p, int count, uintptr_t ahead, size_t ahead_step, float* widened) {
   using Operand = typename F::Operand;
   constexpr int kVectors = kPanels * kPanelVectors;
   // Fetch as many cache lines as a turn reads. A tall tile is mostly one of several, which share
   // that.
-  constexpr int kLines = kRows > 4 && kPanels == 1 ? 1 : kPanels * sizeof(typename F::Stored) / 2;
+  constexpr int kLines = kWoven != kWeightsWoven     ? 0
+                         : kRows > 4 && kPanels == 1 ? 1
+                                                     : kPanels * sizeof(typename F::Stored) / 2;
   using Stored = typename F::Stored;
   const ptrdiff_t stride = p.a_stride * sizeof(Operand);
   ptrdiff_t strides[] = {0, stride, 2 * stride};
-  const ptrdiff_t second = p.second_panel;
+  const ptrdiff_t second = kWoven ? 2 * kPanel : p.second_panel;
+  constexpr int kTurnSize = (kWoven ? 4 : 2) * kPanel;
   const Operand* top = p.a;
   float* c = p.c;
   do {
@@ -102,14 +101,14 @@ void tile(const Product<F>& p, int count, uintptr_t ahead, size_t ahead_step, fl
               reinterpret_cast<const char*>(a[r / 3] + 2 * turn + k) + strides[r % 3]);
         };
         const auto right = [&](int v) {
-          return b + (2 * turn * kPanel + v % kPanelVectors * kLanes * F::kPair) +
+          return b + (turn * kTurnSize + v % kPanelVectors * kLanes * F::kPair) +
                  v / kPanelVectors * second;
         };
 #pragma GCC unroll 4
         for (int line = 0; line < kLines; line++) {
-          const uintptr_t address = ahead + 64 * line;
-          __builtin_prefetch(reinterpret_cast<void*>(kStarved ? two_streams(address) : address), 0,
-                             2);
+          uintptr_t address = ahead + 64 * line;
+          if (kStarved && !kWoven) address = two_streams(address);
+          __builtin_prefetch(reinterpret_cast<void*>(address), 0, kStarved && kWoven ? 3 : 2);
         }
         ahead = opaque(ahead + ahead_step);
         if constexpr (std::is_same_v<Operand, float>) {
@@ -160,13 +159,15 @@ void tile(const Product<F>& p, int count, uintptr_t ahead, size_t ahead_step, fl
       }
 #pragma GCC unroll 3
       for (int i = 0; i < kBases; i++) a[i] = opaque(a[i] + 2 * kTurns);
-      b += 2 * kTurns * kPanel;
+      b += kTurns * kTurnSize;
       if constexpr (kKeep) widened += 2 * kTurns * kPanel;
     };
     const auto* segment = p.segments;
     const Operand* const last = top + p.depth;
     do {
       b = *segment++;
+      if (!kWoven && p.queue)
+        for (int k = 0; k < p.segment_depth; k += kPanel) p.queue->step();
       const Operand* const end = std::min(last, a[0] + p.segment_depth);
       const Operand* const whole = end - size_t(end - a[0]) % 4;
       while (a[0] < whole) turns(std::integral_constant<int, 2>{});
@@ -177,16 +178,16 @@ void tile(const Product<F>& p, int count, uintptr_t ahead, size_t ahead_step, fl
   } while (--count);
 }
 
-template <class F, int kPanels, bool kStarved, int... kRows>
+template <class F, int kPanels, bool kStarved, bool kWoven, int... kRows>
 constexpr auto tiles(std::integer_sequence<int, kRows...>) {
-  return std::array{&tile<F, kRows + 1, kPanels, false, kStarved>...};
+  return std::array{&tile<F, kRows + 1, kPanels, false, kStarved, kWoven>...};
 }
 
 // Runs all rows against `kPanels` panels, in tiles of nearly equal height.
-template <class F, int kPanels, int kTallest, bool kStarved = false>
+template <class F, int kPanels, int kTallest, bool kStarved = false, bool kWoven = false>
 KVFORK_INLINE void sweep(Product<F> p, int rows, uintptr_t ahead, size_t bytes) {
   static constexpr auto kTiles =
-      tiles<F, kPanels, kStarved>(std::make_integer_sequence<int, kTallest>{});
+      tiles<F, kPanels, kStarved, kWoven>(std::make_integer_sequence<int, kTallest>{});
   const int passes = ceil_div(rows, kTallest), height = rows / passes, taller = rows % passes;
   const unsigned turns = p.depth / 2;
   const size_t step = (unsigned(bytes) + passes * turns - 1) / (passes * turns);
@@ -211,7 +212,7 @@ KVFORK_INLINE void sweep_panel(const Product<F>& p, int rows, uintptr_t ahead, s
       const float* panel = widened;
       return sweep<Float32, 1, kMaxRows>(
           {p.a + kMaxRows * p.a_stride, p.a_stride, &panel, 0, p.depth, p.depth,
-           p.c + kMaxRows * p.c_stride, p.c_stride, p.accumulate},
+           p.c + kMaxRows * p.c_stride, p.c_stride, p.accumulate, p.queue},
           rows - kMaxRows, ahead + done, bytes - done);
     }
   }
@@ -225,10 +226,7 @@ void multiply(Product<F> p, int rows, int panels, Prefetch next = {}) {
   using namespace detail;
   // Fetching what is already in cache is the cheapest way to fetch nothing.
   const auto ahead = reinterpret_cast<uintptr_t>(next.bytes ? next.start : p.segments[0]);
-  constexpr int kStarvedRows = std::min(3, kMaxRowsOfTwoPanels);
   if (panels == 1) return sweep_panel(p, rows, ahead, next.bytes);
-  if (rows <= kStarvedRows && next.bytes)
-    return sweep<F, 2, kStarvedRows, true>(p, rows, ahead, next.bytes);
   if (rows <= kMaxRowsOfTwoPanels || kPanelVectors == 1)
     return sweep<F, 2, kMaxRowsOfTwoPanels>(p, rows, ahead, next.bytes);
 
@@ -246,6 +244,23 @@ void multiply(Product<F> p, int rows, int panels, Prefetch next = {}) {
   p.a += tall * p.a_stride;
   p.c += tall * p.c_stride;
   sweep<F, 2, kMaxRowsOfTwoPanels>(p, rows - tall, ahead + 2 * bytes, next.bytes - 2 * bytes);
+}
+
+// A product with a strip of a layer's weights, which come from memory.
+template <class F>
+void multiply_weights(const Product<F>& p, int rows, Prefetch next) {
+  using namespace detail;
+  const auto ahead = reinterpret_cast<uintptr_t>(next.start);
+  if constexpr (kWeightsWoven) {
+    if (rows > kMaxRows) return sweep<F, 2, kMaxRows, false, true>(p, rows, ahead, next.bytes);
+    constexpr int kLead = 8192;  // In bytes.
+    sweep<F, 2, kMaxRows, true, true>(p, rows, reinterpret_cast<uintptr_t>(p.segments[0]) + kLead,
+                                      p.depth * 2 * kPanel * sizeof(typename F::Stored));
+  } else {
+    constexpr int kStarvedRows = std::min(3, kMaxRowsOfTwoPanels);
+    if (rows <= kStarvedRows) return sweep<F, 2, kStarvedRows, true>(p, rows, ahead, next.bytes);
+    multiply(p, rows, 2, next);
+  }
 }
 
 }  // namespace kvfork

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -35,31 +36,33 @@ struct Pick {
   std::vector<std::pair<int, float>> top;
 };
 
-class Sampler {
+class alignas(64) Sampler {
  public:
   explicit Sampler(int vocab)
       : vocab_(vocab),
         padded_(round_up(vocab, kGroup)),
-        logits_(padded_, -INFINITY),
-        weights_(padded_),
+        memory_(2 * size_t(padded_)),
+        logits_(memory_.data()),
+        weights_(logits_ + padded_),
         tops_(padded_ / kGroup),
         sums_(padded_ / kGroup) {}
 
   Pick pick(const float* row, const Draw& draw) {
     Pick pick{draw.token.value_or(0), NAN, {}};
-    std::copy_n(row, vocab_, logits_.begin());
-    if (!find_tops()) return pick;
+    const int whole = vocab_ - vocab_ % kGroup;
+    std::fill(std::copy(row + whole, row + vocab_, logits_ + whole), logits_ + padded_, -INFINITY);
+    if (!take(row)) return pick;
     float raw_top = 0, raw_log_sum = 0;
     if (draw.raw) {
       raw_top = top_;
-      raw_log_sum = float(std::log(weigh(1, -INFINITY)));
+      raw_log_sum = float(std::log(weigh_all<false>(1)));
       list_top(draw.top_logprobs, 1, raw_log_sum, -INFINITY, pick);
     }
     if (!(draw.raw && draw.token)) {
       if (!apply(draw.edits)) return pick;
       // Greedy logprobs are those of the edited logits, since a point mass would say nothing.
       const bool greedy = draw.temperature == 0;
-      const float scale = greedy ? 1 : std::min(1 / draw.temperature, 1e30f);
+      const float scale = greedy ? 1 : std::clamp(1 / draw.temperature, 1e-30f, 1e30f);
       const float floor = greedy ? -INFINITY : find_floor(draw, scale);
       const double sum = greedy && draw.raw ? 1 : weigh(scale, floor);
       if (!draw.token) pick.token = greedy ? find_best() : invert(draw.uniform * sum);
@@ -76,7 +79,9 @@ class Sampler {
 
  private:
   // Each group of tokens has its largest logit and its weight noted, so most can be skipped.
-  static constexpr int kGroup = 64;
+  static constexpr int kGroup = 64, kVectors = 4;
+  static constexpr int kCuts = 3;
+  using Cuts = std::array<float, kCuts>;
 
   struct Candidate {
     float logit;
@@ -88,22 +93,25 @@ class Sampler {
 
   int groups() const { return padded_ / kGroup; }
 
-  // False if the logits are no distribution.
-  bool find_tops() {
+  // Copies the whole groups of `row`, and finds the tops. False if the logits are no distribution.
+  bool take(const float* row) {
+    Vec best = splat(-INFINITY);
     Ints broken{};
-    for (int g = 0; g < groups(); g++) {
+    float* const kept = logits_;
+    for (int g = 0, count = groups(), whole = vocab_ / kGroup; g < count; g++) {
+      const float* from = g < whole ? row : kept;
       Vec top = splat(-INFINITY);
-      for (int i = g * kGroup; i < (g + 1) * kGroup; i += kLanes) {
-        const Vec logits = load(&logits_[i]);
+      for (int i = 0; i < kGroup; i += kLanes) {
+        const Vec logits = load(from + g * kGroup + i);
+        store(kept + g * kGroup + i, logits);
         broken |= logits != logits;
         top = max(top, logits);
       }
       tops_[g] = max_of(top);
+      best = max(best, top);
     }
-    top_ = *std::max_element(tops_.begin(), tops_.end());
-    for (int lane = 0; lane < kLanes; lane++)
-      if (broken[lane]) return false;
-    return std::isfinite(top_);
+    top_ = max_of(best);
+    return !bits_of(broken) && std::isfinite(top_);
   }
 
   bool apply(const std::vector<Edit>& edits) {
@@ -111,19 +119,44 @@ class Sampler {
       const float logit = logits_[edit.token] + edit.before;
       logits_[edit.token] = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.after;
     }
-    return edits.empty() || find_tops();
+    return edits.empty() || take(logits_);
+  }
+
+  // The sum of all the weights. `kKeep` stores them too.
+  template <bool kKeep>
+  double weigh_all(float scale) {
+    constexpr int kRun = 1024;  // Tokens that are summed in float32.
+    const float top = top_, factor = scale * kLog2e, *const logits = logits_;
+    float* const weights = weights_;
+    double total = 0;
+    for (int first = 0; first < padded_; first += kRun) {
+      Vec sum{};
+      for (int i = first, end = std::min(padded_, i + kRun); i < end; i += kVectors * kLanes) {
+        Vec w[kVectors];
+        for (int v = 0; v < kVectors; v++) w[v] = (load(logits + i + v * kLanes) - top) * factor;
+        exp2_each(w);
+        for (int v = 0; v < kVectors && kKeep; v++) store(weights + i + v * kLanes, w[v]);
+        sum += (w[0] + w[1]) + (w[2] + w[3]);
+      }
+      total += sum_of(sum);
+    }
+    return total;
   }
 
   // Weighs the tokens whose logits are at least `floor`, and returns the sum.
   double weigh(float scale, float floor) {
+    const float top = top_, factor = scale * kLog2e;
     double total = 0;
-    for (int g = 0; g < groups(); g++) {
+    for (int g = 0, count = groups(); g < count; g++) {
+      sums_[g] = 0;
+      if (tops_[g] < floor) continue;
+      const float* logits = logits_ + g * kGroup;
+      float* weights = weights_ + g * kGroup;
       Vec sum{};
-      for (int i = g * kGroup; i < (g + 1) * kGroup && tops_[g] >= floor; i += kLanes) {
-        const Vec logits = load(&logits_[i]);
-        const Vec weights = logits >= floor ? exp2((logits - top_) * (scale * kLog2e)) : Vec{};
-        store(&weights_[i], weights);
-        sum += weights;
+      for (int i = 0; i < kGroup; i += kLanes) {
+        const Vec x = load(logits + i), w = x >= floor ? exp2((x - top) * factor) : Vec{};
+        store(weights + i, w);
+        sum += w;
       }
       total += sums_[g] = sum_of(sum);
     }
@@ -132,9 +165,17 @@ class Sampler {
 
   void collect(float floor, float ceiling = INFINITY) {
     candidates_.clear();
-    for (int g = 0; g < groups(); g++)
-      for (int i = g * kGroup; i < std::min(vocab_, (g + 1) * kGroup) && tops_[g] >= floor; i++)
-        if (logits_[i] >= floor && logits_[i] <= ceiling) candidates_.push_back({logits_[i], i});
+    for (int g = 0; g < groups(); g++) {
+      if (tops_[g] < floor) continue;
+      uint64_t inside = 0;  // Few tokens are, and a branch on each would be mispredicted.
+      for (int i = 0; i < kGroup; i += kLanes) {
+        const Vec logits = load(logits_ + g * kGroup + i);
+        inside |= uint64_t(bits_of((logits >= floor) & (logits <= ceiling))) << i;
+      }
+      for (; inside; inside &= inside - 1)
+        if (const int i = g * kGroup + __builtin_ctzll(inside); i < vocab_)
+          candidates_.push_back({logits_[i], i});
+    }
   }
 
   // Leaves the best `count` tokens first among the candidates, the worst of them last.
@@ -156,49 +197,52 @@ class Sampler {
       select(draw.top_k);
       floor = candidates_[draw.top_k - 1].logit;
     }
-    if (draw.top_p < 1) floor = find_nucleus(draw.top_p * weigh(scale, floor), floor);
+    if (draw.top_p < 1) floor = find_nucleus(draw.top_p, scale, floor);
     if (draw.min_p > 0) floor = std::max(floor, top_ + std::log(draw.min_p) / scale);
     return floor;
   }
 
-  // The logit at which the weights, best first, reach `mass`.
-  float find_nucleus(double mass, float floor) {
-    // Narrow it down by halving a range of logits, which takes vector passes but no sorting.
-    float high = top_, low = std::max(floor, top_ - 64);
+  // The logit at which the weights, best first, reach a `share` of them all.
+  float find_nucleus(float share, float scale, float floor) {
+    const bool whole = floor == -INFINITY;
+    const double total = whole ? weigh_all<true>(scale) : weigh(scale, floor), mass = share * total;
+    float low = floor, high = top_;
     double above = 0;
-    if (floor == -INFINITY && weight_above(low) >= mass) {
-      for (int pass = 0; pass < 9; pass++) {
-        const float middle = (low + high) / 2;
-        const double weight = weight_above(middle);
-        if (weight >= mass) low = middle;
-        else high = middle, above = weight;
+    if (whole) {
+      // All the tokens below this weigh less than what is left out.
+      low = top_ + float(std::log((total - mass) / (2 * vocab_))) / scale;
+      // Narrow the range down, which takes vector passes but no sorting.
+      for (int pass = 0; pass < 5; pass++) {
+        Cuts cuts;
+        for (int i = 0; i < kCuts; i++) cuts[i] = low + (high - low) * (i + 1) / (kCuts + 1);
+        const Cuts weights = weights_above(cuts);
+        for (int i = 0; i < kCuts && cuts[i] < high; i++)
+          if (weights[i] >= mass) low = cuts[i];
+          else high = cuts[i], above = weights[i];
       }
-      collect(low, high);
-    } else {
-      collect(floor);
     }
+    collect(low, high);
     std::sort(candidates_.begin(), candidates_.end());
     for (const Candidate& candidate : candidates_)
       if ((above += weights_[candidate.token]) >= mass) return candidate.logit;
     return candidates_.empty() ? floor : candidates_.back().logit;
   }
 
-  double weight_above(float bound) const {
-    Vec sums[kGroup / kLanes] = {};
-    for (int g = 0; g < groups(); g++)
-      if (tops_[g] > bound)
-        for (int v = 0; v < kGroup / kLanes; v++) {
-          const int i = g * kGroup + v * kLanes;
-          sums[v] += load(&logits_[i]) > bound ? load(&weights_[i]) : Vec{};
-        }
-    double total = 0;
-    for (Vec sum : sums) total += sum_of(sum);
-    return total;
+  Cuts weights_above(const Cuts& cuts) const {
+    Vec sums[kCuts][2] = {};
+    for (int i = 0; i < padded_; i += 2 * kLanes)
+      for (int v = 0; v < 2; v++) {
+        const Vec x = load(logits_ + i + v * kLanes), w = load(weights_ + i + v * kLanes);
+        for (int c = 0; c < kCuts; c++) sums[c][v] = x > cuts[c] ? sums[c][v] + w : sums[c][v];
+      }
+    Cuts totals;
+    for (int c = 0; c < kCuts; c++) totals[c] = sum_of(sums[c][0] + sums[c][1]);
+    return totals;
   }
 
   int find_best() const {
     const int group = int(std::max_element(tops_.begin(), tops_.end()) - tops_.begin());
-    return int(std::find(logits_.begin() + group * kGroup, logits_.end(), top_) - logits_.begin());
+    return int(std::find(logits_ + group * kGroup, logits_ + vocab_, top_) - logits_);
   }
 
   // The first token at which the running weight passes `target`. Rounding may leave the target
@@ -230,7 +274,9 @@ class Sampler {
   }
 
   int vocab_, padded_;
-  std::vector<float> logits_, weights_, tops_, sums_, order_;
+  Buffer<float> memory_;
+  float *logits_, *weights_;
+  std::vector<float> tops_, sums_, order_;
   std::vector<Candidate> candidates_;
   float top_ = 0;
 };
@@ -240,8 +286,10 @@ class Samplers {
  public:
   Samplers(Threads& threads, int vocab) : threads_(threads), vocab_(vocab) {
     require(vocab > 0 && vocab <= 1 << 24, "the vocabulary's size is out of range");
-    samplers_.assign(threads.count(), Sampler(vocab));
+    for (int t = 0; t < threads.count(); t++) samplers_.emplace_back(vocab);
   }
+
+  Samplers(const Samplers&) = delete;
 
   std::vector<Pick> pick(const float* logits, int rows, int vocab, const std::vector<Draw>& draws) {
     require(vocab == vocab_, "the logits do not match the vocabulary");

@@ -51,6 +51,11 @@ KVFORK_INLINE void store(void* to, T value) {
   static_cast<Unaligned<T>*>(to)->value = value;
 }
 
+// `count` is a multiple of the lanes. For so few values, calling memcpy costs more than the copy.
+KVFORK_INLINE void copy_vectors(const float* from, int count, float* to) {
+  for (int i = 0; i < count; i += kLanes) store(to + i, load(from + i));
+}
+
 KVFORK_INLINE Vec splat(float x) { return x - Vec{}; }
 
 KVFORK_INLINE Vec fma(Vec a, Vec b, Vec c) {
@@ -77,22 +82,33 @@ KVFORK_INLINE Vec fma_in_place(Vec a, Vec b, Vec sum) {
 }
 
 KVFORK_INLINE Vec max(Vec a, Vec b) {
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX512F__)
+  return _mm512_maskz_max_ps(0xffff, a, b);
+#elif defined(__AVX2__)
   return _mm256_max_ps(a, b);
 #else
   return a > b ? a : b;
 #endif
 }
 
+KVFORK_INLINE Vec abs(Vec v) { return Vec(Bits(v) & 0x7fffffffu); }
+
 // Folds the lanes in halves, in an order that never changes.
 template <class Op>
 KVFORK_INLINE float reduce(Vec v, Op op) {
+#if defined(__AVX512F__)  // Shuffles, or the vector goes through memory.
+  v = op(v, Vec(_mm512_maskz_shuffle_f32x4(0xffff, v, v, 0x4e)));
+  v = op(v, Vec(_mm512_maskz_shuffle_f32x4(0xffff, v, v, 0xb1)));
+  v = op(v, Vec(_mm512_shuffle_ps(v, v, 0x4e)));
+  return op(v, Vec(_mm512_shuffle_ps(v, v, 0xb1)))[0];
+#else
   typedef float Four __attribute__((vector_size(16)));
   Four parts[kLanes / 4];
   std::memcpy(parts, &v, sizeof v);
   for (int half = kLanes / 8; half; half /= 2)
     for (int i = 0; i < half; i++) parts[i] = op(parts[i], parts[i + half]);
   return op(op(parts[0][0], parts[0][2]), op(parts[0][1], parts[0][3]));
+#endif
 }
 
 KVFORK_INLINE float sum_of(Vec v) {
@@ -101,6 +117,19 @@ KVFORK_INLINE float sum_of(Vec v) {
 
 KVFORK_INLINE float max_of(Vec v) {
   return reduce(v, [](auto a, auto b) { return a > b ? a : b; });
+}
+
+// The results of a comparison, a bit for each lane.
+KVFORK_INLINE uint32_t bits_of(Ints truths) {
+#if defined(__AVX512F__)
+  return _mm512_movepi32_mask(__m512i(truths));
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Vec(truths));
+#else
+  uint32_t bits = 0;
+  for (int lane = 0; lane < kLanes; lane++) bits |= truths[lane] & 1 << lane;
+  return bits;
+#endif
 }
 
 // Two bfloat16 values in each 32-bit lane, as float32.
@@ -127,8 +156,12 @@ KVFORK_INLINE Vec pair_dot(Bits a, Bits b, Vec c) {
 #endif
 
 KVFORK_INLINE Halves to_bfloat16(Vec v) {
+#if defined(__AVX512BF16__)
+  return (Halves)_mm512_cvtneps_pbh(v);
+#else
   const Bits bits = Bits(v), rounded = (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;
   return __builtin_convertvector(v == v ? rounded : Bits{} + 0x7fc0u, Halves);
+#endif
 }
 
 KVFORK_INLINE Vec from_float16(Halves h) {
@@ -166,8 +199,21 @@ KVFORK_INLINE Halves to_float16(Vec v) {
 
 // 2^x for x <= 0, to 2e-7. Below 2^-100 it is exactly 0, which keeps denormals out of products.
 // It is one long chain, so several vectors go through each stage together.
-template <int kCount>
+// `kRough` allows 1e-4, for results that become bfloat16.
+template <bool kRough = false, int kCount>
 KVFORK_INLINE void exp2_each(Vec (&x)[kCount]) {
+#if defined(__AVX512F__)
+  for (Vec& one : x) {
+    const Vec f = _mm512_reduce_ps(one, _MM_FROUND_TO_NEG_INF | _MM_FROUND_NO_EXC);
+    Vec p = splat(kRough ? 7.70677332e-2f : 1.86713958e-3f);
+    if constexpr (kRough)
+      for (float term : {2.27644239e-1f, 6.95116956e-1f, 1.0f}) p = fma(p, f, splat(term));
+    else
+      for (float term : {9.01701018e-3f, 5.57999275e-2f, 2.40164446e-1f, 6.93151312e-1f, 1.0f})
+        p = fma(p, f, splat(term));
+    one = _mm512_maskz_scalef_ps(_mm512_cmp_ps_mask(one, splat(-100), _CMP_NLT_UQ), p, one);
+  }
+#else
   Vec shifted[kCount], p[kCount];
   for (int i = 0; i < kCount; i++) shifted[i] = x[i] + 0x1.8p23f;  // The integer, in the low bits.
   for (int i = 0; i < kCount; i++) x[i] -= shifted[i] - 0x1.8p23f;
@@ -177,6 +223,7 @@ KVFORK_INLINE void exp2_each(Vec (&x)[kCount]) {
     for (int i = 0; i < kCount; i++) p[i] = fma(p[i], x[i], splat(term));
   for (int i = 0; i < kCount; i++)
     x[i] = Vec((Bits(p[i]) + (Bits(shifted[i]) << 23)) & ~Bits(shifted[i] < 0x1.8p23f - 100));
+#endif
 }
 
 KVFORK_INLINE Vec exp2(Vec x) {
@@ -193,7 +240,7 @@ KVFORK_INLINE Vec silu(Vec x) {
 }
 
 KVFORK_INLINE Vec tanh(Vec x) {
-  const Vec size = Vec(Bits(x) & 0x7fffffffu), e = exp2(size * (-2 * kLog2e)), s = x * x;
+  const Vec size = abs(x), e = exp2(size * (-2 * kLog2e)), s = x * x;
   const Vec far = Vec(Bits((1.0f - e) / (1.0f + e)) | (Bits(x) & 0x80000000u));
   // Near zero, 1 - e has lost its digits.
   const Vec near =

@@ -20,9 +20,8 @@ class Weights {
   using Stored = typename F::Stored;
 
   struct Layer {
-    // Queries are apart from keys and values, since the last layer needs few of them. Gate and
-    // up alternate by panel, so that a strip has both sides of its activations.
-    Linear<F> query, key_value, output, gate_up, down;
+    // Gate and up alternate by panel, so that a strip has both sides of its activations.
+    Linear<F> query_key_value, output, gate_up, down;
     std::vector<float> input_norm, post_norm, query_norm, key_norm;
   };
 
@@ -70,6 +69,11 @@ class Weights {
     norm->resize(round_up(count, kPanel));
   }
 
+  // Keys start a strip, since the last layer needs them for more rows than it needs queries.
+  int first_key() const { return round_up(shape.heads * shape.head_size, Linear<F>::kStrip); }
+  int first_value() const { return first_key() + shape.kv_heads * shape.head_size; }
+  int projected() const { return first_value() + shape.kv_heads * shape.head_size; }
+
   const Linear<F>& embedding() const { return embedding_ ? *embedding_ : *head; }
 
   const Shape shape;
@@ -99,8 +103,7 @@ class Weights {
     final_norm.assign(round_up(hidden, kPanel), 1.0f);
     layers.clear();
     for (int i = 0; i < shape.layers; i++)
-      layers.push_back({next(queries, hidden),
-                        next(2 * shape.kv_heads * shape.head_size, hidden),
+      layers.push_back({next(projected(), hidden),
                         next(hidden, queries),
                         next(2 * round_up(shape.intermediate, kPanel), hidden),
                         next(hidden, shape.intermediate),
@@ -121,9 +124,9 @@ class Weights {
   Target find(const std::string& name, int layer) {
     Layer& at = layer_at(layer);
     const int keys = shape.kv_heads * shape.head_size;
-    if (name == "q_proj") return {&at.query, shape.heads * shape.head_size, 0, false};
-    if (name == "k_proj") return {&at.key_value, keys, 0, false};
-    if (name == "v_proj") return {&at.key_value, keys, keys, false};
+    if (name == "q_proj") return {&at.query_key_value, shape.heads * shape.head_size, 0, false};
+    if (name == "k_proj") return {&at.query_key_value, keys, first_key(), false};
+    if (name == "v_proj") return {&at.query_key_value, keys, first_value(), false};
     if (name == "o_proj") return {&at.output, shape.hidden, 0, false};
     if (name == "gate_proj") return {&at.gate_up, shape.intermediate, 0, true};
     if (name == "up_proj") return {&at.gate_up, shape.intermediate, kPanel, true};

@@ -40,6 +40,9 @@ void test_vector_layer() {
   for (float x = -40; x <= 40; x += 0.01f) {
     const double power = std::exp2(-std::abs(double(x)));
     CHECK(std::abs(exp2(splat(-std::abs(x)))[0] - power) <= 4e-7 * power);
+    Vec rough[] = {splat(-std::abs(x))};
+    exp2_each<true>(rough);
+    CHECK(std::abs(rough[0][0] - power) <= 1e-4 * power);
     CHECK(std::abs(silu(splat(x))[0] - x / (1 + std::exp(-double(x)))) <= 1e-6 * (1 + std::abs(x)));
     CHECK(std::abs(tanh(splat(x))[0] - std::tanh(double(x))) <= 1e-6);
   }
