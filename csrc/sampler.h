@@ -62,7 +62,7 @@ class alignas(64) Sampler {
       if (!apply(draw.edits)) return pick;
       // Greedy logprobs are those of the edited logits, since a point mass would say nothing.
       const bool greedy = draw.temperature == 0;
-      const float scale = greedy ? 1 : std::clamp(1 / draw.temperature, 1e-30f, 1e30f);
+      const float scale = greedy ? 1 : std::min(1 / draw.temperature, 1e30f);
       const float floor = greedy ? -INFINITY : find_floor(draw, scale);
       const double sum = greedy && draw.raw ? 1 : weigh(scale, floor);
       if (!draw.token) pick.token = greedy ? find_best() : invert(draw.uniform * sum);

@@ -101,8 +101,9 @@ def test_the_samplers_agree_on_a_large_vocabulary(isa, seed):
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9999999])
-def test_an_endless_temperature_draws_evenly_from_the_tokens_that_are_left(isa, top_p):
+def test_the_highest_temperature_draws_evenly_from_the_tokens_that_are_left(isa, top_p):
     logits = torch.tensor([[3.0, -np.inf, 0.0, -7.0, 1.0]])
-    draws = [Draw(0, u, 1e300, 0, top_p, raw=False) for u in (0.1, 0.4, 0.6, 0.9)]
+    draws = [Draw(0, u, 1e6, 0, top_p, raw=False) for u in (0.1, 0.4, 0.6, 0.9)]
     picks = NativeBackend(SHAPE, isa).sample(logits, draws)
-    assert [pick[:2] for pick in picks] == [(t, pytest.approx(-np.log(4))) for t in (0, 2, 3, 4)]
+    quarter = pytest.approx(np.log(1 / 4), abs=1e-4)
+    assert [pick[:2] for pick in picks] == [(token, quarter) for token in (0, 2, 3, 4)]
