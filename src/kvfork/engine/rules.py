@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -61,6 +62,13 @@ class Rules:
     max_tokens: int
     stop_tokens: frozenset[int]
     stop_reasons: dict[int, str | int]  # Of those that the caller asked for.
+
+    @cached_property
+    def settings(self) -> tuple[float, int, float, float, int, bool]:
+        """The fields that all its draws have in common."""
+        params, raw = self.params, self.params.logprobs_mode == "raw"
+        top_k = min(params.top_k, self.codec.vocab)
+        return params.temperature, top_k, params.top_p, params.min_p, params.top_logprobs, raw
 
     def edits(self, sequence: TokenSequence, drawn: list[int]) -> Edits | None:
         """The repetition penalty counts the prompt too; the other two only what was `drawn`."""

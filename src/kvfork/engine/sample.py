@@ -22,18 +22,8 @@ class Sample:
         self._streamed_tokens = self._streamed_text = 0
 
     def draw(self, sequence: TokenSequence, row: int) -> Draw:
-        rules, params = self._rules, self._rules.params
-        return Draw(
-            row,
-            seeds.uniform(self._key, sequence.length),
-            params.temperature,
-            min(params.top_k, rules.codec.vocab),
-            params.top_p,
-            params.min_p,
-            params.top_logprobs,
-            params.logprobs_mode == "raw",
-            edits=rules.edits(sequence, self.tokens),
-        )
+        uniform, rules = seeds.uniform(self._key, sequence.length), self._rules
+        return Draw(row, uniform, *rules.settings, None, rules.edits(sequence, self.tokens))
 
     def accept(self, pick: Pick) -> None:
         token, logprob, top = pick

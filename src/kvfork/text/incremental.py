@@ -44,7 +44,9 @@ class Continuation:
             self._take(self._codec.decode(self._window))
 
     def _take(self, decoded: str) -> None:
-        known = len(commonprefix([self._seen, decoded]))  # noqa: RUF071
+        known = len(self._seen)
+        if not decoded.startswith(self._seen):
+            known = len(commonprefix([self._seen, decoded]))  # noqa: RUF071
         new = decoded[known:]
         # One bad byte makes a byte-fallback decoder spoil the whole characters before it too.
         if new.startswith(_UNFINISHED) and known < len(self._seen.rstrip(_UNFINISHED)):

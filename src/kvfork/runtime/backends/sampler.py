@@ -35,8 +35,9 @@ def collect(results: list[Tensor], draws: list[Draw]) -> list[Pick]:
     """Fetch the results of any number of launches, in one transfer."""
     picks: list[Pick] = []
     for draw, row in zip(draws, _fetch(results), strict=True):
-        (token, logprob), *top = row[: 1 + draw.top_logprobs].tolist()
-        top.sort(key=lambda pair: (-pair[1], pair[0]))
+        (token, logprob), top = row[0], row[1 : 1 + draw.top_logprobs]
+        if top:
+            top.sort(key=lambda pair: (-pair[1], pair[0]))
         if math.isnan(logprob):
             picks.append((draw.token or 0, math.nan, []))
         else:
@@ -44,13 +45,13 @@ def collect(results: list[Tensor], draws: list[Draw]) -> list[Pick]:
     return picks
 
 
-def _fetch(results: list[Tensor]) -> Iterator[np.ndarray]:
+def _fetch(results: list[Tensor]) -> Iterator[list[list[float]]]:
     if results:
         flat = [result.flatten() for result in results]
-        joined = (torch.cat(flat) if len(flat) > 1 else flat[0]).cpu()
-        parts = joined.split([result.numel() for result in results])
-        for part, result in zip(parts, results, strict=True):
-            yield from part.view(result.shape).numpy()
+        joined = (torch.cat(flat) if len(flat) > 1 else flat[0]).cpu().numpy()
+        for result in results:
+            part, joined = joined[: result.numel()], joined[result.numel() :]
+            yield from part.reshape(result.shape).tolist()
 
 
 def tabulate(draws: list[Draw], device: torch.device) -> Tensor:
