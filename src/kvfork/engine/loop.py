@@ -164,8 +164,10 @@ class Engine:
 
     def close(self) -> None:
         with self.turn():
-            self._runner = None
+            backend, self._runner = self._runner and self._runner.backend, None
             self.drop_cache()
+            if backend:  # After the weights are gone, since a GPU's allocator keeps what is freed.
+                backend.release()
 
     def drive(self, jobs: list[Job]) -> Generator[None, None, None]:
         """Step until `jobs` are done, yielding after each step. Leaving early cancels them all."""
