@@ -18,7 +18,7 @@ from kvfork.runtime.models.llama_native import NativeLlama
 from kvfork.runtime.models.llama_spec import LlamaSpec
 from kvfork.runtime.runner import Runner
 
-# Neither has run on a GPU yet, so "auto" does not choose them.
+# "auto" does not choose them until all of benchmarks/gpu.py has passed on a GPU.
 TRITON_BACKENDS = ("triton", "triton-graphs")
 
 
