@@ -83,11 +83,11 @@ def table(rows: list[dict]) -> str:
         rates = f"{row['rates']['flops'] / 1e9:.0f} GFLOP/s, {row['rates']['bytes'] / 1e9:.1f} GB/s"
         lines.append(f"| **{row['workload']}** | limit at {rates} | {row['limit']:.2f} | | | | |")
         for engine, run in row["engines"].items():
-            best = min(run["times"])
+            best, peer = min(run["times"]), fastest_peer(row["engines"])
+            ratio = f"{peer / best:.2f}x" if peer < math.inf else ""
             lines.append(
-                f"| | {engine} | {best:.2f} | {len(run['times'])} "
-                f"| {fastest_peer(row['engines']) / best:.2f}x | {row['limit'] / best:.0%} "
-                f"| {run['peak_mib']:,} |"
+                f"| | {engine} | {best:.2f} | {len(run['times'])} | {ratio} "
+                f"| {row['limit'] / best:.0%} | {run['peak_mib']:,} |"
             )
     return "\n".join(lines)
 
