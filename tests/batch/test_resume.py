@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from kvfork.batch.cluster import cut, lay_out
-from kvfork.batch.rows import Row
+from kvfork.batch.rows import PromptRow
 
 ROWS = [{"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(5)]
 
@@ -103,7 +103,8 @@ def _title(process):
 
 def test_rows_that_begin_alike_share_a_chunk():
     rows = [
-        Row(i, None, [{"role": "system", "content": "abcd"[i % 4] * 9 + str(i)}]) for i in range(32)
+        PromptRow(i, None, [{"role": "system", "content": "abcd"[i % 4] * 9 + str(i)}])
+        for i in range(32)
     ]
     chunks = cut(rows, workers=2, size=8)
     assert [[row.index % 4 for row in chunk] for chunk in chunks] == [[k] * 8 for k in range(4)]

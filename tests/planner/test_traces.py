@@ -2,10 +2,14 @@ import gzip
 
 import pytest
 
-from kvfork.planner.traces import Layout, read_trace
-from kvfork.planner.traffic import Request
+from kvfork.planner.traces import TraceSchema, read_trace
+from kvfork.planner.traffic import TraceRequest
 
-EXPECTED = [Request(0, 4808, (10,)), Request(52_000, 310, (8,)), Request(1_500_000, 7, (27,))]
+EXPECTED = [
+    TraceRequest(0, 4808, (10,)),
+    TraceRequest(52_000, 310, (8,)),
+    TraceRequest(1_500_000, 7, (27,)),
+]
 AZURE = (
     "TIMESTAMP,ContextTokens,GeneratedTokens\n"
     "2023-11-16 18:17:03.9799600,4808,10\n"
@@ -52,10 +56,10 @@ FORMS = {
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, **layout):
+    def read(content, **schema):
         path = tmp_path / "trace"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        return read_trace(path, Layout(**layout))
+        return read_trace(path, TraceSchema(**schema))
 
     return read
 

@@ -10,8 +10,8 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from kvfork.batch.job import BatchJob, Outcome
-from kvfork.batch.rows import Row
+from kvfork.batch.job import BatchJob, RowOutcome
+from kvfork.batch.rows import PromptRow
 from kvfork.runtime.machine import default_threads, free_memory
 
 if TYPE_CHECKING:
@@ -31,7 +31,7 @@ class Actor:
         self._neighbours = neighbours  # Engines that draw on the same memory, this one included.
         self._llm: LLM | None = None
 
-    def run(self, rows: list[Row]) -> list[Outcome]:
+    def run(self, rows: list[PromptRow]) -> list[RowOutcome]:
         from kvfork.batch.local import run_rows
 
         # Not in the constructor, whose error would reach the driver only as a death.
@@ -49,8 +49,8 @@ class Actor:
 
 
 def run_on_ray(
-    job: BatchJob, rows: Iterable[Row], address: str, workers: int | None
-) -> Generator[Outcome, None, None]:
+    job: BatchJob, rows: Iterable[PromptRow], address: str, workers: int | None
+) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order."""
     threads = job.engine.get("threads")
     with _connect(address, (workers or 1) * (threads or 1)) as ray:
@@ -88,18 +88,18 @@ def lay_out(
     return workers, threads, 1 if on_gpus else per_node
 
 
-def cut(window: list[Row], workers: int, size: int) -> list[list[Row]]:
+def cut(window: list[PromptRow], workers: int, size: int) -> list[list[PromptRow]]:
     """Chunks of at most `size` rows, in which prompts that begin alike are together."""
     ordered = sorted(window, key=lambda row: json.dumps(row.prompt))
     size = math.ceil(len(window) / (workers * math.ceil(len(window) / (workers * size))))
     return [ordered[first : first + size] for first in range(0, len(ordered), size)]
 
 
-def _feed(pool: Any, rows: Iterator[Row], workers: int, samples: int) -> Iterator[Outcome]:
+def _feed(pool: Any, rows: Iterator[PromptRow], workers: int, samples: int) -> Iterator[RowOutcome]:
     size = max(1, min(CHUNK_ROWS, CHUNK_SAMPLES // samples))
     limit = size * workers * CHUNKS_PER_WORKER
     unwritten: list[int] = []
-    finished: dict[int, Outcome] = {}
+    finished: dict[int, RowOutcome] = {}
     wanted = size * workers  # Small at first, so that the first lines come early.
     while True:
         # The next window is queued before this one ends, so no worker waits for the slowest.

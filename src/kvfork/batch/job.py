@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from kvfork.batch.rows import Row
+from kvfork.batch.rows import PromptRow
 from kvfork.outputs import Result
 from kvfork.params import SamplingParams
 
@@ -26,7 +26,7 @@ class BatchJob:
 
 
 @dataclass(frozen=True)
-class Outcome:
-    row: Row
+class RowOutcome:
+    row: PromptRow
     result: Result | None = None
     error: str | None = None

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from kvfork.batch.job import Outcome
+from kvfork.batch.job import RowOutcome
 from kvfork.outputs import Output
 
 FORMAT_VERSION = 1
@@ -28,7 +28,7 @@ class Journal:
         self._synced = time.monotonic()
         self._resume()
 
-    def append(self, outcome: Outcome) -> None:
+    def append(self, outcome: RowOutcome) -> None:
         assert outcome.row.index == self.rows
         line = self._head() | {"input": outcome.row.fields}
         if outcome.result:

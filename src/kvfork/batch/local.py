@@ -3,8 +3,8 @@
 from collections import deque
 from collections.abc import Generator, Iterable
 
-from kvfork.batch.job import BatchJob, Outcome
-from kvfork.batch.rows import Row
+from kvfork.batch.job import BatchJob, RowOutcome
+from kvfork.batch.rows import PromptRow
 from kvfork.driver import Driver
 from kvfork.engine.request import Request
 from kvfork.llm import LLM
@@ -15,12 +15,14 @@ MAX_ROWS = 1024
 MAX_WAITING = 64  # Enough to fill the room that one step frees.
 
 
-def run_rows(llm: LLM, job: BatchJob, rows: Iterable[Row]) -> Generator[Outcome, None, None]:
+def run_rows(
+    llm: LLM, job: BatchJob, rows: Iterable[PromptRow]
+) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
     driver = Driver(llm)
     engine, unread = driver.engine, iter(rows)
     driver.request([0], job.params)  # Settings that no row could meet fail here, and only once.
-    window: deque[tuple[Row, Request | str]] = deque()
+    window: deque[tuple[PromptRow, Request | str]] = deque()
     while True:
         while len(window) < MAX_ROWS and engine.scheduler.waiting < MAX_WAITING:
             if (row := next(unread, None)) is None:
@@ -44,7 +46,7 @@ def run_rows(llm: LLM, job: BatchJob, rows: Iterable[Row]) -> Generator[Outcome,
             yield outcome
 
 
-def _encode(driver: Driver, job: BatchJob, row: Row) -> list[int]:
+def _encode(driver: Driver, job: BatchJob, row: PromptRow) -> list[int]:
     if row.error:
         raise ValueError(row.error)
     prompt, tokenizer = row.prompt, driver.codec.tokenizer
@@ -53,9 +55,9 @@ def _encode(driver: Driver, job: BatchJob, row: Row) -> list[int]:
     return driver.encode_chat(prompt, {}) if is_conversation(prompt) else driver.encode(prompt)
 
 
-def _outcome(row: Row, request: Request | str) -> Outcome | None:
+def _outcome(row: PromptRow, request: Request | str) -> RowOutcome | None:
     if isinstance(request, str):
-        return Outcome(row, error=request)
+        return RowOutcome(row, error=request)
     if request.error:
-        return Outcome(row, error=str(request.error))
-    return Outcome(row, request.result()) if request.done else None
+        return RowOutcome(row, error=str(request.error))
+    return RowOutcome(row, request.result()) if request.done else None

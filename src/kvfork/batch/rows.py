@@ -13,7 +13,7 @@ PROMPT_FIELDS = ("messages", "prompt", "question")
 
 
 @dataclass(frozen=True)
-class Row:
+class PromptRow:
     index: int
     fields: Any
     prompt: Any = None  # Text, token ids or messages.
@@ -21,21 +21,21 @@ class Row:
 
 
 @dataclass(frozen=True)
-class Survey:
+class InputSummary:
     rows: int
     digest: str  # Of the records, so the same for a file saved again with other line ends.
 
 
-def read_rows(path: Path, prompt_field: str | None) -> Iterator[Row]:
+def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
     names = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
     for index, record in enumerate(read_records(path, names)):
         try:
-            yield Row(index, record.fields, _prompt(record, names))
+            yield PromptRow(index, record.fields, _prompt(record, names))
         except ValueError as error:
-            yield Row(index, record.fields, error=str(error))
+            yield PromptRow(index, record.fields, error=str(error))
 
 
-def survey(path: Path, prompt_field: str | None) -> Survey:
+def check_input(path: Path, prompt_field: str | None) -> InputSummary:
     """Read the input once through, so that a wrong file is refused before any work is done."""
     digest, rows, usable, first_error = hashlib.sha256(), 0, False, None
     for row in read_rows(path, prompt_field):
@@ -45,7 +45,7 @@ def survey(path: Path, prompt_field: str | None) -> Survey:
         raise ValueError(f"{path} has no rows")
     if not usable:
         raise ValueError(f"{path} has no row with a prompt; in the first, {first_error}")
-    return Survey(rows, digest.hexdigest()[:16])
+    return InputSummary(rows, digest.hexdigest()[:16])
 
 
 def _prompt(record: Record, names: tuple[str, ...]) -> Any:

@@ -9,10 +9,10 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
-from kvfork.batch.job import BatchJob, Outcome
+from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.journal import Journal, open_journal
 from kvfork.batch.records import is_parquet
-from kvfork.batch.rows import PROMPT_FIELDS, Row, read_rows, survey
+from kvfork.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.core.checks import integer
@@ -48,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
         integer("threads", args.threads, 1)
     if is_parquet(args.input):
         options.need_extra("parquet", "pyarrow")
-    source = survey(args.input, args.prompt_field)
+    source = check_input(args.input, args.prompt_field)
     args.model = _model(args)
     job = BatchJob(options.engine_arguments(args), params, args.prompt_field, args.raw)
 
@@ -86,8 +86,8 @@ def _model(args: argparse.Namespace) -> str:
 
 
 def _outcomes(
-    args: argparse.Namespace, job: BatchJob, rows: Iterator[Row]
-) -> Generator[Outcome, None, None]:
+    args: argparse.Namespace, job: BatchJob, rows: Iterator[PromptRow]
+) -> Generator[RowOutcome, None, None]:
     if args.ray is not None:
         from kvfork.batch.cluster import run_on_ray
 
@@ -99,7 +99,7 @@ def _outcomes(
             yield from run_rows(llm, job, rows)
 
 
-def _count(totals: Counter[str], outcome: Outcome) -> None:
+def _count(totals: Counter[str], outcome: RowOutcome) -> None:
     if result := outcome.result:
         totals["tokens"] += sum(len(output.token_ids) for output in result.outputs)
         totals["physical"] += result.memory["total_physical_blocks"]

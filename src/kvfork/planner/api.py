@@ -11,10 +11,10 @@ from kvfork.core.sizes import parse_bytes
 from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize, cache_size
 from kvfork.planner.cells import TIME_UNITS
 from kvfork.planner.curves import make_curves
-from kvfork.planner.replay import POLICIES, Settings
+from kvfork.planner.replay import POLICIES, ReplaySettings
 from kvfork.planner.runs import run_all
 from kvfork.planner.summary import Plan, as_dict, as_text
-from kvfork.planner.traces import Layout, Trace, read_trace
+from kvfork.planner.traces import Trace, TraceSchema, read_trace
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, Traffic, at_rate, describe
 
 MAX_RUNS = 1000
@@ -77,7 +77,7 @@ def plan(
     seats = None if max_num_seqs is None else integer("max_num_seqs", max_num_seqs, 1)
     rate = None if request_rate is None else number("request_rate", request_rate, 1e-9)
     sweep = [
-        Settings(samples, size, blocks, step, batch, seats)
+        ReplaySettings(samples, size, blocks, step, batch, seats)
         for samples, size in product(
             _each("n", n, lambda name, value: integer(name, value, 1, MAX_SAMPLES)),
             _each("block_size", block_size, lambda name, v: integer(name, v, 1, MAX_LENGTH)),
@@ -94,12 +94,12 @@ def plan(
         "n": n_column,
         "hash_ids": hash_ids_column,
     }
-    layout = Layout(
+    schema = TraceSchema(
         {role: name for role, name in columns.items() if name is not None},
         None if time_unit is None else _choice("time_unit", time_unit, TIME_UNITS),
         integer("hash_block_size", hash_block_size, 1),
     )
-    traffic = _traffic(trace, layout, prompt_length, output_length, requests)
+    traffic = _traffic(trace, schema, prompt_length, output_length, requests)
     if rate is not None:
         traffic = at_rate(traffic, rate)
 
@@ -118,7 +118,7 @@ def plan(
 
 def _traffic(
     trace: Trace | None,
-    layout: Layout,
+    schema: TraceSchema,
     prompt_length: int | None,
     output_length: int | None,
     requests: int | None,
@@ -126,7 +126,7 @@ def _traffic(
     if trace is not None:
         if (prompt_length, output_length, requests) != (None, None, None):
             raise ValueError("give a trace, or prompt_length, output_length and requests: not both")
-        return read_trace(trace, layout)
+        return read_trace(trace, schema)
     if prompt_length is None or output_length is None:
         raise ValueError("give a trace, or --prompt-length and --output-length")
     return describe(prompt_length, output_length, 1 if requests is None else requests)

@@ -4,8 +4,8 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from kvfork.planner.replay import POLICIES, Settings
-from kvfork.planner.runs import Run, run_all
+from kvfork.planner.replay import POLICIES, ReplaySettings
+from kvfork.planner.runs import PlanRun, run_all
 from kvfork.planner.summary import Plan
 from kvfork.planner.traffic import Traffic
 
@@ -18,7 +18,7 @@ _OUTPUT_WEIGHT = 16  # A sampled token costs a replay about as much as a block o
 
 @dataclass(frozen=True)
 class Curve:
-    runs: list[Run]
+    runs: list[PlanRun]
     requests: int  # How many were replayed.
 
 
@@ -33,9 +33,9 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
     """Take each curve from the plan's sweeps, or else replay the requests around the peak."""
     focus, excerpt = plan.focus.settings, _excerpt(plan)
     known = {run.settings: run for run in plan.runs}
-    replayed: dict[Settings, Run] = {}
+    replayed: dict[ReplaySettings, PlanRun] = {}
 
-    def on_excerpt(sweep: list[Settings]) -> Curve:
+    def on_excerpt(sweep: list[ReplaySettings]) -> Curve:
         missing = [settings for settings in sweep if settings not in replayed]
         for run in run_all(excerpt, missing, list(POLICIES), progress=progress):
             replayed[run.settings] = run
@@ -46,7 +46,7 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
         values = {getattr(settings, name) for settings in known}
         values.update(usual if len(values) == 1 else ())
         sweep = [replace(focus, num_blocks=None, **{name: value}) for value in sorted(values)]
-        if all(s in known and len(known[s].outcomes) == len(POLICIES) for s in sweep):
+        if all(s in known and len(known[s].policies) == len(POLICIES) for s in sweep):
             return Curve([known[s] for s in sweep], len(plan.traffic.requests))
         return on_excerpt(sweep)
 
@@ -55,7 +55,7 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
         pools.sort(key=lambda run: run.settings.num_blocks or 0)
         by_memory = Curve(pools, len(plan.traffic.requests))
     else:
-        peaks = on_excerpt([replace(focus, num_blocks=None)]).runs[0].outcomes
+        peaks = on_excerpt([replace(focus, num_blocks=None)]).runs[0].policies
         # No pool is too small for a request, since one that is turned away preempts nobody.
         longest = max(r.prompt_length + max(r.output_lengths) for r in excerpt.requests)
         least = -(-longest // focus.block_size)
@@ -70,8 +70,8 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
 
 def _excerpt(plan: Plan) -> Traffic:
     """As many of the requests that lead up to the peak as replay in a moment."""
-    requests, outcome = plan.traffic.requests, next(iter(plan.focus.outcomes.values()))
-    peak_ms = (outcome.timeline.index(max(outcome.timeline)) + 1) * outcome.interval_ms
+    requests, metrics = plan.traffic.requests, next(iter(plan.focus.policies.values()))
+    peak_ms = (metrics.timeline.index(max(metrics.timeline)) + 1) * metrics.interval_ms
     peak = bisect_right(requests, peak_ms * 1000, key=lambda request: request.arrival_us)
     chosen, budget = [], _EXCERPT_TOKENS
     for index in chain(reversed(range(peak)), range(peak, len(requests))):

@@ -7,7 +7,7 @@ from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Sequence
 from kvfork.core.step import Step
-from kvfork.planner.traffic import Request, Traffic
+from kvfork.planner.traffic import TraceRequest, Traffic
 
 POLICIES = ("unshared", "cow", "cow+prefix")
 MAX_BLOCKS = 2**26  # Each costs the planner's own process about 100 bytes, and 400 when cached.
@@ -16,7 +16,7 @@ _TIMELINE_POINTS = 1024
 
 
 @dataclass(frozen=True)
-class Settings:
+class ReplaySettings:
     n: int
     block_size: int
     num_blocks: int | None  # None is an unlimited pool.
@@ -32,7 +32,7 @@ class Percentiles:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class ReplayMetrics:
     peak_blocks: int
     peak_cached_blocks: int
     waste_slots: int
@@ -50,29 +50,31 @@ class Outcome:
 
 
 def replay(
-    traffic: Traffic, settings: Settings, policy: str, progress: Callable[[int], object]
-) -> Outcome:
+    traffic: Traffic, settings: ReplaySettings, policy: str, progress: Callable[[int], object]
+) -> ReplayMetrics:
     """Serve `traffic`. `progress` hears of sampled tokens, some at a time."""
     return _Replay(traffic, settings, policy, progress).run()
 
 
-class _Job:
+class _ReplayedRequest:
     """A request in the scheduler."""
 
     __slots__ = ("arrival", "lengths", "request", "started", "unfinished")
 
-    def __init__(self, request: Request, lengths: tuple[int, ...], arrival: int) -> None:
+    def __init__(self, request: TraceRequest, lengths: tuple[int, ...], arrival: int) -> None:
         self.request, self.lengths, self.arrival = request, lengths, arrival
         self.started = False
         self.unfinished = len(lengths)
 
 
-class _Sample(Sequence):
+class _ReplayedSample(Sequence):
     """A sequence with no tokens. Marks stand in for those that the trace says nothing about."""
 
     __slots__ = ("goal", "hash_block_size", "job", "output_mark", "prompt_mark", "wake")
 
-    def __init__(self, job: _Job, index: int, hash_block_size: int, mark: object | None) -> None:
+    def __init__(
+        self, job: _ReplayedRequest, index: int, hash_block_size: int, mark: object | None
+    ) -> None:
         prompt_length = job.request.prompt_length
         super().__init__(prompt_length + 1 if index else prompt_length)
         self.job, self.hash_block_size = job, hash_block_size
@@ -110,7 +112,11 @@ class _Timeline:
 
 class _Replay:
     def __init__(
-        self, traffic: Traffic, settings: Settings, policy: str, progress: Callable[[int], object]
+        self,
+        traffic: Traffic,
+        settings: ReplaySettings,
+        policy: str,
+        progress: Callable[[int], object],
     ) -> None:
         self.traffic, self.settings, self.progress = traffic, settings, progress
         self.scheduler = Scheduler(
@@ -126,7 +132,7 @@ class _Replay:
         self.waits: list[int] = []
         self.latencies: list[int] = []
 
-    def run(self) -> Outcome:
+    def run(self) -> ReplayMetrics:
         scheduler, pool = self.scheduler, self.scheduler.pool
         requests, size = self.traffic.requests, self.settings.block_size
         step_us = round(self.settings.step_ms * 1000)
@@ -160,7 +166,7 @@ class _Replay:
             _check_size(len(pool.refs))
             self.now += 1
             steps += 1
-        return Outcome(
+        return ReplayMetrics(
             peak_blocks=pool.peak_used,
             peak_cached_blocks=peak_cached,
             waste_slots=waste,
@@ -177,7 +183,7 @@ class _Replay:
             interval_ms=timeline.width * step_us / 1000,
         )
 
-    def _submit(self, request: Request, arrival: int) -> None:
+    def _submit(self, request: TraceRequest, arrival: int) -> None:
         capacity, size = self.scheduler.pool.capacity, self.settings.block_size
         lengths = request.samples(self.settings.n)
         blocks = blocks_for(request.prompt_length + max(lengths), size)
@@ -189,13 +195,13 @@ class _Replay:
         # Only a preempted request can hit tokens that no other has. An unlimited pool preempts
         # nothing, and would keep them for ever, so there they stay out of the cache.
         mark = None if self.settings.num_blocks is None else object()
-        job = _Job(request, lengths, arrival)
-        self.scheduler.add(_Sample(job, 0, self.traffic.hash_block_size, mark))
+        job = _ReplayedRequest(request, lengths, arrival)
+        self.scheduler.add(_ReplayedSample(job, 0, self.traffic.hash_block_size, mark))
         self.unstarted += 1
 
     def _draw(self, step: Step) -> None:
         drawn = len(step.chunks)
-        sample: _Sample
+        sample: _ReplayedSample
         for sample, _, stop in step.chunks:  # type: ignore[assignment]
             length = sample.length
             if stop == length:
@@ -207,20 +213,20 @@ class _Replay:
                 self._start(sample.job)
         self.progress(drawn)
 
-    def _start(self, job: _Job) -> None:
+    def _start(self, job: _ReplayedRequest) -> None:
         if not job.started:
             job.started = True
             self.unstarted -= 1
             self.waits.append(self.now - job.arrival)
 
-    def _fork_or_finish(self, sample: _Sample) -> int:
+    def _fork_or_finish(self, sample: _ReplayedSample) -> int:
         """Returns the number of new samples."""
         job, children = sample.job, []
         if sample.length == job.request.prompt_length + 1:
             self._start(job)
             sample.wake = sample.goal
             children = [
-                _Sample(job, index, sample.hash_block_size, sample.prompt_mark)
+                _ReplayedSample(job, index, sample.hash_block_size, sample.prompt_mark)
                 for index in range(1, len(job.lengths))
             ]
             if children:

@@ -62,14 +62,14 @@ def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
 
 
 def _memory_over_time(plan: Plan) -> _Chart:
-    settings, outcomes = plan.focus.settings, plan.focus.outcomes
-    span = max(len(outcome.timeline) * outcome.interval_ms for outcome in outcomes.values())
+    settings, policies = plan.focus.settings, plan.focus.policies
+    span = max(len(metrics.timeline) * metrics.interval_ms for metrics in policies.values())
     unit, ms = next((u for u in _TIME_UNITS if span >= 3 * u[1]), _TIME_UNITS[-1])
 
     def draw(axes: Axes) -> None:
-        for policy, outcome in outcomes.items():
-            edges = [i * outcome.interval_ms / ms for i in range(len(outcome.timeline) + 1)]
-            sizes = [plan.bytes(settings, blocks) / GIB for blocks in outcome.timeline]
+        for policy, metrics in policies.items():
+            edges = [i * metrics.interval_ms / ms for i in range(len(metrics.timeline) + 1)]
+            sizes = [plan.bytes(settings, blocks) / GIB for blocks in policies.timeline]
             color, dashes = _LINES[policy]
             axes.stairs(sizes, edges, label=policy, color=color, linestyle=dashes, linewidth=1.1)
         if settings.num_blocks is not None:
@@ -88,7 +88,7 @@ def _saving_by_n(plan: Plan, curve: Curve) -> _Chart:
 
 def _saving_by_block_size(plan: Plan, curve: Curve) -> _Chart:
     sizes = [run.settings.block_size for run in curve.runs]
-    peaks = [plan.bytes(run.settings, run.outcomes["cow"].peak_blocks) for run in curve.runs]
+    peaks = [plan.bytes(run.settings, run.policies["cow"].peak_blocks) for run in curve.runs]
     least, best = min(zip(peaks, sizes, strict=True))
     caption = f"With copy-on-write, blocks of {best} give the lowest peak"
     if best != sizes[-1]:
@@ -113,16 +113,16 @@ def _preemptions(plan: Plan, curve: Curve) -> _Chart:
     sizes = [plan.bytes(run.settings, run.settings.num_blocks or 0) / GIB for run in curve.runs]
 
     def draw(axes: Axes) -> None:
-        for policy in curve.runs[0].outcomes:
-            _line(axes, policy, sizes, [run.outcomes[policy].preemptions for run in curve.runs])
+        for policy in curve.runs[0].policies:
+            _line(axes, policy, sizes, [run.policies[policy].preemptions for run in curve.runs])
         axes.set_ylim(top=max(1, axes.get_ylim()[1]))
         axes.yaxis.set_major_locator(MaxNLocator(6, integer=True))
         axes.yaxis.set_major_formatter(StrMethodFormatter("{x:,.0f}"))
 
     # Few preemptions are not all good news: a policy that admits less queues more.
     waits = ", ".join(
-        f"{summary.duration(outcome.wait_ms.p99)} for {policy}"
-        for policy, outcome in curve.runs[0].outcomes.items()
+        f"{summary.duration(metrics.wait_ms.p99)} for {policy}"
+        for policy, metrics in curve.runs[0].policies.items()
     )
     caption = f"In the smallest pool, the p99 wait is {waits}. {_source(plan, curve)}"
     return _Chart("Preemptions against memory", _svg(draw, "pool (GiB)", "preemptions"), caption)

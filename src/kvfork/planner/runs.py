@@ -5,22 +5,22 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
-from kvfork.planner.replay import Outcome, Settings, replay
+from kvfork.planner.replay import ReplayMetrics, ReplaySettings, replay
 from kvfork.planner.traffic import Traffic
 
 
 @dataclass(frozen=True)
-class Run:
-    settings: Settings
-    outcomes: dict[str, Outcome]  # By policy.
+class PlanRun:
+    settings: ReplaySettings
+    policies: dict[str, ReplayMetrics]
 
 
 def run_all(
-    traffic: Traffic, sweep: list[Settings], policies: list[str], *, progress: bool
-) -> list[Run]:
+    traffic: Traffic, sweep: list[ReplaySettings], policies: list[str], *, progress: bool
+) -> list[PlanRun]:
     hashed = traffic.hashed
 
-    def same_as(settings: Settings, policy: str) -> str:
+    def same_as(settings: ReplaySettings, policy: str) -> str:
         # With no known prefix and no preemption, the prefix cache has nothing to do.
         idle = policy == "cow+prefix" and not hashed and settings.num_blocks is None
         return "cow" if idle else policy
@@ -38,4 +38,4 @@ def run_all(
         disable=not progress,
     ) as bar:
         done = {key: replay(traffic, *key, bar.update) for key in needed}
-    return [Run(s, {policy: done[s, same_as(s, policy)] for policy in policies}) for s in sweep]
+    return [PlanRun(s, {policy: done[s, same_as(s, policy)] for policy in policies}) for s in sweep]

@@ -5,8 +5,8 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kvfork.planner.cache_size import CacheSize
-from kvfork.planner.replay import Settings
-from kvfork.planner.runs import Run
+from kvfork.planner.replay import ReplaySettings
+from kvfork.planner.runs import PlanRun
 from kvfork.planner.traffic import Traffic
 
 FORMAT_VERSION = 1
@@ -35,10 +35,10 @@ _PHRASES = {
 class Plan:
     traffic: Traffic
     cache: CacheSize
-    runs: list[Run]
+    runs: list[PlanRun]
 
     @property
-    def focus(self) -> Run:
+    def focus(self) -> PlanRun:
         """The run that the answer is about: the first with the most samples and memory."""
         n = max(run.settings.n for run in self.runs)
         first = next(run.settings for run in self.runs if run.settings.n == n)
@@ -55,7 +55,7 @@ class Plan:
     def output_tokens(self) -> int:
         return sum(sum(request.output_lengths) for request in self.traffic.requests)
 
-    def bytes(self, settings: Settings, blocks: int) -> int:
+    def bytes(self, settings: ReplaySettings, blocks: int) -> int:
         return blocks * settings.block_size * self.cache.bytes_per_token
 
 
@@ -72,14 +72,14 @@ def as_dict(plan: Plan) -> dict[str, Any]:
     }
 
 
-def _run_as_dict(plan: Plan, run: Run) -> dict[str, Any]:
+def _run_as_dict(plan: Plan, run: PlanRun) -> dict[str, Any]:
     settings, policies = run.settings, {}
-    for policy, outcome in run.outcomes.items():
-        figures = asdict(outcome)
+    for policy, metrics in run.policies.items():
+        figures = asdict(metrics)
         del figures["timeline"], figures["interval_ms"]
         policies[policy] = {
             "peak_blocks": figures.pop("peak_blocks"),
-            "peak_bytes": plan.bytes(settings, outcome.peak_blocks),
+            "peak_bytes": plan.bytes(settings, metrics.peak_blocks),
             "waste_bytes": figures.pop("waste_slots") * plan.cache.bytes_per_token,
             **figures,
         }
@@ -99,10 +99,10 @@ def as_text(plan: Plan) -> str:
 
 
 def answer(plan: Plan) -> str:
-    settings, outcomes = plan.focus.settings, plan.focus.outcomes
+    settings, policies = plan.focus.settings, plan.focus.policies
     # Live blocks are what a pool must hold. The prefix cache lowers them only by keeping others.
-    policy = "cow" if "cow" in outcomes else [*outcomes][-1]
-    ours, baseline = outcomes[policy], outcomes.get("unshared") if policy != "unshared" else None
+    policy = "cow" if "cow" in policies else [*policies][-1]
+    ours, baseline = policies[policy], policies.get("unshared") if policy != "unshared" else None
     lead = f"At {_samples(plan, settings)} and {settings.step_ms:g} ms a step, this traffic"
     peak = _size(plan.bytes(settings, ours.peak_blocks))
     if settings.num_blocks is None:
@@ -136,7 +136,7 @@ def scope(plan: Plan) -> str:
     )
 
 
-def caption(plan: Plan, settings: Settings) -> str:
+def caption(plan: Plan, settings: ReplaySettings) -> str:
     blocks = settings.num_blocks
     pool = "unlimited memory"
     if blocks is not None:
@@ -147,29 +147,29 @@ def caption(plan: Plan, settings: Settings) -> str:
     )
 
 
-def table(plan: Plan, run: Run) -> Iterator[tuple[str, ...]]:
-    for policy, outcome in run.outcomes.items():
+def table(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
+    for policy, metrics in run.policies.items():
         saved = saving(run, policy)
         yield (
             policy,
-            _gib(plan.bytes(run.settings, outcome.peak_blocks)),
+            _gib(plan.bytes(run.settings, metrics.peak_blocks)),
             "-" if saved is None or policy == "unshared" else f"{saved:.1f}%",
-            _gib(outcome.waste_slots * plan.cache.bytes_per_token),
-            _gib(plan.bytes(run.settings, outcome.peak_cached_blocks)),
-            f"{outcome.prefix_hit_tokens / plan.prompt_tokens:.1%}",
-            duration(outcome.wait_ms.p50),
-            duration(outcome.wait_ms.p99),
-            f"{outcome.preemptions:,}",
-            f"{outcome.rejected:,}",
+            _gib(metrics.waste_slots * plan.cache.bytes_per_token),
+            _gib(plan.bytes(run.settings, metrics.peak_cached_blocks)),
+            f"{metrics.prefix_hit_tokens / plan.prompt_tokens:.1%}",
+            duration(metrics.wait_ms.p50),
+            duration(metrics.wait_ms.p99),
+            f"{metrics.preemptions:,}",
+            f"{metrics.rejected:,}",
         )
 
 
-def saving(run: Run, policy: str) -> float | None:
+def saving(run: PlanRun, policy: str) -> float | None:
     """The percentage by which a policy's peak is below that of no sharing."""
-    baseline = run.outcomes.get("unshared")
+    baseline = run.policies.get("unshared")
     if baseline is None or not baseline.peak_blocks:
         return None
-    return 100 * (1 - run.outcomes[policy].peak_blocks / baseline.peak_blocks)
+    return 100 * (1 - run.policies[policy].peak_blocks / baseline.peak_blocks)
 
 
 def notes(plan: Plan) -> Iterator[str]:
@@ -193,7 +193,7 @@ def notes(plan: Plan) -> Iterator[str]:
         )
     yield "Sizes are per device, without weights. The peak counts live blocks, not cached ones."
     yield from traffic.notes
-    if "cow+prefix" in plan.focus.outcomes and not traffic.hashed:
+    if "cow+prefix" in plan.focus.policies and not traffic.hashed:
         yield "No request has hash ids, so no two prompts are taken to share a prefix."
     if own := sum(request.n is not None for request in traffic.requests):
         yield f"Requests with a number of samples of their own, which --n does not change: {own:,}."
@@ -204,7 +204,7 @@ def notes(plan: Plan) -> Iterator[str]:
             yield f"Requests past the model's context of {context:,} tokens, yet counted: {long:,}."
 
 
-def _samples(plan: Plan, settings: Settings) -> str:
+def _samples(plan: Plan, settings: ReplaySettings) -> str:
     own = all(request.n is not None for request in plan.traffic.requests)
     return "the trace's own n" if own else f"n = {settings.n}"
 

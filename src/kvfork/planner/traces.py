@@ -10,7 +10,7 @@ from typing import TypeVar
 from kvfork.core.closed_form import blocks_for
 from kvfork.planner.cells import Clock, blank, items, whole_number
 from kvfork.planner.rows import Row, read_rows
-from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, Request, Traffic
+from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, TraceRequest, Traffic
 
 Trace = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 _T = TypeVar("_T")
@@ -30,7 +30,7 @@ _TIMESTAMP_UNITS = {"contexttokens": None, "inputlength": "ms"}
 
 
 @dataclass(frozen=True)
-class Layout:
+class TraceSchema:
     """What the user says about a trace's form."""
 
     columns: Mapping[str, str] = field(default_factory=dict)  # By role, as in `_NAMES`.
@@ -38,8 +38,8 @@ class Layout:
     hash_block_size: int = 512
 
 
-def read_trace(trace: Trace, layout: Layout) -> Traffic:
-    reader = _Reader(layout)
+def read_trace(trace: Trace, schema: TraceSchema) -> Traffic:
+    reader = _Reader(schema)
     if not isinstance(trace, str | os.PathLike):
         return reader.read(_given_rows(trace))
     try:
@@ -62,9 +62,9 @@ def _key(name: object) -> str:
 
 
 class _Reader:
-    def __init__(self, layout: Layout) -> None:
-        self._layout = layout
-        named = {role: (_key(name),) for role, name in layout.columns.items()}
+    def __init__(self, schema: TraceSchema) -> None:
+        self._schema = schema
+        named = {role: (_key(name),) for role, name in schema.columns.items()}
         self._roles = {
             key: role for role, keys in _NAMES.items() if role not in named for key in keys
         }
@@ -97,17 +97,17 @@ class _Reader:
                 f"all {failed:,} requests have a length of 0" if failed else "no requests"
             )
         notes = self._notes(requests, failed, time_column)
-        size = self._layout.hash_block_size
+        size = self._schema.hash_block_size
         return Traffic(_in_order(requests), time_column is not None, size, failed, tuple(notes))
 
     def _notes(
-        self, requests: list[Request], failed: int, time_column: str | None
+        self, requests: list[TraceRequest], failed: int, time_column: str | None
     ) -> Iterator[str]:
         if time_column is not None and not self._clock.dated:
             yield f"The trace's times are read in {self._unit} (--time-unit)."
         if failed:
             yield f"Failed requests (rows with a length of 0), which are not replayed: {failed:,}."
-        size = self._layout.hash_block_size
+        size = self._schema.hash_block_size
         if short := sum(0 < len(r.hash_ids) < r.prompt_length // size for r in requests):
             yield (
                 f"Requests whose hash ids, at {size} tokens each (--hash-block-size), cover only "
@@ -127,10 +127,10 @@ class _Reader:
                     f"line {row.line}: both {columns[role]!r} and {name.rstrip(chr(0))!r} could be "
                     f"the {role} column; rename or remove one"
                 )
-        for role in dict.fromkeys(("prompt", "output", *self._layout.columns)):
+        for role in dict.fromkeys(("prompt", "output", *self._schema.columns)):
             if role not in columns and not (role == "output" and "outputs" in columns):
                 known = (found[role] for found in self._found.values() if role in found)
-                name = next(known, self._layout.columns.get(role, f"{role}_length"))
+                name = next(known, self._schema.columns.get(role, f"{role}_length"))
                 raise ValueError(
                     f"line {row.line}, column {name!r}: missing, among {', '.join(map(str, names))}"
                     f" (--{role.replace('_', '-')}-column names another)"
@@ -139,15 +139,15 @@ class _Reader:
         return columns
 
     def _time_unit(self, columns: dict[str, str]) -> str | None:
-        if self._layout.time_unit is not None:
-            return self._layout.time_unit
+        if self._schema.time_unit is not None:
+            return self._schema.time_unit
         name = str(columns.get("time"))
         if _key(name) == "timestamp":
             return _TIMESTAMP_UNITS.get(_key(columns["prompt"]), "s")
         suffix = re.search(r"[\W_](ms|us|ns)\W*$", name.lower())
         return suffix[1] if suffix else "s"
 
-    def _request(self, row: Row, columns: dict[str, str]) -> Request | None:
+    def _request(self, row: Row, columns: dict[str, str]) -> TraceRequest | None:
         """None for a failed request."""
 
         def given(role: str) -> bool:
@@ -175,9 +175,9 @@ class _Reader:
             n = read("n", lambda cell: _sample_count(cell, len(outputs), separator))
         if not prompt or not any(outputs):
             return None
-        size = self._layout.hash_block_size
+        size = self._schema.hash_block_size
         ids = read("hash_ids", lambda c: _hash_ids(c, prompt, size)) if given("hash_ids") else ()
-        return Request(arrival, prompt, outputs, n, ids)
+        return TraceRequest(arrival, prompt, outputs, n, ids)
 
 
 def _output_lengths(cell: object) -> tuple[int, ...]:
@@ -212,7 +212,7 @@ def _hash_ids(cell: object, prompt_length: int, size: int) -> tuple[int | str, .
     return tuple(ids)
 
 
-def _in_order(requests: list[Request]) -> list[Request]:
+def _in_order(requests: list[TraceRequest]) -> list[TraceRequest]:
     """Sort by arrival. Ties go by the requests themselves, so the rows' order does not matter.
 
     When all arrive at once, their order in the file is the only one that there is.

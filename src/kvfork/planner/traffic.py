@@ -11,7 +11,7 @@ MAX_REQUESTS = 10**7  # Of a described workload. A trace may be as long as memor
 
 
 @dataclass(frozen=True, slots=True)
-class Request:
+class TraceRequest:
     arrival_us: int
     prompt_length: int
     output_lengths: tuple[int, ...]  # One for each sample, or one for them all.
@@ -26,7 +26,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Traffic:
-    requests: list[Request]  # In order of arrival, the first at 0.
+    requests: list[TraceRequest]  # In order of arrival, the first at 0.
     timed: bool = False
     hash_block_size: int = 512  # Prompt tokens that one hash id stands for.
     failed: int = 0  # Rows with a length of 0, which are not among the requests.
@@ -41,7 +41,9 @@ def describe(prompt_length: object, output_length: object, requests: object) -> 
     """Requests of one shape, each with a prompt of its own."""
     prompt = integer("prompt_length", prompt_length, 1, MAX_LENGTH)
     output = integer("output_length", output_length, 1, MAX_LENGTH)
-    return Traffic([Request(0, prompt, (output,))] * integer("requests", requests, 1, MAX_REQUESTS))
+    return Traffic(
+        [TraceRequest(0, prompt, (output,))] * integer("requests", requests, 1, MAX_REQUESTS)
+    )
 
 
 def at_rate(traffic: Traffic, rate: float) -> Traffic:
