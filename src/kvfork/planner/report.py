@@ -69,7 +69,7 @@ def _memory_over_time(plan: Plan) -> _Chart:
     def draw(axes: Axes) -> None:
         for policy, metrics in policies.items():
             edges = [i * metrics.interval_ms / ms for i in range(len(metrics.timeline) + 1)]
-            sizes = [plan.bytes(settings, blocks) / GIB for blocks in policies.timeline]
+            sizes = [plan.bytes(settings, blocks) / GIB for blocks in metrics.timeline]
             color, dashes = _LINES[policy]
             axes.stairs(sizes, edges, label=policy, color=color, linestyle=dashes, linewidth=1.1)
         if settings.num_blocks is not None:
