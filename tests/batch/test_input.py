@@ -1,5 +1,6 @@
 import datetime
 import decimal
+import gzip
 import json
 import math
 import sys
@@ -57,8 +58,10 @@ def test_raw_text_and_token_ids(batch, jsonl, make_llm):
 )
 def test_files_as_people_save_them(tmp_path, name, text):
     (tmp_path / name).write_bytes(text.encode())
+    (tmp_path / f"{name}.gz").write_bytes(gzip.compress(text.encode()))
     rows = list(read_rows(tmp_path / name, None))
     assert [(row.index, row.prompt) for row in rows] == list(enumerate(PROMPTS))
+    assert list(read_rows(tmp_path / f"{name}.gz", None)) == rows
 
 
 def test_parquet_and_csv_give_what_json_lines_give(batch, jsonl, tmp_path):
@@ -90,6 +93,7 @@ def test_a_bad_row_gets_an_error_and_the_rest_go_on(batch, tmp_path):
         b'{"prompt": "%s"}' % (b"z" * 600): "context",
         b'{"messages": [{"content": "a"}]}': "role",
         b'{"messages": "hello"}': "list of messages",
+        b'{"prompt": "a", "x": %s}' % (b"[" * 5000 + b"]" * 5000): "line 12",
     }
     (tmp_path / "in.jsonl").write_bytes(b"\n".join([*bad, b'{"prompt": "a", "x": NaN}']))
     for _ in range(2):  # A second run has nothing to do, and still says so.
@@ -119,6 +123,7 @@ def test_bad_rows_of_a_csv(tmp_path):
         ("in.csv", b"prompt,Prompt\na,b", "two columns"),
         ("in.csv", b'prompt\na\n"b\nc\nd', "line 3: a quote is not closed"),
         ("in.parquet", b"PAR1 cut short", "as Parquet"),
+        ("in.jsonl.gz", gzip.compress(b'{"prompt": "a"}', mtime=0)[:-9], "gzip data is damaged"),
     ],
 )
 def test_a_wrong_file_is_refused_before_any_work(batch, tmp_path, name, data, cause):
@@ -127,6 +132,13 @@ def test_a_wrong_file_is_refused_before_any_work(batch, tmp_path, name, data, ca
     assert (status, err.count("\n")) == (1, 1)
     assert cause in err
     assert not (tmp_path / "out.jsonl").exists()
+
+
+def test_parquet_names_its_extra(batch, tmp_path, monkeypatch):
+    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a"]}), tmp_path / "in.parquet")
+    monkeypatch.setitem(sys.modules, "pyarrow", None)
+    status, _, err = batch(tmp_path / "in.parquet")
+    assert (status, "kvfork[parquet]" in err) == (1, True)
 
 
 def test_wrong_settings_fail_once(batch, jsonl, tmp_path, monkeypatch):

@@ -1,5 +1,8 @@
 import gzip
+import io
 
+import pyarrow.csv
+import pyarrow.parquet
 import pytest
 
 from kvfork.planner.traces import TraceSchema, read_trace
@@ -69,6 +72,17 @@ def test_every_form_gives_the_same_requests(read, form):
     assert read(FORMS[form]).requests == EXPECTED
 
 
+@pytest.mark.parametrize("text", [AZURE, VIDUR, BURSTGPT], ids=["azure", "vidur", "burstgpt"])
+def test_parquet_gives_the_same_requests(tmp_path, text):
+    pyarrow.parquet.write_table(pyarrow.csv.read_csv(io.BytesIO(text.encode())), tmp_path / "trace")
+    assert read_trace(tmp_path / "trace", TraceSchema()).requests == EXPECTED
+
+
+def test_a_byte_that_is_not_utf_8_harms_no_other_field(read):
+    line = b'{"prompt_length": 5, "output_length": 2, "note": "caf\xe9"}'
+    assert read(line).requests == [TraceRequest(0, 5, (2,))]
+
+
 def test_failed_requests_are_counted_and_reported(read):
     traffic = read(BURSTGPT)
     assert traffic.failed == 2
@@ -112,15 +126,15 @@ def test_a_bad_length_names_its_line_and_column(read, cell):
     [
         ("", "empty"),
         (PLAIN, "no requests"),
-        ("[\n" + MOONCAKE, "line 1: expected one JSON object"),
-        (MOONCAKE[5:], "line 1: expected one JSON object"),
+        ("[\n" + MOONCAKE, "line 1 is not valid JSON"),
+        (MOONCAKE[5:], "line 1 is not valid JSON"),
         ("a,b\n1,2\n", "--prompt-column"),
         (AZURE.encode("utf-16"), "UTF-8"),
         (gzip.compress(AZURE.encode())[:-12], "damaged"),
         (ROWS[0] + AZURE, "line 1 looks like data"),
-        (PLAIN + "0,4,808,10\n", "line 2: 4 cells"),
+        (PLAIN + "0,4,808,10\n", "line 2 has 4 cells"),
         (PLAIN + "0,4\n", "line 2, column 'output_length': the value is missing"),
-        (PLAIN + '0,"4,1\n1,2,3\n', "line 2: not valid CSV"),
+        (PLAIN + '0,"4,1\n1,2,3\n', "line 2: a quote is not closed"),
         (PLAIN + "0,4,1\n,4,1\n", "line 3, column 'time'"),
         (PLAIN + "17:04.0,4,1\n", "has no date"),
         (PLAIN + "1/2/2024 9:00,4,1\n2/2/2024 9:00,4,1\n", "line 3.*day and month"),
@@ -129,7 +143,7 @@ def test_a_bad_length_names_its_line_and_column(read, cell):
         ("time,prompt_length,prompt_length,output_length\n0,1,2,3\n", "both"),
         (MOONCAKE + '\n{"timestamp": 1, "output_length": 1}', "line 5, column 'input_length'"),
         (MOONCAKE + '\n{"input_length": 1, "output_length": 1}', "line 5.*only some"),
-        (MOONCAKE + "\n{", "line 5: expected one JSON object"),
+        (MOONCAKE + "\n{", "line 5 is not valid JSON"),
         ('{"prompt_length": true, "output_length": 1}', "prompt_length"),
         ('{"prompt_length": 9, "output_length": [1, 2], "n": 3}', "n is 3"),
         ('{"prompt_length": 9, "output_length": [1, 0]}', "at least 1 token"),

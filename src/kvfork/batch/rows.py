@@ -2,12 +2,14 @@
 
 import hashlib
 import json
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from kvfork.batch.records import Record, fold, read_records
+from kvfork.batch.echo import echoed
+from kvfork.tabular import Header, NoHeaderError, Record, read_records, text_format_of
 
 PROMPT_FIELDS = ("messages", "prompt", "question")
 
@@ -28,7 +30,7 @@ class InputSummary:
 
 def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
     names = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
-    for index, record in enumerate(read_records(path, names)):
+    for index, record in enumerate(_records(path, names)):
         try:
             yield PromptRow(index, record.fields, _prompt(record, names))
         except ValueError as error:
@@ -37,6 +39,8 @@ def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
 
 def check_input(path: Path, prompt_field: str | None) -> InputSummary:
     """Read the input once through, so that a wrong file is refused before any work is done."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file, and a job reads its input twice")
     digest, rows, usable, first_error = hashlib.sha256(), 0, False, None
     for row in read_rows(path, prompt_field):
         digest.update(json.dumps(row.fields, sort_keys=True).encode() + b"\n")
@@ -48,11 +52,38 @@ def check_input(path: Path, prompt_field: str | None) -> InputSummary:
     return InputSummary(rows, digest.hexdigest()[:16])
 
 
+def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:
+    def is_header(header: Header) -> bool:
+        columns = [_fold(name) for name in header.names]
+        if set(columns).isdisjoint(map(_fold, names)):
+            return False
+        for name, count in Counter(filter(None, columns)).items():
+            if count > 1:
+                raise ValueError(f"two columns are named {name!r}")
+        return True
+
+    try:
+        # By name, so that a broken first line of JSON is a row with an error, and not a title.
+        yield from map(echoed, read_records(path, is_header, text_format_of(path)))
+    except NoHeaderError as error:
+        raise ValueError(
+            f"{path} has no column named {' or '.join(map(repr, names))}; {error}. "
+            "Name the column with --prompt-field"
+        ) from None
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from None
+
+
+def _fold(name: str) -> str:
+    """Names of fields match in any letter case."""
+    return name.strip().casefold()
+
+
 def _prompt(record: Record, names: tuple[str, ...]) -> Any:
     if record.error:
         raise ValueError(record.error)
-    fields = {fold(name): value for name, value in record.fields.items()} | record.fields
-    present = [name if name in fields else fold(name) for name in names]
+    fields = {_fold(name): value for name, value in record.fields.items()} | record.fields
+    present = [name if name in fields else _fold(name) for name in names]
     present = [name for name in present if name in fields]
     if not present:
         raise ValueError(
@@ -62,7 +93,7 @@ def _prompt(record: Record, names: tuple[str, ...]) -> Any:
     for name in present:
         value = fields[name]
         if isinstance(value, str) and value.strip():
-            return _messages(value) if fold(name) == "messages" else _text(name, value)
+            return _messages(value) if _fold(name) == "messages" else _text(name, value)
         if isinstance(value, list) and value:
             return value
         if not isinstance(value, str | list | None):

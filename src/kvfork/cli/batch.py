@@ -11,7 +11,6 @@ from pathlib import Path
 
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.journal import Journal, open_journal
-from kvfork.batch.records import is_parquet
 from kvfork.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
@@ -46,8 +45,6 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--workers needs --ray")
     if "threads" in args:
         integer("threads", args.threads, 1)
-    if is_parquet(args.input):
-        options.need_extra("parquet", "pyarrow")
     source = check_input(args.input, args.prompt_field)
     args.model = _model(args)
     job = BatchJob(options.engine_arguments(args), params, args.prompt_field, args.raw)

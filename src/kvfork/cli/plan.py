@@ -11,7 +11,7 @@ from kvfork.cli.terminal import printable
 def configure(parser: argparse.ArgumentParser) -> None:
     # Flags that are not given stay out of the call, so `kvfork.plan` alone holds the defaults.
     parser.argument_default = argparse.SUPPRESS
-    parser.add_argument("trace", nargs="?", help="CSV or JSON Lines, gzipped or not")
+    parser.add_argument("trace", nargs="?", help="CSV or JSON Lines, gzipped or not, or Parquet")
     parser.add_argument(
         "--policy", **_several(str), help="unshared, cow, cow+prefix (default: all)"
     )

@@ -62,9 +62,9 @@ def plan(
 ) -> dict[str, Any]:
     """Replay traffic through the engine's scheduler, and count the cache that it takes.
 
-    `trace` is a CSV or JSON Lines file, or a list of dicts with the same columns. Without one,
-    `prompt_length`, `output_length` and `requests` describe the traffic. `model` is a hub id, a
-    folder or a config.json. Lists for `n`, `block_size`, `kv_memory`, `num_blocks` and `step_ms`
+    `trace` is a CSV, JSON Lines or Parquet file, or a list of dicts with the same columns. Without
+    one, `prompt_length`, `output_length` and `requests` describe the traffic. `model` is a hub id,
+    a folder or a config.json. Lists for `n`, `block_size`, `kv_memory`, `num_blocks` and `step_ms`
     give a run for each combination. The other arguments are the flags of `kvfork plan`.
 
     Returns the dict that `kvfork plan --json` prints; `str` of it is the command's table.

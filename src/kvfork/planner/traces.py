@@ -9,8 +9,8 @@ from typing import TypeVar
 
 from kvfork.core.closed_form import blocks_for
 from kvfork.planner.cells import Clock, blank, items, whole_number
-from kvfork.planner.rows import Row, read_rows
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, TraceRequest, Traffic
+from kvfork.tabular import Header, NoHeaderError, Record, read_records
 
 Trace = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 _T = TypeVar("_T")
@@ -39,29 +39,34 @@ class TraceSchema:
 
 
 def read_trace(trace: Trace, schema: TraceSchema) -> Traffic:
-    reader = _Reader(schema)
+    reader = _TraceReader(schema)
     if not isinstance(trace, str | os.PathLike):
         return reader.read(_given_rows(trace))
     try:
-        return reader.read(read_rows(Path(trace).expanduser(), reader.is_header))
+        return reader.read(read_records(Path(trace).expanduser(), reader.is_header))
+    except NoHeaderError as error:
+        raise ValueError(
+            f"{os.fspath(trace)}: found no header with a prompt length and an output length; "
+            f"{error}. Name them with --prompt-column and --output-column"
+        ) from None
     except ValueError as error:
         raise ValueError(f"{os.fspath(trace)}: {error}") from None
 
 
-def _given_rows(rows: object) -> Iterator[Row]:
+def _given_rows(rows: object) -> Iterator[Record]:
     if not isinstance(rows, Iterable):
         raise TypeError(f"trace must be a path or a list of dicts, not {rows!r}")
     for line, cells in enumerate(rows, 1):
         if not isinstance(cells, Mapping):
             raise TypeError(f"trace must be a path or a list of dicts; item {line} is {cells!r}")
-        yield Row(line, cells)
+        yield Record(line, cells)
 
 
 def _key(name: object) -> str:
     return re.sub(r"[\W_]", "", str(name).casefold())
 
 
-class _Reader:
+class _TraceReader:
     def __init__(self, schema: TraceSchema) -> None:
         self._schema = schema
         named = {role: (_key(name),) for role, name in schema.columns.items()}
@@ -73,14 +78,24 @@ class _Reader:
         self._clock = Clock()
         self._unit: str | None = None
 
-    def is_header(self, names: list[str]) -> bool:
-        roles = {self._roles.get(_key(name)) for name in names}
-        return "prompt" in roles and not roles.isdisjoint(("output", "outputs"))
+    def is_header(self, header: Header) -> bool:
+        roles = {self._roles.get(_key(name)) for name in header.names}
+        if "prompt" not in roles or roles.isdisjoint(("output", "outputs")):
+            return False
+        for line, cells in header.titles.items():
+            if sum(map(str.isdecimal, cells)) >= 2:
+                raise ValueError(
+                    f"line {line} looks like data, above the header on line {header.line}"
+                )
+        self._columns(header.line, tuple(header.names))  # A record would hide a repeated name.
+        return True
 
-    def read(self, rows: Iterable[Row]) -> Traffic:
+    def read(self, rows: Iterable[Record]) -> Traffic:
         requests, failed, time_column = [], 0, None
         for count, row in enumerate(rows):
-            columns = self._columns(row)
+            if row.error:
+                raise ValueError(row.error)
+            columns = self._columns(row.line, tuple(row.fields))
             if not count:
                 time_column = columns.get("time")
                 self._unit = self._time_unit(columns)
@@ -114,25 +129,26 @@ class _Reader:
                 f"part of the prompt: {short:,}. The rest of each counts as unique."
             )
 
-    def _columns(self, row: Row) -> dict[str, str]:
+    def _columns(self, line: int, names: tuple[str, ...]) -> dict[str, str]:
         """The name of the column in each role. JSON objects may differ from line to line."""
-        names = tuple(row.cells)
         if names in self._found:
             return self._found[names]
         columns: dict[str, str] = {}
         for name in names:
             role = self._roles.get(_key(name))
-            if role is not None and columns.setdefault(role, name) != name:
+            if role in columns:
                 raise ValueError(
-                    f"line {row.line}: both {columns[role]!r} and {name.rstrip(chr(0))!r} could be "
-                    f"the {role} column; rename or remove one"
+                    f"line {line}: both {columns[role]!r} and {name!r} could be the {role} column; "
+                    "rename or remove one"
                 )
+            if role is not None:
+                columns[role] = name
         for role in dict.fromkeys(("prompt", "output", *self._schema.columns)):
             if role not in columns and not (role == "output" and "outputs" in columns):
                 known = (found[role] for found in self._found.values() if role in found)
                 name = next(known, self._schema.columns.get(role, f"{role}_length"))
                 raise ValueError(
-                    f"line {row.line}, column {name!r}: missing, among {', '.join(map(str, names))}"
+                    f"line {line}, column {name!r}: missing, among {', '.join(map(str, names))}"
                     f" (--{role.replace('_', '-')}-column names another)"
                 )
         self._found[names] = columns
@@ -147,15 +163,15 @@ class _Reader:
         suffix = re.search(r"[\W_](ms|us|ns)\W*$", name.lower())
         return suffix[1] if suffix else "s"
 
-    def _request(self, row: Row, columns: dict[str, str]) -> TraceRequest | None:
+    def _request(self, row: Record, columns: dict[str, str]) -> TraceRequest | None:
         """None for a failed request."""
 
         def given(role: str) -> bool:
-            return role in columns and not blank(row.cells[columns[role]])
+            return role in columns and not blank(row.fields[columns[role]])
 
         def read(role: str, convert: Callable[[object], _T]) -> _T:
             try:
-                return convert(row.cells[columns[role]])
+                return convert(row.fields[columns[role]])
             except ValueError as error:
                 raise ValueError(f"line {row.line}, column {columns[role]!r}: {error}") from None
 
@@ -164,7 +180,7 @@ class _Reader:
             arrival = read("time", lambda cell: self._clock.read(cell, self._unit, separator))
         prompt = read("prompt", lambda cell: whole_number(cell, 0, MAX_LENGTH, separator))
         role = "outputs" if given("outputs") or "output" not in columns else "output"
-        cell = row.cells[columns[role]]
+        cell = row.fields[columns[role]]
         n: int | None = None
         if role == "outputs" or isinstance(cell, list | tuple) or str(cell).lstrip()[:1] == "[":
             outputs = read(role, _output_lengths)
@@ -201,7 +217,7 @@ def _hash_ids(cell: object, prompt_length: int, size: int) -> tuple[int | str, .
     for item in items(cell):
         if isinstance(item, float) and item.is_integer():
             item = int(item)
-        if not isinstance(item, int | str):
+        if not isinstance(item, (int, str)):  # A union would be built anew for every id.
             raise ValueError(f"a hash id is an integer or a text, not {type(item).__name__}")
         ids.append(item)
     if len(ids) > blocks_for(prompt_length, size):
