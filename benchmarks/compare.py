@@ -17,8 +17,8 @@ from matplotlib.figure import Figure
 from transformers import AutoConfig
 from workloads import MODELS, STANDARD, Costs, Workload
 
-from kvfork.runtime.backends.native import instruction_sets
-from kvfork.runtime.machine import default_threads
+from kvfork.backends.cpu.backend import instruction_sets
+from kvfork.backends.machine import default_threads
 
 HERE = Path(__file__).parent
 # A run this many times slower than the fastest peer's best is not repeated: no luck closes that.

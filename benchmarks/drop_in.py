@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Workload, random_prompt
 
 import kvfork
-from kvfork.runtime.machine import default_threads
+from kvfork.backends.machine import default_threads
 
 
 def seconds(model, workload: Workload, **more) -> float:

@@ -16,18 +16,18 @@ from transformers import AutoConfig, LlamaConfig
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, best_time, random_prompt
 
 from kvfork import LLM, SamplingParams
+from kvfork.backends.base import CacheShape
+from kvfork.backends.batch import Batch
+from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
+from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.engine.loop import Engine
-from kvfork.runtime.backends.base import CacheShape
-from kvfork.runtime.backends.native import NativeBackend, instruction_sets
-from kvfork.runtime.batch import Batch
-from kvfork.runtime.models.llama_native import NativeLlama
-from kvfork.runtime.models.llama_spec import LlamaSpec
+from kvfork.models.families import llama
 
 PARAMS = SamplingParams(ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)
 PHASES = [
     (Engine, "step"),
-    (NativeLlama, "forward"),
-    (NativeLlama, "logits"),
+    (NativeDecoder, "forward"),
+    (NativeDecoder, "logits"),
     (NativeBackend, "sample"),
 ]
 
@@ -79,9 +79,9 @@ def layer() -> None:
         hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
         num_hidden_layers=1, vocab_size=32,
     )  # fmt: skip
-    spec, costs, rates = LlamaSpec.from_config(config), Costs.of(config), machine.measure()
+    spec, costs, rates = llama.spec(config), Costs.of(config), machine.measure()
     backend = NativeBackend(CacheShape(1, 8, 128, 512, 16, torch.bfloat16), instruction_sets()[0])
-    model = NativeLlama(spec, backend)
+    model = NativeDecoder(spec, backend)
     model.load((name, torch.randn(shape) / 64) for name, shape in spec.shapes().items())
 
     def batch(samples, start, count):

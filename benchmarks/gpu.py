@@ -33,10 +33,10 @@ from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 from workloads import TEMPERATURE, TOP_K, TOP_P, Costs  # noqa: E402
 
 from kvfork import LLM, SamplingParams  # noqa: E402
-from kvfork.runtime.backends.base import CacheShape, Scoring  # noqa: E402
-from kvfork.runtime.backends.portable import TorchBackend  # noqa: E402
-from kvfork.runtime.gpu.backend import TritonBackend  # noqa: E402
-from kvfork.runtime.gpu.graphs import Recorder  # noqa: E402
+from kvfork.backends.base import AttentionParams, CacheShape  # noqa: E402
+from kvfork.backends.torch.backend import TorchBackend  # noqa: E402
+from kvfork.backends.triton.backend import TritonBackend  # noqa: E402
+from kvfork.backends.triton.graphs import Recorder  # noqa: E402
 
 BLOCK = 16
 BACKENDS = ("torch", "triton", "triton-graphs")
@@ -202,7 +202,7 @@ class Bench:
         # Calls take turns among layers, or a shared prefix would stay in the GPU's own cache.
         layers = repeats if shared else 1
         shape = CacheShape(layers, kv_heads, size, own + samples, BLOCK, torch.bfloat16)
-        backend, scoring = TritonBackend(shape, self.device), Scoring(size**-0.5)
+        backend, params = TritonBackend(shape, self.device), AttentionParams(size**-0.5)
         backend.cache.normal_()
         q, k, v = (
             backend.cache.new_empty(samples, count, size).normal_()
@@ -210,7 +210,7 @@ class Bench:
         )
         q *= 3  # Sharp weights, so that the result is not an average close to zero.
         backend.prepare(batch_of([(table, length - 1, length) for table in tables], BLOCK))
-        found = backend.attend(0, q, k, v, scoring).float().cpu()
+        found = backend.attend(0, q, k, v, params).float().cpu()
 
         held = torch.tensor(tables, device=self.device)
         keys, values = (
@@ -219,12 +219,12 @@ class Bench:
         )
         for i in 0, samples - 1:
             alone = (part[i].transpose(0, 1).cpu() for part in (keys, values))
-            error = (found[i] - dense(q[i : i + 1].cpu(), *alone, scoring)).abs().max().item()
+            error = (found[i] - dense(q[i : i + 1].cpu(), *alone, params)).abs().max().item()
             self.check(f"{label}, sample {i}: off by {error:.1e}", error < TOLERANCES[q.dtype])
 
         def attend() -> None:
             for turn in range(repeats):
-                backend.attend(turn % layers, q, k, v, scoring)
+                backend.attend(turn % layers, q, k, v, params)
 
         # As a graph, since launching the kernels from Python takes longer than running them.
         ours = self._best(Recorder(self.device).record(attend), repeats) / repeats

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from workloads import best_time
 
-from kvfork.runtime.backends.native import instruction_sets
-from kvfork.runtime.machine import default_threads
+from kvfork.backends.cpu.backend import instruction_sets
+from kvfork.backends.machine import default_threads
 
 SETTLING_SECONDS = 4
 

@@ -41,7 +41,7 @@ def trees() -> None:
     import peers
 
     from kvfork import LLM, SamplingParams
-    from kvfork.runtime.machine import default_threads
+    from kvfork.backends.machine import default_threads
 
     params = SamplingParams(
         max_tokens=LEVEL_TOKENS, ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P
@@ -70,7 +70,7 @@ def beams() -> None:
     import torch
 
     from kvfork import LLM, BeamSearchParams
-    from kvfork.runtime.machine import default_threads
+    from kvfork.backends.machine import default_threads
 
     with LLM(MODEL) as llm:
         params = BeamSearchParams(beam_width=16, max_tokens=64, ignore_eos=True)

@@ -5,10 +5,10 @@ import random
 import numpy as np
 import torch
 
+from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.batch import Batch
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Sequence
-from kvfork.runtime.backends.base import CacheShape, Scoring
-from kvfork.runtime.batch import Batch
 
 
 def batch_of(chunks, block_size):
@@ -22,14 +22,14 @@ def batch_of(chunks, block_size):
     )
 
 
-def dense(q, k, v, scoring):
+def dense(q, k, v, params):
     """The last queries of a sequence against all of its keys, in float64."""
     k, v = (x.double().repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * scoring.scale
-    if scoring.softcap:
-        scores = (scores / scoring.softcap).tanh() * scoring.softcap
+    scores = torch.einsum("qhd,khd->hqk", q.double(), k) * params.scale
+    if params.softcap:
+        scores = (scores / params.softcap).tanh() * params.softcap
     ages = torch.arange(len(k) - len(q), len(k))[:, None] - torch.arange(len(k))
-    scores[:, (ages < 0) | (ages >= (scoring.window or len(k)))] = -torch.inf
+    scores[:, (ages < 0) | (ages >= (params.window or len(k)))] = -torch.inf
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v).float()
 
 
@@ -40,14 +40,14 @@ def check_random_tree(
     torch.manual_seed(seed)
     size, kv_heads, group = rng.choice([1, 3, 16, 32]), rng.randint(1, 2), rng.choice([1, 3, 8])
     head_size, blocks = rng.choice(head_sizes), 4096 // size
-    scoring = Scoring(rng.uniform(0.5, 2) / head_size**0.5, *rng.choice(
+    params = AttentionParams(rng.uniform(0.5, 2) / head_size**0.5, *rng.choice(
         [(None, None), (None, None), (1, None), (37, 2.0), (300, None), (None, 30.0)]
     ))  # fmt: skip
     backend = make_backend(CacheShape(2, kv_heads, head_size, blocks, size, dtype))
 
     def attend(chunks, q, k, v):
         backend.prepare(batch_of(chunks, size))
-        return backend.attend(1, *(x.to(backend.device) for x in (q, k, v)), scoring).cpu()
+        return backend.attend(1, *(x.to(backend.device) for x in (q, k, v)), params).cpu()
 
     # What blocks held before must not show.
     poison = torch.full((size * blocks, kv_heads, head_size), torch.nan)
@@ -74,7 +74,7 @@ def check_random_tree(
             expected = []
             for sequence, start, stop in step.chunks:
                 q, k, v = history[sequence][:stop].split(heads, 1)
-                expected.append(dense(q[start:], k, v, scoring))
+                expected.append(dense(q[start:], k, v, params))
                 if stop == sequence.length:
                     scheduler.pause(sequence)
             torch.testing.assert_close(found, torch.cat(expected), atol=tolerance, rtol=0)

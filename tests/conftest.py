@@ -2,7 +2,7 @@ import pytest
 from tiny import save_tiny
 
 from kvfork import LLM
-from kvfork.runtime.backends.native import instruction_sets
+from kvfork.backends.cpu.backend import instruction_sets
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -25,13 +25,13 @@ from kvfork.engine.request import Request
 from kvfork.engine.rules import Limits
 from kvfork.engine.sample import Sample
 from kvfork.engine.scoring import Scoring
+from kvfork.loader import LoadOptions, load
 from kvfork.outputs import Delta, Output, Result, Stats
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.runtime.layout import NamedTensors
-from kvfork.runtime.loader import Settings, load
 from kvfork.text.chat import Chat, Turn
 from kvfork.text.codec import Codec, Message, Prompt, as_list, is_conversation
 from kvfork.tree import Tree, draw_tree
+from kvfork.weights.update import NamedTensors
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -66,7 +66,7 @@ class LLM:
             raise TypeError(f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}")
         if kv_memory is not None and num_blocks is not None:
             raise ValueError("give kv_memory or num_blocks, not both")
-        settings = Settings(
+        settings = LoadOptions(
             dtype=str(dtype).removeprefix("torch."),
             device=str(device),
             backend=backend,
@@ -91,7 +91,7 @@ class LLM:
         self._codec = Codec(self.tokenizer, loaded.vocab)
         slots = loaded.num_blocks * settings.block_size
         self._limits = Limits(self._codec, loaded.eos_token_ids, loaded.context, slots)
-        self._layout = loaded.layout
+        self._layout = loaded.checker
         self._engine = Engine(loaded.runner, scheduler)
         self._forest = Forest(self._engine, self._limits)
 

@@ -9,7 +9,7 @@ import pytest
 from tiny import CONTEXT, VOCAB, assert_exact, prompt_of, save_tiny
 
 from kvfork import SamplingParams, cow_memory_simulator
-from kvfork.runtime.runner import Runner
+from kvfork.backends.runner import Runner
 
 
 def fixed(n, max_tokens, **more):

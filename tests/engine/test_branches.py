@@ -4,7 +4,7 @@ import pytest
 from tiny import CONTEXT, END_OF_TURN, EOS, VOCAB, prompt_of, reference_logprobs
 
 from kvfork import SamplingParams
-from kvfork.runtime.runner import Runner
+from kvfork.backends.runner import Runner
 
 
 def grow(tokens, **more):

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, decoders, models, normalizers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from kvfork import Output, Result, SamplingParams
-from kvfork.runtime.runner import Runner
+from kvfork.backends.runner import Runner
 from kvfork.text.codec import Codec
 from kvfork.text.incremental import Continuation
 

@@ -13,13 +13,15 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
+from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from kvfork.runtime.backends.base import CacheShape, Scoring
-from kvfork.runtime.batch import Batch, Draw
-from kvfork.runtime.gpu.backend import TritonBackend
-from kvfork.runtime.gpu.llama import TritonLlama
-from kvfork.runtime.models.llama_spec import LlamaSpec
+from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.batch import Batch
+from kvfork.backends.triton.backend import TritonBackend
+from kvfork.backends.triton.decoder import TritonDecoder
+from kvfork.models.families import spec_of
+from kvfork.sampling.draw import Draw
 
 
 def compile_for(case):
@@ -46,13 +48,15 @@ def compile_for(case):
     batch = Batch(np.zeros(10, np.int32), np.int32([(0, 9, 1), (0, 1, 1)]), np.int32([0, 1]))
     if capped:
         attend = backend.attend
-        backend.attend = lambda *arguments: attend(*arguments[:-1], Scoring(0.1, 4096, 50.0))
-    spec = LlamaSpec(
-        layers=1, hidden=512, intermediate=64, heads=8, kv_heads=2, head_size=size, vocab=8,
-        context=64, tied=True, epsilon=1e-5, frequencies=(1.0,) * (size // 2),
-        rotary_scale=1.0, windows=(None,), biased=(), head_norms=bool(capped),
+        backend.attend = lambda *arguments: attend(
+            *arguments[:-1], AttentionParams(0.1, 4096, 50.0)
+        )
+    config = AutoConfig.for_model(
+        "qwen3" if capped else "llama", num_hidden_layers=1, hidden_size=512, intermediate_size=64,
+        num_attention_heads=8, num_key_value_heads=2, head_dim=size, vocab_size=8,
     )  # fmt: skip
-    model = TritonLlama(spec, backend)
+    spec = spec_of(config)
+    model = TritonDecoder(spec, backend)
     model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
     model.forward(batch)
     backend.launch(torch.zeros(1, 128_256, dtype=backend.shape.dtype), [Draw(0)])

@@ -8,15 +8,17 @@ import torch
 from attention_cases import batch_of
 from transformers import AutoConfig
 
-from kvfork.runtime.backends import sampler, tensor_cache
-from kvfork.runtime.backends.base import CacheShape
-from kvfork.runtime.backends.native import NativeBackend, instruction_sets
-from kvfork.runtime.backends.portable import TorchBackend
-from kvfork.runtime.batch import Draw, Edits
-from kvfork.runtime.gpu import interpreter, sampling
-from kvfork.runtime.gpu.backend import TritonBackend
-from kvfork.runtime.models.llama_spec import LlamaSpec
-from kvfork.runtime.placement import Placement
+from kvfork.backends.base import CacheShape
+from kvfork.backends.choice import choose_platform
+from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
+from kvfork.backends.sizing import free_memory_on
+from kvfork.backends.torch import sampler, tensor_cache
+from kvfork.backends.torch.backend import TorchBackend
+from kvfork.backends.torch.platform import TorchPlatform
+from kvfork.backends.triton import interpreter, sampling
+from kvfork.backends.triton.backend import TritonBackend
+from kvfork.models.families import spec_of
+from kvfork.sampling.draw import Draw, Edits
 
 SHAPE = CacheShape(2, 2, 12, 8, 16, torch.bfloat16)
 
@@ -76,16 +78,12 @@ def test_the_ends_of_the_range_draw_tokens_that_have_weight(sample, uniform, tok
 
 def test_a_step_is_queued_without_reading_anything_back(tiny_model):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
-    placement = Placement(torch.device("meta"), "torch", None)
-    spec = LlamaSpec.from_config(AutoConfig.from_pretrained(tiny_model))
-    backend = placement.open_backend(SHAPE)
-    model = placement.open_llama(spec, backend)
-    model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
+    spec = spec_of(AutoConfig.from_pretrained(tiny_model))
+    runner = TorchPlatform(torch.device("meta")).open_tuned(spec, SHAPE)
+    runner.model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
     batch = batch_of([([0, 1], 20, 21), ([0, 2], 20, 21), ([3], 0, 9)], 16)
     with torch.inference_mode():
-        results = placement.open_runner(model, backend).launch(
-            [(1, 2)], batch, mixed_draws(50, 3, spec.vocab)
-        )
+        results = runner.launch([(1, 2)], batch, mixed_draws(50, 3, spec.vocab))
     assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
 
 
@@ -126,10 +124,11 @@ def two_gpus(monkeypatch):
 
 @pytest.mark.usefixtures("two_gpus")
 def test_the_choice_of_gpu_and_backend():
-    chosen = Placement.choose("auto", "auto", None)
-    assert (str(chosen.device), chosen.backend, chosen.free_memory()) == ("cuda:1", "torch", 1001)
-    assert Placement.choose("cuda:0", "auto", None).free_memory() == 1000
-    assert Placement.choose("cuda", "triton-graphs", None).backend == "triton-graphs"
+    chosen = choose_platform("auto", "auto", None)
+    assert chosen == TorchPlatform(torch.device("cuda:1"))
+    assert free_memory_on(chosen.device) == 1001
+    assert free_memory_on(choose_platform("cuda:0", "auto", None).device) == 1000
+    assert choose_platform("cuda", "triton-graphs", None).graphs
     for device, backend, message in [
         ("cuda:2", "auto", "last GPU here is cuda:1"),
         ("cuda:-1", "auto", "device must be"),
@@ -137,15 +136,15 @@ def test_the_choice_of_gpu_and_backend():
         ("cuda:0", "triton", "not 7.5"),
     ]:
         with pytest.raises(ValueError, match=message):
-            Placement.choose(device, backend, None)
+            choose_platform(device, backend, None)
 
 
 @pytest.mark.usefixtures("two_gpus")
 def test_a_native_backend_means_the_cpu(isa):
-    assert Placement.choose("auto", f"native-{isa}", None).device.type == "cpu"
+    assert choose_platform("auto", f"native-{isa}", None).device.type == "cpu"
 
 
 def test_a_missing_gpu_is_named(monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     with pytest.raises(ValueError, match="finds no CUDA GPU"):
-        Placement.choose("cuda", "auto", None)
+        choose_platform("cuda", "auto", None)

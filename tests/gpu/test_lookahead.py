@@ -7,18 +7,16 @@ import torch
 from tiny import assert_exact, prompt_of
 
 from kvfork import BeamSearchParams, SamplingParams
-from kvfork.runtime.backends.portable import TorchBackend
-from kvfork.runtime.gpu import backend as triton_backend
-from kvfork.runtime.gpu import lookahead
-from kvfork.runtime.gpu.graphs import GraphedLlama
-from kvfork.runtime.models.llama import TorchLlama
-from kvfork.runtime.placement import Placement
+from kvfork.backends.torch.backend import TorchBackend
+from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.triton import lookahead, platform
+from kvfork.backends.triton.graphs import GraphedDecoder
 
 
-class Replaying(TorchLlama):
+class Replaying(TorchDecoder):
     def replay(self, batch, tokens):
         batch.tokens[:] = tokens
-        TorchLlama.forward(self, batch)
+        TorchDecoder.forward(self, batch)
         return True
 
 
@@ -26,22 +24,18 @@ class Replaying(TorchLlama):
 def make(make_llm, device, monkeypatch):
     """Makes an engine, and a list that gets "own" or "ahead" for each of its forward passes."""
 
-    def open_backend(_, shape):
+    def open_tuned(self, spec, shape):
         backend = TorchBackend(shape, device)
-        backend.blocks += triton_backend.SPARE_SLOTS // shape.block_size
+        backend.blocks += self.spare_blocks(shape.block_size)
         backend.release()
-        return backend
+        return lookahead.LookaheadRunner(Replaying(spec, backend), backend)
 
     def make(**options):
         if device.type == "cpu":
-            monkeypatch.setattr(Placement, "open_backend", open_backend)
-            monkeypatch.setattr(Placement, "open_llama", lambda _, *made: Replaying(*made))
-            monkeypatch.setattr(
-                Placement, "open_runner", lambda _, *m: lookahead.LookaheadRunner(*m)
-            )
+            monkeypatch.setattr(platform.TritonPlatform, "open_tuned", open_tuned)
         llm, passes = make_llm(backend="triton-graphs", device=device, **options), []
         model = llm._engine.runner.model
-        assert isinstance(model, Replaying | GraphedLlama)
+        assert isinstance(model, Replaying | GraphedDecoder)
         llm._engine.runner.backend.cache.fill_(torch.nan)
         forward, replay = model.forward, model.replay
 
@@ -69,7 +63,7 @@ def test_steady_decoding_runs_ahead_across_blocks_and_as_samples_end(make, tiny_
 
 
 def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monkeypatch):
-    monkeypatch.setattr(triton_backend, "SPARE_SLOTS", 8)
+    monkeypatch.setattr(platform, "SPARE_SLOTS", 8)
     llm, passes = make(block_size=4)
     assert_exact(tiny_model, llm.generate([prompt_of(4)], params(3, 12))[0])
     assert passes == ["own"] * 4 + ["ahead"] + ["own", "ahead", "ahead", "ahead"] + passes[9:]

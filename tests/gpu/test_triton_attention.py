@@ -3,9 +3,9 @@ import pytest
 import torch
 from attention_cases import batch_of, check_random_tree, dense
 
-from kvfork.runtime.backends.base import CacheShape, Scoring
-from kvfork.runtime.gpu.backend import TritonBackend
-from kvfork.runtime.gpu.tiling import NARROW, TASK_FIELDS, tile
+from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.triton.backend import TritonBackend
+from kvfork.backends.triton.tiling import NARROW, TASK_FIELDS, tile
 
 # The weights are rounded to the cache's dtype for the second product.
 TOLERANCES = {torch.float32: 3e-5, torch.bfloat16: 3e-2, torch.float16: 3e-3}
@@ -14,9 +14,9 @@ TOLERANCES = {torch.float32: 3e-5, torch.bfloat16: 3e-2, torch.float16: 3e-3}
 class QuicklyPoisoned(TritonBackend):
     """The interpreter would take minutes to attend over a whole pool of NaNs."""
 
-    def attend(self, layer, q, k, v, scoring):
+    def attend(self, layer, q, k, v, params):
         if not k.isnan().all():
-            return super().attend(layer, q, k, v, scoring)
+            return super().attend(layer, q, k, v, params)
         self.cache.fill_(torch.nan)
         return q
 
@@ -44,14 +44,14 @@ def test_a_long_prefix_is_split_and_merged(device, size, dtype, window, softcap)
     backend.cache.fill_(torch.nan)
     prefix = torch.randn(2, 800, 1, size).to(dtype)
     backend.cache[0, :, :800] = prefix
-    counts, scoring = [1, 1, 9, 1], Scoring(size**-0.5, window, softcap)
+    counts, params = [1, 1, 9, 1], AttentionParams(size**-0.5, window, softcap)
     batch = batch_of([([*range(50), 50 + i], 800, 800 + n) for i, n in enumerate(counts)], 16)
     assert np.diff(backend.tile(batch, 4).bounds).tolist() == [4] * 12
     rows = torch.randn(12, 6, size).to(dtype)
     backend.prepare(batch)
-    found = backend.attend(0, *rows.to(device).split([4, 1, 1], 1), scoring)
+    found = backend.attend(0, *rows.to(device).split([4, 1, 1], 1), params)
     expected = [
-        dense(q, torch.cat([prefix[0], k]), torch.cat([prefix[1], v]), scoring)
+        dense(q, torch.cat([prefix[0], k]), torch.cat([prefix[1], v]), params)
         for q, k, v in (own.split([4, 1, 1], 1) for own in rows.split(counts))
     ]
     assert found.dtype == dtype

@@ -11,8 +11,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from kvfork import SamplingParams
-from kvfork.runtime.gpu import attention_kernels, graphs, interpreter
-from kvfork.runtime.placement import Placement
+from kvfork.backends.choice import choose_platform
+from kvfork.backends.triton import attention_kernels, graphs, interpreter
 
 
 def params(n, max_tokens=3):
@@ -157,10 +157,10 @@ def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(runner, monkeypat
 def test_triton_is_refused_where_it_cannot_run(monkeypatch):
     monkeypatch.setattr(interpreter, "INTERPRETED", False)
     with pytest.raises(ValueError, match="TRITON_INTERPRET=1"):
-        Placement.choose("cpu", "triton", None)
+        choose_platform("cpu", "triton", None)
     monkeypatch.setitem(sys.modules, "triton", None)
     with pytest.raises(ValueError, match=r"kvfork\[triton\]"):
-        Placement.choose("cpu", "triton", None)
+        choose_platform("cpu", "triton", None)
 
 
 def test_the_other_backends_need_no_triton(tiny_model):

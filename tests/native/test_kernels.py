@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from kvfork.runtime.backends.native import instruction_sets
+from kvfork.backends.cpu.backend import instruction_sets
 
 HERE = Path(__file__).parent
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]

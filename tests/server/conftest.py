@@ -10,7 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from kvfork import LLM
-from kvfork.runtime.runner import Runner
+from kvfork.backends.runner import Runner
 from kvfork.server.app import create_app
 from kvfork.server.listener import bind, create_server, listen
 from kvfork.server.settings import ServerSettings

@@ -8,7 +8,7 @@ from pydantic import ValidationError
 from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_logprobs
 
 from kvfork import SamplingParams
-from kvfork.runtime.runner import Runner
+from kvfork.backends.runner import Runner
 from kvfork.server.protocol import CompletionBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.

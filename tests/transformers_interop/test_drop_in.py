@@ -16,8 +16,8 @@ from transformers import (
 )
 
 from kvfork import hf_generate
+from kvfork.backends.runner import Runner
 from kvfork.dropin.warpers import narrow_early
-from kvfork.runtime.runner import Runner
 
 PROMPTS = [prompt_of(37), prompt_of(5), prompt_of(37)]
 INPUTS = {

@@ -10,9 +10,9 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
+from kvfork.backends.machine import default_threads, free_memory
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.rows import PromptRow
-from kvfork.runtime.machine import default_threads, free_memory
 
 if TYPE_CHECKING:
     from kvfork.llm import LLM
@@ -39,8 +39,8 @@ class Actor:
         return list(run_rows(self._llm, self._job, rows))
 
     def _load(self) -> "LLM":
+        from kvfork.backends.sizing import DEFAULT_MEMORY_SHARE
         from kvfork.llm import LLM
-        from kvfork.runtime.loader import DEFAULT_MEMORY_SHARE
 
         arguments = {**self._job.engine, "threads": self._threads}
         if self._neighbours > 1 and not arguments.keys() & {"kv_memory", "num_blocks"}:

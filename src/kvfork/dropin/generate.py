@@ -22,7 +22,7 @@ from kvfork.dropin.rows import Rows
 from kvfork.dropin.warpers import narrow_early
 from kvfork.engine.loop import Engine
 from kvfork.engine.rules import Limits
-from kvfork.runtime.loader import Settings, load
+from kvfork.loader import LoadOptions, load
 from kvfork.text.codec import Codec
 
 BLOCK_SIZE, BATCH_TOKENS = 16, 512
@@ -48,7 +48,7 @@ def hf_generate(
     padding = count_padding(input_ids, model_kwargs)
     prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
     new = config.max_length - input_ids.shape[1]
-    settings = Settings(
+    settings = LoadOptions(
         dtype="auto",
         device=str(model.device),
         backend=backend,

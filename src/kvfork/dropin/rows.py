@@ -5,10 +5,9 @@ from collections import defaultdict
 import torch
 from torch import Tensor
 
+from kvfork.backends.devices import selected
 from kvfork.engine.loop import Engine, Job, TokenSequence
-from kvfork.runtime.batch import Draw, Pick
-from kvfork.runtime.devices import selected
-from kvfork.runtime.runner import LOGIT_ROWS
+from kvfork.sampling.draw import Draw, Pick
 
 _TOKEN_BYTES = 4
 
@@ -71,10 +70,8 @@ class _Forward(Job):
     def run(self) -> dict[TokenSequence, Tensor]:
         found: dict[TokenSequence, Tensor] = {}
         for _ in self.engine.drive([self]):
-            for first in range(0, len(self._ready), LOGIT_ROWS):
-                some = self._ready[first : first + LOGIT_ROWS]
-                logits = self.engine.runner.model.logits(first, len(some))
-                found.update(zip(some, logits.to(torch.float32, copy=True), strict=True))
+            logits = self.engine.runner.logits(list(range(len(self._ready))))
+            found.update(zip(self._ready, logits, strict=True))
             self._ready = []
         return found
 

@@ -7,7 +7,7 @@ from kvfork.engine.loop import Engine, Job, TokenSequence
 from kvfork.engine.rules import Limits
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
-from kvfork.runtime.batch import Draw, Pick
+from kvfork.sampling.draw import Draw, Pick
 from kvfork.text.incremental import continue_text
 
 

@@ -2,7 +2,7 @@
 
 from kvfork.engine.loop import Engine, Job, TokenSequence
 from kvfork.engine.sample import Sample
-from kvfork.runtime.batch import Draw, Pick
+from kvfork.sampling.draw import Draw, Pick
 
 
 class Extension(Job):

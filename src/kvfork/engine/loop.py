@@ -9,13 +9,14 @@ from contextlib import contextmanager
 
 import numpy as np
 
+from kvfork.backends.batch import Batch
+from kvfork.backends.runner import Runner
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Sequence
 from kvfork.core.step import Step
-from kvfork.runtime.batch import Batch, Draw, Pick
-from kvfork.runtime.layout import Update
-from kvfork.runtime.runner import Runner
+from kvfork.sampling.draw import Draw, Pick
+from kvfork.weights.update import WeightUpdate
 
 
 class TokenSequence(Sequence):
@@ -148,7 +149,7 @@ class Engine:
     def drop_cache(self) -> None:
         self.scheduler.drop_cache(list(self._live))
 
-    def load_weights(self, update: Update) -> None:
+    def load_weights(self, update: WeightUpdate) -> None:
         model = self.runner.model
         with self.turn():
             self.drop_cache()

@@ -10,7 +10,7 @@ from kvfork.engine.loop import Engine, Job, TokenSequence
 from kvfork.engine.rules import Rules
 from kvfork.engine.sample import Sample
 from kvfork.outputs import Delta, Result
-from kvfork.runtime.batch import Draw, Pick
+from kvfork.sampling.draw import Draw, Pick
 
 
 class Request(Job):

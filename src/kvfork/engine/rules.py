@@ -8,7 +8,7 @@ import numpy as np
 
 from kvfork.engine.loop import TokenSequence
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.runtime.batch import Edits
+from kvfork.sampling.draw import Edits
 from kvfork.text.codec import Codec
 
 

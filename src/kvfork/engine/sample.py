@@ -4,7 +4,7 @@ from kvfork.engine import seeds
 from kvfork.engine.loop import TokenSequence
 from kvfork.engine.rules import Rules
 from kvfork.outputs import Delta, FinishReason, Output
-from kvfork.runtime.batch import Draw, Pick
+from kvfork.sampling.draw import Draw, Pick
 from kvfork.text.incremental import Continuation, find_stop, safe_length
 
 

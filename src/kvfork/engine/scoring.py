@@ -1,7 +1,7 @@
 """The logprobs of given tokens after a sequence."""
 
 from kvfork.engine.loop import Engine, Job, TokenSequence
-from kvfork.runtime.batch import Draw, Pick
+from kvfork.sampling.draw import Draw, Pick
 
 
 class Scoring(Job):

@@ -1,0 +1,1 @@
+"""Runs a spec on a batch. Each subpackage is one implementation, behind `platform.Platform`."""

@@ -1,0 +1,72 @@
+"""The interfaces of a backend, and of a model that keeps its cache in one."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+from kvfork.backends.batch import Batch
+from kvfork.core.step import Copy
+from kvfork.sampling.draw import Draw, Pick
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: int
+    kv_heads: int
+    head_size: int
+    num_blocks: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def block_bytes(self) -> int:
+        """Of keys and values, with no padding."""
+        values = 2 * self.layers * self.kv_heads * self.head_size * self.block_size
+        return values * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class AttentionParams:
+    """How one layer scores a query against the keys."""
+
+    scale: float
+    window: int | None = None  # Keys that a query sees, its own included.
+    softcap: float | None = None
+
+
+class Backend(Protocol):
+    """Owns the cache. It prepares once per step, and attends once per layer."""
+
+    name: str
+    shape: CacheShape
+    device: torch.device
+
+    def copy_blocks(self, copies: list[Copy]) -> None:
+        """Make the copies as if in order."""
+
+    def release(self) -> None:
+        """Give the cache's memory back until the next step. What the blocks held is gone."""
+
+    def prepare(self, batch: Batch) -> None: ...
+
+    def attend(
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, params: AttentionParams
+    ) -> torch.Tensor:
+        """Write `k` and `v` to the cache, then attend. All are [row, head, head size]."""
+
+    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]: ...
+
+
+class Model(Protocol):
+    """A backend's decoder for a spec, or the adapter."""
+
+    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Copy in some of the weights, whose names and shapes have been checked."""
+
+    def forward(self, batch: Batch) -> None:
+        """Write the batch's cache, and keep the final states of its output rows."""
+
+    def logits(self, first: int, count: int) -> torch.Tensor:
+        """Of some output rows of the last batch. The next call may overwrite them."""

@@ -1,0 +1,41 @@
+"""Puts a model on the native backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import torch
+
+from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.cpu.backend import NativeBackend
+from kvfork.backends.cpu.decoder import NativeDecoder
+from kvfork.backends.devices import use_threads
+from kvfork.backends.runner import Runner
+from kvfork.models.spec import ModelSpec
+
+PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
+
+
+@dataclass(frozen=True)
+class NativePlatform:
+    isa: str
+    threads: int | None = None
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return replace(shape, head_size=shape.head_size + -shape.head_size % PANEL).block_bytes
+
+    def spare_blocks(self, block_size: int) -> int:
+        return 0
+
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
+        backend = NativeBackend(shape, self.isa, self.threads)
+        return Runner(NativeDecoder(spec, backend), backend)
+
+    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+        use_threads(self.threads)
+        # The layers run on PyTorch's threads, and both pools spin while they wait.
+        backend = NativeBackend(shape, self.isa, max(1, torch.get_num_threads() // 2))
+        return Runner(model(backend), backend, self.threads)

@@ -1,0 +1,25 @@
+"""Handing work to a device, from any thread and without waiting for it."""
+
+from contextlib import AbstractContextManager, nullcontext
+
+import numpy as np
+import torch
+
+
+def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    tensor = torch.from_numpy(array)
+    if device.type != "cuda":
+        return tensor.to(device)
+    # A plain `to` waits for all queued work. PyTorch keeps the pinned copy until it is read.
+    return tensor.pin_memory().to(device, non_blocking=True)
+
+
+def selected(device: torch.device) -> AbstractContextManager[object]:
+    """Triton and CUDA graphs use the thread's current GPU, wherever the tensors are."""
+    return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
+
+
+def use_threads(count: int | None) -> None:
+    """Each thread that has used PyTorch keeps its own count, whatever another one sets."""
+    if count and torch.get_num_threads() != count:
+        torch.set_num_threads(count)

@@ -1,0 +1,29 @@
+"""The interface through which a model is put on a backend."""
+
+from collections.abc import Callable
+from typing import Protocol
+
+import torch
+
+from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.runner import Runner
+from kvfork.models.spec import ModelSpec
+
+
+class Platform(Protocol):
+    """One kind of backend on one device, before anything is allocated."""
+
+    @property
+    def device(self) -> torch.device: ...
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        """What one block takes as this backend stores it, padding included."""
+
+    def spare_blocks(self, block_size: int) -> int:
+        """Blocks that it allocates beyond the pool's."""
+
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
+        """A runner on its own decoder, whose weights are still to be loaded."""
+
+    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+        """A runner on a model whose layers run in PyTorch, and leave attention to the backend."""

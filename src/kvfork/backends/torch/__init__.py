@@ -1,0 +1,1 @@
+"""The portable backend, in PyTorch operators. The Triton backend builds on its parts."""

@@ -1,0 +1,35 @@
+"""Puts a model on the portable backend."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.devices import use_threads
+from kvfork.backends.runner import Runner
+from kvfork.backends.torch.backend import TorchBackend
+from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.torch.runner import DeviceRunner
+from kvfork.models.spec import ModelSpec
+
+
+@dataclass(frozen=True)
+class TorchPlatform:
+    device: torch.device
+    threads: int | None = None
+
+    def block_bytes(self, shape: CacheShape) -> int:
+        return shape.block_bytes
+
+    def spare_blocks(self, block_size: int) -> int:
+        return 0
+
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
+        return self.open_adapted(partial(TorchDecoder, spec), shape)
+
+    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+        use_threads(self.threads)
+        backend = TorchBackend(shape, self.device)
+        return DeviceRunner(model(backend), backend, self.threads)

@@ -1,0 +1,119 @@
+"""Decoding steps as CUDA graphs, which launch a whole forward pass at once."""
+
+import gc
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfork.backends.batch import Batch
+from kvfork.backends.devices import upload
+from kvfork.backends.triton.backend import Staged, TritonBackend
+from kvfork.backends.triton.decoder import TritonDecoder
+from kvfork.models.spec import ModelSpec, uniform
+
+PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+# Room for a tree this deep on average, and for the cutting of long runs.
+PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 2048
+
+Action = Callable[[], None]
+
+
+class Recorder:
+    """Captures graphs that share their temporary memory, so none may leave a result in it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
+        self._first: torch.cuda.CUDAGraph | None = None
+
+    @torch.inference_mode()
+    def record(self, action: Action) -> Action:
+        """Something that repeats `action`, which must be harmless to run an extra time."""
+        if self._stream is None:
+            return action
+        # A first run compiles the kernels and sets cuBLAS up, which a capture does not allow.
+        self._stream.wait_stream(torch.cuda.current_stream())
+        with torch.cuda.stream(self._stream):
+            action()
+        torch.cuda.current_stream().wait_stream(self._stream)
+        gc.collect()  # Nor does it allow the collector to destroy some older graph.
+        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
+        with (
+            # A capture makes tensors for the random generator, which anyone's next one updates.
+            torch.inference_mode(False),
+            # Other threads, a trainer's for one, may go on using the GPU meanwhile.
+            torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
+            torch.inference_mode(),
+        ):
+            action()
+        self._first = self._first or graph
+        return graph.replay
+
+
+@dataclass(frozen=True)
+class _Buffers:
+    inputs: Tensor  # The tokens, and their positions.
+    staged: Staged
+    final: Tensor
+
+
+class GraphedDecoder(TritonDecoder):
+    """Other steps, and those too large for the buffers, launch their kernels one by one."""
+
+    def __init__(self, spec: ModelSpec, backend: TritonBackend) -> None:
+        super().__init__(spec, backend)
+        self._triton = backend
+        self._heads = uniform("their heads", (layer.attention.heads for layer in spec.layers))
+        self._recorder = Recorder(backend.device)
+        self._buffers: dict[int, _Buffers] = {}
+        self._replays: dict[int, Action] = {}
+        self._cache_address = backend.cache.data_ptr()
+
+    def forward(self, batch: Batch) -> None:
+        if not (batch.decodes and self.replay(batch)):
+            super().forward(batch)
+
+    def replay(self, batch: Batch, tokens: Tensor | None = None) -> bool:
+        """Decode, or return False if no graph takes the step. `tokens` replace the batch's."""
+        count = len(batch.tokens)
+        if count > PADDED_ROWS[-1]:
+            return False
+        rows = next(rows for rows in PADDED_ROWS if rows >= count)
+        if rows not in self._buffers:
+            self._buffers[rows] = self._reserve(rows)
+        buffers, tiling = self._buffers[rows], self._triton.tile(batch, self._heads)
+        if not buffers.staged.refill(tiling):
+            return False
+        inputs = np.zeros((2, rows), np.int32)
+        inputs[:, :count] = batch.tokens, tiling.positions
+        buffers.inputs.copy_(upload(inputs, self._triton.device))
+        if tokens is not None:
+            buffers.inputs[0, :count] = tokens
+        self._graph(rows)()
+        self._final = buffers.final[:count]
+        return True
+
+    def _reserve(self, rows: int) -> _Buffers:
+        backend = self._triton
+        return _Buffers(
+            torch.zeros((2, rows), dtype=torch.int32, device=backend.device),
+            backend.reserve(rows, PARTIALS_PER_ROW * rows + SPARE_PARTIALS),
+            backend.cache.new_zeros((rows, self._spec.hidden)),
+        )
+
+    def _graph(self, rows: int) -> Action:
+        buffers = self._buffers[rows]
+
+        def decode() -> None:
+            self._triton.prepare(buffers.staged)
+            buffers.final.copy_(self._decode(*buffers.inputs.unbind()))
+
+        # A cache that was released may have come back somewhere else.
+        if (address := self._triton.cache.data_ptr()) != self._cache_address:
+            self._replays.clear()
+            self._cache_address = address
+        if rows not in self._replays:
+            self._replays[rows] = self._recorder.record(decode)
+        return self._replays[rows]

@@ -1,0 +1,127 @@
+"""From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
+
+from dataclasses import dataclass, replace
+from functools import partial
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.backends.base import CacheShape
+from kvfork.backends.choice import choose_platform
+from kvfork.backends.devices import use_threads
+from kvfork.backends.platform import Platform
+from kvfork.backends.runner import Runner
+from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on
+from kvfork.models.families import spec_of
+from kvfork.models.spec import ModelSpec, uniform
+from kvfork.weights.base import WeightSource
+from kvfork.weights.sources import open_source
+from kvfork.weights.update import WeightChecker, settings_of
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    dtype: str
+    device: str
+    backend: str
+    threads: int | None
+    block_size: int
+    kv_memory: int | None
+    num_blocks: int | None
+    most_blocks: int | None = None  # All that the work could use, if that is known.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    runner: Runner
+    checker: WeightChecker
+    vocab: int
+    context: int
+    num_blocks: int
+    tokenizer: PreTrainedTokenizerBase | None
+    eos_token_ids: frozenset[int]
+
+
+def load(model: object, options: LoadOptions) -> LoadedModel:
+    """`model` is a hub id, a folder or a transformers model."""
+    if options.dtype not in ("auto", *DTYPES):
+        raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
+    platform = choose_platform(options.device, options.backend, options.threads)
+    source = open_source(model)
+    if spec := _tuned_spec(source):
+        return _load_tuned(source, spec, platform, options)
+    return _load_adapted(source, platform, options)
+
+
+def _tuned_spec(source: WeightSource) -> ModelSpec | None:
+    if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
+        return None  # A subclass may have a forward pass of its own.
+    return spec_of(source.config)
+
+
+def _load_tuned(
+    source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
+) -> LoadedModel:
+    tokenizer, eos = source.tokenizer(), source.eos_token_ids()
+    weights = source.for_spec(spec)
+    spec, dtype = weights.spec, _dtype(options, weights.dtype)
+
+    heads = ((layer.attention.kv_heads, layer.attention.head_size) for layer in spec.layers)
+    block = CacheShape(
+        len(spec.layers), *uniform("their heads", heads), 1, options.block_size, dtype
+    )
+    shape = _size_pool(block, platform, options, spec.parameters * dtype.itemsize)
+    runner = platform.open_tuned(spec, shape)
+    runner.model.load(weights)
+
+    checker = WeightChecker(spec.shapes(), spec.ties(), settings_of(source.config))
+    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, tokenizer, eos)
+
+
+def _load_adapted(source: WeightSource, platform: Platform, options: LoadOptions) -> LoadedModel:
+    # These import transformers' modelling code, and a tuned model starts faster without it.
+    from kvfork.models.adapter.model import Adapter, verify
+    from kvfork.models.adapter.network import Network
+    from kvfork.models.adapter.support import check_config, refusing, supported_class
+
+    model_class = supported_class(source.config, source.model_class)
+    tokenizer, eos = source.tokenizer(), source.eos_token_ids()
+    live = source.for_adapter(model_class)
+    dtype = _dtype(options, live.model.dtype)
+    use_threads(options.threads)
+    with refusing(live.config.model_type):
+        check_config(live.config, model_class)  # The class may have read the config its own way.
+        network = Network(live, platform.device, dtype)
+        verify(network, platform)
+
+    heads = network.kv_heads, network.head_size
+    block = CacheShape(len(network.layers), *heads, 1, options.block_size, dtype)
+    shape = _size_pool(block, platform, options)
+    runner = platform.open_adapted(partial(Adapter, network), shape)
+
+    checker = WeightChecker(live.shapes(), live.ties(), settings_of(live.config))
+    vocab, context = network.vocab, network.context
+    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, tokenizer, eos)
+
+
+def _dtype(options: LoadOptions, stored: torch.dtype) -> torch.dtype:
+    dtype = DTYPES.get(options.dtype, stored)
+    if dtype not in DTYPES.values():
+        raise ValueError(f"weights of {dtype} are not supported")
+    return dtype
+
+
+def _size_pool(
+    block: CacheShape, platform: Platform, options: LoadOptions, weight_bytes: int = 0
+) -> CacheShape:
+    """`weight_bytes` are those still to be allocated."""
+    free = free_memory_on(platform.device) - weight_bytes
+    count = options.num_blocks or blocks_within(options.kv_memory, free, platform, block)
+    count = min(count, options.most_blocks or count)
+    if count > MAX_BLOCKS:
+        raise ValueError(
+            f"kv_memory or num_blocks gives {count:,} blocks; the limit is {MAX_BLOCKS:,}"
+        )
+    return replace(block, num_blocks=count)

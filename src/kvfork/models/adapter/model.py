@@ -1,0 +1,92 @@
+"""A transformers model on a backend's blocks, and the proof that it runs there as on its own."""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfork.backends.base import AttentionParams, Backend, CacheShape
+from kvfork.backends.batch import Batch
+from kvfork.backends.devices import upload
+from kvfork.backends.platform import Platform
+from kvfork.models.adapter.network import TRIAL_TOKENS, Network
+
+
+class Adapter:
+    def __init__(self, network: Network, backend: Backend) -> None:
+        self._network = network
+        self._backend = backend
+        self._logits = torch.empty(0)
+
+    @torch.no_grad()
+    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+        targets = self._network.module.state_dict()
+        for name, tensor in tensors:
+            targets[name].copy_(tensor)
+
+    def forward(self, batch: Batch) -> None:
+        self._backend.prepare(batch)
+        outputs = batch.output_rows()
+        arrays = batch.tokens, batch.positions(), outputs if len(outputs) else np.zeros(1)
+        inputs = (upload(array.astype(np.int64), self._network.device) for array in arrays)
+        handler = _BackendHandler(self._backend, self._network.layers)
+        self._logits = self._network.run(handler, *inputs)
+
+    def logits(self, first: int, count: int) -> Tensor:
+        return self._logits[first : first + count].float()
+
+
+class _BackendHandler:
+    """For one forward pass. A layer of the cache is a call of the attention function."""
+
+    def __init__(self, backend: Backend, layers: list[AttentionParams]) -> None:
+        self._backend = backend
+        self._layers = enumerate(layers)
+
+    def mask(self, **arguments: Any) -> Tensor | None:
+        return None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
+        (layer, params), size = next(self._layers), self._backend.shape.head_size
+        wide_q, wide_k, wide_v = (
+            x.contiguous() if x.shape[2] == size else functional.pad(x, (0, size - x.shape[2]))
+            for x in (q, k, v)
+        )  # Zeros change no score.
+        out = self._backend.attend(layer, wide_q, wide_k, wide_v, params)
+        return out[..., : v.shape[2]].to(v.dtype)
+
+
+@torch.inference_mode()
+def verify(network: Network, platform: Platform) -> None:
+    """Run two sequences in uneven pieces, and compare with the model's own forward pass."""
+    shape = CacheShape(
+        len(network.layers), network.kv_heads, network.head_size, 2, 16, network.dtype
+    )
+    model = platform.open_adapted(partial(Adapter, network), shape).model
+    tokens, expected = (
+        network.trial_tokens.cpu().numpy(),
+        network.trial_logits[..., : network.vocab],
+    )
+    actual = torch.empty_like(expected)
+    for pieces in ([(0, 0, 3), (1, 0, 2)], [(1, 2, TRIAL_TOKENS), (0, 3, TRIAL_TOKENS)]):
+        rows = np.concatenate([tokens[one, start:stop] for one, start, stop in pieces])
+        chunks = [(start, stop - start, stop - start) for _, start, stop in pieces]
+        tables = [one for one, _, _ in pieces]
+        model.forward(Batch(*(np.asarray(part, np.int32) for part in (rows, chunks, tables))))
+        parts = model.logits(0, len(rows)).split([count for _, count, _ in chunks])
+        for (one, start, stop), part in zip(pieces, parts, strict=True):
+            actual[one, start:stop] = part
+    if not expected.isfinite().all():
+        raise ValueError("its own logits are not finite, so it cannot be checked")
+    # A quantile, since rounding may send a token to another expert. GPUs may use TF32.
+    error = ((actual - expected).std(2) / expected.std(2).clamp(min=1e-6)).quantile(0.75)
+    tolerance = 0.2 if network.dtype.itemsize == 2 else 3e-4 if actual.is_cpu else 2e-2
+    if not error <= tolerance:
+        raise ValueError(
+            "on shared blocks it does not match its own forward pass: it counts positions "
+            "itself, or mixes tokens outside plain attention"
+        )

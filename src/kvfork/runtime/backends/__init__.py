@@ -1,1 +1,0 @@
-"""Attention over the pool's blocks, and sampling, behind one interface."""

@@ -1,1 +1,0 @@
-"""Decoders that keep their cache in a backend."""

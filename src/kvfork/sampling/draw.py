@@ -1,0 +1,33 @@
+"""What a backend is asked to draw, and what it answers."""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Edits(NamedTuple):
+    """Changes to the logits of some distinct tokens."""
+
+    tokens: NDArray[np.int32]
+    # Three rows: a bias to add, then the repetition penalty to apply, then an amount to add.
+    values: NDArray[np.float32]
+
+
+class Draw(NamedTuple):
+    """One token to draw from, or to score on, a row of logits."""
+
+    row: int
+    uniform: float = 0.0  # The token is where the cumulative distribution, by id, passes this.
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    top_logprobs: int = 0
+    raw: bool = True  # Report the model's logprobs, not those of what was drawn from.
+    token: int | None = None  # Score this token instead of drawing one.
+    edits: Edits | None = None
+
+
+# The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.
+Pick = tuple[int, float, list[tuple[int, float]]]

@@ -1,0 +1,1 @@
+"""Where weights come from, one file a source, and the checks on them."""

@@ -1,0 +1,39 @@
+"""Checks tensors against what a model expects, and names the one that is wrong."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kvfork.models.spec import ModelSpec
+
+
+def fit(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> ModelSpec:
+    """Check a checkpoint's names. As in transformers, a head that differs is not tied."""
+    shapes, head = spec.shapes(), spec.head.weight
+    for name in shapes:
+        if name not in tensors:
+            raise ValueError(f"the checkpoint has no tensor {name}")
+    for name in tensors:
+        if name not in shapes and name != head and not name.endswith(spec.unused):
+            raise ValueError(f"the checkpoint has a tensor {name} that its config does not")
+    if spec.tied and head in tensors and not equal(tensors[head], tensors[spec.embedding.weight]):
+        return replace(spec, tied=False)
+    return spec
+
+
+def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
+    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
+        raise ValueError(f"{name} is sharded, sparse or not loaded: pass the whole tensor")
+    if tensor.shape != shape:
+        raise ValueError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
+    if name.endswith(".weight") and (not tensor.is_floating_point() or tensor.itemsize < 2):
+        raise ValueError(f"{name} is quantised to {tensor.dtype}, which is not supported")
+
+
+def equal(a: Tensor, b: Tensor) -> bool:
+    b = b.to(a)
+    return a.is_set_to(b) or torch.equal(a, b)

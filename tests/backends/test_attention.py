@@ -1,0 +1,110 @@
+import numpy as np
+import pytest
+import torch
+from attention_cases import batch_of, check_random_tree
+
+from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.batch import Batch
+from kvfork.backends.cpu.backend import NativeBackend
+from kvfork.backends.torch.backend import TorchBackend
+from kvfork.backends.torch.runs import find_runs
+from kvfork.sampling.draw import Draw, Edits
+
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+SHAPE = CacheShape(1, 1, 16, 64, 16, torch.float32)
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_native_attention_is_dense_attention(isa, seed):
+    dtype = DTYPES[seed % 3]
+    rounds_weights = isa.endswith("bf16") and dtype == torch.bfloat16
+    check_random_tree(
+        lambda s: NativeBackend(s, isa, 3), seed, dtype, 2e-2 if rounds_weights else 3e-5
+    )
+
+
+@pytest.mark.parametrize("seed", range(18))
+def test_torch_attention_is_dense_attention(seed):
+    check_random_tree(lambda s: TorchBackend(s, torch.device("cpu")), seed, DTYPES[seed % 3], 3e-5)
+
+
+def test_each_shared_block_is_read_once_at_every_depth(isa):
+    tables = [[*range(20), 20 + i // 4, 30 + i // 2, 40 + i] for i in (5, 0, 3, 6, 1, 4, 7, 2)]
+    batch = batch_of([(table, 367, 368) for table in [*tables, list(range(50, 64)) * 2]], 16)
+    distinct = (20 + 2 + 4 + 8 + 23) * 16
+    assert sum(run.stop - run.start for run in find_runs(batch, 16)) == distinct
+    native = NativeBackend(SHAPE, isa, 1)
+    attention = native.kernels.PagedAttention(
+        native.threads, native.cache, 1, native.convert(batch)
+    )
+    assert attention.keys_read(0) == distinct
+
+
+def test_three_key_value_heads_give_32_threads_work(isa):
+    native = NativeBackend(CacheShape(1, 3, 64, 256, 16, torch.bfloat16), isa, 32)
+    batch = native.convert(batch_of([([*range(128), 128 + i], 2048, 2049) for i in range(32)], 16))
+    assert native.kernels.PagedAttention(native.threads, native.cache, 9, batch).tasks(0) >= 64
+
+
+def test_the_kernels_check_what_they_are_handed(isa):
+    native, x = NativeBackend(SHAPE, isa), torch.zeros(1, 1, 16)
+    weights = native.kernels.Weights(1, 16, 16, 1, 1, 16, 10, True)
+    decoder = native.kernels.Decoder(native.threads, weights, native.cache, 1e-5, [1] * 8, 1, [0])
+    good = batch_of([([0], 0, 1)], 16)
+    native.prepare(good)
+
+    def convert(chunk, table):
+        return native.convert(Batch(good.tokens, np.int32([chunk]), np.int32(table)))
+
+    logits, matrix = torch.zeros(1, 10), np.zeros((16, 16), np.float32)
+    edits = Edits(np.int32([10]), np.ones((3, 1), np.float32))
+    for call, message in [
+        (lambda: convert((0, 1, 1), [64]), "block id"),
+        (lambda: convert((0, 1, 1), [-1]), "block id"),
+        (lambda: convert((16, 1, 1), [0]), "too short"),
+        (lambda: convert((0, 1, 1), [0, 1]), "too long"),
+        (lambda: convert((-1, 1, 1), [0]), "positions"),
+        (lambda: convert((5, 2**31 - 1, 1), [0]), "positions"),
+        (lambda: convert((0, 1, 2), [0]), "outputs"),
+        (lambda: native.copy_blocks([(0, 64)]), "block id"),
+        (lambda: native.attend(1, x, x, x, AttentionParams(1)), "layer"),
+        (lambda: native.attend(0, x, x[..., :8], x, AttentionParams(1)), "shape"),
+        (lambda: native.sample(logits, [Draw(1)]), "row"),
+        (lambda: native.sample(logits, [Draw(0, token=10)]), "vocabulary"),
+        (lambda: native.sample(logits, [Draw(0, edits=edits)]), "vocabulary"),
+        (lambda: weights.set_matrix(native.threads, "q_proj", 0, 1, matrix), "shape"),
+        (lambda: weights.set_norm("norm", 0, matrix[0, :3]), "shape"),
+        (lambda: decoder.forward(native.convert(good), np.int32([10])), "vocabulary"),
+        (lambda: decoder.forward(native.convert(good), np.int32([1, 2])), "tokens"),
+        (lambda: decoder.logits(0, logits.numpy()), "output rows"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_the_samplers_agree_on_a_large_vocabulary(isa, seed):
+    rng = np.random.default_rng(seed)
+    logits = torch.from_numpy(rng.normal(0, [[0.5], [3], [30]], (3, 50_003))).float()
+    logits = logits.round(decimals=1) if seed % 2 else logits  # Ties.
+    draws = [
+        Draw(row, rng.random(), 0.8, top_k, top_p, raw=False)
+        for row in range(3)
+        for top_k, top_p in [(0, 1), (0, 0.3), (0, 0.95), (50, 0.95), (5000, 1), (5000, 0.5)]
+    ]
+    portable = TorchBackend(SHAPE, torch.device("cpu"))
+    picks = NativeBackend(SHAPE, isa).sample(logits, draws)
+    scored = [draw._replace(token=pick[0]) for draw, pick in zip(draws, picks, strict=True)]
+    expected = [logprob for _, logprob, _ in portable.sample(logits, scored)]
+    assert [logprob for _, logprob, _ in picks] == pytest.approx(expected, abs=1e-3)
+    drawn = [token for token, _, _ in portable.sample(logits, draws)]
+    assert [token for token, _, _ in picks] == pytest.approx(drawn, abs=20)
+
+
+@pytest.mark.parametrize("top_p", [1, 0.9999999])
+def test_the_highest_temperature_draws_evenly_from_the_tokens_that_are_left(isa, top_p):
+    logits = torch.tensor([[3.0, -np.inf, 0.0, -7.0, 1.0]])
+    draws = [Draw(0, u, 1e6, 0, top_p, raw=False) for u in (0.1, 0.4, 0.6, 0.9)]
+    picks = NativeBackend(SHAPE, isa).sample(logits, draws)
+    quarter = pytest.approx(np.log(1 / 4), abs=1e-4)
+    assert [pick[:2] for pick in picks] == [(token, quarter) for token in (0, 2, 3, 4)]
