@@ -2,15 +2,18 @@
 
 import random
 
+import numpy as np
 import pytest
 import torch
-from tiny import assert_exact, prompt_of
+from tiny import assert_exact, prompt_of, reference_logits
 
 from kvfork import BeamSearchParams, SamplingParams
+from kvfork.backends.batch import Batch
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.triton import lookahead, platform
 from kvfork.backends.triton.graphs import GraphedDecoder
+from kvfork.sampling.draw import Draw
 
 
 class Replaying(TorchDecoder):
@@ -67,6 +70,20 @@ def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monke
     llm, passes = make(block_size=4)
     assert_exact(tiny_model, llm.generate([prompt_of(4)], params(3, 12))[0])
     assert passes == ["own"] * 4 + ["ahead"] + ["own", "ahead", "ahead", "ahead"] + passes[9:]
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_logits_come_from_the_last_batch_and_not_from_a_guess(make, tiny_model, steps):
+    llm, passes = make(block_size=4)
+    runner, tokens = llm._engine.runner, [5]
+    for at in range(steps):
+        batch = Batch(
+            np.int32(tokens[-1:]), np.int32([(at, 1, 1)]), np.int32([0, 1][: at // 4 + 1])
+        )
+        tokens.append(runner.run([], batch, [Draw(0)])[0][0])
+    assert passes[-1] == "ahead"
+    expected = reference_logits(tiny_model, tokens[:-1], tokens[-1:])[0]
+    torch.testing.assert_close(runner.logits([0])[0].cpu(), expected, atol=1e-3, rtol=0)
 
 
 def test_beams_are_not_guessed_at(make):

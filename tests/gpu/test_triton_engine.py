@@ -170,3 +170,14 @@ def test_the_other_backends_need_no_triton(tiny_model):
         "print(len(llm.logprobs(llm.branch([5]), [[6, 7]])[0]))"
     )
     assert subprocess.check_output([sys.executable, "-c", code, tiny_model], text=True) == "2\n"
+
+
+@pytest.mark.parametrize("backend", ["triton", "triton-graphs"])
+def test_kv_memory_bounds_the_whole_cache(make_llm, device, backend):
+    llm = make_llm(backend=backend, device=device, num_blocks=None, kv_memory="1MiB")
+    assert 0 <= 2**20 - llm._engine.runner.backend.cache.nbytes < 6144  # One block.
+
+
+def test_kv_memory_must_have_room_for_the_spare_blocks(make_llm, device):
+    with pytest.raises(ValueError, match=r"kv_memory .* keeps 64 spare"):
+        make_llm(backend="triton-graphs", device=device, num_blocks=None, kv_memory=64 * 6144)
