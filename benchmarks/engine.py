@@ -20,7 +20,7 @@ from kvfork.backends.base import CacheShape
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.cpu.decoder import NativeDecoder
-from kvfork.engine.loop import Engine
+from kvfork.engine.engine import Engine
 from kvfork.models.families import llama
 
 PARAMS = SamplingParams(ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)

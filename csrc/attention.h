@@ -13,7 +13,7 @@
 
 namespace kvfork {
 
-struct Scoring {
+struct ScoreOptions {
   float scale;
   float softcap;  // 0 for none.
 };
@@ -67,7 +67,7 @@ class Attention {
 
   // Calls `finish(row, head, values)` for each query.
   template <class Finish>
-  void run(const Plan& plan, int layer, Scoring scoring, const Finish& finish) {
+  void run(const Plan& plan, int layer, ScoreOptions scoring, const Finish& finish) {
     const int kv_heads = cache_.kv_heads;
     for (const Plan::Round& round : plan.rounds) {
       const int tasks = (round.end_piece - round.first_piece) * kv_heads;
@@ -179,7 +179,7 @@ class Attention {
     if (cache_.tiled()) scratch.queue.reach((scratch.used += count) + kLead);
   }
 
-  void attend(const Task& task, Scoring scoring) {
+  void attend(const Task& task, ScoreOptions scoring) {
     const Plan::Piece& piece = task.piece;
     const Plan::Run *first = task.plan.runs.data() + piece.first_run,
                     *end = task.plan.runs.data() + piece.end_run;
@@ -229,7 +229,7 @@ class Attention {
   }
 
   // Turns a place's scores from `low` to `high` into weights, and starts its partial results.
-  __attribute__((noinline)) void weigh(float* all_scores, int low, int high, Scoring scoring,
+  __attribute__((noinline)) void weigh(float* all_scores, int low, int high, ScoreOptions scoring,
                                        float* partials) const {
     constexpr int kVectors = 4, kStep = kVectors * kLanes;
     const int first = low / kStep * kStep, end = round_up(high, kStep);

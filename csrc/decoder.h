@@ -200,7 +200,7 @@ class Decoder {
   void mix(const Plan& plan, int index, int rows) {
     const Layer& layer = weights_.layers[index];
     const int size = shape_.head_size;
-    const Scoring scoring{1 / std::sqrt(float(size)), 0};
+    const ScoreOptions scoring{1 / std::sqrt(float(size)), 0};
     attention_.run(plan, index, scoring, [&](int row, int head, const float* values) {
       Operand *to = attended_[row] + head * size, rest[kLanes];
       const int whole = size - size % kLanes;

@@ -118,7 +118,8 @@ void bind_format(nb::module_ m, const char* name) {
   bind_decoder<F>(format);
 }
 
-using EditArrays = std::pair<Array<const int32_t, -1>, Array<const float, 3, -1>>;
+using Ids = Array<const int32_t, -1>;
+using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;
 using DrawFields = std::tuple<int, double, float, int, float, float, int, bool, std::optional<int>,
                               std::optional<EditArrays>>;
 
@@ -126,7 +127,10 @@ Draw read_draw(const DrawFields& fields) {
   const auto& [row, uniform, temperature, top_k, top_p, min_p, top, raw, token, edits] = fields;
   Draw draw{row, uniform, temperature, top_k, top_p, min_p, top, raw, token, {}};
   if (edits) {
-    const auto& [tokens, values] = *edits;
+    const auto& [tokens, values, repeated, penalty] = *edits;
+    draw.repeated = repeated.data();
+    draw.repeats = length(repeated);
+    draw.penalty = penalty;
     require(length(tokens) == length(values, 1), "edits need three values for each token");
     for (int i = 0; i < length(tokens); i++)
       draw.edits.push_back({tokens(i), values(0, i), values(1, i), values(2, i)});

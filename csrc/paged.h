@@ -25,7 +25,7 @@ class PagedAttention {
 
   // Writes the keys and values, then attends. All are [row][head][head size].
   void attend(int layer, const float* queries, const float* keys, const float* values,
-              Scoring scoring, int window, float* out) {
+              ScoreOptions scoring, int window, float* out) {
     require(layer >= 0 && layer < cache_.layers, "no layer has this index");
     require(scoring.scale > 0 && scoring.softcap >= 0, "the scale and the cap must be positive");
     if (!plans_.count(window)) plans_.emplace(window, attention_.plan(batch_, all_, window));

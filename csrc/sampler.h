@@ -28,6 +28,9 @@ struct Draw {
   bool raw;                  // Report logprobs of the model, not of what was drawn from.
   std::optional<int> token;  // Score this token instead of drawing one.
   std::vector<Edit> edits;
+  const int32_t* repeated = nullptr;  // Further tokens, which only get `penalty`.
+  int repeats = 0;
+  float penalty = 1;
 };
 
 struct Pick {
@@ -59,7 +62,7 @@ class alignas(64) Sampler {
       list_top(draw.top_logprobs, 1, raw_log_sum, -INFINITY, pick);
     }
     if (!(draw.raw && draw.token)) {
-      if (!apply(draw.edits)) return pick;
+      if (!apply(draw, row)) return pick;
       // Greedy logprobs are those of the edited logits, since a point mass would say nothing.
       const bool greedy = draw.temperature == 0;
       const float scale = greedy ? 1 : std::min(1 / draw.temperature, 1e30f);
@@ -114,12 +117,17 @@ class alignas(64) Sampler {
     return !bits_of(broken) && std::isfinite(top_);
   }
 
-  bool apply(const std::vector<Edit>& edits) {
-    for (const Edit& edit : edits) {
-      const float logit = logits_[edit.token] + edit.before;
-      logits_[edit.token] = (logit > 0 ? logit / edit.penalty : logit * edit.penalty) + edit.after;
-    }
-    return edits.empty() || take(logits_);
+  // A token that is both repeated and edited gets its edit alone.
+  bool apply(const Draw& draw, const float* row) {
+    const auto penalised = [](float logit, float penalty) {
+      const float either[] = {logit * penalty, logit / penalty};  // A branch would be a coin toss.
+      return either[logit > 0];
+    };
+    for (int i = 0; i < draw.repeats; i++)
+      logits_[draw.repeated[i]] = penalised(row[draw.repeated[i]], draw.penalty);
+    for (const Edit& edit : draw.edits)
+      logits_[edit.token] = penalised(row[edit.token] + edit.before, edit.penalty) + edit.after;
+    return (draw.edits.empty() && !draw.repeats) || take(logits_);
   }
 
   // The sum of all the weights. `kKeep` stores them too.
@@ -301,6 +309,8 @@ class Samplers {
       require(known(draw.token.value_or(0)), "a token id is outside the vocabulary");
       for (const Edit& edit : draw.edits)
         require(known(edit.token), "a token id is outside the vocabulary");
+      require(std::all_of(draw.repeated, draw.repeated + draw.repeats, known),
+              "a token id is outside the vocabulary");
     }
     std::vector<Pick> picks(draws.size());
     threads_.run(int(draws.size()), [&](int i, int thread) {

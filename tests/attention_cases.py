@@ -8,7 +8,7 @@ import torch
 from kvfork.backends.base import AttentionParams, CacheShape
 from kvfork.backends.batch import Batch
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Sequence
+from kvfork.core.sequence import Caller, Sequence
 
 
 def batch_of(chunks, block_size):
@@ -63,25 +63,27 @@ def check_random_tree(
     }
     for _ in range(4):
         for sequence in history:
-            scheduler.add(sequence)
+            scheduler.add(sequence, scheduler.open(Caller()))
         while scheduler.busy:
             step = scheduler.schedule()
             if step.copies:
                 backend.copy_blocks(step.copies)
             heads = [kv_heads * group, kv_heads, kv_heads]
             rows = torch.cat([history[s][start:stop] for s, start, stop in step.chunks])
-            found = attend([(s.blocks, *span) for s, *span in step.chunks], *rows.split(heads, 1))
+            chunks = [(scheduler.cache.blocks(s), *span) for s, *span in step.chunks]
+            found = attend(chunks, *rows.split(heads, 1))
             expected = []
             for sequence, start, stop in step.chunks:
                 q, k, v = history[sequence][:stop].split(heads, 1)
                 expected.append(dense(q[start:], k, v, params))
-                if stop == sequence.length:
-                    scheduler.pause(sequence)
             torch.testing.assert_close(found, torch.cat(expected), atol=tolerance, rtol=0)
             scheduler.commit(step)
+            for sequence, _, stop in step.chunks:
+                if stop == sequence.length:
+                    scheduler.close(sequence.request)
         for parent in rng.sample(list(history), 2):
             children = [Sequence(parent.length) for _ in range(rng.randint(1, 4))]
-            scheduler.fork(parent, children)
+            scheduler.fork(parent, children, parent.length)
             history |= dict.fromkeys(children, history[parent])
         for sequence, values in history.items():
             history[sequence] = torch.cat([values, fresh(rng.choice([1, 1, 1, 20, 45]))])

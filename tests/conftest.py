@@ -1,8 +1,10 @@
 import pytest
-from tiny import save_tiny
+from steps import Steps
+from tiny import check_pool, save_tiny
 
 from kvfork import LLM
 from kvfork.backends.cpu.backend import instruction_sets
+from kvfork.backends.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -29,16 +31,29 @@ def isa(request):
 
 
 @pytest.fixture
+def steps(make_llm, monkeypatch):
+    """Sees every step of every engine, and can hold them or make them fail."""
+    steps, run = Steps(), Runner.run
+
+    def watched(self, copies, batch, draws):
+        steps.before(batch)
+        return run(self, copies, batch, draws)
+
+    monkeypatch.setattr(Runner, "run", watched)
+    yield steps
+    steps.release()
+
+
+@pytest.fixture
 def make_llm(tiny_model):
     """Makes engines on the tiny model, and checks their pools when the test ends."""
     made = []
 
-    def make(model=tiny_model, **options):
-        made.append(LLM(model, **{"backend": "native", "num_blocks": 2048, **options}))
+    def make(model=tiny_model, kind=LLM, **options):
+        made.append(kind(model, **{"backend": "native", "num_blocks": 2048, **options}))
         return made[-1]
 
     yield make
     for llm in made:
-        with llm._engine.turn():
-            llm._engine.scheduler.check()
+        check_pool(llm)
         llm.close()

@@ -3,7 +3,7 @@
 import zlib
 
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Sequence
+from kvfork.core.sequence import Caller, Sequence
 
 
 class PaperSequence(Sequence):
@@ -25,50 +25,76 @@ class PaperSequence(Sequence):
 class PaperEngine:
     """Asserts that each chunk reads its own tokens' cache, and writes only to its own blocks."""
 
-    def __init__(self, num_blocks, block_size, max_batch_tokens=64, **options):
+    def __init__(self, num_blocks, block_size, max_batch_tokens=64, *, checked=True, **options):
         self.scheduler = Scheduler(num_blocks, block_size, max_batch_tokens, **options)
-        self.pool, self.size = self.scheduler.pool, block_size
-        self.cache, self.finished = {}, []
+        self.pool, self.size, self.checked = self.scheduler.pool, block_size, checked
+        self.cache, self.finished, self.branches, self.steps = {}, [], set(), 0
 
-    def submit(self, prompt, n, max_tokens):
+    def submit(self, prompt, n, max_tokens, caller=None):
         leader = PaperSequence(prompt, len(prompt) + max_tokens)
-        leader.forks = n - 1
-        self.scheduler.add(leader)
+        leader.forks, request = n - 1, self.scheduler.open(caller or Caller(), n)
+        self.scheduler.add(leader, request)
+        return request
 
-    def run(self, on_finish=None):
+    def extend(self, branch, count):
+        """It stays when it is done, with its blocks."""
+        branch.goal = branch.length + count
+        self.branches.add(branch)
+        self.scheduler.add(branch, self.scheduler.open(Caller()))
+
+    def fork(self, parent, count, length=None):
+        tokens = parent.tokens[:length]
+        children = [PaperSequence(tokens, salt=(parent.salt, i)) for i in range(count)]
+        self.scheduler.fork(parent, children, len(tokens) - 1)
+        return children
+
+    def run(self):
         while self.scheduler.busy:
-            self.step(on_finish or self.scheduler.release)
+            self.step()
         return sorted(sequence.tokens for sequence in self.finished)
 
-    def step(self, on_finish):
+    def steps_until_done(self, request):
+        before = self.steps
+        while request.sequences:
+            self.step()
+        return self.steps - before
+
+    def step(self):
         step = self.scheduler.schedule()
+        self.steps += 1
         assert step.chunks, "no progress"
+        assert len(step.chunks) <= self.scheduler.max_num_seqs
         assert sum(stop - start for _, start, stop in step.chunks) <= (
             self.scheduler.max_batch_tokens
         )
-        self._execute(step)
+        if self.checked:
+            self._execute(step)
         self.scheduler.commit(step)
         for sequence, _, stop in step.chunks:
             if stop == sequence.length:
-                self._advance(sequence, on_finish)
-        self.scheduler.check()
+                self._advance(sequence)
+        if self.checked:
+            self.scheduler.check()
 
     def _execute(self, step):
         for source, target in step.copies:
-            self.cache[target] = dict(self.cache[source])
+            self.cache[target] = dict(self.cache.get(source, {}))
         written = {}
-        for sequence, start, stop in step.chunks:
+        tables = [self.scheduler.cache.blocks(sequence) for sequence, _, _ in step.chunks]
+        for blocks, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+            assert len(blocks) == -(-stop // self.size)
             for position in range(start, stop):
-                block = sequence.blocks[position // self.size]
+                block = blocks[position // self.size]
                 assert written.setdefault(block, sequence) is sequence
                 slots = self.cache.setdefault(block, {})
                 slots[position % self.size] = sequence.tokens[: position + 1]
-        for sequence, _, stop in step.chunks:
+        for blocks, (sequence, _, stop) in zip(tables, step.chunks, strict=True):
             for position in range(stop):
-                slots = self.cache[sequence.blocks[position // self.size]]
+                slots = self.cache[blocks[position // self.size]]
                 assert slots[position % self.size] == sequence.tokens[: position + 1]
 
-    def _advance(self, sequence, on_finish):
+    def _advance(self, sequence):
+        request = sequence.request
         children = [
             PaperSequence(sequence.tokens, sequence.goal, salt + 1)
             for salt in range(sequence.forks)
@@ -77,8 +103,11 @@ class PaperEngine:
             member.draw()
         if children:
             sequence.forks = 0
-            self.scheduler.fork(sequence, children)
+            self.scheduler.fork(sequence, children, sequence.computed, request)
         for member in (sequence, *children):
             if member.length == member.goal:
                 self.finished.append(member)
-                on_finish(member)
+                if member in self.branches:
+                    return self.scheduler.close(request)
+                self.scheduler.release(member)
+        return None if request.sequences else self.scheduler.close(request)

@@ -61,6 +61,14 @@ def prompt_of(length, seed=0):
     return random.Random(f"{length} {seed}").choices(range(3, VOCAB), k=length)
 
 
+def check_pool(llm):
+    llm.client.ask(lambda engine: engine.scheduler.check())
+
+
+def runner_of(llm):
+    return llm.client.ask(lambda engine: engine.runner)
+
+
 @cache
 def reference(model, dtype=torch.float32):
     return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from kvfork.core.closed_form import cow_memory_simulator
 
 if TYPE_CHECKING:
+    from kvfork.async_llm import AsyncLLM
     from kvfork.branch import Branch
     from kvfork.dropin import hf_generate
     from kvfork.llm import LLM
@@ -15,6 +16,7 @@ if TYPE_CHECKING:
 
 # Imported on first use, so that `import kvfork` does not import torch.
 _MODULES = {
+    "AsyncLLM": "async_llm",
     "BeamSearchParams": "params",
     "Branch": "branch",
     "Delta": "outputs",
@@ -29,6 +31,7 @@ _MODULES = {
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BeamSearchParams",
     "Branch",
     "Delta",

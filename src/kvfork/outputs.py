@@ -8,7 +8,7 @@ from typing import Literal
 
 from kvfork.core.closed_form import Memory
 
-FinishReason = Literal["stop", "length"]
+FinishReason = Literal["stop", "length", "abort"]
 
 
 @dataclass(frozen=True, kw_only=True)

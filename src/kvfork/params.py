@@ -6,6 +6,8 @@ from typing import Literal
 
 from kvfork.core.checks import flag, integer, number
 
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
 MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
@@ -92,6 +94,11 @@ class BeamSearchParams:
             stop_token_ids=_token_ids(self.stop_token_ids),
             ignore_eos=flag("ignore_eos", self.ignore_eos),
         )
+
+
+def samples_drawn(params: SamplingParams) -> int:
+    """For one prompt: those that are returned, and those that `best_of` leaves out."""
+    return params.best_of or params.n
 
 
 def _optional(

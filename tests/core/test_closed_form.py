@@ -3,10 +3,10 @@ import random
 import pytest
 
 from kvfork import cow_memory_simulator
-from kvfork.core.pool import BlockPool
+from kvfork.core.cache.full import FullCache
+from kvfork.core.cache.pool import BlockPool
 from kvfork.core.sequence import Sequence
 from kvfork.core.sizes import parse_bytes
-from kvfork.core.tables import Tables
 
 KEYS = [
     "total_physical_blocks",
@@ -38,26 +38,28 @@ def test_equals_a_replay_on_the_pool(seed):
     rng = random.Random(seed)
     prompt, size = rng.choice([0, rng.randrange(70)]), rng.randint(1, 17)
     lengths = [rng.choice([0, 1, rng.randrange(50)]) for _ in range(rng.randint(1, 6))]
-    tables = Tables(BlockPool(1000), size)
+    cache = FullCache(BlockPool(1000), size)
     sequences = [Sequence(prompt) for _ in lengths]
-    assert tables.reserve(sequences[0])
-    sequences[0].computed, prompt_blocks = prompt, tables.pool.used
+    assert cache.reserve(sequences[0])
+    cache.grow(sequences[0], prompt)
+    sequences[0].computed, prompt_blocks = prompt, cache.pool.used
     for child in sequences[1:]:
-        tables.fork(sequences[0], child, prompt)
+        cache.fork(sequences[0], child, prompt)
     writes = [s for s, length in zip(sequences, lengths, strict=True) for _ in range(length)]
     rng.shuffle(writes)
     for sequence in writes:
         sequence.length += 1
-        assert tables.reserve(sequence)
+        assert cache.reserve(sequence)
+        cache.grow(sequence, sequence.length)
         sequence.computed += 1
-        tables.pool.check(s.blocks for s in sequences)
+        cache.pool.check((s.last_block for s in sequences if s.num_blocks), 0)
 
     memory = cow_memory_simulator(prompt, len(lengths), lengths, size)
-    assert memory["total_physical_blocks"] == tables.pool.used
-    assert memory["total_logical_blocks"] == sum(tables.pool.refs)
-    assert memory["cow_events"] == len(tables.copies)
-    assert memory["new_generation_blocks"] == tables.pool.used - prompt_blocks - len(tables.copies)
-    assert len({tuple(s.blocks[: memory["shared_prompt_blocks"]]) for s in sequences}) == 1
+    assert memory["total_physical_blocks"] == cache.pool.used
+    assert memory["total_logical_blocks"] == sum(s.num_blocks for s in sequences)
+    assert memory["cow_events"] == len(cache.copies)
+    assert memory["new_generation_blocks"] == cache.pool.used - prompt_blocks - len(cache.copies)
+    assert len({tuple(cache.blocks(s)[: memory["shared_prompt_blocks"]]) for s in sequences}) == 1
 
 
 @pytest.mark.parametrize(

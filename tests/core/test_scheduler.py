@@ -4,6 +4,7 @@ import pytest
 from paper_engine import PaperEngine, PaperSequence
 
 from kvfork.core.closed_form import blocks_for
+from kvfork.core.sequence import Caller
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
 
@@ -27,9 +28,13 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
         least + rng.choice([0, 1, 9]), size, rng.choice([1, 7, 64]), max_num_seqs=seats, **policy
     )
     roomy = PaperEngine(10_000, size)
+    callers = [Caller(), Caller(), None]
     for request in requests:
-        tight.submit(*request)
+        tight.submit(*request, rng.choice(callers))
         roomy.submit(*request)
+        for _ in range(rng.choice([0, 0, 5])):
+            if tight.scheduler.busy:
+                tight.step()
     assert tight.run() == roomy.run()
     assert len(tight.finished) == sum(n for _, n, _ in requests)
     assert tight.pool.used == 0
@@ -41,38 +46,44 @@ def test_random_trees_read_their_own_cache(seed, policy):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
     engine = PaperEngine(48 // size + rng.choice([0, 2, 500]), size, rng.choice([5, 64]), **policy)
-    scheduler, live = engine.scheduler, []
-    for _ in range(60):
-        action = rng.choice(
-            ["root", "fork", "append", "rewind", "extend", "extend", "free", "drop"]
-        )
+    scheduler, live, before = engine.scheduler, [], {}
+    actions = ["root", "fork", "fork", "append", "rewind", "free", "drop", *["extend", "step"] * 3]
+    for _ in range(120):
+        action = rng.choice(actions)
         if action == "root" or not live:
             live.append(PaperSequence(tokens(rng, rng.randint(1, 20))))
             continue
         one = rng.choice(live)
-        if action == "fork":
-            children = [PaperSequence(one.tokens, salt=rng.random()) for _ in range(2)]
-            scheduler.fork(one, children)
-            live += children
-        elif action == "append":
+        if action == "fork":  # One that is being extended forks as it was before.
+            live += engine.fork(one, 2, before[one] if one.request else None)
+        elif action == "step":
+            for _ in range(rng.randint(1, 6)):
+                if scheduler.busy:
+                    engine.step()
+        elif action == "free":
+            live.remove(one)
+            if one.request:
+                scheduler.close(one.request)
+            scheduler.release(one)
+        elif action == "drop":
+            if rng.random() < 0.2:
+                scheduler.drop_cache(live)
+        elif action == "extend":
+            for sequence in rng.sample(live, min(4, len(live))):
+                if sequence.length < 48 and not sequence.request:
+                    before[sequence] = sequence.length
+                    engine.extend(sequence, min(48 - sequence.length, rng.randint(1, 8)))
+        elif action == "append" and not one.request:
             one.append(tokens(rng, min(rng.randint(1, 9), 48 - one.length)))
-        elif action == "rewind":
+        else:
+            if one.request:
+                scheduler.close(one.request)
             one.length = rng.randint(1, one.length)
             del one.tokens[one.length :]
             scheduler.rewind(one, one.length - 1)
-        elif action == "extend":
-            batch = [s for s in rng.sample(live, min(4, len(live))) if s.length < 48]
-            for sequence in batch:
-                sequence.goal = min(48, sequence.length + rng.randint(1, 8))
-                scheduler.add(sequence)
-            engine.run(scheduler.pause)
-            assert all(sequence.length == sequence.goal for sequence in batch)
-        elif action == "free":
-            live.remove(one)
-            scheduler.release(one)
-        elif rng.random() < 0.2:
-            scheduler.drop_cache(live)
         scheduler.check()
+    engine.run()
+    assert not any(sequence.request for sequence in live)
     for sequence in live:
         scheduler.release(sequence)
     assert engine.pool.used == 0
@@ -83,7 +94,7 @@ def test_the_prompt_is_computed_once_and_memory_follows_the_closed_form():
     engine.submit([0] * 200, 16, 10)
     engine.run()
     assert engine.scheduler.tokens_computed == 200 + 16 * 9
-    assert engine.scheduler.tables.cow_copies == 15
+    assert engine.scheduler.cache.cow_copies == 15
     assert engine.pool.peak_used == len(engine.pool.refs) == 13 + 15 + 16
 
 
@@ -98,12 +109,12 @@ def test_waves_keep_the_prompt_without_a_prefix_cache():
 def test_tokens_without_cache_at_a_fork_are_computed_once_even_if_the_first_user_is_freed():
     engine = PaperEngine(1000, 16, prefix_cache=False)
     root = PaperSequence([1] * 100)
-    kids = [PaperSequence(root.tokens, goal=101) for _ in range(3)]
-    engine.scheduler.fork(root, kids)
+    kids = engine.fork(root, 3)
     engine.scheduler.release(root)
     for kid in kids:
-        engine.scheduler.add(kid)
+        engine.extend(kid, 1)
         engine.run()
+        engine.scheduler.release(kid)
     assert engine.scheduler.tokens_computed == 99 + 3
     assert engine.pool.used == 0
 
@@ -130,3 +141,67 @@ def test_blocks_after_a_twin_are_found():
     engine.submit(prompt, 1, 9)  # Computes the prompt's last block again, for its logits.
     engine.run()
     assert hits(engine, engine.finished[-1].tokens) == 16
+
+
+def test_a_fork_of_a_fork_runs_though_neither_has_been_scheduled():
+    engine = PaperEngine(100, 4)
+    request = engine.scheduler.open(Caller(), 3)
+    family = [PaperSequence([1] * 9, goal=12) for _ in range(3)]
+    engine.scheduler.add(family[0], request)
+    engine.scheduler.fork(family[0], family[1:2], 8, request)
+    engine.scheduler.fork(family[1], family[2:], 8, request)
+    assert len(engine.run()) == 3
+    assert engine.scheduler.tokens_computed == 8 + 3 * 3
+
+
+def idle_branches(engine, count, length):
+    branches = [PaperSequence([i + 5] * length) for i in range(count)]
+    for branch in branches:
+        engine.extend(branch, 1)
+    engine.run()
+    return branches
+
+
+def test_a_request_that_must_wait_evicts_nobody():
+    engine = PaperEngine(20, 4, prefix_cache=False)
+    branches = idle_branches(engine, 3, 8)
+    engine.submit([1] * 37, 1, 3)
+    engine.submit([2] * 44, 1, 1)  # 11 blocks, where 4 are free and 6 idle.
+    for _ in range(3):
+        engine.step()
+    assert [branch.computed for branch in branches] == [8] * 3
+    engine.run()
+    assert [branch.computed for branch in branches] == [8] * 3
+
+
+@pytest.mark.parametrize(("blocks", "left"), [(8, [16] * 3), (9, [12, 16, 16]), (14, [0, 8, 16])])
+def test_eviction_takes_only_what_makes_room_from_the_least_recently_used(blocks, left):
+    engine = PaperEngine(20, 4, prefix_cache=False)
+    branches = idle_branches(engine, 3, 16)
+    engine.submit([1] * 4 * blocks, 1, 1)
+    engine.run()
+    assert [branch.computed for branch in branches] == left
+
+
+def test_a_branch_keeps_blocks_that_a_running_sibling_holds():
+    engine = PaperEngine(12, 4, prefix_cache=False)
+    [root] = idle_branches(engine, 1, 16)
+    [kid] = engine.fork(root, 1)
+    [other] = idle_branches(engine, 1, 20)
+    engine.extend(kid, 20)
+    engine.run()
+    assert (root.computed, other.computed) == (16, 12)
+
+
+@pytest.mark.parametrize("order", [list, reversed])
+@pytest.mark.parametrize("prefix_cache", [True, False])
+def test_a_chain_of_forks_that_have_not_run_is_computed_once(order, prefix_cache):
+    engine = PaperEngine(1000, 4, prefix_cache=prefix_cache)
+    chain = [PaperSequence([1] * 9)]
+    for _ in range(30):
+        chain += engine.fork(chain[-1], 1)
+        chain[-1].append([0, 1, 1])
+    for branch in order(chain):
+        engine.extend(branch, 1)
+    engine.run()
+    assert engine.scheduler.tokens_computed <= chain[-1].length + len(chain)

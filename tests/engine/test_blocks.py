@@ -2,8 +2,6 @@
 
 import gc
 import random
-import sys
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from tiny import CONTEXT, VOCAB, assert_exact, prompt_of, save_tiny
@@ -140,33 +138,6 @@ def test_a_failed_step_leaks_nothing(make_llm, monkeypatch, error, at):
     assert llm.generate(prompts, fixed(3, 6)) == make_llm().generate(prompts, fixed(3, 6))
 
 
-def test_ctrl_c_anywhere_in_the_bookkeeping_leaks_nothing(make_llm):
-    llm, prompts = make_llm(num_blocks=4, max_batch_tokens=16), [prompt_of(20), prompt_of(9)]
-    expected, left = tokens(llm.generate(prompts, fixed(3, 3))), 0
-
-    def interrupt(frame, event, _):
-        nonlocal left
-        if "core" not in frame.f_code.co_filename and "request" not in frame.f_code.co_filename:
-            return None
-        left -= event == "line"
-        if left == 0 and event == "line":
-            raise KeyboardInterrupt
-        return interrupt
-
-    for line in range(1, 1000, 7):
-        left, params, tracer = line, fixed(3, 3), sys.gettrace()
-        sys.settrace(interrupt)
-        try:
-            llm.generate(prompts, params)
-        except KeyboardInterrupt:
-            pass
-        finally:
-            sys.settrace(tracer)
-        assert left <= 0
-        assert llm.stats().blocks_used == 0
-        assert tokens(llm.generate(prompts, params)) == expected
-
-
 @pytest.mark.parametrize("taken", [0, 1, 7])
 def test_a_dropped_stream_gives_its_blocks_back(make_llm, taken):
     llm = make_llm()
@@ -185,13 +156,6 @@ def test_a_stream_and_other_calls_interleave(make_llm):
     first = next(stream)
     llm.generate([prompt_of(5)], fixed(2, 30))
     assert [t for d in (first, *stream) for t in d.token_ids] == expected.outputs[0].token_ids
-
-
-def test_threads_share_one_engine(make_llm):
-    llm, prompts = make_llm(num_blocks=12), [prompt_of(n) for n in range(10, 90, 10)]
-    with ThreadPoolExecutor(4) as pool:
-        results = list(pool.map(lambda p: llm.generate([p], fixed(3, 20))[0], prompts))
-    assert tokens(results) == tokens(llm.generate(prompts, fixed(3, 20)))
 
 
 def test_a_closed_engine_says_so(make_llm):

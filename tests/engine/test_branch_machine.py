@@ -11,7 +11,7 @@ from hypothesis.stateful import (
     rule,
     run_state_machine_as_test,
 )
-from tiny import reference_logprobs
+from tiny import check_pool, reference_logprobs
 
 from kvfork import SamplingParams
 
@@ -88,8 +88,7 @@ class Trees(RuleBasedStateMachine):
     @invariant()
     def consistent(self):
         assert all(branch.token_ids == tokens for branch, tokens in self.tokens.items())
-        with self.llm._engine.turn():
-            self.llm._engine.scheduler.check()
+        check_pool(self.llm)
 
     def teardown(self):
         for branch in self.tokens:

@@ -8,7 +8,7 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 from kvfork import Output, Result, SamplingParams
 from kvfork.backends.runner import Runner
 from kvfork.text.codec import Codec
-from kvfork.text.incremental import Continuation
+from kvfork.text.incremental import Detokenizer, continue_text
 
 
 @pytest.fixture
@@ -67,11 +67,8 @@ def test_split_characters_stream_whole(say):
 @pytest.mark.parametrize("seed", range(30))
 def test_any_tokens_decode_as_the_tokenizer_does(seed):
     codec, tokens = Codec(tiny_tokenizer(), VOCAB), random.Random(seed).choices(range(VOCAB), k=80)
-    continuation = Continuation(codec, [BOS])
-    for token in tokens:
-        continuation.push(token)
-    continuation.flush()
-    assert continuation.text == codec.tokenizer.decode(tokens, skip_special_tokens=True)
+    text = continue_text(codec, [BOS], tokens)
+    assert text == codec.tokenizer.decode(tokens, skip_special_tokens=True)
 
 
 def test_sentencepiece_keeps_its_leading_spaces_and_byte_fallback():
@@ -90,11 +87,11 @@ def test_sentencepiece_keeps_its_leading_spaces_and_byte_fallback():
     codec = Codec(PreTrainedTokenizerFast(tokenizer_object=tokenizer), len(words))
     for before in (" a", " a日本", "é😀"):
         for text in (" a a  a a a a 日本語😀é a", "日本語😀é a"):
-            continuation = Continuation(codec, codec.encode(before, start=False))
+            detokenizer, found = Detokenizer(codec, codec.encode(before, start=False)), ""
             for token in codec.encode(text, start=False):
-                continuation.push(token)
-                assert text.startswith(continuation.text)
-            assert continuation.text == text
+                found += detokenizer.push(token)
+                assert text.startswith(found)
+            assert found == text
 
 
 def test_chat_has_one_bos_and_takes_the_templates_options(make_llm):

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 import torch
-from tiny import assert_exact, prompt_of, reference_logits
+from tiny import assert_exact, prompt_of, reference_logits, runner_of
 
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.backends.batch import Batch
@@ -37,9 +37,9 @@ def make(make_llm, device, monkeypatch):
         if device.type == "cpu":
             monkeypatch.setattr(platform.TritonPlatform, "open_tuned", open_tuned)
         llm, passes = make_llm(backend="triton-graphs", device=device, **options), []
-        model = llm._engine.runner.model
+        model = runner_of(llm).model
         assert isinstance(model, Replaying | GraphedDecoder)
-        llm._engine.runner.backend.cache.fill_(torch.nan)
+        runner_of(llm).backend.cache.fill_(torch.nan)
         forward, replay = model.forward, model.replay
 
         def noted_replay(batch, tokens=None):
@@ -75,7 +75,7 @@ def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monke
 @pytest.mark.parametrize("steps", [3, 5])
 def test_logits_come_from_the_last_batch_and_not_from_a_guess(make, tiny_model, steps):
     llm, passes = make(block_size=4)
-    runner, tokens = llm._engine.runner, [5]
+    runner, tokens = runner_of(llm), [5]
     for at in range(steps):
         batch = Batch(
             np.int32(tokens[-1:]), np.int32([(at, 1, 1)]), np.int32([0, 1][: at // 4 + 1])

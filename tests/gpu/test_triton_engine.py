@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 from attention_cases import batch_of
-from tiny import assert_exact, prompt_of, reference, reference_logprobs, save_tiny
+from tiny import assert_exact, prompt_of, reference, reference_logprobs, runner_of, save_tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -75,7 +75,7 @@ def test_a_step_too_large_for_the_buffers_runs_without(
 @pytest.fixture
 def runner(make_llm, device):
     with torch.inference_mode():
-        runner = make_llm(backend="triton-graphs", device=device, num_blocks=8)._engine.runner
+        runner = runner_of(make_llm(backend="triton-graphs", device=device, num_blocks=8))
         runner.backend.cache.zero_()
         yield runner
 
@@ -175,7 +175,7 @@ def test_the_other_backends_need_no_triton(tiny_model):
 @pytest.mark.parametrize("backend", ["triton", "triton-graphs"])
 def test_kv_memory_bounds_the_whole_cache(make_llm, device, backend):
     llm = make_llm(backend=backend, device=device, num_blocks=None, kv_memory="1MiB")
-    assert 0 <= 2**20 - llm._engine.runner.backend.cache.nbytes < 6144  # One block.
+    assert 0 <= 2**20 - runner_of(llm).backend.cache.nbytes < 6144  # One block.
 
 
 def test_kv_memory_must_have_room_for_the_spare_blocks(make_llm, device):

@@ -96,6 +96,18 @@ def test_a_rate_spreads_requests_and_no_rate_is_a_warning():
     assert policies(slow, request_rate=40)["cow"]["steps"] == 3 + 5
 
 
+@pytest.mark.parametrize(("prompt", "output"), [(16, 64), (50, 200), (200, 200), (1200, 64)])
+@pytest.mark.parametrize("n", [4, 8])
+@pytest.mark.parametrize("part", [0.1, 0.4])
+def test_sharing_computes_no_more_than_not_sharing_in_a_tight_pool(prompt, output, n, part):
+    blocks = round(part * 24 * (prompt + n * output) / 16)
+    found = policies(
+        prompt_length=prompt, output_length=output, requests=24, n=n, num_blocks=blocks
+    )
+    computed = {policy: figures["tokens_computed"] for policy, figures in found.items()}
+    assert max(computed.values()) == computed["unshared"]
+
+
 def test_the_command_sweeps_every_combination(capsys):
     flags = "--prompt-length 50 --output-length 9 --kv-bytes-per-token 1024 --json"
     lists = "--n 1,4 --block-size 8 --block-size 16 --kv-memory 1MiB,2MiB --step-ms 10,25"

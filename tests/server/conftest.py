@@ -1,16 +1,17 @@
 import http.client
 import json
 import threading
-import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
+from functools import partial
 
 import openai
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from steps import wait_until
 
-from kvfork import LLM
-from kvfork.backends.runner import Runner
+from kvfork import LLM, AsyncLLM
 from kvfork.server.app import create_app
 from kvfork.server.listener import bind, create_server, listen
 from kvfork.server.settings import ServerSettings
@@ -18,7 +19,7 @@ from kvfork.server.settings import ServerSettings
 
 @dataclass
 class Served:
-    llm: LLM
+    llm: AsyncLLM
     client: openai.OpenAI
     port: int
 
@@ -53,10 +54,34 @@ class Served:
         return {s.name.removeprefix("kvfork_"): s.value for f in families for s in f.samples}
 
     def await_metrics(self, **wanted):
-        deadline = time.monotonic() + 60
-        while not wanted.items() <= (now := self.metrics()).items():
-            assert time.monotonic() < deadline, now
-        return now
+        wait_until(lambda: wanted.items() <= self.metrics().items())
+        return self.metrics()
+
+    def posting(self, action):
+        """While a step is held: do something, and wait until the engine has been sent word."""
+        inbox = self.llm.client._thread.inbox
+        before, result = len(inbox), action()
+        wait_until(lambda: len(inbox) > before)
+        return result
+
+    @contextmanager
+    def arriving(self, steps, bodies):
+        """Connections whose requests arrive in order, all but an idle engine's first during the
+        step that is held."""
+        with ExitStack() as stack:
+            connections = []
+            for body in bodies:
+                send = partial(self.send, "/v1/completions", body)
+                connection = self.posting(send) if steps.held else send()
+                connections.append(stack.enter_context(closing(connection)))
+                steps.await_held()
+            yield connections
+
+    def metrics_after_step(self, steps):
+        with ThreadPoolExecutor(1) as pool:
+            answer = self.posting(lambda: pool.submit(self.metrics))
+            steps.advance()
+            return answer.result()
 
 
 @contextmanager
@@ -78,7 +103,7 @@ def serving(llm, **limits):
 
 @pytest.fixture(scope="session")
 def served(tiny_model):
-    with LLM(tiny_model, num_blocks=2048, threads=1) as llm, serving(llm) as one:
+    with AsyncLLM(tiny_model, num_blocks=2048, threads=1) as llm, serving(llm) as one:
         yield one
 
 
@@ -90,23 +115,9 @@ def alone(tiny_model):
 
 
 @pytest.fixture
-def serve(make_llm):
+def serve(make_llm, steps):
     with ExitStack() as stack:
         yield lambda engine=None, **limits: stack.enter_context(
-            serving(make_llm(threads=1, **engine or {}), **limits)
+            serving(make_llm(kind=AsyncLLM, threads=1, **engine or {}), **limits)
         )
-
-
-@pytest.fixture
-def before_step(monkeypatch):
-    """Installs a function that gets each step's batch first, to slow the step or to fail it."""
-    run = Runner.run
-
-    def install(hook):
-        def hooked(self, copies, batch, draws):
-            hook(batch)
-            return run(self, copies, batch, draws)
-
-        monkeypatch.setattr(Runner, "run", hooked)
-
-    return install
+        steps.release()

@@ -19,6 +19,12 @@ def selected(device: torch.device) -> AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else nullcontext()
 
 
+def finish_queued(device: torch.device) -> None:
+    """Wait for this thread's stream, before another thread uses the tensors that it writes."""
+    if device.type == "cuda":
+        torch.cuda.current_stream(device).synchronize()
+
+
 def use_threads(count: int | None) -> None:
     """Each thread that has used PyTorch keeps its own count, whatever another one sets."""
     if count and torch.get_num_threads() != count:

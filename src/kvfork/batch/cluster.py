@@ -13,6 +13,7 @@ from unittest.mock import patch
 from kvfork.backends.machine import default_threads, free_memory
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.rows import PromptRow
+from kvfork.params import samples_drawn
 
 if TYPE_CHECKING:
     from kvfork.llm import LLM
@@ -62,7 +63,7 @@ def run_on_ray(
         )(Actor)
         pool = ray.util.ActorPool([actor.remote(job, threads, neighbours) for _ in range(workers)])
         try:
-            yield from _feed(pool, iter(rows), workers, job.params.best_of or job.params.n)
+            yield from _feed(pool, iter(rows), workers, samples_drawn(job.params))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
         except ray.exceptions.RayError as error:

@@ -1,63 +1,63 @@
 """Rows through one engine."""
 
-from collections import deque
 from collections.abc import Generator, Iterable
+from contextlib import closing
 
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.rows import PromptRow
-from kvfork.driver import Driver
-from kvfork.engine.request import Request
+from kvfork.client import blocking, inputs
+from kvfork.engine.call import Call
+from kvfork.engine.jobs.sample import SampleJob
+from kvfork.engine.limits import Limits
 from kvfork.llm import LLM
-from kvfork.text.codec import is_conversation
+from kvfork.params import samples_drawn
+from kvfork.sampling.seeds import Numbering
 
 # Rows in memory: those that run, and finished ones that wait for an earlier one.
 MAX_ROWS = 1024
-MAX_WAITING = 64  # Enough to fill the room that one step frees.
+MAX_WAITING = 128  # Enough to fill the room that two steps free.
+
+
+class _RowCall(Call):
+    """It has no job if the row cannot run."""
+
+    def __init__(self, limits: Limits, batch: BatchJob, row: PromptRow) -> None:
+        self.row, self._refusal = row, row.error
+        self._jobs: list[SampleJob] = []
+        # Samples are numbered on from row to row, so they depend on no other row.
+        numbering = Numbering(row.index * samples_drawn(batch.params))
+        try:
+            if not row.error:
+                self._jobs = [
+                    SampleJob(limits, _encode(limits, batch, row), batch.params, numbering)
+                ]
+        except (ValueError, TypeError) as error:
+            self._refusal = str(error)
+        super().__init__(self._jobs)
+
+    def outcome(self) -> RowOutcome:
+        try:
+            self.over()
+        except FloatingPointError as error:  # Any other is no fault of the row's, and ends the job.
+            return RowOutcome(self.row, error=str(error))
+        if self._jobs:
+            return RowOutcome(self.row, self._jobs[0].result())
+        return RowOutcome(self.row, error=self._refusal)
 
 
 def run_rows(
-    llm: LLM, job: BatchJob, rows: Iterable[PromptRow]
+    llm: LLM, batch: BatchJob, rows: Iterable[PromptRow]
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
-    driver = Driver(llm)
-    engine, unread = driver.engine, iter(rows)
-    driver.request([0], job.params)  # Settings that no row could meet fail here, and only once.
-    window: deque[tuple[PromptRow, Request | str]] = deque()
-    while True:
-        while len(window) < MAX_ROWS and engine.scheduler.waiting < MAX_WAITING:
-            if (row := next(unread, None)) is None:
-                break
-            try:
-                prompt = _encode(driver, job, row)
-                # Samples are numbered on from row to row, so they depend on no other row.
-                first = row.index * (job.params.best_of or job.params.n)
-                request = driver.request(prompt, job.params, first)
-            except (ValueError, TypeError) as error:
-                window.append((row, str(error)))
-                continue
-            window.append((row, request))
-            with engine.turn():
-                request.start()
-        if not window:
-            return
-        engine.step()
-        while window and (outcome := _outcome(*window[0])):
-            window.popleft()
-            yield outcome
+    limits = llm.client.limits
+    SampleJob(limits, [0], batch.params, Numbering())  # Settings that no row could meet fail here.
+    calls = (_RowCall(limits, batch, row) for row in rows)
+    with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
+        yield from map(_RowCall.outcome, ended)
 
 
-def _encode(driver: Driver, job: BatchJob, row: PromptRow) -> list[int]:
-    if row.error:
-        raise ValueError(row.error)
-    prompt, tokenizer = row.prompt, driver.codec.tokenizer
-    if isinstance(prompt, str) and not job.raw and tokenizer and tokenizer.chat_template:
+def _encode(limits: Limits, batch: BatchJob, row: PromptRow) -> list[int]:
+    prompt, tokenizer = row.prompt, limits.codec.tokenizer
+    if isinstance(prompt, str) and not batch.raw and tokenizer and tokenizer.chat_template:
         prompt = [{"role": "user", "content": prompt}]
-    return driver.encode_chat(prompt, {}) if is_conversation(prompt) else driver.encode(prompt)
-
-
-def _outcome(row: PromptRow, request: Request | str) -> RowOutcome | None:
-    if isinstance(request, str):
-        return RowOutcome(row, error=request)
-    if request.error:
-        return RowOutcome(row, error=str(request.error))
-    return RowOutcome(row, request.result()) if request.done else None
+    return inputs.encode(limits.codec, prompt, {})

@@ -9,13 +9,14 @@ from contextlib import closing
 from itertools import islice
 from pathlib import Path
 
+import kvfork
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.journal import Journal, open_journal
 from kvfork.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.core.checks import integer
-from kvfork.params import SamplingParams
+from kvfork.params import DEFAULT_MODEL, SamplingParams
 
 SOME_ROWS_FAILED = 3  # The exit status.
 
@@ -75,8 +76,6 @@ def run(args: argparse.Namespace) -> int:
 def _model(args: argparse.Namespace) -> str:
     """A name that means the same in another directory, and in a worker."""
     if "model" not in args:
-        from kvfork.llm import DEFAULT_MODEL
-
         return DEFAULT_MODEL
     folder = Path(args.model).expanduser()
     return str(folder.resolve() if args.model and folder.is_dir() else args.model)
@@ -92,7 +91,7 @@ def _outcomes(
     else:
         from kvfork.batch.local import run_rows
 
-        with options.open_llm(args) as llm:
+        with options.open_llm(args, kvfork.LLM) as llm:
             yield from run_rows(llm, job, rows)
 
 

@@ -2,14 +2,14 @@
 
 import argparse
 import sys
+from collections.abc import Callable
 from dataclasses import fields
 from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any, TypeVar
 
 from kvfork.params import SamplingParams
 
-if TYPE_CHECKING:
-    from kvfork.llm import LLM
+T = TypeVar("T")
 
 _ENGINE = (
     "model", "dtype", "device", "backend", "threads", "block_size", "kv_memory", "num_blocks",
@@ -66,14 +66,13 @@ def given(args: argparse.Namespace, params: Any = SamplingParams) -> dict[str, A
     return {field.name: vars(args)[field.name] for field in fields(params) if field.name in args}
 
 
-def open_llm(args: argparse.Namespace) -> "LLM":
+def open_llm(args: argparse.Namespace, kind: Callable[..., T]) -> T:
+    """`kind` is `kvfork.LLM` or `kvfork.AsyncLLM`, named late so that --help waits for no torch."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
-
-    from kvfork.llm import LLM  # Here, so that --help does not wait for torch.
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    return LLM(**engine_arguments(args))
+    return kind(**engine_arguments(args))
 
 
 def need_extra(extra: str, *modules: str) -> None:

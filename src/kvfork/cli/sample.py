@@ -8,6 +8,7 @@ from dataclasses import asdict
 from textwrap import indent
 from typing import TYPE_CHECKING, Any
 
+import kvfork
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.outputs import Result, compile_pattern
@@ -41,7 +42,7 @@ def run(args: argparse.Namespace) -> None:
     if not (args.token_ids or (prompt and prompt.strip())):
         raise ValueError("the prompt is empty")
 
-    with options.open_llm(args) as llm:
+    with options.open_llm(args, kvfork.LLM) as llm:
         tokens = args.token_ids or _encode(llm, prompt, raw=args.raw)
         start = time.perf_counter()
         if isinstance(params, BeamSearchParams):

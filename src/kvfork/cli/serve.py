@@ -5,8 +5,10 @@ import os
 import signal
 import sys
 
+import kvfork
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
+from kvfork.params import DEFAULT_MODEL
 from kvfork.server.settings import ServerSettings
 
 KEY_VARIABLE = "KVFORK_API_KEY"
@@ -26,6 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         ("max_prompts", "prompts in a request"),
         ("max_samples", "samples of all prompts in a request"),
         ("max_queue", "requests in progress"),
+        ("body_timeout", "seconds that a request's body may stall"),
         ("shutdown_timeout", "seconds for requests to finish after SIGTERM"),
     ):
         text = f"{meaning} (default {getattr(defaults, name)})"
@@ -44,8 +47,7 @@ def run(args: argparse.Namespace) -> None:
     options.need_extra("server", "fastapi", "uvicorn", "prometheus_client")
     from kvfork.server.listener import bind, create_server, listen
 
-    with bind(args.host, args.port) as listener, options.open_llm(args) as llm:
-        from kvfork.llm import DEFAULT_MODEL
+    with bind(args.host, args.port) as listener, options.open_llm(args, kvfork.AsyncLLM) as llm:
         from kvfork.server.app import create_app
 
         name = settings.served_model_name or getattr(args, "model", DEFAULT_MODEL)

@@ -14,16 +14,14 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
+from kvfork.client.client import Client
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sizes import parse_bytes
 from kvfork.dropin.options import check_options, count_padding
 from kvfork.dropin.rows import Rows
 from kvfork.dropin.warpers import narrow_early
-from kvfork.engine.loop import Engine
-from kvfork.engine.rules import Limits
 from kvfork.loader import LoadOptions, load
-from kvfork.text.codec import Codec
 
 BLOCK_SIZE, BATCH_TOKENS = 16, 512
 
@@ -48,7 +46,7 @@ def hf_generate(
     padding = count_padding(input_ids, model_kwargs)
     prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
     new = config.max_length - input_ids.shape[1]
-    settings = LoadOptions(
+    options = LoadOptions(
         dtype="auto",
         device=str(model.device),
         backend=backend,
@@ -59,15 +57,11 @@ def hf_generate(
         most_blocks=sum(blocks_for(len(prompt), BLOCK_SIZE) for prompt in prompts)
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
     )
-    loaded = load(model, settings)
-    codec = Codec(None, loaded.vocab)
-    limits = Limits(codec, loaded.eos_token_ids, loaded.context, loaded.num_blocks * BLOCK_SIZE)
-    for prompt in prompts:
-        limits.check_length(len(codec.check(prompt)), new)
-
-    scheduler = Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS)
-    with closing(Engine(loaded.runner, scheduler)) as engine:
-        rows = Rows(engine, padding, _final_tokens(config, stopping_criteria))
+    loaded = load(model, options)
+    with closing(Client(loaded, Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS))) as client:
+        for prompt in prompts:
+            client.limits.check_length(len(client.codec.check(prompt)), new)
+        rows = Rows(client, padding, _final_tokens(config, stopping_criteria))
         decode = type(model)._beam_search if config.num_beams > 1 else type(model)._sample
         return decode(
             _stand_in(model, rows),

@@ -1,93 +1,59 @@
 """The next-token logits of a batch whose rows grow by one token a call."""
 
 from collections import defaultdict
+from functools import partial
 
 import torch
 from torch import Tensor
 
-from kvfork.backends.devices import selected
-from kvfork.engine.loop import Engine, Job, TokenSequence
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.branch import Branch, nodes_of
+from kvfork.client import blocking, calls
+from kvfork.client.client import Client
+from kvfork.text.chat import Chat
 
 _TOKEN_BYTES = 4
 
 
 class Rows:
-    """A row is known by its tokens: equal rows run once, and beams find their parents."""
+    """A row is known by its tokens: equal rows are one branch, and beams find their parents."""
 
-    def __init__(self, engine: Engine, padding: list[int], final_tokens: frozenset[int]) -> None:
-        self._engine = engine
+    def __init__(self, client: Client, padding: list[int], final_tokens: frozenset[int]) -> None:
+        self._client = client
         self._padding = padding
         self._final_tokens = final_tokens
         self._open = list(range(len(padding)))
-        self._sequences: dict[bytes, TokenSequence] = {}
+        self._branches: dict[bytes, Branch] = {}
 
     def logits(self, input_ids: Tensor) -> Tensor:
-        ids = input_ids.to("cpu", torch.int32).numpy()
-        if self._sequences:
+        ids, client = input_ids.to("cpu", torch.int32).numpy(), self._client
+        if self._branches:
             left = [row for row in self._open if ids[row, -1] not in self._final_tokens]
             self._open = left or self._open[:1]  # On a GPU, transformers may run a step too many.
         keys = {row: ids[row, self._padding[row] :].tobytes() for row in self._open}
-        with self._engine.turn():
-            distinct = dict.fromkeys(keys.values())
-            if self._sequences:
-                self._sequences = self._grow(list(distinct))
-            else:
-                self._sequences = {key: self._engine.create(_tokens(key)) for key in distinct}
-        with selected(self._engine.runner.backend.device):
-            found = _Forward(self._engine, list(self._sequences.values())).run()
+        distinct = list(dict.fromkeys(keys.values()))
+        self._branches = self._grow(distinct) if self._branches else self._plant(distinct)
+        call = calls.next_logits(nodes_of(client, list(self._branches.values())))
+        found = dict(zip(self._branches, blocking.run(client, call), strict=True))
         filler = next(iter(found.values()))  # For the rows that have ended.
-        rows = range(len(ids))
-        return torch.stack([found[self._sequences[keys[r]]] if r in keys else filler for r in rows])
+        return torch.stack([found[keys[row]] if row in keys else filler for row in range(len(ids))])
 
-    def _grow(self, keys: list[bytes]) -> dict[bytes, TokenSequence]:
-        families, grown = defaultdict[bytes, list[bytes]](list), {}
+    def _plant(self, keys: list[bytes]) -> dict[bytes, Branch]:
+        forest, handle = self._client.forest, partial(Branch, self._client)
+        return {key: forest.plant(_tokens(key), Chat(), handle) for key in keys}
+
+    def _grow(self, keys: list[bytes]) -> dict[bytes, Branch]:
+        """Branches that have no child are dropped, which frees them."""
+        families, grown = defaultdict[bytes, list[bytes]](list), dict[bytes, Branch]()
         for key in keys:
             families[key[:-_TOKEN_BYTES]].append(key)
-        for key, sequence in self._sequences.items():
-            if key not in families:
-                self._engine.release(sequence)
         for key, children in families.items():
-            parent = self._sequences[key]
-            parent.extend([0])  # A fork may differ in its last token, which each child sets.
-            sequences = [parent, *self._engine.fork(parent, len(children) - 1)]
-            for child, sequence in zip(children, sequences, strict=True):
-                sequence.tokens[-1] = _tokens(child)[-1]
-                grown[child] = sequence
+            parent = self._branches[key]
+            forks = parent.fork(len(children) - 1) if len(children) > 1 else []
+            grown.update(zip(children, [parent, *forks], strict=True))
+        for key, branch in grown.items():
+            branch.append(_tokens(key[-_TOKEN_BYTES:]))
         return grown
 
 
-class _Forward(Job):
-    """Draws nothing. It has the engine to itself, so it reads each step's logits afterwards."""
-
-    def __init__(self, engine: Engine, sequences: list[TokenSequence]) -> None:
-        super().__init__(engine)
-        self._sequences = sequences
-        self._left = len(sequences)
-        self._ready: list[TokenSequence] = []  # In the order of the step's output rows.
-
-    @torch.inference_mode()
-    def run(self) -> dict[TokenSequence, Tensor]:
-        found: dict[TokenSequence, Tensor] = {}
-        for _ in self.engine.drive([self]):
-            logits = self.engine.runner.logits(list(range(len(self._ready))))
-            found.update(zip(self._ready, logits, strict=True))
-            self._ready = []
-        return found
-
-    def start(self) -> None:
-        for sequence in self._sequences:
-            self.engine.submit(sequence, self)
-
-    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        return []
-
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> None:
-        self.engine.pause(sequence)
-        self._ready.append(sequence)
-        self._left -= 1
-        self.done = not self._left
-
-
-def _tokens(key: bytes) -> memoryview:
-    return memoryview(key).cast("i")
+def _tokens(key: bytes) -> list[int]:
+    return memoryview(key).cast("i").tolist()

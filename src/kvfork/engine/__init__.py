@@ -1,1 +1,1 @@
-"""Drives the scheduler and a model: the loop, and the jobs that it runs."""
+"""Runs jobs: schedule, run the model, hand each job what was drawn. One thread does it all."""

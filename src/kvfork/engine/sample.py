@@ -1,64 +1,68 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
-from kvfork.engine import seeds
-from kvfork.engine.loop import TokenSequence
-from kvfork.engine.rules import Rules
 from kvfork.outputs import Delta, FinishReason, Output
+from kvfork.sampling import seeds
 from kvfork.sampling.draw import Draw, Pick
-from kvfork.text.incremental import Continuation, find_stop, safe_length
+from kvfork.sampling.penalties import Penalties
+from kvfork.sampling.rules import Rules
+from kvfork.text.incremental import Detokenizer
+from kvfork.text.tokens import Tokens
 
 
 class Sample:
-    def __init__(self, rules: Rules, before: TokenSequence, path: seeds.Path, index: int) -> None:
+    def __init__(self, rules: Rules, before: Tokens, path: seeds.Path, index: int) -> None:
         self.index = index
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self._rules = rules
+        self._start = before.length
         self._key = seeds.stream_key(path, rules.params.seed)
         self._top_logprobs: list[dict[int, float]] = []
-        self._continuation = Continuation(rules.codec, before.tokens)
-        self._streamed_tokens = self._streamed_text = 0
+        self._penalties = Penalties(rules, before) if rules.edits_logits else None
+        self._detokenizer = Detokenizer(rules.codec, before)
+        self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
+        self._held = ""  # The text after them, which may yet turn out to start a stop string.
+        self._streamed = 0
 
-    def draw(self, sequence: TokenSequence, row: int) -> Draw:
-        uniform, rules = seeds.uniform(self._key, sequence.length), self._rules
-        return Draw(row, uniform, *rules.settings, None, rules.edits(sequence, self.tokens))
+    def draw(self, row: int) -> Draw:
+        uniform = seeds.uniform(self._key, self._start + len(self.tokens))
+        edits = self._penalties.edits if self._penalties else None
+        return Draw(row, uniform, *self._rules.settings, None, edits)
 
     def accept(self, pick: Pick) -> None:
         token, logprob, top = pick
-        rules, params, continuation = self._rules, self._rules.params, self._continuation
+        rules, params = self._rules, self._rules.params
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if params.top_logprobs:
             self._top_logprobs.append(dict(top))
+        if self._penalties:
+            self._penalties.count(token)
 
-        known, stops = len(continuation.text), token in rules.stop_tokens
+        text, stops = "", token in rules.stop_tokens
         if stops:
             self.finish_reason = "stop"
             self.stop_reason = rules.stop_reasons.get(token)
         elif len(self.tokens) == rules.max_tokens:
             self.finish_reason = "length"
         if not stops or (params.include_stop_str_in_output and self.stop_reason is not None):
-            continuation.push(token)
+            text = self._detokenizer.push(token)
         if self.finish_reason:
-            continuation.flush()
+            text += self._detokenizer.flush()
+        self._pieces.append(self._up_to_a_stop(text) if params.stop else text)
 
-        may_stop = params.stop and len(self.tokens) >= params.min_tokens
-        if may_stop and (found := find_stop(continuation.text, known, params.stop)):
-            start, stop = found
-            self.finish_reason, self.stop_reason = "stop", stop
-            end = start + len(stop) if params.include_stop_str_in_output else start
-            continuation.text = continuation.text[:end]
+    def abort(self) -> None:
+        if not self.finish_reason:
+            self._pieces.append(self._held + self._detokenizer.flush())
+        self.finish_reason, self.stop_reason = "abort", None
 
     def delta(self) -> Delta:
-        text, first = self._continuation.text, self._streamed_tokens
-        end = len(text) if self.finish_reason else safe_length(text, self._rules.params.stop)
-        new_text = text[self._streamed_text : end]
-        self._streamed_tokens, self._streamed_text = len(self.tokens), end
+        first, self._streamed = self._streamed, len(self.tokens)
         return Delta(
             index=self.index,
-            text=new_text,
+            text="".join(self._pieces[first:]),
             token_ids=self.tokens[first:],
             token_logprobs=self.logprobs[first:],
             top_logprobs=self._top_logprobs[first:],
@@ -70,10 +74,22 @@ class Sample:
         assert self.finish_reason
         return Output(
             index=self.index,
-            text=self._continuation.text,
+            text="".join(self._pieces),
             token_ids=self.tokens,
             token_logprobs=self.logprobs,
             top_logprobs=self._top_logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
+
+    def _up_to_a_stop(self, new: str) -> str:
+        """The text that is now certain."""
+        strings, params, text = self._rules.stop_strings, self._rules.params, self._held + new
+        may_stop = new and len(self.tokens) >= params.min_tokens
+        if may_stop and (found := strings.find(text, len(self._held))):
+            start, stop = found
+            self.finish_reason, self.stop_reason = "stop", stop
+            return text[: start + len(stop) if params.include_stop_str_in_output else start]
+        end = len(text) if self.finish_reason else strings.safe_length(text)
+        self._held = text[end:]
+        return text[:end]

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Sequence
+from kvfork.core.sequence import Caller, Request, Sequence
 from kvfork.core.step import Step
 from kvfork.planner.traffic import TraceRequest, Traffic
 
 POLICIES = ("unshared", "cow", "cow+prefix")
 MAX_BLOCKS = 2**26  # Each costs the planner's own process about 100 bytes, and 400 when cached.
 _UNLIMITED = 2**62
+_BACKLOG = 4096  # Requests in the queue, beyond which arrivals wait outside. A server has 1,024.
 _TIMELINE_POINTS = 1024
 
 
@@ -59,12 +60,14 @@ def replay(
 class _ReplayedRequest:
     """A request in the scheduler."""
 
-    __slots__ = ("arrival", "lengths", "request", "started", "unfinished")
+    __slots__ = ("arrival", "lengths", "request", "scheduled", "started")
 
-    def __init__(self, request: TraceRequest, lengths: tuple[int, ...], arrival: int) -> None:
+    def __init__(
+        self, request: TraceRequest, lengths: tuple[int, ...], arrival: int, scheduled: Request
+    ) -> None:
         self.request, self.lengths, self.arrival = request, lengths, arrival
+        self.scheduled = scheduled
         self.started = False
-        self.unfinished = len(lengths)
 
 
 class _ReplayedSample(Sequence):
@@ -137,14 +140,13 @@ class _Replay:
         requests, size = self.traffic.requests, self.settings.block_size
         step_us = round(self.settings.step_ms * 1000)
         arrivals = [-(-request.arrival_us // step_us) for request in requests]
-        timeline = _Timeline()
+        timeline, backlog = _Timeline(), max(_BACKLOG, scheduler.max_num_seqs)
         submitted = steps = peak = peak_cached = fullest = waste = 0
         while True:
-            # No step admits more than it has seats, so the rest of a backlog need not exist yet.
             while (
                 submitted < len(requests)
                 and arrivals[submitted] <= self.now
-                and self.unstarted < scheduler.max_num_seqs
+                and self.unstarted < backlog
             ):
                 self._submit(requests[submitted], arrivals[submitted])
                 submitted += 1
@@ -173,7 +175,7 @@ class _Replay:
             wait_ms=_percentiles(self.waits, step_us),
             latency_ms=_percentiles(self.latencies, step_us),
             blocks_allocated=pool.allocated,
-            cow_copies=scheduler.tables.cow_copies,
+            cow_copies=scheduler.cache.cow_copies,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             tokens_computed=scheduler.tokens_computed,
@@ -195,8 +197,9 @@ class _Replay:
         # Only a preempted request can hit tokens that no other has. An unlimited pool preempts
         # nothing, and would keep them for ever, so there they stay out of the cache.
         mark = None if self.settings.num_blocks is None else object()
-        job = _ReplayedRequest(request, lengths, arrival)
-        self.scheduler.add(_ReplayedSample(job, 0, self.traffic.hash_block_size, mark))
+        scheduled = self.scheduler.open(Caller(), len(lengths))
+        job = _ReplayedRequest(request, lengths, arrival, scheduled)
+        self.scheduler.add(_ReplayedSample(job, 0, self.traffic.hash_block_size, mark), scheduled)
         self.unstarted += 1
 
     def _draw(self, step: Step) -> None:
@@ -230,12 +233,12 @@ class _Replay:
                 for index in range(1, len(job.lengths))
             ]
             if children:
-                self.scheduler.fork(sample, [*children])
+                self.scheduler.fork(sample, [*children], sample.computed, job.scheduled)
         for member in (sample, *children):
             if member.length == member.goal:
                 self.scheduler.release(member)
-                job.unfinished -= 1
-        if not job.unfinished:
+        if not job.scheduled.sequences:
+            self.scheduler.close(job.scheduled)
             self.latencies.append(self.now + 1 - job.arrival)
         return len(children)
 

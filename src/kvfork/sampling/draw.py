@@ -12,6 +12,9 @@ class Edits(NamedTuple):
     tokens: NDArray[np.int32]
     # Three rows: a bias to add, then the repetition penalty to apply, then an amount to add.
     values: NDArray[np.float32]
+    # Further distinct tokens, which only get `penalty`. All samples of a prompt share this array.
+    repeated: NDArray[np.int32] = np.empty(0, np.int32)
+    penalty: float = 1.0
 
 
 class Draw(NamedTuple):

@@ -1,49 +1,29 @@
-"""One HTTP request's work, as the event loop and the engine's thread share it."""
+"""One HTTP request's work."""
 
-import asyncio
 import time
-from collections import deque
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
-from kvfork.engine.loop import Job
-from kvfork.engine.request import Request
-from kvfork.engine.scoring import Scoring
-from kvfork.outputs import Delta
-from kvfork.server.errors import ApiError
+from kvfork.engine.call import Call
+from kvfork.engine.jobs.sample import SampleJob
+from kvfork.engine.jobs.score import ScoreJob
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
     """One prompt of a call."""
 
+    index: int
     tokens: list[int]
     echo: str | None  # The prompt's text, if the choices begin with it.
-    scoring: Scoring | None  # For the logprobs of an echo.
-    request: Request | None  # None with max_tokens=0.
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [job for job in (self.scoring, self.request) if job]
+    scores: ScoreJob | None  # For the logprobs of an echo.
+    samples: SampleJob | None  # None with max_tokens=0.
 
 
-@dataclass(eq=False)
-class Call:
-    parts: list[Part]
-    n: int
-    top_logprobs: int | None  # None for no logprobs at all.
-    stream: bool
-    arrived: float = field(default_factory=time.monotonic)
-
-    # The engine's thread writes these, and then has `news` set.
-    deltas: deque[tuple[int, Delta]] = field(default_factory=deque)  # With the part's index.
-    done: bool = False
-    error: ApiError | None = None
-    news: asyncio.Event = field(default_factory=asyncio.Event)
-
-    async def wait(self) -> bool:
-        """Wait for news. True if the call is done, so that `deltas` has all that it will get."""
-        await self.news.wait()
-        self.news.clear()
-        if self.error:
-            raise self.error
-        return self.done
+class ApiCall(Call):
+    def __init__(self, parts: list[Part], n: int, top_logprobs: int | None, stream: bool) -> None:
+        super().__init__([job for part in parts for job in (part.scores, part.samples) if job])
+        self.parts = parts
+        self.n = n
+        self.top_logprobs = top_logprobs  # None for no logprobs at all.
+        self.stream = stream
+        self.arrived: float | None = time.monotonic()  # None from its first token on.

@@ -9,7 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
-_HEADERS = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}}
+_HEADERS = {
+    401: {"WWW-Authenticate": "Bearer"},
+    408: {"Connection": "close"},
+    429: {"Retry-After": "1"},
+}
 _MAX_MESSAGE = 1000  # A message may quote what was sent.
 
 

@@ -1,5 +1,6 @@
-"""What is checked before a body is read: the key, the body's size and the queue's length."""
+"""What is checked before a body is parsed: the key, the queue, and the body's size and pace."""
 
+import asyncio
 import os
 from secrets import compare_digest
 
@@ -8,6 +9,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from kvfork.server.errors import ApiError
 from kvfork.server.settings import ServerSettings
+
+SLOWEST_RATE = 8192  # Bytes a second. A body gets a second more for each of these that arrives.
 
 
 class Gate:
@@ -31,10 +34,14 @@ class Gate:
             await error.response()(scope, receive, send)
             return
 
+        started, whole = asyncio.get_running_loop().time(), False
+
         async def counting() -> Message:  # A chunked body states no length.
-            nonlocal size
-            message = await receive()
-            size += len(message.get("body", b""))
+            nonlocal size, whole
+            if whole:
+                return await receive()
+            message = await self._in_time(receive, started + size / SLOWEST_RATE)
+            size, whole = size + len(message.get("body", b"")), not message.get("more_body")
             self._check_size(size)
             return message
 
@@ -43,6 +50,16 @@ class Gate:
             await self._app(scope, counting, send)
         finally:
             self._queued -= queues
+
+    async def _in_time(self, receive: Receive, due: float) -> Message:
+        """Neither a stall nor a trickle keeps a place in the queue."""
+        timeout = self._settings.body_timeout
+        try:
+            async with asyncio.timeout_at(min(due, asyncio.get_running_loop().time()) + timeout):
+                return await receive()
+        except TimeoutError:
+            message = f"the body stalled, or came too slowly, for {timeout:g} s"
+            raise ApiError(408, message, code="request_timeout") from None
 
     def _check_key(self, authorization: str) -> None:
         if (key := self._settings.api_key) is None:

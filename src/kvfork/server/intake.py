@@ -1,7 +1,6 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
 import inspect
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -9,13 +8,18 @@ from typing import Any
 
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.driver import Driver
+from kvfork.engine.jobs.sample import SampleJob
+from kvfork.engine.jobs.score import ScoreJob
+from kvfork.engine.limits import Limits
 from kvfork.params import SamplingParams
-from kvfork.server.call import Call, Part
+from kvfork.sampling.seeds import Numbering
+from kvfork.server.call import ApiCall, Part
 from kvfork.server.errors import ApiError
 from kvfork.server.protocol import Body, ChatBody, CompletionBody, Message
 from kvfork.server.settings import ServerSettings
 from kvfork.server.spelling import Spelling
+from kvfork.text.codec import TooLongError
+from kvfork.text.tokens import Tokens
 
 # Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
 MAX_ECHO_REPEATS = 1 << 22
@@ -29,7 +33,7 @@ _AS_GIVEN = {
 
 @dataclass(frozen=True)
 class Intake:
-    driver: Driver
+    limits: Limits
     spelling: Spelling
     settings: ServerSettings
     model: str
@@ -39,50 +43,45 @@ class Intake:
             message = f"this server has the model {self.model!r}, not {model!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def completion(self, body: CompletionBody) -> Call:
+    def completion(self, body: CompletionBody) -> ApiCall:
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         params = self._params(body, len(prompts), body.max_tokens, body.logprobs or 0)
-        parts, seen = [], Counter[tuple[int, ...]]()
+        limits, parts, numbering = self.limits, [], Numbering()
         for index, prompt in enumerate(prompts):
-            param = "prompt" if len(prompts) == 1 else f"prompt[{index}]"
-            with _blaming(param):
-                tokens = self.driver.encode(prompt)
-            with _blaming(param, "context_length_exceeded"):
-                self.driver.check_length(len(tokens), body.max_tokens or 0)
-            echo = scoring = request = None
+            with _blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
+                tokens = limits.codec.encode(prompt, start=True)
+                limits.check_length(len(tokens), body.max_tokens or 0)
+            echo = scores = samples = None
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
                 if body.logprobs is not None:
-                    scoring = self.driver.scoring(tokens, body.logprobs)
+                    scores = ScoreJob(Tokens(tokens[:1]), tokens[1:], top_logprobs=body.logprobs)
             if body.max_tokens:
-                first = seen[tuple(tokens)]  # Equal prompts go on numbering, as in `generate`.
-                seen[tuple(tokens)] += params.best_of or params.n
                 with _blaming(None):
-                    request = self.driver.request(tokens, params, first, stream=body.stream)
-            parts.append(Part(tokens, echo, scoring, request))
+                    samples = SampleJob(limits, tokens, params, numbering, stream=body.stream)
+            parts.append(Part(index, tokens, echo, scores, samples))
         repeats = (body.n - 1) * (1 + (body.logprobs or 0)) * body.echo
         if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
             message = (
                 f"echo would repeat {size} tokens and logprobs; the limit is {MAX_ECHO_REPEATS}"
             )
             raise ApiError(400, message, "echo")
-        return Call(parts, body.n, body.logprobs, body.stream)
+        return ApiCall(parts, body.n, body.logprobs, body.stream)
 
-    def chat(self, body: ChatBody) -> Call:
+    def chat(self, body: ChatBody) -> ApiCall:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         max_tokens = body.max_completion_tokens or body.max_tokens
         params = self._params(body, 1, max_tokens, body.top_logprobs)
         with _blaming("messages"):
-            tokens = self.driver.encode_chat(list(map(_plain, body.messages)), _options(body))
-        with _blaming("messages", "context_length_exceeded"):
-            self.driver.check_length(len(tokens), max_tokens or 1)
+            tokens = self.limits.codec.encode_chat(list(map(_plain, body.messages)), _options(body))
+            self.limits.check_length(len(tokens), max_tokens or 1)
         with _blaming(None):
-            request = self.driver.request(tokens, params, stream=body.stream)
+            samples = SampleJob(self.limits, tokens, params, Numbering(), stream=body.stream)
         top_logprobs = body.top_logprobs if body.logprobs else None
-        return Call([Part(tokens, None, None, request)], body.n, top_logprobs, body.stream)
+        return ApiCall([Part(0, tokens, None, None, samples)], body.n, top_logprobs, body.stream)
 
     def _params(
         self, body: Body, prompts: int, max_tokens: int | None, top_logprobs: int
@@ -114,12 +113,13 @@ class Intake:
 
 
 @contextmanager
-def _blaming(param: str | None, code: str | None = None) -> Iterator[None]:
+def _blaming(param: str | None) -> Iterator[None]:
     """Turn the library's refusals into a 400. Those of parameters begin with the name."""
     try:
         yield
     except (ValueError, TypeError) as error:
         if param:
+            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
             raise ApiError(400, f"{param}: {error}", param, code) from None
         name = str(error).partition(" ")[0].rstrip(":")
         raise ApiError(400, str(error), name if name in Body.model_fields else None) from None

@@ -6,7 +6,8 @@ from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvfork.server.worker import Worker
+from kvfork.client.client import Client, stats_of
+from kvfork.engine.engine import Engine
 
 
 def first_token_histogram(registry: CollectorRegistry) -> Histogram:
@@ -19,19 +20,22 @@ def first_token_histogram(registry: CollectorRegistry) -> Histogram:
 
 
 class EngineCollector(Collector):
-    def __init__(self, worker: Worker) -> None:
-        self._worker = worker
+    def __init__(self, client: Client) -> None:
+        self._client = client
 
     def collect(self) -> Iterator[Metric]:
-        now = self._worker.snapshot()
-        stats = now.stats
+        return self._client.ask(lambda engine: iter(list(self._families(engine))))
+
+    def _families(self, engine: Engine) -> Iterator[Metric]:
+        stats, running = stats_of(engine), sum(map(engine.running, engine.calls))
+        saved = engine.scheduler.logical_blocks() - stats.blocks_used
         for name, meaning, value in (
             ("blocks_capacity", "Blocks in the pool.", stats.blocks_total),
             ("blocks_used", "Blocks that live samples hold.", stats.blocks_used),
             ("blocks_cached", "Blocks that only the prefix cache keeps.", stats.blocks_cached),
-            ("blocks_saved", "Further blocks that no sharing would take.", now.blocks_saved),
-            ("requests_running", "Requests with a sample that runs.", now.running),
-            ("queue_length", "Requests that wait for their turn.", now.waiting),
+            ("blocks_saved", "Further blocks that no sharing would take.", saved),
+            ("requests_running", "Requests with a sample that runs.", running),
+            ("queue_length", "Requests that wait for their turn.", len(engine.calls) - running),
         ):
             yield GaugeMetricFamily(f"kvfork_{name}", meaning, value)
         for name, meaning, value in (

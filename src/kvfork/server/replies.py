@@ -8,7 +8,8 @@ from typing import Any
 from uuid import uuid4
 
 from kvfork.outputs import Delta, Output
-from kvfork.server.call import Call, Part
+from kvfork.sampling.draw import Pick
+from kvfork.server.call import ApiCall, Part
 from kvfork.server.spelling import Spelling
 
 # JSON has no infinity, and this is the API's own figure for "very unlikely".
@@ -27,7 +28,7 @@ class Reply:
     whole_object: str
     chunk_object: str
 
-    def __init__(self, call: Call, spelling: Spelling, model: str, include_usage: bool) -> None:
+    def __init__(self, call: ApiCall, spelling: Spelling, model: str, include_usage: bool) -> None:
         self.call = call
         self._spelling = spelling
         self._include_usage = include_usage
@@ -36,21 +37,22 @@ class Reply:
         self._begun: set[int] = set()
 
     def whole(self) -> str:
-        choices = [
-            self._choice(index, output)
-            for index, part in enumerate(self.call.parts)
-            for output in (part.request.result().outputs if part.request else self._nothing())
-        ]
-        body = {"object": self.whole_object, "choices": choices, "usage": self._usage()}
-        return json.dumps(self._head | body, allow_nan=False)
+        # A choice at a time: one call of `dumps` keeps every other thread waiting until it ends.
+        choices = ", ".join(
+            json.dumps(self._choice(part, output), allow_nan=False)
+            for part in self.call.parts
+            for output in (part.samples.result().outputs if part.samples else self._nothing())
+        )
+        rest = json.dumps(self._head | {"object": self.whole_object, "usage": self._usage()})
+        return f'{rest[:-1]}, "choices": [{choices}]}}'
 
-    def chunk(self, part: int, delta: Output | Delta) -> str:
+    def chunk(self, part: Part, delta: Output | Delta) -> str:
         return self._chunk([self._choice(part, delta)], None)
 
     def last_chunks(self) -> Iterator[str]:
-        for index, part in enumerate(self.call.parts):
-            if not part.request:
-                yield from (self.chunk(index, output) for output in self._nothing())
+        for part in self.call.parts:
+            if not part.samples:
+                yield from (self.chunk(part, output) for output in self._nothing())
         if self._include_usage:
             yield self._chunk([], self._usage())
         yield "data: [DONE]\n\n"
@@ -62,9 +64,9 @@ class Reply:
         body = {"object": self.chunk_object, "choices": choices}
         return event(self._head | body | ({"usage": usage} if self._include_usage else {}))
 
-    def _choice(self, part: int, new: Output | Delta) -> Json:
-        index = part * self.call.n + new.index
-        content = self._content(self.call.parts[part], index, new, first=index not in self._begun)
+    def _choice(self, part: Part, new: Output | Delta) -> Json:
+        index = part.index * self.call.n + new.index
+        content = self._content(part, index, new, first=index not in self._begun)
         self._begun.add(index)
         return {"index": index, "logprobs": None, **content, "finish_reason": new.finish_reason}
 
@@ -76,9 +78,9 @@ class Reply:
     def _usage(self) -> Json:
         parts = self.call.parts
         prompt = sum(len(part.tokens) for part in parts)
-        completion = sum(part.request.tokens_drawn for part in parts if part.request)
+        completion = sum(part.samples.tokens_drawn for part in parts if part.samples)
         # A prompt that is scored is computed whole.
-        cached = sum(p.request.cached_tokens for p in parts if p.request and not p.scoring)
+        cached = sum(p.samples.cached_tokens for p in parts if p.samples and not p.scores)
         return {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
@@ -90,7 +92,7 @@ class Reply:
 class ChatReply(Reply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def chunk(self, part: int, delta: Output | Delta) -> str:
+    def chunk(self, part: Part, delta: Output | Delta) -> str:
         if delta.index in self._begun:
             return super().chunk(part, delta)
         # The role comes alone: the official client counts a first chunk's logprobs twice.
@@ -122,28 +124,39 @@ class ChatReply(Reply):
 class CompletionReply(Reply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
-    def __init__(self, call: Call, spelling: Spelling, model: str, include_usage: bool) -> None:
+    def __init__(self, call: ApiCall, spelling: Spelling, model: str, include_usage: bool) -> None:
         super().__init__(call, spelling, model, include_usage)
         self._offsets = Counter[int]()  # Of each choice's next token, in the choice's text.
+        self._echoes: dict[Part, Json] = {}
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         echo = (part.echo or "") if first else ""
         if self.call.top_logprobs is None:
             return {"text": echo + new.text}
-        tokens, scored, offsets = new.token_ids, _scored(new), []
-        unscored: list[None] = []
-        if first and part.scoring:
-            tokens, unscored = part.tokens + tokens, [None]
-            scored[:0] = [(token, logprob, dict(top)) for token, logprob, top in part.scoring.picks]
-            offsets = self._place(index, part.tokens, echo)
-            self._offsets[index] = len(echo)
-        logprobs = {
-            "tokens": list(map(self._spelling.label, tokens)),
-            "token_logprobs": [*unscored, *(max(one[1], LOWEST_LOGPROB) for one in scored)],
-            "top_logprobs": [*unscored, *map(self._alternatives, scored)],
-            "text_offset": offsets + self._place(index, new.token_ids, ""),
-        }
+        before: Json = {}
+        if first and part.scores:
+            if part not in self._echoes:
+                self._echoes[part] = self._echo_logprobs(part, part.scores.picks, index)
+            before, self._offsets[index] = self._echoes[part], len(echo)
+        logprobs = self._logprobs(_scored(new), self._place(index, new.token_ids, ""))
+        logprobs = {name: before.get(name, []) + values for name, values in logprobs.items()}
         return {"text": echo + new.text, "logprobs": logprobs}
+
+    def _logprobs(self, scored: list[Scored], offsets: list[int]) -> Json:
+        return {
+            "tokens": [self._spelling.label(token) for token, _, _ in scored],
+            "token_logprobs": [max(logprob, LOWEST_LOGPROB) for _, logprob, _ in scored],
+            "top_logprobs": list(map(self._alternatives, scored)),
+            "text_offset": offsets,
+        }
+
+    def _echo_logprobs(self, part: Part, picks: list[Pick], index: int) -> Json:
+        """Of the prompt, whose first token has no logprob. All its choices repeat them."""
+        scored = [(part.tokens[0], 0.0, []), *picks]
+        offsets = self._place(index, part.tokens, part.echo or "")
+        logprobs = self._logprobs([(token, p, dict(top)) for token, p, top in scored], offsets)
+        logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
+        return logprobs
 
     def _alternatives(self, scored: Scored) -> dict[str, float]:
         """The likeliest tokens, and always the chosen one."""

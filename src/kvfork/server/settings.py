@@ -16,6 +16,7 @@ class ServerSettings:
     max_prompts: int = 2048
     max_samples: int = 16_384
     max_queue: int = 1024
+    body_timeout: float = 15
     shutdown_timeout: float = 600
 
     def __post_init__(self) -> None:
@@ -25,4 +26,5 @@ class ServerSettings:
         integer("max_n", self.max_n, 1, MAX_SAMPLES)
         for name in ("max_body_size", "max_prompts", "max_samples", "max_queue"):
             integer(name, getattr(self, name), 1)
+        number("body_timeout", self.body_timeout, above=0)
         number("shutdown_timeout", self.shutdown_timeout, 0)

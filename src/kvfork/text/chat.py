@@ -6,6 +6,7 @@ from typing import Any
 from uuid import uuid4
 
 from kvfork.text.codec import Codec, Message, check_messages
+from kvfork.text.tokens import Tokens
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,7 @@ class Chat:
         return Chat(self.options, kept, start if start is not None and start < length else None)
 
     def add(
-        self, codec: Codec, tokens: Sequence[int], messages: Sequence[Message]
+        self, codec: Codec, tokens: Tokens, messages: Sequence[Message]
     ) -> tuple[int, list[int], "Chat"]:
         """Returns how many of `tokens` stay, the tokens to append, and the chat after that."""
         check_messages(messages)
@@ -48,10 +49,10 @@ class Chat:
             raise ValueError("the branch was rewound into a message, so no other can follow it")
         last = self.turns[-1] if self.turns else _NO_TURN
         history, earlier = last.history, self.turns
-        if last.stop < len(tokens):
-            start = keep = len(tokens)
-            added = self._after_reply(codec, history, messages, tokens[-1])
-            history += ({"role": "assistant", "content": codec.decode(tokens[last.stop :])},)
+        if last.stop < tokens.length:
+            start = keep = tokens.length
+            added = self._after_reply(codec, history, messages, next(reversed(tokens)))
+            history += ({"role": "assistant", "content": codec.decode(tokens.ids(last.stop))},)
         else:
             start, earlier = last.start, earlier[:-1]
             keep, added = self._instead_of_reply(codec, history, messages, tokens)
@@ -77,14 +78,14 @@ class Chat:
         codec: Codec,
         history: Sequence[Message],
         messages: Sequence[Message],
-        tokens: Sequence[int],
+        tokens: Tokens,
     ) -> tuple[int, list[int]]:
         """Nothing was said in the open turn, so the tokens that opened it go."""
         old = codec.encode_chat(history, self.options)
         new = codec.encode_chat([*history, *messages], self.options)
         pairs = enumerate(zip(old, new, strict=False))
         common = next((i for i, (a, b) in pairs if a != b), min(len(old), len(new)))
-        keep = len(tokens) - (len(old) - common)
-        if keep < 0 or list(tokens[keep:]) != old[common:]:
+        keep = tokens.length - (len(old) - common)
+        if keep < 0 or list(tokens.ids(keep)) != old[common:]:
             raise ValueError("the chat template rewrites earlier turns for these messages")
         return keep, new[common:]

@@ -1,7 +1,7 @@
 """Prompts to checked token ids, and token ids to text."""
 
 from collections.abc import Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from transformers import PreTrainedTokenizerBase
@@ -10,6 +10,12 @@ from kvfork.core.checks import integer
 
 Prompt = str | Sequence[int]
 Message = Mapping[str, Any]
+
+_CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
+
+
+class TooLongError(ValueError):
+    """More tokens than the model's context or the pool holds."""
 
 
 def as_list(value: Any) -> Any:
@@ -22,9 +28,12 @@ def is_conversation(value: object) -> bool:
 
 
 class Codec:
-    def __init__(self, tokenizer: PreTrainedTokenizerBase | None, vocab: int) -> None:
+    def __init__(
+        self, tokenizer: PreTrainedTokenizerBase | None, vocab: int, context: int | None = None
+    ) -> None:
         self.tokenizer = tokenizer
         self.vocab = vocab
+        self._context = context
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
         self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
         self.special_ids = frozenset(self.special_tokens.values())
@@ -79,7 +88,19 @@ class Codec:
         text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
         if not text:
             return []
-        return list(self._need_tokenizer().encode(text, add_special_tokens=bos, verbose=False))
+        encode = partial(self._need_tokenizer().encode, add_special_tokens=bos, verbose=False)
+        if self._context:
+            # Megabytes of text take seconds and gigabytes to tokenise, only to be refused. What
+            # follows a beginning can change its last few tokens, but not halve their number.
+            size = _CHARACTERS_PER_TOKEN * self._context
+            while size < len(text):
+                if len(encode(text[:size])) > 2 * self._context:
+                    raise TooLongError(
+                        f"a text of {len(text)} characters needs more than {2 * self._context} "
+                        f"tokens, but the model's context holds {self._context}"
+                    )
+                size *= 2
+        return list(encode(text))
 
     def _tokenize_more(self, text: str) -> list[int]:
         """SentencePiece puts a space before any text; here a line break takes it instead."""

@@ -1,6 +1,6 @@
-"""The text of a continuation, a token at a time, and the strings that stop it."""
+"""The text of a continuation, a token at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Reversible, Sequence
 from itertools import islice
 from os.path import commonprefix
 
@@ -11,11 +11,10 @@ _UNFINISHED = "\ufffd"
 _CONTEXT = 4
 
 
-class Continuation:
-    """Text only ever grows here, so what was streamed joins to what is returned."""
+class Detokenizer:
+    """Text is never taken back, so what was streamed joins to what is returned."""
 
-    def __init__(self, codec: Codec, before: Sequence[int]) -> None:
-        self.text = ""
+    def __init__(self, codec: Codec, before: Reversible[int]) -> None:
         self._codec = codec
         plain = (token for token in reversed(before) if token not in codec.special_ids)
         context = list(islice(plain, 2 * _CONTEXT))[::-1]
@@ -26,24 +25,43 @@ class Continuation:
                 break
         self._fresh = 0  # Tokens in the window that are not context.
 
-    def push(self, token: int) -> None:
+    def push(self, token: int) -> str:
+        """The text that this token completes."""
         if token in self._codec.special_ids:
-            return
+            return ""
         self._window.append(token)
         self._fresh += 1
         decoded = self._codec.decode(self._window)
         whole = decoded.rstrip(_UNFINISHED)
-        self._take(whole)
+        new = self._take(whole)
         if whole == decoded and self._fresh >= _CONTEXT:
             self._window = self._window[-self._fresh :]
             self._seen, self._fresh = self._codec.decode(self._window), 0
+        elif self._fresh >= 8 * _CONTEXT and not self._fresh % _CONTEXT:
+            new += self._shorten(decoded)
+        return new
 
-    def flush(self) -> None:
+    def flush(self) -> str:
         """No more tokens will finish the last character."""
-        if self._fresh:
-            self._take(self._codec.decode(self._window))
+        return self._take(self._codec.decode(self._window)) if self._fresh else ""
 
-    def _take(self, decoded: str) -> None:
+    def _shorten(self, decoded: str) -> str:
+        """Cut a window that keeps ending in U+FFFD, of which only the last may yet change.
+
+        A cut within a character makes more characters of it, so the best cut makes the fewest.
+        """
+        decode, window = self._codec.decode, self._window
+        cuts = range(len(window) - _CONTEXT, len(window) - 2 * _CONTEXT, -1)
+        halves = {cut: (decode(window[:cut]), decode(window[cut:])) for cut in cuts}
+        cut = min(cuts, key=lambda cut: len("".join(halves[cut])))
+        head, tail = halves[cut]
+        if len(head + tail) > len(decoded) or not decoded.endswith(tail):
+            return ""
+        new = self._take(head) if len(head) > len(self._seen) else ""
+        self._window, self._seen, self._fresh = window[cut:], self._seen[len(head) :], _CONTEXT
+        return new
+
+    def _take(self, decoded: str) -> str:
         known = len(self._seen)
         if not decoded.startswith(self._seen):
             known = len(commonprefix([self._seen, decoded]))  # noqa: RUF071
@@ -52,30 +70,10 @@ class Continuation:
         if new.startswith(_UNFINISHED) and known < len(self._seen.rstrip(_UNFINISHED)):
             new = _UNFINISHED + new.lstrip(_UNFINISHED)
         if new:
-            self.text += new
             self._seen = decoded
+        return new
 
 
-def continue_text(codec: Codec, before: Sequence[int], tokens: Sequence[int]) -> str:
-    continuation = Continuation(codec, before)
-    for token in tokens:
-        continuation.push(token)
-    continuation.flush()
-    return continuation.text
-
-
-def find_stop(text: str, known: int, stops: Sequence[str]) -> tuple[int, str] | None:
-    """The start of the first stop string to end after the `known` characters, and the string."""
-    found = [
-        (start + len(stop), start, stop)
-        for stop in stops
-        if (start := text.find(stop, max(0, known - len(stop) + 1))) >= 0
-    ]
-    return min(found)[1:] if found else None
-
-
-def safe_length(text: str, stops: Sequence[str]) -> int:
-    """The characters that cannot turn out to be the start of a stop string."""
-    first = max(0, len(text) - max(map(len, stops), default=0) + 1)
-    risky = (i for i in range(first, len(text)) if any(s.startswith(text[i:]) for s in stops))
-    return next(risky, len(text))
+def continue_text(codec: Codec, before: Reversible[int], tokens: Sequence[int]) -> str:
+    detokenizer = Detokenizer(codec, before)
+    return "".join([*map(detokenizer.push, tokens), detokenizer.flush()])

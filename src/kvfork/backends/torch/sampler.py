@@ -110,13 +110,21 @@ def edit(logits: Tensor, draws: list[Draw]) -> Tensor:
     edits = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
     if not edits:
         return logits
-    places = [one.tokens.astype(np.int64) + row * logits.shape[1] for row, one in edits]
-    at = upload(np.concatenate(places), logits.device)
-    values = upload(np.concatenate([one.values for _, one in edits], 1), logits.device)
-    before, penalty, after = values.unbind()
-    some = logits.flatten().index_select(0, at) + before
-    some = torch.where(some > 0, some / penalty, some * penalty) + after
-    return logits.flatten().index_copy(0, at, some).view_as(logits)
+    out, flat = logits.flatten().clone(), logits.flatten()
+    own = [(row, one.tokens, one.values) for row, one in edits]
+    shared = [
+        (row, one.repeated, np.array([[0], [one.penalty], [0]], "f").repeat(len(one.repeated), 1))
+        for row, one in edits
+        if len(one.repeated)
+    ]
+    for part in filter(None, (shared, own)):  # A token that is in both gets its own values.
+        places = [tokens.astype(np.int64) + row * logits.shape[1] for row, tokens, _ in part]
+        at = upload(np.concatenate(places), logits.device)
+        values = upload(np.concatenate([values for _, _, values in part], 1), logits.device)
+        before, penalty, after = values.unbind()
+        some = flat.index_select(0, at) + before
+        out.index_copy_(0, at, torch.where(some > 0, some / penalty, some * penalty) + after)
+    return out.view_as(logits)
 
 
 def _narrow(scores: Tensor, floor: Tensor, draws: list[Draw]) -> Tensor:

@@ -16,12 +16,9 @@ class PrefixIndex:
 
     def __init__(self) -> None:
         self._blocks: dict[Key, int] = {}
-        self._keys: dict[int, Key] = {}
+        self.keys: dict[int, Key] = {}  # Of each sealed block.
         self._nodes: dict[int, int] = {}
         self._nodes_made = 0  # Nodes are never reused, so an evicted parent hides its children.
-
-    def __contains__(self, block: int) -> bool:
-        return block in self._keys
 
     def find(self, parent: int | None, content: Hashable) -> int | None:
         """The block that holds `content` right after the tokens of block `parent`."""
@@ -33,25 +30,25 @@ class PrefixIndex:
         if key is None:
             return
         first = self._blocks.setdefault(key, block)
-        self._keys[block] = key
+        self.keys[block] = key
         if first == block:
             self._nodes[block] = self._nodes_made = self._nodes_made + 1
         else:
             self._nodes[block] = self._nodes[first]
 
     def unseal(self, block: int) -> None:
-        key = self._keys.pop(block)
+        key = self.keys.pop(block)
         del self._nodes[block]
         if self._blocks.get(key) == block:
             del self._blocks[key]
 
     def elect(self, block: int) -> int:
         """The twin of `block` that the index points to: `block` itself, if no other is left."""
-        return self._blocks.setdefault(self._keys[block], block)
+        return self._blocks.setdefault(self.keys[block], block)
 
     def check(self, held: set[int]) -> None:
-        assert self._keys.keys() == self._nodes.keys() <= held, "a free block is sealed"
-        assert all(self._keys[block] == key for key, block in self._blocks.items())
+        assert set(self.keys) == set(self._nodes) <= held, "a free block is sealed"
+        assert all(self.keys[block] == key for key, block in self._blocks.items())
 
     def _key(self, parent: int | None, content: Hashable) -> Key | None:
         if parent is None:

@@ -2,6 +2,7 @@
 
 import secrets
 from array import array
+from collections import Counter
 from collections.abc import Iterable
 from hashlib import blake2b
 
@@ -15,6 +16,19 @@ def root_path(prompt: Iterable[int]) -> Path:
 
 def follow(path: Path, turn: str, index: int) -> Path:
     return blake2b(f"{turn} {index}".encode(), digest_size=16, key=path).digest()
+
+
+class Numbering:
+    """Equal paths with one seed would draw the same tokens, so their samples are numbered on."""
+
+    def __init__(self, first: int = 0) -> None:
+        self._first = first
+        self._taken = Counter[tuple[Path, int | None]]()
+
+    def take(self, path: Path, seed: int | None, count: int = 1) -> range:
+        first = self._first + self._taken[path, seed]
+        self._taken[path, seed] += count
+        return range(first, first + count)
 
 
 def stream_key(path: Path, seed: int | None) -> bytes:

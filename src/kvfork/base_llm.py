@@ -1,0 +1,122 @@
+"""What `LLM` and `AsyncLLM` have in common: their arguments, and the calls that run no model."""
+
+import os
+from collections.abc import Mapping, Sequence
+from copy import deepcopy
+from dataclasses import replace
+from functools import partial
+from typing import Any, Self
+
+from torch import nn
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.branch import Branch
+from kvfork.client import inputs
+from kvfork.client.client import Client
+from kvfork.client.tree import Tree, draw_tree
+from kvfork.core.checks import flag, integer
+from kvfork.core.scheduler import Scheduler
+from kvfork.core.sizes import parse_bytes
+from kvfork.engine.engine import Engine
+from kvfork.loader import LoadOptions, load
+from kvfork.outputs import Stats
+from kvfork.params import DEFAULT_MODEL, SamplingParams
+from kvfork.text.chat import Chat, Turn
+from kvfork.text.codec import Message, Prompt, is_conversation
+from kvfork.weights.update import NamedTensors
+
+Params = SamplingParams | Sequence[SamplingParams] | None
+
+
+class BaseLLM:
+    """`client` is for kvfork's own front ends. It is no part of the public interface."""
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str] | nn.Module = DEFAULT_MODEL,
+        tokenizer: PreTrainedTokenizerBase | None = None,
+        *,
+        dtype: str = "auto",
+        device: str = "auto",
+        backend: str = "auto",
+        threads: int | None = None,
+        block_size: int = 16,
+        kv_memory: int | str | None = None,
+        num_blocks: int | None = None,
+        max_batch_tokens: int = 512,
+        prefix_cache: bool = True,
+        share: bool = True,
+    ) -> None:
+        if not isinstance(model, str | os.PathLike | nn.Module):
+            raise TypeError(
+                f"model must be a hub id, a folder or a loaded model, not {type(model).__name__}"
+            )
+        if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
+            raise TypeError(f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}")
+        if kv_memory is not None and num_blocks is not None:
+            raise ValueError("give kv_memory or num_blocks, not both")
+        options = LoadOptions(
+            dtype=str(dtype).removeprefix("torch."),
+            device=str(device),
+            backend=backend,
+            threads=None if threads is None else integer("threads", threads, 1, 1024),
+            block_size=integer("block_size", block_size, 1, 1 << 16),
+            kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
+            num_blocks=None if num_blocks is None else integer("num_blocks", num_blocks, 1),
+        )
+        max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
+        share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
+
+        loaded = load(model, options)
+        if tokenizer is not None:
+            loaded = replace(loaded, tokenizer=tokenizer)
+        scheduler = Scheduler(
+            loaded.num_blocks,
+            options.block_size,
+            max_batch_tokens,
+            share=share,
+            prefix_cache=prefix_cache,
+        )
+        self.backend = loaded.runner.backend.name
+        self.tokenizer = loaded.tokenizer
+        self.client = Client(loaded, scheduler)
+
+    def branch(
+        self,
+        prompt: Prompt | Sequence[Message],
+        *,
+        tools: Sequence[Any] | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> Branch:
+        """The root of a tree, from text, token ids or chat messages. It runs no model."""
+        client, options = self.client, inputs.chat_options(tools, chat_template_kwargs)
+        client.check_open()
+        tokens = inputs.encode(client.codec, prompt, options)
+        messages: Any = deepcopy(prompt) if is_conversation(prompt) else ()
+        turns = (Turn(0, len(tokens), tuple(messages)),) if messages else ()
+        return client.forest.plant(tokens, Chat(options, turns), partial(Branch, client))
+
+    def tree(self) -> Tree:
+        """A picture of the live branches, their blocks and the blocks' holders."""
+        return self.client.ask(partial(draw_tree, self.client.forest))
+
+    def stats(self) -> Stats:
+        return self.client.stats()
+
+    def load_weights(self, weights: nn.Module | NamedTensors) -> None:
+        """Copy in a model's weights, or some named tensors, and drop all cache."""
+        self.client.load_weights(weights)
+
+    def release_cache(self) -> None:
+        """Give the pool's memory back until the next call. Branches keep their tokens."""
+        self.client.ask(Engine.release_cache)
+
+    def close(self) -> None:
+        """Give back the weights, the pool and the threads."""
+        self.client.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()

@@ -1,0 +1,85 @@
+"""Waiting for the engine in an event loop."""
+
+import asyncio
+import weakref
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from kvfork.client.calls import ResultCall
+from kvfork.client.client import Client
+from kvfork.client.progress import progress_bar
+from kvfork.engine.call import Call
+from kvfork.outputs import Delta
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class _LoopListener:
+    """Equal for one loop, so the tasks that a step has served all wake in the same turn of it."""
+
+    loop: asyncio.AbstractEventLoop
+
+    def __call__(self, calls: list[Call]) -> None:
+        self.loop.call_soon_threadsafe(_announce, calls)
+
+
+def submit(client: Client, call: Call) -> None:
+    """Start a call. Whoever does must see it end, or cancel it."""
+    loop = asyncio.get_running_loop()
+    call.waiter = asyncio.Event()
+    client.submit(call, _LoopListener(loop))
+    loop.call_soon(client.wake)  # Once the other tasks that are ready have made their calls.
+
+
+async def news(call: Call) -> bool:
+    """Wait until the engine has something to tell. Returns `call.over()`."""
+    await call.waiter.wait()
+    call.waiter.clear()
+    return call.over()
+
+
+async def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
+    try:
+        submit(client, call)
+        with progress_bar(call, progress) as update:
+            while not await news(call):
+                update()
+        return call.result()
+    except BaseException:
+        client.cancel(call)
+        raise
+
+
+def deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
+    """The engine does not wait for the reader: the deltas queue in the call."""
+    generator = _deltas(client, call)
+    # The loop would close a dropped generator too, but only some turns later.
+    weakref.finalize(generator, client.cancel, call).atexit = False
+    return generator
+
+
+async def _deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
+    def on_task_end(task: asyncio.Future[object]) -> None:
+        if task.cancelled():  # Between two deltas, and so not within this generator.
+            client.cancel(call)
+
+    task = asyncio.current_task()
+    assert task
+    try:
+        task.add_done_callback(on_task_end)
+        submit(client, call)
+        over = False
+        while not over:
+            over = await news(call)
+            while call.deltas:
+                yield call.deltas.popleft()[1]
+    finally:
+        task.remove_done_callback(on_task_end)
+        client.cancel(call)
+
+
+def _announce(calls: list[Call]) -> None:
+    for call in calls:
+        call.waiter.set()

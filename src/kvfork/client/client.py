@@ -1,0 +1,90 @@
+"""A running engine, as the threads and tasks that use it hold it."""
+
+import weakref
+from collections.abc import Callable
+from typing import TypeVar
+
+from torch import nn
+
+from kvfork.backends.devices import finish_queued
+from kvfork.client.forest import Forest
+from kvfork.core.scheduler import Scheduler
+from kvfork.engine.call import Call, CallCancelledError, Listener
+from kvfork.engine.engine import CLOSED, Engine
+from kvfork.engine.limits import Limits
+from kvfork.engine.thread import EngineThread
+from kvfork.loader import LoadedModel
+from kvfork.outputs import Stats
+from kvfork.text.codec import Codec
+from kvfork.weights.update import NamedTensors
+
+T = TypeVar("T")
+
+
+class Client:
+    """Any thread may use it. The engine stops when this is closed, or when nothing refers to it."""
+
+    def __init__(self, model: LoadedModel, scheduler: Scheduler) -> None:
+        self.codec = Codec(model.tokenizer, model.vocab, model.context)
+        slots = scheduler.pool.capacity * scheduler.block_size
+        self.limits = Limits(self.codec, model.eos_token_ids, model.context, slots)
+        self._checker = model.checker
+        self._device = model.runner.backend.device
+        finish_queued(self._device)
+        self._thread = EngineThread(Engine(model.runner, scheduler))
+        self._stop = weakref.finalize(self, self._thread.stop)
+        self.forest = Forest(self._thread, self.limits)
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.alive
+
+    def check_open(self) -> None:
+        if not self._stop.alive:
+            raise ValueError(CLOSED)
+
+    def submit(self, call: Call, listener: Listener) -> None:
+        """It starts by the next `wake`. Whoever submits a call sees it end, or cancels it."""
+        self._thread.check_process()
+        call.listener = listener
+        call.begin()
+        self._thread.post(lambda engine: engine.submit(call))
+
+    def wake(self) -> None:
+        self._thread.wake()
+
+    def cancel(self, call: Call) -> None:
+        """Undo a call at whatever point it has reached. It does not wait for the engine."""
+        self._thread.post(lambda engine: engine.cancel(call, CallCancelledError()))
+        call.undo()  # After that, or the next call on its branches might arrive first.
+        self._thread.wake()
+
+    def ask(self, question: Callable[[Engine], T]) -> T:
+        """Run something between two steps, after all that has been posted so far."""
+        return self._thread.ask(question)
+
+    def stats(self) -> Stats:
+        return self.ask(stats_of)
+
+    def load_weights(self, weights: nn.Module | NamedTensors) -> None:
+        update = self._checker.check(weights)
+        finish_queued(self._device)
+        self.ask(lambda engine: engine.load_weights(update))
+
+    def close(self) -> None:
+        self._thread.stop()
+        self._stop.detach()
+
+
+def stats_of(engine: Engine) -> Stats:
+    scheduler = engine.scheduler
+    return Stats(
+        blocks_total=scheduler.pool.capacity,
+        blocks_used=scheduler.pool.used,
+        blocks_cached=scheduler.pool.cached,
+        peak_blocks_used=scheduler.pool.peak_used,
+        cow_copies=scheduler.cache.cow_copies,
+        preemptions=scheduler.preemptions,
+        tokens_computed=scheduler.tokens_computed,
+        prefix_hit_tokens=scheduler.prefix_hit_tokens,
+    )

@@ -1,0 +1,153 @@
+"""The live branches of one engine, as their users see them.
+
+A branch's truth is its `BranchState`, which is replaced whole and never waits for the engine. The
+engine is told the tokens with each command, so a command that is lost or late costs only cache.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import count, islice
+from typing import TypeVar
+
+from kvfork.engine.engine import Engine
+from kvfork.engine.limits import Limits
+from kvfork.engine.sequence import TokenSequence
+from kvfork.engine.thread import EngineThread
+from kvfork.sampling import seeds
+from kvfork.text.chat import Chat
+from kvfork.text.tokens import Tokens
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class BranchState:
+    tokens: Tokens
+    path: seeds.Path
+    prompt_length: int
+    chat: Chat
+    finished: bool = False
+
+    def spliced(self, keep: int, added: Sequence[int]) -> "BranchState":
+        """With some of its tokens, and others after them."""
+        if keep == self.tokens.length and not added:
+            return self
+        chat = self.chat.rewound(keep) if keep < self.tokens.length else self.chat
+        tokens = self.tokens.cut(keep).plus(added)
+        return BranchState(tokens, self.path, min(self.prompt_length, keep), chat)
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class Place:
+    """Where a branch is in its tree. It outlives the branch, for the sake of its forks."""
+
+    parent: "Place | None"
+    number: int  # Among the parent's children, or among the roots.
+    depth: int = 0
+
+    def numbers(self) -> tuple[int, ...]:
+        place, numbers = self, [self.number]
+        while place.parent:
+            place = place.parent
+            numbers.append(place.number)
+        return tuple(reversed(numbers))
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    """A branch, apart from the handle whose last reference frees it."""
+
+    state: BranchState
+    place: Place
+    sequence: TokenSequence  # Only the engine's thread looks into it.
+    child_numbers: Iterator[int] = field(default_factory=count)
+    freed: bool = False
+
+
+class _Freeing(weakref.ref[object]):
+    """A handle's death puts this in the engine's inbox with no Python code run, and so it can be
+    neither interrupted nor deadlocked. There it is the command that frees the branch."""
+
+    __slots__ = ("node", "nodes")
+    node: Node
+    nodes: dict[Node, "_Freeing"]
+
+    def __call__(self, engine: Engine) -> None:  # type: ignore[override]
+        engine.free(self.node.sequence)
+        self.nodes.pop(self.node, None)
+
+
+class Forest:
+    def __init__(self, thread: EngineThread, limits: Limits) -> None:
+        self.limits = limits
+        self.nodes: dict[Node, _Freeing] = {}
+        self._thread = thread
+        self._root_numbers = count()
+        self._writers: dict[Node, object] = {}  # Who may replace a node's state.
+
+    def plant(self, tokens: list[int], chat: Chat, handle: Callable[[Node], T]) -> T:
+        self.limits.check_length(len(tokens))
+        state = BranchState(Tokens(tokens), seeds.root_path(tokens), len(tokens), chat)
+        return self._adopt(state, Place(None, next(self._root_numbers)), handle)[1]
+
+    def fork(self, node: Node, n: int, handle: Callable[[Node], T]) -> list[T]:
+        state, place, numbers = node.state, node.place, list[int]()
+        try:
+            numbers.extend(islice(node.child_numbers, n))
+            born = [
+                self._adopt(
+                    replace(state, path=seeds.follow(state.path, "child", number)),
+                    Place(place, number, place.depth + 1),
+                    handle,
+                )
+                for number in numbers
+            ]
+            children = [child.sequence for child, _ in born]
+            self._thread.post(lambda engine: engine.fork(node.sequence, children))
+            return [one for _, one in born]
+        except BaseException:  # The handles are dropped, which frees the children.
+            if numbers and next(node.child_numbers) == numbers[-1] + 1:
+                node.child_numbers = count(numbers[0])
+            raise
+
+    def change(self, node: Node, make: Callable[[BranchState], BranchState]) -> None:
+        """Replace a branch's state with what `make` makes of it."""
+        writer, before = object(), None
+        try:
+            self.lock(node, writer)
+            before = node.state
+            after = make(before)
+            self.limits.check_length(after.tokens.length)
+            if before.tokens.common(after.tokens) < before.tokens.length:
+                self._thread.post(lambda engine: engine.rebase(node.sequence, after.tokens))
+            node.state = after
+            return self.unlock(node, writer)
+        except BaseException:
+            if before:
+                node.state = before
+            self.unlock(node, writer)
+            raise
+
+    def free(self, node: Node) -> None:
+        if not node.freed and (command := self.nodes.get(node)):
+            node.freed = True
+            self._thread.post(command)
+
+    def lock(self, node: Node, writer: object) -> None:
+        if self._writers.setdefault(node, writer) is not writer:
+            raise ValueError("the branch is being extended: wait for that call, or fork the branch")
+
+    def unlock(self, node: Node, writer: object) -> None:
+        if self._writers.get(node) is writer:
+            del self._writers[node]
+
+    def _adopt(
+        self, state: BranchState, place: Place, handle: Callable[[Node], T]
+    ) -> tuple[Node, T]:
+        node = Node(state, place, TokenSequence(state.tokens))
+        made = handle(node)
+        command = _Freeing(made, self._thread.inbox.append)
+        command.node, command.nodes = node, self.nodes
+        self.nodes[node] = command
+        return node, made

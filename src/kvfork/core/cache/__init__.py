@@ -1,0 +1,1 @@
+"""Which blocks hold whose cache. Each kind of layer has a file of its own."""

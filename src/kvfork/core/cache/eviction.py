@@ -1,0 +1,96 @@
+"""Which tables give up blocks when the pool is short."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+from itertools import chain
+
+from kvfork.core.cache.pool import BlockPool
+from kvfork.core.sequence import Table
+
+# Cutting costs time for each table that is cut, so a block with many holders takes more with it.
+_HOLDERS_PER_BLOCK = 16
+
+Groups = dict[int, dict[Table, None]]  # Tables, by their last block.
+
+
+class Evictable:
+    """Tables that do not run, in the order in which they lose blocks.
+
+    They are listed by last block, so that a thousand forks of one branch are one entry.
+    """
+
+    def __init__(self) -> None:
+        self.by_block: OrderedDict[int, dict[Table, None]] = OrderedDict()
+        self.additions = 0
+
+    def add(self, table: Table, *, first: bool = False) -> None:
+        unlist(table)
+        table.evictable = self
+        self.additions += 1
+        if (block := table.last_block) is not None:
+            self.by_block.setdefault(block, {})[table] = None
+            self.by_block.move_to_end(block, last=not first)
+
+    def moved(self, table: Table, old: int | None) -> None:
+        """Its last block is no longer `old`."""
+        self.discard(table, old)
+        if table.last_block is not None:
+            self.by_block.setdefault(table.last_block, {})[table] = None
+
+    def discard(self, table: Table, block: int | None) -> None:
+        if block is not None:
+            tables = self.by_block[block]
+            del tables[table]
+            if not tables:
+                del self.by_block[block]
+
+    def tables(self) -> list[Table]:
+        return [table for tables in self.by_block.values() for table in tables]
+
+
+def unlist(table: Table) -> None:
+    if table.evictable:
+        table.evictable.discard(table, table.last_block)
+        table.evictable = None
+
+
+def group(tables: Iterable[Table]) -> Groups:
+    groups: Groups = {}
+    for table in tables:
+        if table.last_block is not None:
+            groups.setdefault(table.last_block, {})[table] = None
+    return groups
+
+
+def choose_cuts(
+    pool: BlockPool, candidates: Iterable[Groups], shortfall: int, contested: int | None
+) -> dict[Table, int] | None:
+    """How many blocks each victim loses from its end; None if all of them would not be enough.
+
+    `contested` is a block that the needy sequence must copy, unless its other holders let go.
+    """
+    dropped: dict[int, int] = {}  # The references to each block that victims would give up.
+    freed: set[int] = set()
+    seen: list[tuple[int, Iterable[Table]]] = []
+    for end, tables in chain.from_iterable(groups.items() for groups in candidates):
+        seen.append((end, tables))
+        block: int | None = end
+        references, extra = len(tables), len(tables) // _HOLDERS_PER_BLOCK
+        while block is not None and len(freed) < shortfall + extra:
+            dropped[block] = dropped.get(block, 0) + references
+            if pool.refs[block] - dropped[block] > (block == contested):
+                break
+            freed.add(block)
+            block, references = None if block == contested else pool.parent(block), 1
+        if len(freed) >= shortfall:
+            losses = [(_run(pool, end, freed), tables) for end, tables in seen if end in freed]
+            return {table: lost for lost, tables in losses for table in tables}
+    return None
+
+
+def _run(pool: BlockPool, block: int | None, among: set[int]) -> int:
+    """How many blocks in a row, back from `block`, are `among` some."""
+    count = 0
+    while block is not None and block in among:
+        block, count = pool.parent(block), count + 1
+    return count

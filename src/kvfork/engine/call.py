@@ -1,0 +1,52 @@
+"""A caller's jobs, and what the engine has to tell of them."""
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from kvfork.core.sequence import Caller
+from kvfork.engine.job import Job
+from kvfork.engine.sequence import TokenSequence
+from kvfork.outputs import Delta
+from kvfork.text.tokens import Tokens
+
+# After a step it gets, at once, all of its calls that have news. It runs on the engine's thread.
+Listener = Callable[[list["Call"]], object]
+
+
+class CallCancelledError(Exception):
+    """The error of a call that was cancelled while somebody else waited for it."""
+
+    def __init__(self) -> None:
+        super().__init__("the call was cancelled")
+
+
+class Call:
+    """Its jobs take turns with those of other calls, and fail or are cancelled together."""
+
+    def __init__(self, jobs: Sequence[Job]) -> None:
+        self.jobs = jobs
+        self.caller = Caller()
+        self.listener: Listener | None = None
+        self.waiter: Any = None  # For the listener's own use.
+        # No step is run for a paced call while it has unread deltas, and `hungry` is false.
+        self.paced = False
+        self.hungry = True
+
+        # The engine's thread writes these, and then tells the listener.
+        self.deltas: deque[tuple[Job, Delta]] = deque()
+        self.ended = 0  # Jobs that are done.
+        self.error: BaseException | None = None
+        self.loans: dict[TokenSequence, Tokens] = {}  # What its jobs borrowed, and as what.
+
+    def begin(self) -> None:
+        """On the caller's thread, just before it is submitted."""
+
+    def undo(self) -> None:
+        """On the caller's thread, once it is cancelled: take back whatever it did there."""
+
+    def over(self) -> bool:
+        """All its jobs are done, so `deltas` has all that it will get. It raises their error."""
+        if self.error:
+            raise self.error
+        return self.ended == len(self.jobs)

@@ -1,0 +1,166 @@
+"""Beam search on fork and free, with the rules and the scores of transformers."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from heapq import merge
+from operator import itemgetter
+
+from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
+from kvfork.engine.limits import Limits
+from kvfork.engine.sequence import TokenSequence
+from kvfork.engine.usage import BlockUsage, Footprint
+from kvfork.outputs import Output, Result
+from kvfork.params import BeamSearchParams
+from kvfork.sampling.draw import Draw, Pick
+from kvfork.text.incremental import continue_text
+from kvfork.text.tokens import Tokens
+
+# If each beam listed enough tokens to fill the width, a round would cost the width squared. So the
+# k-th best lists this many, plus `_SPREAD` widths over k; and it runs again if that was too few.
+_LEAST_LISTED, _SPREAD = 32, 4
+
+
+@dataclass(frozen=True, slots=True, eq=False)
+class _Beam:
+    parent: "_Beam | None" = None
+    token: int = 0
+    logprob: float = 0.0
+    total: float = 0.0
+    length: int = 0
+
+    def plus(self, token: int, logprob: float) -> "_Beam":
+        return _Beam(self, token, logprob, self.total + logprob, self.length + 1)
+
+
+@dataclass(slots=True)
+class _Offer:
+    """What a beam could go on with."""
+
+    beam: _Beam
+    listed: int
+    footprint: Footprint
+    top: list[tuple[int, float]] | None = None  # None until it has run.
+
+
+class BeamJob(Job):
+    """A beam pauses once it has its logits, so the beams need not fit the pool together."""
+
+    def __init__(self, limits: Limits, prompt: list[int], params: BeamSearchParams) -> None:
+        limits.check_length(len(prompt), params.max_tokens)
+        self.width = params.beam_width
+        self._prompt = prompt
+        self._params = params
+        self._codec = limits.codec
+        self._stop_tokens = limits.stop_tokens(params)
+        # Enough to fill the width from one beam alone, even if every stop token comes first.
+        self._enough = min(self.width + len(self._stop_tokens), limits.codec.vocab)
+        self._usage = BlockUsage(len(prompt))
+        self._offers: dict[TokenSequence, _Offer] = {}  # The best beam first.
+        self._awaited = 0
+        self._finished: list[tuple[_Beam, Footprint]] = []
+
+    def start(self) -> list[Action]:
+        sequence = TokenSequence(Tokens(self._prompt))
+        self._begin_round([(sequence, _Beam())])
+        return [Run(sequence)]
+
+    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
+        return [Draw(rows[0], top_logprobs=self._offers[sequence].listed, token=0)]
+
+    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
+        offer = self._offers[sequence]
+        offer.top, self._awaited = picks[0][2], self._awaited - 1
+        actions: list[Action] = [Count(sequence, offer.footprint), Pause(sequence)]
+        return actions if self._awaited else actions + self._end_round()
+
+    def result(self) -> Result:
+        outputs = [self._output(index, beam) for index, (beam, _) in enumerate(self._finished)]
+        memory = self._usage.memory(footprint for _, footprint in self._finished)
+        return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
+
+    def _begin_round(self, beams: list[tuple[TokenSequence, _Beam]]) -> None:
+        self._offers, self._awaited = {}, len(beams)
+        for rank, (sequence, beam) in enumerate(beams, 1):
+            listed = min(self._enough, _LEAST_LISTED + _SPREAD * self._enough // rank)
+            self._offers[sequence] = _Offer(beam, listed, Footprint(self._usage))
+
+    def _end_round(self) -> list[Action]:
+        survivors, finished, exhausted = self._select()
+        if exhausted:
+            self._awaited = len(exhausted)
+            for sequence in exhausted:
+                self._offers[sequence].listed = self._enough
+            return [Run(sequence) for sequence in exhausted]
+        self._finished += finished
+        self._finished.sort(key=lambda entry: -self._score(entry[0]))
+        del self._finished[self.width :]
+        self.done = not (survivors and self._may_improve(survivors[0][1]))
+        return [] if self.done else self._advance(survivors)
+
+    def _select(
+        self,
+    ) -> tuple[
+        list[tuple[TokenSequence, _Beam]], list[tuple[_Beam, Footprint]], list[TokenSequence]
+    ]:
+        """The best that go on; those that end within the width; and beams that listed too few."""
+        survivors, finished, exhausted = [], [], []
+        candidates = merge(*map(self._candidates, self._offers), key=itemgetter(0))
+        for rank, (_, sequence, place) in enumerate(candidates):
+            offer = self._offers[sequence]
+            assert offer.top
+            beam = offer.beam.plus(*offer.top[place])
+            last = beam.length == self._params.max_tokens
+            if not last and beam.token not in self._stop_tokens:
+                survivors.append((sequence, beam))
+            elif rank < self.width:
+                finished.append((beam, offer.footprint))
+            if len(finished if last else survivors) == self.width:
+                break
+            if place + 1 == offer.listed < self._enough:
+                exhausted.append(sequence)
+        return survivors, finished, exhausted
+
+    def _candidates(self, sequence: TokenSequence) -> Iterator[tuple[float, TokenSequence, int]]:
+        offer = self._offers[sequence]
+        for place, (_, logprob) in enumerate(offer.top or ()):
+            yield -(offer.beam.total + logprob), sequence, place
+
+    def _score(self, beam: _Beam) -> float:
+        return float(beam.total / beam.length**self._params.length_penalty)
+
+    def _may_improve(self, best: _Beam) -> bool:
+        if len(self._finished) < self.width:
+            return True
+        worst = self._finished[-1][0]
+        return not self._params.early_stopping and self._score(best) > self._score(worst)
+
+    def _advance(self, survivors: list[tuple[TokenSequence, _Beam]]) -> list[Action]:
+        tokens = defaultdict(list)
+        for parent, beam in survivors:
+            tokens[parent].append(beam.token)
+        actions: list[Action] = [Release(one) for one in self._offers if one not in tokens]
+        families = {}
+        for parent, some in tokens.items():
+            family = parent.split(some)
+            actions += Run(parent), Fork(parent, family[1:])
+            families[parent] = iter(family)
+        self._begin_round([(next(families[parent]), beam) for parent, beam in survivors])
+        return actions
+
+    def _output(self, index: int, last: _Beam) -> Output:
+        path, beam = [], last
+        while beam.parent:
+            path.append(beam)
+            beam = beam.parent
+        tokens, stopped = [one.token for one in path[::-1]], last.token in self._stop_tokens
+        return Output(
+            index=index,
+            text=continue_text(self._codec, self._prompt, tokens[: -1 if stopped else None]),
+            token_ids=tokens,
+            token_logprobs=[one.logprob for one in path[::-1]],
+            top_logprobs=[],
+            finish_reason="stop" if stopped else "length",
+            stop_reason=last.token if last.token in self._params.stop_token_ids else None,
+            score=self._score(last),
+        )

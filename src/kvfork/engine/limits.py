@@ -1,0 +1,55 @@
+"""What one model and one pool allow."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from kvfork.params import BeamSearchParams, SamplingParams
+from kvfork.sampling.rules import Rules
+from kvfork.text.codec import Codec, TooLongError
+
+
+@dataclass(frozen=True)
+class Limits:
+    codec: Codec
+    eos_token_ids: frozenset[int]
+    context: int
+    slots: int
+
+    @property
+    def max_length(self) -> int:
+        return min(self.context, self.slots)
+
+    def check_length(self, tokens: int, new: int = 0) -> None:
+        for size, where in ((self.context, "the model's context"), (self.slots, "the pool")):
+            if tokens + new > size:
+                parts = f" ({tokens} given and {new} new)" if new else ""
+                raise TooLongError(f"needs {tokens + new} tokens{parts}, but {where} holds {size}")
+
+    def room(self, tokens: int, max_tokens: int | None, min_tokens: int = 0) -> int:
+        """How many tokens may follow a prompt."""
+        self.check_length(tokens, max_tokens or max(1, min_tokens))
+        return max_tokens or self.max_length - tokens
+
+    def stop_tokens(self, params: SamplingParams | BeamSearchParams) -> frozenset[int]:
+        self._check_ids("stop_token_ids", params.stop_token_ids)
+        eos = () if params.ignore_eos else (t for t in self.eos_token_ids if t < self.codec.vocab)
+        return frozenset([*params.stop_token_ids, *eos])
+
+    def rules(self, params: SamplingParams, max_tokens: int) -> Rules:
+        self._check_ids("logit_bias", params.logit_bias or ())
+        if params.stop and self.codec.tokenizer is None:
+            raise ValueError("stop strings need a tokenizer")
+        # Special tokens have no text, so a stop string that spells one stops on its id.
+        special = self.codec.special_tokens
+        reasons: dict[int, str | int] = {special[s]: s for s in params.stop if s in special}
+        reasons |= {token: token for token in params.stop_token_ids}
+        stop_tokens = self.stop_tokens(params).union(reasons)
+        if params.min_tokens and len(stop_tokens) == self.codec.vocab:
+            raise ValueError("min_tokens cannot hold when every token is a stop token")
+        return Rules(params, self.codec, max_tokens, stop_tokens, reasons)
+
+    def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
+        try:
+            self.codec.check(list(tokens))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None

@@ -1,0 +1,118 @@
+"""The one thread that touches the engine."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable
+from queue import SimpleQueue
+from typing import TypeVar
+
+from kvfork.engine.engine import Engine
+
+T = TypeVar("T")
+Command = Callable[[Engine], object]
+
+_PATIENCE = 1024  # Commands that may lie in the inbox before the thread is woken for them.
+
+
+class EngineThread:
+    """Other threads post commands, which it runs in order between two steps.
+
+    They take no lock, and only call into C to post and to wait. So Ctrl-C, which only ever reaches
+    the main thread, cannot leave anything held or half done, and the garbage collector may post.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.inbox: deque[Command] = deque()
+        self._engine = engine
+        self._start()
+
+    @property
+    def alive(self) -> bool:
+        return self._thread.is_alive()
+
+    def post(self, command: Command) -> None:
+        """It is run before any later command, but wakes nobody."""
+        self.inbox.append(command)
+        if not len(self.inbox) % _PATIENCE:
+            self._doorbell.put(None)
+
+    def wake(self) -> None:
+        self._doorbell.put(None)
+        if self._ended:
+            with self._leftovers:
+                self._drain()
+
+    def ask(self, question: Callable[[Engine], T]) -> T:
+        """Its answer, once the current step is over."""
+        self.check_process()
+        replies: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+
+        def answer(engine: Engine) -> None:
+            try:
+                replies.put((question(engine),))
+            except BaseException as error:
+                replies.put(error)
+
+        self.inbox.append(answer)
+        self.wake()
+        reply = replies.get()
+        if isinstance(reply, BaseException):
+            raise reply
+        return reply[0]
+
+    def check_process(self) -> None:
+        """`os.fork` leaves the thread behind. One that was at rest can be replaced."""
+        if self._process != os.getpid():
+            if not (self._resting or self._ended):
+                raise RuntimeError(
+                    "this process was forked while the LLM was running, so its copy is unusable: "
+                    "make a new LLM here, or start processes with multiprocessing's spawn method"
+                )
+            self._start()
+
+    def stop(self) -> None:
+        """Close the engine, and wait for the thread to end."""
+        if self._process == os.getpid() or self._resting:
+            self.check_process()
+            self.inbox.append(Engine.close)
+            self.wake()
+            if threading.current_thread() is not self._thread:
+                self._thread.join()
+
+    def _start(self) -> None:
+        self._process = os.getpid()
+        self._doorbell: SimpleQueue[None] = SimpleQueue()
+        self._leftovers = threading.RLock()  # Once it has ended, callers run their own commands.
+        self._resting, self._ended = True, False
+        self._thread = threading.Thread(target=self._run, name="kvfork-engine", daemon=True)
+        self._thread.start()
+
+    def _run(self) -> None:
+        engine = self._engine
+        while not engine.closed:
+            if engine.wanted:
+                engine.step()
+                if not engine.wanted:
+                    # Before the callers hear, so that one which forks at once finds it at rest.
+                    self._resting = True
+                engine.announce()
+            if not engine.wanted:
+                self._resting = True
+                self._doorbell.get()
+            self._resting = False
+            while not self._doorbell.empty():
+                self._doorbell.get()
+            self._drain()
+        with self._leftovers:
+            self._ended = True
+            self._drain()
+
+    def _drain(self) -> None:
+        # Only what is there now, or a flood of calls would put off the step for ever.
+        for _ in range(len(self.inbox)):
+            try:
+                self.inbox.popleft()(self._engine)
+            except Exception as error:
+                self._engine.recover(error)
+        self._engine.announce()

@@ -1,0 +1,34 @@
+"""A request's parameters, as they apply to one model."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from kvfork.params import SamplingParams
+from kvfork.text.codec import Codec
+from kvfork.text.stops import StopStrings
+
+
+@dataclass(frozen=True)
+class Rules:
+    params: SamplingParams
+    codec: Codec
+    max_tokens: int
+    stop_tokens: frozenset[int]
+    stop_reasons: dict[int, str | int]  # Of those that the caller asked for.
+
+    @cached_property
+    def settings(self) -> tuple[float, int, float, float, int, bool]:
+        """The fields that all its draws have in common."""
+        params, raw = self.params, self.params.logprobs_mode == "raw"
+        top_k = min(params.top_k, self.codec.vocab)
+        return params.temperature, top_k, params.top_p, params.min_p, params.top_logprobs, raw
+
+    @cached_property
+    def stop_strings(self) -> StopStrings:
+        return StopStrings(self.params.stop)
+
+    @cached_property
+    def edits_logits(self) -> bool:
+        params = self.params
+        penalties = params.repetition_penalty - 1, params.presence_penalty, params.frequency_penalty
+        return bool(params.logit_bias or params.min_tokens or any(penalties))
