@@ -1,9 +1,14 @@
 """Handing work to a device, from any thread and without waiting for it."""
 
+import ctypes
+import sys
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
+
+_PAUSE_SOFT = 1
+_pause_openmp = sys.platform == "linux" and getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -29,3 +34,13 @@ def use_threads(count: int | None) -> None:
     """Each thread that has used PyTorch keeps its own count, whatever another one sets."""
     if count and torch.get_num_threads() != count:
         torch.set_num_threads(count)
+
+
+def dismiss_workers() -> None:
+    """End this thread's idle OpenMP workers. PyTorch starts others when it next needs them.
+
+    With more workers than processors, GNU OpenMP has them sleep between operators and not spin,
+    which costs the thread that is computing a sixth of its speed.
+    """
+    if _pause_openmp:
+        _pause_openmp(_PAUSE_SOFT)

@@ -27,6 +27,7 @@ class Runner:
     model: Model
     backend: Backend
     torch_threads: int | None = None  # None leaves PyTorch's count alone.
+    uses_torch: bool = True  # False if a step runs no PyTorch operator.
 
     def run(self, copies: list[Copy], batch: Batch, draws: list[Draw]) -> list[Pick]:
         """`draws` are in the order of their rows, which count the batch's output rows."""

@@ -45,7 +45,7 @@ class Client:
 
     def submit(self, call: Call, listener: Listener) -> None:
         """It starts by the next `wake`. Whoever submits a call sees it end, or cancels it."""
-        self._thread.check_process()
+        self._thread.make_way()
         call.listener = listener
         call.begin()
         self._thread.post(lambda engine: engine.submit(call))

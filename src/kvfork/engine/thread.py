@@ -7,6 +7,7 @@ from collections.abc import Callable
 from queue import SimpleQueue
 from typing import TypeVar
 
+from kvfork.backends.devices import dismiss_workers
 from kvfork.engine.engine import Engine
 
 T = TypeVar("T")
@@ -25,6 +26,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.inbox: deque[Command] = deque()
         self._engine = engine
+        self._uses_torch, self._first_process = engine.runner.uses_torch, os.getpid()
         self._start()
 
     @property
@@ -40,12 +42,11 @@ class EngineThread:
     def wake(self) -> None:
         self._doorbell.put(None)
         if self._ended:
-            with self._leftovers:
-                self._drain()
+            self._finish_up()
 
     def ask(self, question: Callable[[Engine], T]) -> T:
         """Its answer, once the current step is over."""
-        self.check_process()
+        self._check_process()
         replies: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
 
         def answer(engine: Engine) -> None:
@@ -61,7 +62,14 @@ class EngineThread:
             raise reply
         return reply[0]
 
-    def check_process(self) -> None:
+    def make_way(self) -> None:
+        """A caller is about to wait."""
+        self._check_process()
+        # In a forked process, OpenMP would wait for the workers that were left behind.
+        if self._uses_torch and self._process == self._first_process:
+            dismiss_workers()
+
+    def _check_process(self) -> None:
         """`os.fork` leaves the thread behind. One that was at rest can be replaced."""
         if self._process != os.getpid():
             if not (self._resting or self._ended):
@@ -74,7 +82,7 @@ class EngineThread:
     def stop(self) -> None:
         """Close the engine, and wait for the thread to end."""
         if self._process == os.getpid() or self._resting:
-            self.check_process()
+            self._check_process()
             self.inbox.append(Engine.close)
             self.wake()
             if threading.current_thread() is not self._thread:
@@ -93,20 +101,25 @@ class EngineThread:
         while not engine.closed:
             if engine.wanted:
                 engine.step()
-                if not engine.wanted:
-                    # Before the callers hear, so that one which forks at once finds it at rest.
-                    self._resting = True
-                engine.announce()
             if not engine.wanted:
-                self._resting = True
+                dismiss_workers()
+                self._resting = True  # Before the callers hear, since one may fork at once.
+            engine.announce()
+            if self._resting:
                 self._doorbell.get()
             self._resting = False
             while not self._doorbell.empty():
                 self._doorbell.get()
             self._drain()
+            if engine.wanted:
+                engine.announce()
+        self._ended = True
+        self._finish_up()
+
+    def _finish_up(self) -> None:
         with self._leftovers:
-            self._ended = True
             self._drain()
+            self._engine.announce()
 
     def _drain(self) -> None:
         # Only what is there now, or a flood of calls would put off the step for ever.
@@ -115,4 +128,3 @@ class EngineThread:
                 self.inbox.popleft()(self._engine)
             except Exception as error:
                 self._engine.recover(error)
-        self._engine.announce()

@@ -32,7 +32,7 @@ class NativePlatform:
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
         backend = NativeBackend(shape, self.isa, self.threads)
-        return Runner(NativeDecoder(spec, backend), backend)
+        return Runner(NativeDecoder(spec, backend), backend, uses_torch=False)
 
     def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         use_threads(self.threads)
