@@ -8,7 +8,9 @@ import numpy as np
 import torch
 
 _PAUSE_SOFT = 1
-_pause_openmp = sys.platform == "linux" and getattr(ctypes.CDLL(None), "omp_pause_resource_all", None)
+_pause_openmp = sys.platform == "linux" and getattr(
+    ctypes.CDLL(None), "omp_pause_resource_all", None
+)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
