@@ -56,13 +56,13 @@ class Weights {
 
   void set_norm(const std::string& name, int layer, const float* values, int count) {
     Layer& at = layer_at(layer);
-    const bool per_head = name == "q_norm" || name == "k_norm";
-    std::vector<float>* norm = name == "norm"                       ? &final_norm
-                               : name == "input_layernorm"          ? &at.input_norm
-                               : name == "post_attention_layernorm" ? &at.post_norm
-                               : name == "q_norm"                   ? &at.query_norm
-                               : name == "k_norm"                   ? &at.key_norm
-                                                                    : nullptr;
+    const bool per_head = name == "query_norm" || name == "key_norm";
+    std::vector<float>* norm = name == "norm"             ? &final_norm
+                               : name == "attention_norm" ? &at.input_norm
+                               : name == "mlp_norm"       ? &at.post_norm
+                               : name == "query_norm"     ? &at.query_norm
+                               : name == "key_norm"       ? &at.key_norm
+                                                          : nullptr;
     require(norm, "no norm has this name");
     require(count == (per_head ? shape.head_size : shape.hidden), "a norm has the wrong shape");
     norm->assign(values, values + count);
@@ -124,15 +124,15 @@ class Weights {
   Target find(const std::string& name, int layer) {
     Layer& at = layer_at(layer);
     const int keys = shape.kv_heads * shape.head_size;
-    if (name == "q_proj") return {&at.query_key_value, shape.heads * shape.head_size, 0, false};
-    if (name == "k_proj") return {&at.query_key_value, keys, first_key(), false};
-    if (name == "v_proj") return {&at.query_key_value, keys, first_value(), false};
-    if (name == "o_proj") return {&at.output, shape.hidden, 0, false};
-    if (name == "gate_proj") return {&at.gate_up, shape.intermediate, 0, true};
-    if (name == "up_proj") return {&at.gate_up, shape.intermediate, kPanel, true};
-    if (name == "down_proj") return {&at.down, shape.hidden, 0, false};
-    if (name == "embed_tokens") return {embedding_ ? &*embedding_ : &*head, shape.vocab, 0, false};
-    require(name == "lm_head", "no weight has this name");
+    if (name == "query") return {&at.query_key_value, shape.heads * shape.head_size, 0, false};
+    if (name == "key") return {&at.query_key_value, keys, first_key(), false};
+    if (name == "value") return {&at.query_key_value, keys, first_value(), false};
+    if (name == "output") return {&at.output, shape.hidden, 0, false};
+    if (name == "gate") return {&at.gate_up, shape.intermediate, 0, true};
+    if (name == "up") return {&at.gate_up, shape.intermediate, kPanel, true};
+    if (name == "down") return {&at.down, shape.hidden, 0, false};
+    if (name == "embedding") return {embedding_ ? &*embedding_ : &*head, shape.vocab, 0, false};
+    require(name == "head", "no weight has this name");
     return {&*head, shape.vocab, 0, false};
   }
 

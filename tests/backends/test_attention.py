@@ -72,7 +72,7 @@ def test_the_kernels_check_what_they_are_handed(isa):
         (lambda: native.sample(logits, [Draw(1)]), "row"),
         (lambda: native.sample(logits, [Draw(0, token=10)]), "vocabulary"),
         (lambda: native.sample(logits, [Draw(0, edits=edits)]), "vocabulary"),
-        (lambda: weights.set_matrix(native.threads, "q_proj", 0, 1, matrix), "shape"),
+        (lambda: weights.set_matrix(native.threads, "query", 0, 1, matrix), "shape"),
         (lambda: weights.set_norm("norm", 0, matrix[0, :3]), "shape"),
         (lambda: decoder.forward(native.convert(good), np.int32([10])), "vocabulary"),
         (lambda: decoder.forward(native.convert(good), np.int32([1, 2])), "tokens"),

@@ -145,14 +145,14 @@ void test_decoder() {
     weights.set_matrix(threads, name, layer, 0, stored<F>(random_values(rows * columns)).data(),
                        rows, columns);
   };
-  fill("embed_tokens", 0, kVocab, kHidden);
+  fill("embedding", 0, kVocab, kHidden);
   for (int layer : {0, 1}) {
-    fill("q_proj", layer, 2 * kSize, kHidden);
-    fill("o_proj", layer, kHidden, 2 * kSize);
-    fill("down_proj", layer, kHidden, kInner);
-    for (const char* name : {"k_proj", "v_proj"}) fill(name, layer, kSize, kHidden);
-    for (const char* name : {"gate_proj", "up_proj"}) fill(name, layer, kInner, kHidden);
-    weights.set_norm("k_norm", layer, random_values(kSize).data(), kSize);
+    fill("query", layer, 2 * kSize, kHidden);
+    fill("output", layer, kHidden, 2 * kSize);
+    fill("down", layer, kHidden, kInner);
+    for (const char* name : {"key", "value"}) fill(name, layer, kSize, kHidden);
+    for (const char* name : {"gate", "up"}) fill(name, layer, kInner, kHidden);
+    weights.set_norm("key_norm", layer, random_values(kSize).data(), kSize);
   }
   const Settings settings{1e-5f, random_values(kSize / 2), 1, {0, 100}};
   std::vector<int32_t> tokens(kLength);

@@ -65,18 +65,18 @@ class NativeDecoder:
 
 def _slots(spec: ModelSpec) -> Iterator[tuple[LinearSpec | NormSpec | None, str, int]]:
     """Each part, with the word and the layer by which `csrc/weights.h` finds its place."""
-    yield spec.embedding, "embed_tokens", 0
-    yield spec.head, "lm_head", 0
+    yield spec.embedding, "embedding", 0
+    yield spec.head, "head", 0
     yield spec.norm, "norm", 0
     for index, layer in enumerate(spec.layers):
-        yield layer.attention_norm, "input_layernorm", index
-        yield layer.attention.query, "q_proj", index
-        yield layer.attention.key, "k_proj", index
-        yield layer.attention.value, "v_proj", index
-        yield layer.attention.query_norm, "q_norm", index
-        yield layer.attention.key_norm, "k_norm", index
-        yield layer.attention.output, "o_proj", index
-        yield layer.mlp_norm, "post_attention_layernorm", index
-        yield layer.mlp.gate, "gate_proj", index
-        yield layer.mlp.up, "up_proj", index
-        yield layer.mlp.down, "down_proj", index
+        yield layer.attention_norm, "attention_norm", index
+        yield layer.attention.query, "query", index
+        yield layer.attention.key, "key", index
+        yield layer.attention.value, "value", index
+        yield layer.attention.query_norm, "query_norm", index
+        yield layer.attention.key_norm, "key_norm", index
+        yield layer.attention.output, "output", index
+        yield layer.mlp_norm, "mlp_norm", index
+        yield layer.mlp.gate, "gate", index
+        yield layer.mlp.up, "up", index
+        yield layer.mlp.down, "down", index
