@@ -14,7 +14,7 @@ from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.backends import tables
 from kvfork.engine.jobs import beam
-from kvfork.engine.sample import Sample
+from kvfork.sampling.sample import Sample
 from kvfork.text.codec import Codec
 from kvfork.text.tokens import Tokens
 

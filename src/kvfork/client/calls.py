@@ -18,10 +18,10 @@ from kvfork.engine.jobs.logits import LogitsJob
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.sample import Sample
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams, SamplingParams, samples_drawn
 from kvfork.sampling import seeds
+from kvfork.sampling.sample import Sample
 
 T = TypeVar("T")
 

@@ -1,9 +1,9 @@
 """One branch growing by one continuation."""
 
 from kvfork.engine.job import Action, Borrow, Job
-from kvfork.engine.sample import Sample
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
 
 

@@ -5,13 +5,13 @@ from statistics import fmean
 
 from kvfork.engine.job import Action, Count, Emit, Fork, Job, Release, Run
 from kvfork.engine.limits import Limits
-from kvfork.engine.sample import Sample
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Result
 from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
 from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
 
 
