@@ -41,7 +41,7 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", [*range(100), 451, 1134])
 def test_random_trees_read_their_own_cache(seed, policy):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])

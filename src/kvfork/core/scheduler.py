@@ -9,7 +9,7 @@ from kvfork.core.cache.pool import BlockPool
 from kvfork.core.cache.stems import Stems
 from kvfork.core.fair_shares import SIZE_RATIO, FairShares
 from kvfork.core.headroom import Headroom
-from kvfork.core.sequence import Caller, Request, Sequence, Stem, Table
+from kvfork.core.sequence import Caller, Request, Sequence, Table
 from kvfork.core.step import Chunk, Step
 
 
@@ -188,9 +188,7 @@ class Scheduler:
         for table in tables:
             assert len(self.cache.blocks(table)) == table.num_blocks
             assert 0 <= table.num_blocks * self.block_size - table.computed < self.block_size
-            if isinstance(table, Stem):
-                assert table.heirs, "a stem outlived its heirs"
-                assert not 0 < table.claim <= table.computed, "a stem claims what it has"
+        self._stems.check(tables)
         assert all(s.running and s.request and s in s.request.sequences for s in running)
         assert not any(s.running for request in self.shares.waiting for s in request.waiting)
         last_blocks = (table.last_block for table in tables if table.last_block is not None)

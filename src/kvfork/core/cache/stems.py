@@ -4,7 +4,7 @@ Stems form a tree, with sequences as its leaves. A table claims only the stem ri
 a stem with heirs claims the next, so no work here grows with the depth that has its cache.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from kvfork.core.cache.eviction import Evictable, unlist
 from kvfork.core.cache.full import FullCache
@@ -110,15 +110,16 @@ class Stems:
 
     def reset(self, sequences: list[Sequence]) -> None:
         """Start again, in a pool that has been cleared."""
-        seen: set[Stem] = set()
-        for sequence in sequences:
-            stem = sequence.stem
-            while stem and stem not in seen:
-                seen.add(stem)
-                stem.forget()
-                stem = stem.stem
+        for stem in _stems_of(sequences):
+            stem.forget()
         for sequence in sequences:
             self.claim(sequence)
+
+    def check(self, tables: list[Table]) -> None:
+        for stem in {*_stems_of(tables), *(table for table in tables if isinstance(table, Stem))}:
+            assert stem.heirs or not (stem.claim or stem.num_blocks), "a stem outlived its heirs"
+            assert not 0 < stem.claim <= stem.computed, "a stem claims what it has"
+            assert stem.builder or not stem.waiters, "a sequence awaits a stem that nobody computes"
 
     def _lacking(self, sequence: Sequence) -> list[Link]:
         """Claim the stems that it lacks, as far as one that another computes."""
@@ -126,9 +127,9 @@ class Stems:
         heir: Table = sequence
         for stem, tokens in _ancestors(sequence):
             tokens = min(tokens, heir.claim or tokens)
-            if tokens <= sequence.computed:
+            if tokens <= sequence.computed or (tokens <= heir.computed and not heir.claim):
                 break
-            if not heir.claim and tokens > heir.computed:
+            if not heir.claim:
                 heir.claim, stem.heirs = tokens, stem.heirs + 1
             path.append(Link(heir, stem, tokens))
             if stem.builder not in (None, sequence):
@@ -172,6 +173,15 @@ class Stems:
                 return
             stem.claim, stem = 0, stem.stem
             stem.heirs -= 1
+
+
+def _stems_of(tables: Iterable[Table]) -> set[Stem]:
+    found: set[Stem] = set()
+    for table in tables:
+        while table.stem and table.stem not in found:
+            table = table.stem
+            found.add(table)
+    return found
 
 
 def _ancestors(sequence: Sequence) -> Iterator[tuple[Stem, int]]:
