@@ -5,7 +5,7 @@ one that wants much of a step or holds much of the pool leaves some to the other
 """
 
 from bisect import bisect_left, insort
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from itertools import chain
 from operator import attrgetter
 from typing import Any
@@ -120,6 +120,13 @@ class FairShares:
         request = self.running[-1]
         request = self.giant(request.blocks) or request
         return next(reversed(request.running))
+
+    def behind(self, request: Request) -> Iterator[Sequence]:
+        """The running sequences that rank after a request, the last first."""
+        for other in reversed(self.running):
+            if other.rank < request.rank:
+                return
+            yield from reversed(other.running)
 
     def giant(self, blocks: int) -> Request | None:
         """The largest request with a sequence to spare, if it dwarfs one of `blocks`."""

@@ -1,14 +1,13 @@
 """Continuous batching: which tokens run in the next step, and who gives way for them."""
 
-from collections.abc import Iterable
-from itertools import islice, takewhile
+from itertools import islice
 
-from kvfork.core.cache.eviction import Evictable, Groups, choose_cuts, group, unlist
+from kvfork.core.admission import Admission
+from kvfork.core.allocator import Allocator
+from kvfork.core.cache.eviction import unlist
 from kvfork.core.cache.full import FullCache
 from kvfork.core.cache.pool import BlockPool
-from kvfork.core.cache.stems import Stems
-from kvfork.core.fair_shares import SIZE_RATIO, FairShares
-from kvfork.core.headroom import Headroom
+from kvfork.core.fair_shares import FairShares
 from kvfork.core.sequence import Caller, Request, Sequence, Table
 from kvfork.core.step import Chunk, Step
 
@@ -37,11 +36,17 @@ class Scheduler:
         self.block_size = block_size
         self.max_batch_tokens = max_batch_tokens
         self.max_num_seqs = max_num_seqs or max_batch_tokens
-        self.preemptions = 0
         self.tokens_computed = 0
-        self.prefix_hit_tokens = 0
-        self._headroom = Headroom(block_size)
-        self._start_afresh()
+        self._allocator = Allocator(self.cache, self.shares)
+        self._admission = Admission(self.cache, self.shares, self._allocator)
+
+    @property
+    def preemptions(self) -> int:
+        return self._allocator.preemptions
+
+    @property
+    def prefix_hit_tokens(self) -> int:
+        return self._admission.prefix_hit_tokens
 
     @property
     def busy(self) -> bool:
@@ -55,7 +60,7 @@ class Scheduler:
         """End a request. The sequences that it still has become idle, and keep their blocks."""
         for sequence in list(request.sequences):
             self._leave(sequence)
-            self._idle.add(sequence)
+            self._allocator.idle.add(sequence)
         self.shares.close(request)
 
     def add(self, sequence: Sequence, request: Request) -> None:
@@ -69,19 +74,19 @@ class Scheduler:
             unlist(sequence)
             self.shares.start(sequence, request)
         else:
-            self._enqueue(sequence)
-            self._stopped.add(sequence, first=True)
+            self._allocator.enqueue(sequence)
+            self._allocator.stopped.add(sequence, first=True)
 
     def pause(self, sequence: Sequence) -> None:
         """Stop a sequence until it is added again. Only running sequences may take its blocks."""
-        self._stop(sequence)
-        self._stopped.add(sequence)
+        self._allocator.stop(sequence)
+        self._allocator.stopped.add(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence, in any state."""
         request, used = sequence.request, self.pool.used
         if request:
-            self._headroom.observe(sequence, request)
+            self._admission.headroom.observe(sequence, request)
             self._leave(sequence)
         self.rewind(sequence, 0)
         if request:
@@ -90,8 +95,11 @@ class Scheduler:
     def rewind(self, sequence: Sequence, tokens: int) -> None:
         """Only the first `tokens` of an idle sequence stay as they are."""
         self.cache.truncate(sequence, tokens)
-        self._stems.shorten(sequence, tokens)
-        self._idle.add(sequence) if tokens else unlist(sequence)
+        self._allocator.stems.shorten(sequence, tokens)
+        if tokens:
+            self._allocator.idle.add(sequence)
+        else:
+            unlist(sequence)
 
     def fork(
         self,
@@ -107,22 +115,26 @@ class Scheduler:
         used = self.pool.used
         for child in children:
             self.cache.fork(parent, child, min(parent.computed, tokens))
-        self._stems.branch_out(parent, children, tokens)
+        self._allocator.stems.branch_out(parent, children, tokens)
         for child in children:
-            self.add(child, request) if request else self._idle.add(child)
+            if request:
+                self.add(child, request)
+            else:
+                self._allocator.idle.add(child)
         if request:
             request.blocks += self.pool.used - used
 
     def gather(self, sequence: Sequence) -> None:
         """Have an idle sequence take the cache that relatives have computed for it."""
         if sequence.claim:
-            self._stems.gather(sequence)
-            self._idle.add(sequence)
+            self._allocator.stems.gather(sequence)
+            self._allocator.idle.add(sequence)
 
     def schedule(self) -> Step:
         shares, chunks = self.shares, list[Chunk]()
         if shares.waiting and shares.running:
-            self._let_in()
+            self._admission.admit_by_rank()
+            self._admission.admit_by_size()
         order, share, preemptions = shares.order(), shares.step_share(), self.preemptions
         surplus: list[Sequence] = []
         if share:
@@ -146,7 +158,7 @@ class Scheduler:
             sequence.computed = stop
             tokens += stop - start
             if sequence.builds:
-                self._stems.settle(sequence)
+                self._allocator.stems.settle(sequence)
         self.tokens_computed += tokens
 
     def drop_cache(self, sequences: list[Sequence]) -> None:
@@ -160,21 +172,21 @@ class Scheduler:
         self.pool.clear()
         self.cache.copies = []
         self.shares.clear()
-        self._start_afresh()
+        self._allocator.clear()
         for sequence in sequences:
             sequence.forget()
             if request := sequence.request:
                 request.blocks = 0
                 request.running.clear()
                 request.waiting.clear()
-        self._stems.reset(sequences)
+        self._allocator.stems.reset(sequences)
         for sequence in queued:
-            self._enqueue(sequence)
+            self._allocator.enqueue(sequence)
 
     def tables(self) -> list[Table]:
         """Every table that holds a block."""
         running = (sequence for sequence in self.shares.order() if sequence.num_blocks)
-        return [*running, *self._stopped.tables(), *self._idle.tables()]
+        return [*running, *self._allocator.stopped.tables(), *self._allocator.idle.tables()]
 
     def logical_blocks(self) -> int:
         """What the tables would take with no sharing."""
@@ -188,17 +200,11 @@ class Scheduler:
         for table in tables:
             assert len(self.cache.blocks(table)) == table.num_blocks
             assert 0 <= table.num_blocks * self.block_size - table.computed < self.block_size
-        self._stems.check(tables)
+        self._allocator.stems.check(tables)
         assert all(s.running and s.request and s in s.request.sequences for s in running)
         assert not any(s.running for request in self.shares.waiting for s in request.waiting)
         last_blocks = (table.last_block for table in tables if table.last_block is not None)
         self.pool.check(last_blocks, sum(sequence.reserved for sequence in running))
-
-    def _start_afresh(self) -> None:
-        self._idle = Evictable()  # Branches and stems, least recently used first.
-        self._stopped = Evictable()  # Sequences that wait or are paused, the last to run first.
-        self._stems = Stems(self.cache, self._idle, lambda one: self._enqueue(one, first=True))
-        self._refused: dict[tuple[Sequence, bool], tuple[int, int, int]] = {}
 
     def _continue(
         self, sequences: list[Sequence], chunks: list[Chunk], budget: int, *, preempt: bool
@@ -218,7 +224,7 @@ class Scheduler:
                 or refs[sequence.last_block] > 1  # type: ignore[index]
                 or (sealing and not stop % size)
             ):
-                if not (sequence.running and self._make_room(sequence, preemptions)):
+                if not (sequence.running and self._allocator.make_room(sequence, preemptions)):
                     continue
                 stop = min(stop, start + budget)
                 growing.append((sequence, start, stop))
@@ -232,35 +238,6 @@ class Scheduler:
                 self.cache.grow(sequence, stop)
         return budget
 
-    def _make_room(self, sequence: Sequence, preemptions: int | None) -> bool:
-        """Reserve a running sequence's blocks. False if it has had to give way, or must stall.
-
-        `preemptions` is their count when the step began, or None if it may preempt nobody.
-        """
-        while not self._reserve(sequence, self._idle.by_block, self._stopped.by_block):
-            if preemptions is None:
-                return False
-            self._preempt(self.shares.victim())
-            if self.cache.share and self.preemptions == preemptions + 1:
-                self._thin_out()
-            if not sequence.running:
-                return False
-        return True
-
-    def _thin_out(self) -> None:
-        """Stop up to half of the samples, of those that only sharing has made room for.
-
-        One at a time, each would grow on blocks taken from others, only to lose them in its turn.
-        """
-        shares = self.shares
-        unshared = sum(sequence.num_blocks + 1 for sequence in shares.order())
-        for _ in range(shares.rows // 2):
-            victim = shares.victim()
-            if unshared <= self.pool.capacity or not victim.request or victim.request.width == 1:
-                break
-            unshared -= victim.num_blocks + 1
-            self._preempt(victim)
-
     def _admit_waiting(self, chunks: list[Chunk], budget: int, share: int | None = None) -> int:
         """Start waiting sequences in order, until one has no room. Returns the budget left."""
         waiting, at = self.shares.waiting, 0
@@ -270,7 +247,7 @@ class Scheduler:
                 at += 1
                 continue
             sequence = next(iter(request.waiting))
-            if self._admit(sequence, request):
+            if self._admission.admit(sequence, request):
                 start, stop = sequence.computed, min(sequence.length, sequence.computed + budget)
                 self.cache.grow(sequence, stop)
                 chunks.append((sequence, start, stop))
@@ -279,130 +256,8 @@ class Scheduler:
                 break
         return budget
 
-    def _let_in(self) -> None:
-        """Start those that may take from running sequences, before these get their chunks."""
-        shares = self.shares
-        while shares.waiting:  # A request goes before those that rank after it.
-            first = shares.waiting[0]
-            if first.running or first.rank > shares.running[-1].rank:
-                break
-            later = takewhile(lambda other: other.rank > first.rank, reversed(shares.running))  # noqa: B023
-            sequence = next(iter(first.waiting))
-            victims = (s for other in later for s in reversed(other.running))
-            if not (self._admit(sequence, first, victims) or sequence.awaits):
-                break
-        while self._refused and shares.waiting and (giant := shares.giant(0)):
-            for request in shares.smallest_waiting():  # A small one goes before a giant's surplus.
-                sequence = next(iter(request.waiting))
-                need = self.cache.need(sequence)
-                if giant.blocks - need > SIZE_RATIO * (request.blocks + need):
-                    surplus = islice(reversed(giant.running), len(giant.running) - 1)
-                    if self._admit(sequence, request, surplus) or sequence.awaits:
-                        break
-            else:
-                return
-
-    def _admit(
-        self, sequence: Sequence, request: Request, victims: Iterable[Sequence] | None = None
-    ) -> bool:
-        """Reserve today's need: the tokens that it has, not those that it may draw."""
-        pool, alone, attempt = self.pool, not self.shares.running, (sequence, victims is None)
-        # Until one of these has risen, another try would walk the same blocks in vain.
-        then = self._refused.get(attempt)
-        if then and not alone and then[0] >= pool.available and then[1:] == self._changes():
-            return False
-        if sequence.stem and not self._stems.inherit(sequence):
-            self.shares.dequeue(sequence, request)
-            self._stopped.add(sequence)
-            return False
-        before, used = sequence.computed, pool.used
-        unlist(sequence)
-        if self.cache.prefix_cache:
-            self.cache.take_hits(sequence)
-        revived, headroom = pool.used - used, 0
-        candidates: list[Groups] = [self._idle.by_block]
-        if alone or victims is not None:
-            candidates += [self._stopped.by_block, group(victims or ())]
-        elif self.cache.share:
-            spare = pool.available - self.cache.need(sequence)
-            if spare < self._headroom.most(self.shares.width + request.width):
-                headroom = self._headroom.blocks(sequence, request, self.shares.running)
-        if not self._reserve(sequence, *candidates, headroom=headroom):
-            if alone:
-                raise RuntimeError(f"a sequence of {sequence.length} tokens does not fit the pool")
-            if sequence.computed > before:
-                self.cache.truncate(sequence, before - before % self.block_size)
-            self._stopped.add(sequence)
-            self._refused[attempt] = pool.available, *self._changes()
-            return False
-        request.blocks += revived
-        sequence.hit_tokens += sequence.computed - before
-        self.prefix_hit_tokens += sequence.computed - before
-        self._refused.clear()
-        self.shares.dequeue(sequence, request)
-        self.shares.start(sequence, request)
-        return True
-
-    def _changes(self) -> tuple[int, int]:
-        return self._idle.additions, self.shares.rows
-
-    def _reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
-        """Evict what makes room for the sequence's tokens and take that room, or do nothing."""
-        pool, cache, request = self.pool, self.cache, sequence.request
-        assert request
-        used = pool.used
-        if headroom or not cache.reserve(sequence):
-            shortfall = cache.need(sequence) + headroom - pool.available
-            if shortfall > 0:
-                contested = sequence.last_block if cache.must_copy(sequence) else None
-                cuts = choose_cuts(pool, candidates, shortfall, contested)
-                if cuts is None:
-                    return False
-                if headroom:  # It is enough that this much could be evicted.
-                    return self._reserve(sequence, *candidates)
-                for table, lost in cuts.items():
-                    self._cut(table, lost)
-            used = pool.used
-            reserved = cache.reserve(sequence)
-            assert reserved
-        request.blocks += pool.used - used
-        return True
-
-    def _cut(self, table: Table, lost: int) -> None:
-        if isinstance(table, Sequence) and table.running:
-            self._preempt(table)
-        used = self.pool.used
-        self.cache.truncate(table, (table.num_blocks - lost) * self.block_size)
-        if isinstance(table, Sequence):
-            self._stems.claim(table, self.block_size)
-            if table.request:
-                table.request.blocks += self.pool.used - used
-
-    def _preempt(self, sequence: Sequence) -> None:
-        """It keeps its blocks until others need them, and then loses only as many."""
-        self.preemptions += 1
-        self.pause(sequence)
-        self._enqueue(sequence, first=True)
-
-    def _enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
-        assert sequence.request
-        self.shares.enqueue(sequence, sequence.request, self.cache.need(sequence), first=first)
-
-    def _stop(self, sequence: Sequence) -> None:
-        request = sequence.request
-        assert request
-        if sequence.running:
-            self.shares.stop(sequence, request)
-        elif sequence in request.waiting:
-            self.shares.dequeue(sequence, request)
-        if sequence.reserved:
-            request.blocks -= sequence.reserved
-            self.cache.unreserve(sequence)
-        if sequence.builds or sequence.awaits:
-            self._stems.withdraw(sequence)
-
     def _leave(self, sequence: Sequence) -> None:
         assert sequence.request
-        self._stop(sequence)
+        self._allocator.stop(sequence)
         del sequence.request.sequences[sequence]
         sequence.request = None

@@ -1,0 +1,99 @@
+"""Which waiting sequences start to run."""
+
+from collections.abc import Iterable
+from itertools import islice
+
+from kvfork.core.allocator import Allocator
+from kvfork.core.cache.eviction import Groups, group, unlist
+from kvfork.core.cache.full import FullCache
+from kvfork.core.fair_shares import SIZE_RATIO, FairShares
+from kvfork.core.headroom import Headroom
+from kvfork.core.sequence import Request, Sequence
+
+
+class Admission:
+    def __init__(self, cache: FullCache, shares: FairShares, allocator: Allocator) -> None:
+        self.prefix_hit_tokens = 0
+        self.headroom = Headroom(cache.block_size)
+        self._cache = cache
+        self._shares = shares
+        self._allocator = allocator
+        # Each try that failed since the last success: the blocks available, and `_changes`, then.
+        self._refused: dict[tuple[Sequence, bool], tuple[int, tuple[int, int]]] = {}
+
+    def admit(
+        self, sequence: Sequence, request: Request, victims: Iterable[Sequence] | None = None
+    ) -> bool:
+        """Reserve today's need: the tokens that it has, not those that it may draw.
+
+        Given `victims`, it may take from them and from other sequences that wait.
+        """
+        cache, pool, shares, allocator = (
+            self._cache,
+            self._cache.pool,
+            self._shares,
+            self._allocator,
+        )
+        alone, attempt = not shares.running, (sequence, victims is None)
+        then = None if alone else self._refused.get(attempt)
+        if then and then[0] >= pool.available and then[1] == self._changes():
+            return False  # Another try would walk the same blocks in vain.
+        if sequence.stem and not allocator.stems.inherit(sequence):
+            shares.dequeue(sequence, request)
+            allocator.stopped.add(sequence)
+            return False
+        before, used = sequence.computed, pool.used
+        unlist(sequence)
+        if cache.prefix_cache:
+            cache.take_hits(sequence)
+        revived, headroom = pool.used - used, 0
+        candidates: list[Groups] = [allocator.idle.by_block]
+        if alone or victims is not None:
+            candidates += [allocator.stopped.by_block, group(victims or ())]
+        elif cache.share:
+            spare = pool.available - cache.need(sequence)
+            if spare < self.headroom.most(shares.width + request.width):
+                headroom = self.headroom.blocks(sequence, request, shares.running)
+        if not allocator.reserve(sequence, *candidates, headroom=headroom):
+            if alone:
+                raise RuntimeError(f"a sequence of {sequence.length} tokens does not fit the pool")
+            if sequence.computed > before:
+                cache.truncate(sequence, before - before % cache.block_size)
+            allocator.stopped.add(sequence)
+            self._refused[attempt] = pool.available, self._changes()
+            return False
+        request.blocks += revived
+        sequence.hit_tokens += sequence.computed - before
+        self.prefix_hit_tokens += sequence.computed - before
+        self._refused.clear()
+        shares.dequeue(sequence, request)
+        shares.start(sequence, request)
+        return True
+
+    def admit_by_rank(self) -> None:
+        """A request that does not run at all may take from those that rank after it."""
+        shares = self._shares
+        while shares.waiting:
+            first = shares.waiting[0]
+            if first.running or first.rank > shares.running[-1].rank:
+                return
+            sequence = next(iter(first.waiting))
+            if not (self.admit(sequence, first, shares.behind(first)) or sequence.awaits):
+                return
+
+    def admit_by_size(self) -> None:
+        """When the queue is held up, a small request may take from a giant."""
+        shares = self._shares
+        while self._refused and shares.waiting and (giant := shares.giant(0)):
+            for request in shares.smallest_waiting():
+                sequence = next(iter(request.waiting))
+                need = self._cache.need(sequence)
+                if giant.blocks - need > SIZE_RATIO * (request.blocks + need):
+                    surplus = islice(reversed(giant.running), len(giant.running) - 1)
+                    if self.admit(sequence, request, surplus) or sequence.awaits:
+                        break
+            else:
+                return
+
+    def _changes(self) -> tuple[int, int]:
+        return self._allocator.idle.additions, self._shares.rows
