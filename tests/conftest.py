@@ -7,6 +7,15 @@ from kvfork.backends.cpu.backend import instruction_sets
 from kvfork.backends.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+# Every test in these is slow. Elsewhere, slow tests are marked one by one.
+SLOW = ("gpu/", "native/", "transformers_interop/", "release/test_routes.py")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
 
 
 @pytest.fixture(scope="session")

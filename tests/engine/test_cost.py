@@ -9,6 +9,7 @@ from contextlib import contextmanager
 
 import numpy as np
 import pytest
+from steps import wait_until
 from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 
 from kvfork import BeamSearchParams, SamplingParams
@@ -109,6 +110,45 @@ def test_a_chain_that_has_not_run_costs_in_proportion_to_its_tokens(make_llm, lo
     assert cost(400) < 4.4 * cost(100)
 
 
+def test_rewinds_in_a_chain_that_has_not_run_cost_the_same_at_any_depth(make_llm, long_model):
+    def cost(depth):
+        llm = make_llm(long_model)
+        branches = chain(llm, depth)
+        return lines_of(llm, lambda: branches[-1].fork()[0].rewind(3))
+
+    assert cost(400) < 1.2 * cost(20)
+
+
+def test_an_extend_of_several_trees_in_a_tight_pool_does_one_tree_at_a_time(make_llm):
+    llm, branches = make_llm(num_blocks=64), []
+    for tree in range(12):
+        trunk = llm.branch(prompt_of(300, tree))
+        for depth in range(8):
+            trunk, leaf = trunk.fork(2)
+            trunk.append(prompt_of(5, depth))
+            branches.append(leaf)
+    llm.extend(branches, fixed(4))
+    assert llm.stats().tokens_computed < 1.2 * 12 * (300 + 8 * (5 + 4))
+
+
+@pytest.mark.slow
+def test_waves_of_forks_that_have_not_run_cost_in_proportion(make_llm):
+    def cost(n):
+        llm = make_llm(num_blocks=64)
+        return lines_of(llm, lambda: llm.extend(llm.branch(prompt_of(300)).fork(n), fixed(4)))
+
+    assert cost(1000) < 4.4 * cost(250)
+
+
+@pytest.mark.parametrize("make", [lambda _, root: root.fork(), lambda llm, _: llm.branch([5])])
+def test_dropped_branches_do_not_pile_up(make_llm, make):
+    llm = make_llm()
+    root = llm.branch([5])
+    for _ in range(500):
+        make(llm, root)
+        wait_until(lambda: len(llm.client.forest.nodes) < 100)
+
+
 def test_a_long_chain_takes_little_memory(make_llm, long_model):
     llm = make_llm(long_model)
     with at_most(5):
@@ -129,6 +169,7 @@ def test_many_forks_of_a_long_prompt_take_little_memory(make_llm, long_model, le
     assert kids[-1].token_ids == root.token_ids
 
 
+@pytest.mark.slow
 def test_a_beam_costs_the_same_at_any_width(make_llm, long_model, monkeypatch):
     listed, accept = [], beam.BeamJob.accept
 
@@ -176,6 +217,7 @@ def test_beams_in_a_tight_pool_compute_little_twice(make_llm, prefix_cache):
     [("x", ["x" * 1023 + chr(200 + i) for i in range(64)]), ("\ufffd", []), (b"\x80", [])],
     ids=["stop strings", "replacement characters", "bad bytes"],
 )
+@pytest.mark.slow
 def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatch, text, stop):
     llm, decoded, decode = make_llm(long_model), [], Codec.decode
     monkeypatch.setattr(Codec, "decode", lambda *a: decoded.append(len(a[1])) or decode(*a))
@@ -201,6 +243,7 @@ def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatc
     assert (cost(2000) < 4.2 * cost(500)).all()
 
 
+@pytest.mark.slow
 def test_a_progress_bar_costs_little(make_llm, monkeypatch):
     class Terminal(io.StringIO):
         def isatty(self):

@@ -2,6 +2,7 @@
 
 import gc
 import os
+import signal
 import sys
 import threading
 import weakref
@@ -9,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 from itertools import count
 
 import pytest
+import torch
 from steps import PATIENCE, wait_until
 from tiny import check_pool, prompt_of, runner_of
 
@@ -139,6 +141,7 @@ CALLS = {
 
 
 @pytest.mark.parametrize("name", CALLS)
+@pytest.mark.slow
 def test_ctrl_c_at_any_line_undoes_the_call(make_llm, name):
     llm, left = make_llm(num_blocks=8), 0
 
@@ -175,6 +178,25 @@ def test_ctrl_c_at_any_line_undoes_the_call(make_llm, name):
     assert left > 0, "an interrupt was swallowed"
 
 
+def test_ctrl_c_withdraws_new_weights_that_wait_for_a_step(make_llm, steps, pool):
+    llm = make_llm()
+    expected = llm.generate("abc", fixed(5))
+    llm.stats()
+    steps.hold()
+    generating = pool.submit(llm.generate, "abc", fixed(5))
+    steps.await_held()
+    main = threading.get_ident()
+    pool.submit(lambda: wait_until(lambda: posted(llm)) or signal.pthread_kill(main, signal.SIGINT))
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            llm.load_weights({"model.norm.weight": torch.zeros(48)})
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    steps.release()
+    assert generating.result(PATIENCE) == llm.generate("abc", fixed(5)) == expected
+
+
 def in_a_child(action):
     """What `action` returns or raises there, as text."""
     reader, writer = os.pipe()
@@ -203,6 +225,11 @@ def test_a_forked_process_can_use_an_llm_at_rest_and_is_told_of_a_busy_one(make_
         return llm.generate("abc", fixed(5))[0].outputs[0].token_ids
 
     assert repr(draw()) == in_a_child(draw)
+    stream = llm.stream("abc", fixed(5))
+    next(stream)
+    llm.release_cache()
+    assert in_a_child(lambda: len(list(stream))) == "4"
+    stream.close()
     steps.hold()
     drawing = pool.submit(draw)
     steps.await_held()

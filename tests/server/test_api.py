@@ -206,6 +206,8 @@ def test_messages_as_clients_send_them(served, alone):
         ({"messages": [{"role": "tool", "content": "1"}]}, "tool messages"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": []}, "messages"),
+        ({"messages": HI * 40_000}, "40000 messages"),
+        ({"messages": [{"role": "user", "content": [{}] * 40_000}]}, "40000 messages and parts"),
         ({"chat_template_kwargs": {"chat_template": "x"}}, "chat_template_kwargs.chat_template"),
         ({"top_logprobs": 2}, "top_logprobs"),
         ({"prompt": "a", "suffix": "b"}, "suffix"),

@@ -65,18 +65,20 @@ async def _deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
         if task.cancelled():  # Between two deltas, and so not within this generator.
             client.cancel(call)
 
-    task = asyncio.current_task()
-    assert task
     try:
-        task.add_done_callback(on_task_end)
         submit(client, call)
         over = False
         while not over:
             over = await news(call)
             while call.deltas:
-                yield call.deltas.popleft()[1]
+                reader = asyncio.current_task()
+                assert reader
+                reader.add_done_callback(on_task_end)
+                try:
+                    yield call.deltas.popleft()[1]
+                finally:
+                    reader.remove_done_callback(on_task_end)
     finally:
-        task.remove_done_callback(on_task_end)
         client.cancel(call)
 
 

@@ -44,8 +44,7 @@ def deltas(client: Client, call: Call) -> Iterator[Delta]:
             elif over:
                 return
             else:
-                call.hungry = True
-                client.wake()
+                client.resume(call)
                 news.get()
     finally:
         client.cancel(call)

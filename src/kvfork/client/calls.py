@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 from torch import Tensor
 
 from kvfork.client import inputs
-from kvfork.client.forest import BranchState, Forest, Node
+from kvfork.client.forest import BranchState, Forest, Node, descendants_first
 from kvfork.core.checks import number
 from kvfork.engine.call import Call
 from kvfork.engine.job import Job
@@ -102,9 +102,7 @@ class ExtendCall(ResultCall[list[Output]]):
     def begin(self) -> None:
         nodes = self._nodes
         self._parts = inputs.each("branch", self._prepare, nodes, self._params, range(len(nodes)))
-        # The deepest first: it computes in one go what its ancestors would one after another.
-        order = sorted(range(len(nodes)), key=lambda index: -nodes[index].place.depth)
-        self.jobs = [self._parts[index][0] for index in order]
+        self.jobs = [self._parts[index][0] for index in descendants_first(nodes)]
 
     def result(self) -> list[Output]:
         outputs, eos = [], self._forest.limits.eos_token_ids

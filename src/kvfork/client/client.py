@@ -53,6 +53,12 @@ class Client:
     def wake(self) -> None:
         self._thread.wake()
 
+    def resume(self, call: Call) -> None:
+        """Ask for the steps of a paced call."""
+        self._thread.make_way()
+        call.hungry = True
+        self._thread.wake()
+
     def cancel(self, call: Call) -> None:
         """Undo a call at whatever point it has reached. It does not wait for the engine."""
         self._thread.post(lambda engine: engine.cancel(call, CallCancelledError()))

@@ -65,6 +65,29 @@ class Node:
     freed: bool = False
 
 
+def descendants_first(nodes: list[Node]) -> list[int]:
+    """Their indices, with relatives together and each before its ancestors; otherwise in order.
+
+    A descendant computes in one go what its ancestors would compute one after another.
+    """
+    top = min((node.place.depth for node in nodes), default=0)
+    indices = {node.place: index for index, node in enumerate(nodes)}
+    children: dict[Place | None, list[Place]] = {None: []}
+    for node in nodes:
+        place: Place | None = node.place
+        below: list[Place] = []
+        while place and place not in children:
+            children[place], below = below, [place]
+            place = place.parent if place.depth > top else None
+        children[place] += below
+    order, todo = [], list(children[None])
+    while todo:  # Ancestors first and siblings last to first, which is then turned round.
+        one = todo.pop()
+        order += [indices[one]] if one in indices else []
+        todo += children[one]
+    return order[::-1]
+
+
 class _Freeing(weakref.ref[object]):
     """A handle's death puts this in the engine's inbox with no Python code run, and so it can be
     neither interrupted nor deadlocked. There it is the command that frees the branch."""
@@ -88,10 +111,12 @@ class Forest:
 
     def plant(self, tokens: list[int], chat: Chat, handle: Callable[[Node], T]) -> T:
         self.limits.check_length(len(tokens))
+        self._thread.tidy()
         state = BranchState(Tokens(tokens), seeds.root_path(tokens), len(tokens), chat)
         return self._adopt(state, Place(None, next(self._root_numbers)), handle)[1]
 
     def fork(self, node: Node, n: int, handle: Callable[[Node], T]) -> list[T]:
+        self._thread.tidy()
         state, place, numbers = node.state, node.place, list[int]()
         try:
             numbers.extend(islice(node.child_numbers, n))
@@ -113,6 +138,7 @@ class Forest:
 
     def change(self, node: Node, make: Callable[[BranchState], BranchState]) -> None:
         """Replace a branch's state with what `make` makes of it."""
+        self._thread.tidy()
         writer, before = object(), None
         try:
             self.lock(node, writer)

@@ -14,7 +14,7 @@ from kvfork.text.tokens import Tokens
 Listener = Callable[[list["Call"]], object]
 
 
-class CallCancelledError(Exception):
+class CallCancelledError(RuntimeError):
     """The error of a call that was cancelled while somebody else waited for it."""
 
     def __init__(self) -> None:

@@ -4,6 +4,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from functools import partial
 from queue import SimpleQueue
 from typing import TypeVar
 
@@ -13,7 +14,7 @@ from kvfork.engine.engine import Engine
 T = TypeVar("T")
 Command = Callable[[Engine], object]
 
-_PATIENCE = 1024  # Commands that may lie in the inbox before the thread is woken for them.
+_PATIENCE = 64  # Commands that may lie in the inbox before the thread is woken for them.
 
 
 class EngineThread:
@@ -26,6 +27,7 @@ class EngineThread:
     def __init__(self, engine: Engine) -> None:
         self.inbox: deque[Command] = deque()
         self._engine = engine
+        self._replies: deque[Callable[[], None]] = deque()
         self._uses_torch, self._first_process = engine.runner.uses_torch, os.getpid()
         self._start()
 
@@ -36,7 +38,10 @@ class EngineThread:
     def post(self, command: Command) -> None:
         """It is run before any later command, but wakes nobody."""
         self.inbox.append(command)
-        if not len(self.inbox) % _PATIENCE:
+
+    def tidy(self) -> None:
+        """Keep the commands of branches, which hold on to their tokens, from piling up."""
+        if len(self.inbox) >= _PATIENCE and self._doorbell.empty():
             self._doorbell.put(None)
 
     def wake(self) -> None:
@@ -48,16 +53,21 @@ class EngineThread:
         """Its answer, once the current step is over."""
         self._check_process()
         replies: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
+        asked = True
 
         def answer(engine: Engine) -> None:
             try:
-                replies.put((question(engine),))
+                if asked:
+                    self._replies.append(partial(replies.put, (question(engine),)))
             except BaseException as error:
-                replies.put(error)
+                self._replies.append(partial(replies.put, error))
 
-        self.inbox.append(answer)
-        self.wake()
-        reply = replies.get()
+        try:
+            self.inbox.append(answer)
+            self.wake()
+            reply = replies.get()
+        finally:
+            asked = False  # After Ctrl-C it is not run, unless it has begun.
         if isinstance(reply, BaseException):
             raise reply
         return reply[0]
@@ -104,7 +114,7 @@ class EngineThread:
             if not engine.wanted:
                 dismiss_workers()
                 self._resting = True  # Before the callers hear, since one may fork at once.
-            engine.announce()
+            self._announce()
             if self._resting:
                 self._doorbell.get()
             self._resting = False
@@ -112,14 +122,19 @@ class EngineThread:
                 self._doorbell.get()
             self._drain()
             if engine.wanted:
-                engine.announce()
+                self._announce()
         self._ended = True
         self._finish_up()
 
     def _finish_up(self) -> None:
         with self._leftovers:
             self._drain()
-            self._engine.announce()
+            self._announce()
+
+    def _announce(self) -> None:
+        self._engine.announce()
+        while self._replies:
+            self._replies.popleft()()
 
     def _drain(self) -> None:
         # Only what is there now, or a flood of calls would put off the step for ever.

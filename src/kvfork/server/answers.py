@@ -18,6 +18,7 @@ from kvfork.server.call import ApiCall, Part
 from kvfork.server.errors import ApiError
 from kvfork.server.replies import Reply, event
 
+_LARGE = 1 << 20
 _WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.
 
 
@@ -39,7 +40,11 @@ class Answers:
             return StreamingResponse(self._events(reply), 200, headers, "text/event-stream")
         while not await self._news(call):
             pass
-        return Response(await run_in_threadpool(reply.whole), media_type="application/json")
+        pieces = await run_in_threadpool(reply.whole)
+        if (size := sum(map(len, pieces))) <= _LARGE:  # JSON as it is written here is ASCII.
+            return Response("".join(pieces), media_type="application/json")
+        headers = {"Content-Length": str(size)}
+        return StreamingResponse(_writes(pieces, slow=False), 200, headers, "application/json")
 
     def cancel_all(self) -> None:
         for watcher in self._watchers:

@@ -7,6 +7,7 @@ from pydantic import BaseModel, ConfigDict, Field, field_validator, model_valida
 MAX_TOP_LOGPROBS = 20
 # Validation runs on the event loop, where listing a million faults would hold up every client.
 _MAX_FIELDS = 200
+_MAX_MESSAGES = 1 << 15  # With the parts of their content.
 
 T = TypeVar("T")
 Many = Annotated[list[T], Field(fail_fast=True)]
@@ -122,3 +123,17 @@ class ChatBody(Body):
     safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_messages(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            contents = (one.get("content") for one in messages if isinstance(one, dict))
+            parts = sum(
+                len(content) - 1 for content in contents if isinstance(content, list) and content
+            )
+            if (count := len(messages) + parts) > _MAX_MESSAGES:
+                raise ValueError(
+                    f"there are {count} messages and parts; the limit is {_MAX_MESSAGES}"
+                )
+        return messages

@@ -36,15 +36,14 @@ class Reply:
         self._head = {"id": identifier, "created": int(time.time()), "model": model}
         self._begun: set[int] = set()
 
-    def whole(self) -> str:
-        # A choice at a time: one call of `dumps` keeps every other thread waiting until it ends.
-        choices = ", ".join(
-            json.dumps(self._choice(part, output), allow_nan=False)
-            for part in self.call.parts
-            for output in (part.samples.result().outputs if part.samples else self._nothing())
-        )
+    def whole(self) -> list[str]:
+        """In pieces, since one call of `dumps` or `join` holds up every other thread."""
         rest = json.dumps(self._head | {"object": self.whole_object, "usage": self._usage()})
-        return f'{rest[:-1]}, "choices": [{choices}]}}'
+        pieces = [rest[:-1], ', "choices": [']
+        for part in self.call.parts:
+            for output in part.samples.result().outputs if part.samples else self._nothing():
+                pieces += json.dumps(self._choice(part, output), allow_nan=False), ", "
+        return [*pieces[:-1], "]}"]
 
     def chunk(self, part: Part, delta: Output | Delta) -> str:
         return self._chunk([self._choice(part, delta)], None)

@@ -46,11 +46,11 @@ class Stems:
             table.claim, table = tokens, table.stem
             table.heirs += 1
 
-    def gather(self, sequence: Sequence) -> None:
+    def gather(self, sequence: Sequence, below: Stem | None = None) -> None:
         """Take the longest cache that a relative has left, if it beats the sequence's own."""
         best, most = None, sequence.computed
         for stem, tokens in _ancestors(sequence):
-            if tokens <= most:
+            if tokens <= most or stem is below:
                 break
             if min(stem.computed, tokens) > most:
                 best, most = stem, min(stem.computed, tokens)
@@ -81,6 +81,8 @@ class Stems:
             elif heir.claim <= heir.computed:
                 self._renounce(heir)
             self._deposit(sequence, stem, tokens)
+            for waiter in stem.waiters if self._cache.share else ():
+                self.gather(waiter)  # Now, since a stem is evicted sooner than those who wait.
             self._resign(stem)
         if not builds:
             sequence.builds = None
@@ -98,11 +100,11 @@ class Stems:
             return
         stem, old, claimed = sequence.stem if tokens else None, sequence.stem, sequence.claim
         sequence.shared = tokens
-        if claimed and tokens:
-            self.gather(sequence)
-            claimed = sequence.claim
         while stem and stem.stem and stem.shared >= tokens:
             stem = stem.stem
+        if claimed and stem:  # The stems that it leaves may have the only cache of its tokens.
+            self.gather(sequence, below=stem)
+            claimed = sequence.claim
         sequence.stem, sequence.claim = stem, 0
         if claimed and old:
             self.claim(sequence)  # First, so that stems which it still needs keep their cache.
