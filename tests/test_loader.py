@@ -20,6 +20,7 @@ def test_bad_engine_arguments_are_named(tiny_model, name, value):
         LLM(tiny_model, **{name: value})
 
 
+@pytest.mark.slow
 def test_the_tuned_decoder_loads_without_transformers_model_code(tiny_model):
     """Importing it would raise the process's peak memory."""
     code = (

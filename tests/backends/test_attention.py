@@ -24,6 +24,7 @@ def test_native_attention_is_dense_attention(isa, seed):
 
 
 @pytest.mark.parametrize("seed", range(18))
+@pytest.mark.slow
 def test_torch_attention_is_dense_attention(seed):
     check_random_tree(lambda s: TorchBackend(s, torch.device("cpu")), seed, DTYPES[seed % 3], 3e-5)
 

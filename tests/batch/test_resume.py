@@ -80,12 +80,14 @@ def midway(flags, jsonl, batch, tmp_path):
     return start
 
 
+@pytest.mark.slow
 def test_a_killed_job_resumes(midway):
     with midway() as process:
         process.kill()
         assert process.wait() < 0
 
 
+@pytest.mark.slow
 def test_ray_gives_the_same_file_though_a_worker_is_killed(midway):
     with midway("--ray", "--workers=2") as process:
         family = psutil.Process(process.pid).children(recursive=True)

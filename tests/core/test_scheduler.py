@@ -7,6 +7,7 @@ from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Caller
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
+SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 100))]
 
 
 def tokens(rng, count):
@@ -14,7 +15,7 @@ def tokens(rng, count):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
-@pytest.mark.parametrize("seed", range(100))
+@pytest.mark.parametrize("seed", SEEDS)
 def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
     rng = random.Random(seed)
     size = rng.choice([1, 2, 3, 16])
@@ -41,7 +42,7 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
 
 
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
-@pytest.mark.parametrize("seed", [*range(100), 451, 1134])
+@pytest.mark.parametrize("seed", [*SEEDS, 451, 1134])
 def test_random_trees_read_their_own_cache(seed, policy):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])

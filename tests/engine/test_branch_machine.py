@@ -97,6 +97,7 @@ class Trees(RuleBasedStateMachine):
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 16])
+@pytest.mark.slow
 def test_random_trees(make_llm, tiny_model, backend, block_size):
     def small(**options):
         return make_llm(

@@ -61,6 +61,7 @@ def test_greedy_and_its_neighbours(make_llm, tiny_model, backend, params, mode):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_first_tokens_follow_transformers_processors(make_llm, tiny_model, backend, params):
     warpers = {
         "temperature": hf.TemperatureLogitsWarper,

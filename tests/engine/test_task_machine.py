@@ -105,6 +105,7 @@ class Trees:
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 16])
+@pytest.mark.slow
 def test_random_trees_from_several_tasks(make_llm, tiny_model, backend, block_size):
     async def play(trees):
         await asyncio.wait_for(asyncio.gather(*(trees.task() for _ in range(TASKS))), 120)

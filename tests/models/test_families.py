@@ -52,6 +52,7 @@ def assert_no_worse_than_transformers(llm, model, prompts, dtype):
     assert torch.cat(ours).abs().mean() <= torch.cat(theirs).abs().mean()
 
 
+@pytest.mark.slow
 def test_smollm2_in_float32(make_llm, smol, backend):
     llm, chat = (
         make_llm(smol, backend=backend, dtype="float32"),
@@ -67,6 +68,7 @@ def test_smollm2_in_float32(make_llm, smol, backend):
     assert tokens == reference_logits(smol, greedy.prompt_token_ids, tokens).argmax(-1).tolist()
 
 
+@pytest.mark.slow
 def test_smollm2_at_its_own_dtype(make_llm, smol, backend):
     llm = make_llm(smol, backend=backend)
     assert_no_worse_than_transformers(llm, smol, ["A brick can be used to"], torch.bfloat16)

@@ -99,6 +99,7 @@ def test_a_rate_spreads_requests_and_no_rate_is_a_warning():
 @pytest.mark.parametrize(("prompt", "output"), [(16, 64), (50, 200), (200, 200), (1200, 64)])
 @pytest.mark.parametrize("n", [4, 8])
 @pytest.mark.parametrize("part", [0.1, 0.4])
+@pytest.mark.slow
 def test_sharing_computes_no_more_than_not_sharing_in_a_tight_pool(prompt, output, n, part):
     blocks = round(part * 24 * (prompt + n * output) / 16)
     found = policies(

@@ -17,6 +17,7 @@ TRACE = "time,prompt_length,output_length\n0,100,20\n0.1,50,30\n"
         {"num_blocks": 1},
     ],
 )
+@pytest.mark.slow
 def test_the_report_leads_with_the_answer_and_needs_nothing_else(tmp_path, options):
     trace, report = tmp_path / "<img src=x onerror=alert(1)>$x$.csv", tmp_path / "plan.html"
     trace.write_text(TRACE)

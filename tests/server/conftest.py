@@ -57,11 +57,15 @@ class Served:
         wait_until(lambda: wanted.items() <= self.metrics().items())
         return self.metrics()
 
-    def posting(self, action):
-        """While a step is held: do something, and wait until the engine has been sent word."""
-        inbox = self.llm.client._thread.inbox
-        before, result = len(inbox), action()
-        wait_until(lambda: len(inbox) > before)
+    def posting(self, command, action):
+        """While a step is held: do something, and wait until it has posted that command."""
+
+        def count():
+            inbox = self.llm.client._thread.inbox.copy()
+            return sum(f".{command}." in one.__qualname__ for one in inbox)
+
+        before, result = count(), action()
+        wait_until(lambda: count() > before)
         return result
 
     @contextmanager
@@ -72,14 +76,14 @@ class Served:
             connections = []
             for body in bodies:
                 send = partial(self.send, "/v1/completions", body)
-                connection = self.posting(send) if steps.held else send()
+                connection = self.posting("submit", send) if steps.held else send()
                 connections.append(stack.enter_context(closing(connection)))
                 steps.await_held()
             yield connections
 
     def metrics_after_step(self, steps):
         with ThreadPoolExecutor(1) as pool:
-            answer = self.posting(lambda: pool.submit(self.metrics))
+            answer = self.posting("ask", lambda: pool.submit(self.metrics))
             steps.advance()
             return answer.result()
 

@@ -75,10 +75,10 @@ def test_hanging_up_stops_a_request_queued_or_running(serve, steps, stream):
     with served.arriving(steps, bodies) as (running, queued):
         now = served.metrics_after_step(steps)
         assert (now["requests_running"], now["queue_length"]) == (1, 1)
-        served.posting(queued.close)
+        served.posting("cancel", queued.close)
         now = served.metrics_after_step(steps)
         assert (now["requests_running"], now["queue_length"]) == (1, 0)
-        served.posting(running.close)
+        served.posting("cancel", running.close)
     steps.release()
     now = served.await_metrics(requests_running=0, time_to_first_token_seconds_count=1)
     assert (now["blocks_used"], now["tokens_computed_total"]) == (0, 300 + 4 * 4)
@@ -167,6 +167,7 @@ def test_a_huge_answer_is_written_in_pieces_off_the_event_loop(served, monkeypat
     assert all(size < len(text) / 200 and "worker" in thread for size, thread in pieces)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", POLICIES.values())
 def test_a_crowd_gets_the_answers_that_each_gets_alone(serve, alone, engine):
     served = serve({"num_blocks": 24, "max_batch_tokens": 32, **engine})
@@ -188,6 +189,7 @@ def test_a_crowd_gets_the_answers_that_each_gets_alone(serve, alone, engine):
     assert served.metrics()["blocks_used"] == 0
 
 
+@pytest.mark.slow
 def test_a_reader_that_does_not_read_holds_up_nobody(serve):
     served = serve()
     body = LONG | {"n": 32, "max_tokens": 200, "stream": True, "logprobs": 20}  # About 7 MB.
@@ -229,11 +231,12 @@ def test_metrics(serve, steps):
     }
     assert expected.items() <= served.metrics().items()
     steps.hold()
-    with served.arriving(steps, [{"prompt": prompt_of(32), "n": 4}]):
+    with served.arriving(steps, [LONG | {"prompt": prompt_of(32), "n": 4, "max_tokens": 9}]):
         assert served.metrics_after_step(steps)["blocks_saved"] == 3 * 2
     steps.release()
 
 
+@pytest.mark.slow
 def test_the_command_takes_a_key_from_the_environment_and_drains_on_sigterm(tiny_model):
     command = [sys.executable, "-m", "kvfork", "serve", tiny_model, "--port=0", "--threads=1"]
     environment = os.environ | {"KVFORK_API_KEY": "secret"}
