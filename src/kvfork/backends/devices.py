@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 _PAUSE_SOFT = 1
-_pause_openmp = sys.platform == "linux" and getattr(
-    ctypes.CDLL(None), "omp_pause_resource_all", None
-)
+# PyDLL keeps the GIL, so that no other thread runs, and perhaps forks, in the middle of a call.
+_symbols = ctypes.PyDLL(None) if sys.platform == "linux" else None
+_pause_openmp = getattr(_symbols, "omp_pause_resource_all", None)
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:

@@ -91,12 +91,15 @@ class EngineThread:
 
     def stop(self) -> None:
         """Close the engine, and wait for the thread to end."""
-        if self._process == os.getpid() or self._resting:
-            self._check_process()
+        if self._process == os.getpid():
             self.inbox.append(Engine.close)
             self.wake()
             if threading.current_thread() is not self._thread:
                 self._thread.join()
+        elif self._resting:  # A forked process may be exiting, when it cannot start a thread.
+            self._ended = True
+            self.inbox.append(Engine.close)
+            self._finish_up()
 
     def _start(self) -> None:
         self._process = os.getpid()
