@@ -28,6 +28,7 @@ class EngineThread:
         self.inbox: deque[Command] = deque()
         self._engine = engine
         self._replies: deque[Callable[[], None]] = deque()
+        self._thread: threading.Thread
         self._uses_torch, self._first_process = engine.runner.uses_torch, os.getpid()
         self._start()
 
