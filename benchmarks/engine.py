@@ -16,10 +16,10 @@ from transformers import AutoConfig, LlamaConfig
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, best_time, random_prompt
 
 from kvfork import LLM, SamplingParams
-from kvfork.backends.base import CacheShape
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.cpu.decoder import NativeDecoder
+from kvfork.backends.layout import CacheShape
 from kvfork.engine.engine import Engine
 from kvfork.models.families import llama
 

@@ -33,7 +33,8 @@ from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 from workloads import TEMPERATURE, TOP_K, TOP_P, Costs  # noqa: E402
 
 from kvfork import LLM, SamplingParams  # noqa: E402
-from kvfork.backends.base import AttentionParams, CacheShape  # noqa: E402
+from kvfork.backends.base import AttentionParams  # noqa: E402
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend  # noqa: E402
 from kvfork.backends.triton.backend import TritonBackend  # noqa: E402
 from kvfork.backends.triton.graphs import Recorder  # noqa: E402

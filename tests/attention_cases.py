@@ -5,8 +5,9 @@ import random
 import numpy as np
 import torch
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
+from kvfork.backends.layout import CacheShape
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Caller, Sequence
 

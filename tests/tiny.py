@@ -50,6 +50,11 @@ def save_tiny(
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings))
     for name, parameter in model.named_parameters():  # Large enough that every weight matters.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
+    for name, tensor in model.state_dict().items():
+        if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "sinks")):
+            tensor.normal_(1.0, 0.2)
+        elif name.endswith("A_log"):  # Slow decay, so that a wrong state shows for long.
+            tensor.normal_(-3.0, 1.0)
     model.generation_config.eos_token_id = [EOS, END_OF_TURN]
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     if tokenizer:

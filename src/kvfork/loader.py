@@ -6,14 +6,15 @@ from functools import partial
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.backends.base import CacheShape
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.devices import use_threads
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.backends.runner import Runner
 from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on
-from kvfork.models.families import spec_of
-from kvfork.models.spec import ModelSpec, uniform
+from kvfork.models.cache import caches_of
+from kvfork.models.families import spec_of_loaded
+from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import WeightSource
 from kvfork.weights.sources import open_source
 from kvfork.weights.update import WeightChecker, settings_of
@@ -58,7 +59,10 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
 def _tuned_spec(source: WeightSource) -> ModelSpec | None:
     if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
         return None  # A subclass may have a forward pass of its own.
-    return spec_of(source.config)
+    try:
+        return spec_of_loaded(source.config)
+    except ValueError:
+        return None
 
 
 def _load_tuned(
@@ -68,10 +72,7 @@ def _load_tuned(
     weights = source.for_spec(spec)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
-    heads = ((layer.attention.kv_heads, layer.attention.head_size) for layer in spec.layers)
-    block = CacheShape(
-        len(spec.layers), *uniform("their heads", heads), 1, options.block_size, dtype
-    )
+    block = CacheShape(caches_of(spec), 1, options.block_size, dtype)
     shape = _size_pool(block, platform, options, spec.parameters * dtype.itemsize)
     runner = platform.open_tuned(spec, shape)
     runner.model.load(weights)
@@ -96,8 +97,7 @@ def _load_adapted(source: WeightSource, platform: Platform, options: LoadOptions
         network = Network(live, platform.device, dtype)
         verify(network, platform)
 
-    heads = network.kv_heads, network.head_size
-    block = CacheShape(len(network.layers), *heads, 1, options.block_size, dtype)
+    block = CacheShape(network.caches(), 1, options.block_size, dtype)
     shape = _size_pool(block, platform, options)
     runner = platform.open_adapted(partial(Adapter, network), shape)
 

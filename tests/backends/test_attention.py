@@ -3,9 +3,10 @@ import pytest
 import torch
 from attention_cases import batch_of, check_random_tree
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.runs import find_runs
 from kvfork.sampling.draw import Draw, Edits

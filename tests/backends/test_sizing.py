@@ -3,9 +3,9 @@ import pytest
 import torch
 from tiny import save_tiny
 
-from kvfork.backends.base import CacheShape
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.platform import NativePlatform
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import free_memory
 from kvfork.loader import LoadOptions, load
 

@@ -16,8 +16,9 @@ import triton
 from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.decoder import TritonDecoder
 from kvfork.models.families import spec_of

@@ -8,9 +8,9 @@ import torch
 from attention_cases import batch_of
 from transformers import AutoConfig
 
-from kvfork.backends.base import CacheShape
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.sizing import free_memory_on
 from kvfork.backends.torch import sampler, tensor_cache
 from kvfork.backends.torch.backend import TorchBackend

@@ -3,7 +3,8 @@ import pytest
 import torch
 from attention_cases import batch_of, check_random_tree, dense
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.tiling import NARROW, TASK_FIELDS, tile
 

@@ -1,28 +1,14 @@
 import pytest
 import torch
+from families import CASES, saved
 from tiny import assert_exact, prompt_of, reference_logits, reference_logprobs, save_tiny
 
 from kvfork import SamplingParams
 
-LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
-FAMILY = {
-    "llama2": ("llama", {"num_key_value_heads": 4, "shard": "20KB"}),
-    "llama3": ("llama", {"rope_parameters": {"rope_type": "llama3", "factor": 8.0, **LLAMA3}}),
-    "linear": ("llama", {"rope_parameters": {"rope_type": "linear", "factor": 2.0}}),
-    "yarn": ("qwen2", {"rope_parameters": {"rope_type": "yarn", "factor": 4.0}}),
-    "biased": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
-    "odd": ("llama", {"hidden_size": 33, "intermediate_size": 1301, "head_dim": 6,
-                      "vocab_size": 331, "num_attention_heads": 3, "num_key_value_heads": 1}),
-    "mistral": ("mistral", {"sliding_window": 20}),
-    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 9, "max_window_layers": 1}),
-    "qwen3": ("qwen3", {"head_dim": 128, "attention_bias": True}),
-}  # fmt: skip
 
-
-@pytest.mark.parametrize("name", FAMILY)
-def test_the_family_matches_transformers(make_llm, tmp_path, backend, name):
-    kind, settings = FAMILY[name]
-    model = save_tiny(tmp_path, kind, **settings)
+@pytest.mark.parametrize("name", CASES)
+def test_the_family_matches_transformers(make_llm, backend, name):
+    model = saved(name)
     llm = make_llm(model, backend=backend, max_batch_tokens=100)
     params = SamplingParams(n=3, max_tokens=12, seed=0, ignore_eos=True)
     for result in llm.generate([prompt_of(300), prompt_of(5)], params):

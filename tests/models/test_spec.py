@@ -1,32 +1,105 @@
-from dataclasses import fields, is_dataclass, replace
+import json
+from copy import deepcopy
+from dataclasses import dataclass, fields, is_dataclass, replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from families import CASES, saved
 from safetensors.torch import load_file
-from tiny import prompt_of, reference_logits, save_tiny
-from transformers import AutoConfig
+from tiny import prompt_of, reference, reference_logits, save_tiny
+from transformers import AutoConfig, LlamaConfig
 
-from kvfork.backends.base import CacheShape
 from kvfork.backends.batch import Batch
 from kvfork.backends.choice import choose_platform
-from kvfork.models.families import FAMILIES, spec_of
-from kvfork.models.spec import RotarySpec
+from kvfork.backends.layout import CacheShape
+from kvfork.backends.rotary import frequencies
+from kvfork.models.cache import caches_of
+from kvfork.models.families import _HARMLESS, FAMILIES, spec_of, spec_of_loaded
+from kvfork.models.pieces import Piece, parts_of
 
-SHAPE = CacheShape(2, 2, 12, 1, 16, torch.float32)
+
+def spec_in(folder):
+    return spec_of(json.loads((Path(folder) / "config.json").read_text()))
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_family_names_the_tensors_of_transformers_and_rotates_as_it_does(name):
+    spec, model = spec_in(saved(name)), reference(saved(name))
+    tensors = {k: v.shape for k, v in model.state_dict().items() if k not in spec.ties()}
+    assert spec.shapes() == tensors
+    assert spec == spec_of_loaded(model.config)
+    rotaries = {getattr(layer.mixer, "rotary", None) for layer in spec.layers} - {None}
+    theirs = {tuple(b.tolist()) for n, b in model.named_buffers() if n.endswith("inv_freq")}
+    assert {tuple(frequencies(rotary).tolist()) for rotary in rotaries} == theirs
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
-def test_a_family_names_the_tensors_that_transformers_saves(tmp_path, kind):
-    spec = spec_of(AutoConfig.from_pretrained(save_tiny(tmp_path, kind)))
-    saved = load_file(tmp_path / "model.safetensors")
-    assert spec.shapes() == {name: tensor.shape for name, tensor in saved.items()}
+def test_a_family_knows_every_setting_and_its_default(kind):
+    config = AutoConfig.for_model(kind, **({"full_attn_idxs": [1]} if kind == "lfm2" else {}))
+    given = {"model_type": kind, "full_attn_idxs": [1]}
+    assert spec_of(given) == spec_of_loaded(config)
+    names = {field.name for field in fields(config) if not _HARMLESS.fullmatch(field.name)}
+    assert names - FAMILIES[kind].DEFAULTS.keys() == {"is_encoder_decoder"}
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_settings_as_written_give_the_spec_that_the_engine_runs(name):
+    kind, settings = CASES[name]
+    settings = {"num_key_value_heads": 1, **settings}
+    loaded = AutoConfig.for_model(kind, **deepcopy(settings))
+    assert spec_of({"model_type": kind, **settings}) == spec_of_loaded(loaded)
+
+
+def test_a_setting_that_transformers_has_gained_is_not_ignored():
+    @dataclass(repr=False, kw_only=True)
+    class Later(LlamaConfig):
+        residual_gain: float = 1.0
+
+    assert spec_of_loaded(Later())
+    with pytest.raises(ValueError, match="residual_gain"):
+        spec_of_loaded(Later(residual_gain=0.5))
+
+
+@pytest.mark.parametrize(
+    ("kind", "name", "value"),
+    [
+        ("llama", "hidden_act", "relu2"),
+        ("llama", "partial_rotary_factor", 0.5),
+        ("llama", "per_layer_config", {"0": {"head_dim": 8}}),
+        ("llama", "rope_parameters", {"rope_type": "default", "novel": 1}),
+        ("gemma2", "use_bidirectional_attention", True),
+        ("gemma3_text", "layer_types", ["chunked_attention"] * 26),
+        ("gemma4_text", "per_layer_config", {"0": {"intermediate_size": 8}}),
+        ("gemma4_text", "num_kv_shared_layers", 29),
+        ("qwen3_5_text", "hidden_act", "gelu_new"),
+        ("qwen3_5_text", "layer_types", ["linear_attention"] * 32),
+    ],
+)
+def test_a_setting_that_no_spec_runs_is_named(kind, name, value):
+    with pytest.raises(ValueError, match=name):
+        spec_of({"model_type": kind, name: value})
+
+
+@pytest.mark.parametrize("name", ["phi3", "gpt_oss", "qwen3_moe"])
+def test_a_tensor_in_pieces_gives_the_same_weights_as_whole(name):
+    spec = spec_in(saved(name))
+    for key, tensor in reference(saved(name)).state_dict().items():
+        whole = {weight: part for weight, _, part in parts_of(spec, [Piece(key, tensor)])}
+        assert {w: part.shape for w, part in whole.items()} == {w: w.shape for w in whole}
+        if spec.weights[key][0].matrix:
+            built = {weight: torch.zeros(weight.shape) for weight in whole}
+            pieces = (Piece(key, tensor[at : at + 5], at) for at in range(0, len(tensor), 5))
+            for weight, first, part in parts_of(spec, pieces):
+                built[weight][first : first + len(part)] += part
+            assert all(torch.equal(built[weight], whole[weight]) for weight in whole)
 
 
 def renamed(thing, names):
     if is_dataclass(thing):
         values = {field.name: getattr(thing, field.name) for field in fields(thing)}
-        return type(thing)(**{name: renamed(value, names) for name, value in values.items()})
+        return replace(thing, **{name: renamed(value, names) for name, value in values.items()})
     if isinstance(thing, tuple):
         return tuple(renamed(one, names) for one in thing)
     return names.get(thing, thing)
@@ -34,19 +107,12 @@ def renamed(thing, names):
 
 def test_a_backend_reads_nothing_from_a_name(tmp_path, backend):
     model = save_tiny(tmp_path, "qwen3", head_dim=12, attention_bias=True)
-    spec, tokens = spec_of(AutoConfig.from_pretrained(model)), prompt_of(9)
+    spec, tokens = spec_in(model), prompt_of(9)
     names = {name: f"tensor {index}" for index, name in enumerate(spec.shapes())}
-    runner = choose_platform("cpu", backend).open_tuned(renamed(spec, names), SHAPE)
-    saved = load_file(tmp_path / "model.safetensors")
-    runner.model.load((names[name], tensor) for name, tensor in saved.items())
+    shape = CacheShape(caches_of(spec), 1, 16, torch.float32)
+    runner = choose_platform("cpu", backend).open_tuned(renamed(spec, names), shape)
+    tensors = load_file(tmp_path / "model.safetensors")
+    runner.model.load(Piece(names[name], tensor) for name, tensor in tensors.items())
     runner.run([], Batch(np.int32(tokens), np.int32([(0, 9, 1)]), np.int32([0])), [])
     expected = reference_logits(model, tokens, [0])
     torch.testing.assert_close(torch.stack(runner.logits([0])), expected, atol=1e-3, rtol=0)
-
-
-def test_what_a_backend_cannot_vary_by_layer_is_refused(tiny_model, backend):
-    spec = spec_of(AutoConfig.from_pretrained(tiny_model))
-    first, last = spec.layers
-    last = replace(last, attention=replace(last.attention, rotary=RotarySpec((0.5,) * 6)))
-    with pytest.raises(ValueError, match="differ in their rotation"):
-        choose_platform("cpu", backend).open_tuned(replace(spec, layers=(first, last)), SHAPE)

@@ -7,24 +7,10 @@ from typing import Protocol
 import torch
 
 from kvfork.backends.batch import Batch
+from kvfork.backends.layout import CacheShape
 from kvfork.core.step import Copy
+from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
-
-
-@dataclass(frozen=True)
-class CacheShape:
-    layers: int
-    kv_heads: int
-    head_size: int
-    num_blocks: int
-    block_size: int
-    dtype: torch.dtype
-
-    @property
-    def block_bytes(self) -> int:
-        """Of keys and values, with no padding."""
-        values = 2 * self.layers * self.kv_heads * self.head_size * self.block_size
-        return values * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -62,7 +48,7 @@ class Backend(Protocol):
 class Model(Protocol):
     """A backend's decoder for a spec, or the adapter."""
 
-    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
+    def load(self, pieces: Iterable[Piece]) -> None:
         """Copy in some of the weights, whose names and shapes have been checked."""
 
     def forward(self, batch: Batch) -> None:

@@ -1,9 +1,11 @@
 """A step as arrays: what crosses from the engine to a backend."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
+
+from kvfork.core.cache.kinds import Kind
 
 Ints = NDArray[np.int32]
 
@@ -17,6 +19,17 @@ class Batch:
     chunks: Ints
     # The chunks' block tables end to end, each as long as its tokens need.
     tables: Ints
+    # With two kinds of cache, tables only say who shares what. These give the slot of each of
+    # their entries. For a block that no window covers, that is any slot, which may hold anything.
+    slots: dict[Kind, Ints] = field(default_factory=dict)
+    # With recurrent layers, the rows in order, cut within chunks. For each segment: its rows, the
+    # slot of the state before them, and of the state after them. Before position 0 a state is
+    # zero, whatever its slot holds. A chunk's segments run in order, since each reads what the last
+    # wrote, and perhaps in place. No chunk writes a state that another reads.
+    segments: Ints | None = None
+
+    def slots_of(self, kind: Kind) -> Ints:
+        return self.slots.get(kind, self.tables)
 
     def positions(self) -> Ints:
         starts, counts, _ = self.chunks.T

@@ -5,7 +5,8 @@ from typing import Protocol
 
 import torch
 
-from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.base import Backend, Model
+from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.models.spec import ModelSpec
 
@@ -16,11 +17,8 @@ class Platform(Protocol):
     @property
     def device(self) -> torch.device: ...
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        """What one block takes as this backend stores it, padding included."""
-
-    def spare_blocks(self, block_size: int) -> int:
-        """Blocks that it allocates beyond the pool's."""
+    def layout(self, shape: CacheShape) -> Layout:
+        """The cache as this backend stores it, with its padding and any spare blocks."""
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
         """A runner on its own decoder, whose weights are still to be loaded."""

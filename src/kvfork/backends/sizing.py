@@ -1,8 +1,11 @@
 """How many blocks a pool gets."""
 
+from bisect import bisect_right
+from dataclasses import replace
+
 import torch
 
-from kvfork.backends.base import CacheShape
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import free_memory
 from kvfork.backends.platform import Platform
 
@@ -18,12 +21,17 @@ def free_memory_on(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
-def blocks_within(kv_memory: int | None, free: int, platform: Platform, block: CacheShape) -> int:
+def blocks_within(kv_memory: int | None, free: int, platform: Platform, shape: CacheShape) -> int:
     """The most for which the whole cache, with its padding and spare blocks, fits `kv_memory`."""
-    size, spare = platform.block_bytes(block), platform.spare_blocks(block.block_size)
+
+    def size(num_blocks: int) -> int:
+        return platform.layout(replace(shape, num_blocks=num_blocks)).size
+
     if kv_memory is None:
-        kv_memory = min(int(max(0, free) * DEFAULT_MEMORY_SHARE), MAX_BLOCKS * size)
-    if kv_memory < (1 + spare) * size:
-        more = f", and this backend keeps {spare:,} spare" if spare else ""
-        raise ValueError(f"kv_memory is {kv_memory:,} bytes, but one block takes {size:,}{more}")
-    return kv_memory // size - spare
+        kv_memory = min(int(max(0, free) * DEFAULT_MEMORY_SHARE), size(MAX_BLOCKS))
+    if kv_memory < size(1):
+        block = size(2) - size(1)
+        more = "the states of one sequence" if shape.bytes.state else "this backend's spare blocks"
+        total = f", and with {more} it needs {size(1):,}" if size(0) else ""
+        raise ValueError(f"kv_memory is {kv_memory:,} bytes, but one block takes {block:,}{total}")
+    return bisect_right(range(1, 1 << 62), kv_memory, key=size)

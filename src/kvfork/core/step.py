@@ -1,11 +1,13 @@
 """The frozen record of one step."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.sequence import Sequence
 
-Copy = tuple[int, int]  # Source block, target block.
+Copy = tuple[Kind, int, int]  # Its source and its target, as slots of that kind.
 Chunk = tuple[Sequence, int, int]  # A sequence, and the start and stop of the tokens to compute.
+Segment = tuple[int, int, int]  # Tokens, the slot of the state before them, and of that after.
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,3 +21,5 @@ class Step:
 
     copies: list[Copy]
     chunks: list[Chunk]
+    # With recurrent layers: the chunks in order, each cut wherever a state is to be kept.
+    segments: list[Segment] = field(default_factory=list)

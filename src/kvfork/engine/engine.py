@@ -20,6 +20,7 @@ from kvfork.core.step import Step
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.job import Action, Borrow, Count, Emit, Fork, Job, Pause, Release, Run
 from kvfork.engine.sequence import TokenSequence
+from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.text.tokens import Tokens
 from kvfork.weights.update import WeightUpdate
@@ -181,7 +182,7 @@ class Engine:
         model = self.runner.model
         self.drop_cache()
         self._half_loaded.update(update.sources)
-        model.load((name, update.tensors[source]) for name, source in update.sources.items())
+        model.load(Piece(name, update.tensors[source]) for name, source in update.sources.items())
         finish_queued(self.runner.backend.device)
         self._half_loaded.difference_update(update.sources)
 

@@ -1,47 +1,80 @@
-"""A model as plain data: a family writes it, and every backend runs it.
+"""A model as plain data: a family writes it, every backend runs it, and the planner sizes it.
 
 Each weight carries the name that its family gave it. To a backend a name is only a key.
 """
 
 import math
-from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from collections.abc import Iterator
+from dataclasses import dataclass, fields, is_dataclass
+from functools import cached_property
+from typing import Literal
 
-T = TypeVar("T", bound=Hashable)
+from kvfork.models.rotary import RotarySpec
+
 Shape = tuple[int, ...]
 
 
 @dataclass(frozen=True)
-class LinearSpec:
-    weight: str
-    outputs: int
-    inputs: int
-    bias: str | None = None
+class Weight:
+    """A tensor of the checkpoint, or the part of one that some outputs use.
 
-    def shapes(self) -> dict[str, Shape]:
-        bias = {self.bias: (self.outputs,)} if self.bias else {}
-        return {self.weight: (self.outputs, self.inputs), **bias}
+    A matrix is [output, input], or [expert, output, input], and has the model's dtype. Anything
+    else is small, and is kept in float32.
+    """
+
+    name: str
+    stored: Shape  # Of the whole tensor.
+    matrix: bool = False
+    transposed: bool = False  # The tensor has a matrix's inputs before its outputs.
+    part: range | None = None  # Of a matrix's outputs, or else of the last axis.
+
+    @property
+    def shape(self) -> Shape:
+        shape = list(self.stored)
+        if self.transposed:
+            shape[-2:] = shape[-1], shape[-2]
+        if self.part is not None:
+            shape[-2 if self.matrix else -1] = len(self.part)
+        return tuple(shape)
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    weight: Weight
+    bias: Weight | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[-2]
+
+    @property
+    def inputs(self) -> int:
+        return self.weight.shape[-1]
 
 
 @dataclass(frozen=True)
 class NormSpec:
-    """RMS norm."""
+    """x / sqrt(mean(x²) + epsilon) * (weight + offset) * scale. With no weight, that sum is 1."""
 
-    weight: str
+    weight: Weight | None
     size: int
     epsilon: float
-
-    def shapes(self) -> dict[str, Shape]:
-        return {self.weight: (self.size,)}
+    offset: float = 0.0
+    scale: float = 1.0
 
 
 @dataclass(frozen=True)
-class RotarySpec:
-    """Dimension i of a head turns with i + size / 2, by the position times frequency i."""
+class Activation:
+    """Joins a gate g with a value u.
 
-    frequencies: tuple[float, ...]
-    scale: float = 1.0  # Of the cosines and sines.
+    silu: silu(g) * u
+    gelu: gelu(g) * u, in the form with tanh
+    clamped: g * sigmoid(alpha * g) * (u + 1), once g is at most `limit` and u within ±`limit`
+    """
+
+    kind: Literal["silu", "gelu", "clamped"]
+    alpha: float = 1.0
+    limit: float = math.inf
 
 
 @dataclass(frozen=True)
@@ -50,40 +83,170 @@ class AttentionSpec:
     kv_heads: int
     head_size: int
     query: LinearSpec
-    key: LinearSpec
-    value: LinearSpec
+    key: LinearSpec | None  # None if it reads the cache of another layer.
+    value: LinearSpec | None  # None also if the keys, before their norm, serve as values.
     output: LinearSpec
-    rotary: RotarySpec
+    scale: float  # Of the scores.
+    rotary: RotarySpec | None
     window: int | None = None  # Keys that a query sees, its own included.
-    # Of each head, before it is rotated. Both or neither, and with one epsilon.
+    softcap: float | None = None  # Scores become softcap * tanh(score / softcap).
+    sinks: Weight | None = None  # For each head, a score that joins the softmax and has no value.
+    # Of each head, before it is rotated.
     query_norm: NormSpec | None = None
     key_norm: NormSpec | None = None
+    value_norm: NormSpec | None = None
+    reads: int | None = None  # The earlier layer whose cache it reads. It then writes none.
+    # `query` gives each head's query and then a gate, whose sigmoid multiplies the head's result.
+    gated: bool = False
+    # (beta, period): queries are multiplied by 1 + beta * ln(1 + position // period).
+    query_growth: tuple[float, int] | None = None
+
+
+@dataclass(frozen=True)
+class ConvolutionSpec:
+    """Causal, and of each channel on its own. Its state is its last `taps - 1` inputs."""
+
+    weight: Weight  # [channel, 1, tap]. The last tap meets the current token.
+    bias: Weight | None = None
+
+    @property
+    def channels(self) -> int:
+        return self.weight.shape[0]
+
+    @property
+    def taps(self) -> int:
+        return self.weight.shape[2]
+
+    @property
+    def state_values(self) -> int:
+        return self.channels * (self.taps - 1)
+
+
+@dataclass(frozen=True)
+class ShortConvSpec:
+    """b, c, u = thirds of projection(x), then output(c * convolution(b * u))."""
+
+    projection: LinearSpec
+    convolution: ConvolutionSpec
+    output: LinearSpec
+
+    @property
+    def state_values(self) -> int:
+        return self.convolution.state_values
+
+
+@dataclass(frozen=True)
+class DeltaRuleSpec:
+    """The gated delta rule. Value head h uses key head h // (value_heads // key_heads).
+
+    q, k, v = silu(convolution(query_key_value(x))), cut in that order. Each head of q and k is
+    divided by sqrt(sum of squares + 1e-6), and q by sqrt(key_size) too. Then, for each value
+    head, with a state S of [key_size, value_size]:
+
+        S *= exp(-exp(log_rate) * softplus(decay(x) + decay_bias))
+        S += outer(k, (v - k @ S) * sigmoid(beta(x)))
+        result = norm(q @ S) * silu(gate(x))
+    """
+
+    key_heads: int
+    value_heads: int
+    key_size: int
+    value_size: int
+    query_key_value: LinearSpec
+    gate: LinearSpec
+    beta: LinearSpec
+    decay: LinearSpec
+    convolution: ConvolutionSpec
+    log_rate: Weight
+    decay_bias: Weight
+    norm: NormSpec
+    output: LinearSpec
+
+    @property
+    def state_values(self) -> int:
+        return self.value_heads * self.key_size * self.value_size + self.convolution.state_values
+
+
+MixerSpec = AttentionSpec | ShortConvSpec | DeltaRuleSpec
 
 
 @dataclass(frozen=True)
 class MlpSpec:
-    """down(silu(gate(x)) * up(x))"""
+    """With h = norm(x): post_norm(down(activation(gate(h), up(h)))) * sigmoid(output_gate(h))."""
 
+    norm: NormSpec
     gate: LinearSpec
     up: LinearSpec
     down: LinearSpec
+    activation: Activation
+    post_norm: NormSpec | None = None
+    output_gate: LinearSpec | None = None  # It has one output.
+
+
+@dataclass(frozen=True)
+class ExpertsSpec:
+    """post_norm of the weighted sum of a token's `chosen` likeliest experts, each an MLP.
+
+    They are weighted by the softmax of router(router_norm(x)), and by `scales`.
+    """
+
+    count: int
+    chosen: int
+    router_norm: NormSpec
+    router: LinearSpec
+    renormalise: bool  # The softmax is over the chosen ones, and not over all.
+    norm: NormSpec
+    gate: LinearSpec
+    up: LinearSpec
+    down: LinearSpec
+    activation: Activation
+    scales: Weight | None = None  # One for each expert.
+    post_norm: NormSpec | None = None
+
+
+@dataclass(frozen=True)
+class LayerInputSpec:
+    """post_norm(down(activation(gate(x), the token's input for this layer)))"""
+
+    gate: LinearSpec
+    down: LinearSpec
+    activation: Activation
+    post_norm: NormSpec
 
 
 @dataclass(frozen=True)
 class LayerSpec:
-    """x += attention(attention_norm(x)), then x += mlp(mlp_norm(x))."""
+    """Whatever is None is left out.
 
-    attention_norm: NormSpec
-    attention: AttentionSpec
-    mlp_norm: NormSpec
-    mlp: MlpSpec
+    x += mixer_post_norm(mixer(mixer_norm(x)))
+    x += feed_forward_post_norm(mlp(x) + experts(x))
+    x += layer_input(x)
+    x *= scale
+    """
 
-    def parts(self) -> Iterator[LinearSpec | NormSpec]:
-        attention, mlp = self.attention, self.mlp
-        yield from (self.attention_norm, self.mlp_norm)
-        yield from (attention.query, attention.key, attention.value, attention.output)
-        yield from (mlp.gate, mlp.up, mlp.down)
-        yield from filter(None, (attention.query_norm, attention.key_norm))
+    mixer_norm: NormSpec
+    mixer: MixerSpec
+    mlp: MlpSpec | None
+    experts: ExpertsSpec | None = None
+    mixer_post_norm: NormSpec | None = None
+    feed_forward_post_norm: NormSpec | None = None
+    layer_input: LayerInputSpec | None = None
+    scale: Weight | None = None  # One value.
+
+
+@dataclass(frozen=True)
+class LayerInputsSpec:
+    """A token's inputs for all layers, end to end. x is its scaled embedding.
+
+    Each layer's is (norm(projection(x) * projection_scale) + embedding * embedding_scale) * scale.
+    """
+
+    embedding: LinearSpec
+    embedding_scale: float
+    projection: LinearSpec
+    projection_scale: float
+    norm: NormSpec
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -94,7 +257,10 @@ class ModelSpec:
     head: LinearSpec
     tied: bool  # The head's weight is the embedding's, so it is not stored.
     context: int
-    unused: tuple[str, ...] = ()  # How the names end of tensors that a checkpoint may also have.
+    embedding_scale: float = 1.0
+    softcap: float | None = None  # Of the logits.
+    layer_inputs: LayerInputsSpec | None = None
+    unused: tuple[str, ...] = ()  # Patterns found in the names of other tensors that may be there.
 
     @property
     def vocab(self) -> int:
@@ -108,26 +274,30 @@ class ModelSpec:
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
 
-    def parts(self) -> Iterator[LinearSpec | NormSpec]:
-        """Everything that stores weights."""
-        yield self.embedding
-        if not self.tied:
-            yield self.head
-        for layer in self.layers:
-            yield from layer.parts()
-        yield self.norm
+    @cached_property
+    def weights(self) -> dict[str, tuple[Weight, ...]]:
+        """What each stored tensor holds, by its name."""
+        found: dict[str, dict[Weight, None]] = {}
+        for weight in weights_in(self):
+            if not (self.tied and weight == self.head.weight):
+                found.setdefault(weight.name, {})[weight] = None
+        return {name: tuple(parts) for name, parts in found.items()}
 
     def shapes(self) -> dict[str, Shape]:
-        return {name: shape for part in self.parts() for name, shape in part.shapes().items()}
+        return {name: parts[0].stored for name, parts in self.weights.items()}
 
     def ties(self) -> dict[str, str]:
         """Other names of tensors in `shapes`."""
-        return {self.head.weight: self.embedding.weight} if self.tied else {}
+        return {self.head.weight.name: self.embedding.weight.name} if self.tied else {}
 
 
-def uniform(what: str, values: Iterable[T]) -> T:
-    """The value that all layers have, for a backend that cannot let it vary."""
-    first, *others = set(values)
-    if others:
-        raise ValueError(f"layers that differ in {what} are not supported")
-    return first
+def weights_in(part: object) -> Iterator[Weight]:
+    """Of any part of a spec."""
+    if isinstance(part, Weight):
+        yield part
+    elif is_dataclass(part):
+        for field in fields(part):
+            yield from weights_in(getattr(part, field.name))
+    elif isinstance(part, tuple):
+        for one in part:
+            yield from weights_in(one)

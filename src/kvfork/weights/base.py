@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Protocol
 import torch
 from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
+from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.checks import check_tensor
 
@@ -22,12 +23,12 @@ class SpecWeights:
     tensors: Mapping[str, torch.Tensor]
     dtype: torch.dtype  # What `dtype="auto"` means for them.
 
-    def __iter__(self) -> Iterator[tuple[str, torch.Tensor]]:
+    def __iter__(self) -> Iterator[Piece]:
         """Reads and checks one at a time, so that they need not all be in memory."""
         for name, shape in self.spec.shapes().items():
             tensor = self.tensors[name]
             check_tensor(name, tensor, shape)
-            yield name, tensor
+            yield Piece(name, tensor)
 
 
 class WeightSource(Protocol):

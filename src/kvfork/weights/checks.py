@@ -1,5 +1,6 @@
 """Checks tensors against what a model expects, and names the one that is wrong."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -11,14 +12,18 @@ from kvfork.models.spec import ModelSpec
 
 def fit(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> ModelSpec:
     """Check a checkpoint's names. As in transformers, a head that differs is not tied."""
-    shapes, head = spec.shapes(), spec.head.weight
+    shapes, head = spec.shapes(), spec.head.weight.name
     for name in shapes:
         if name not in tensors:
             raise ValueError(f"the checkpoint has no tensor {name}")
     for name in tensors:
-        if name not in shapes and name != head and not name.endswith(spec.unused):
+        if name not in shapes and name != head and not any(re.search(p, name) for p in spec.unused):
             raise ValueError(f"the checkpoint has a tensor {name} that its config does not")
-    if spec.tied and head in tensors and not equal(tensors[head], tensors[spec.embedding.weight]):
+    if (
+        spec.tied
+        and head in tensors
+        and not equal(tensors[head], tensors[spec.embedding.weight.name])
+    ):
         return replace(spec, tied=False)
     return spec
 

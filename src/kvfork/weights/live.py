@@ -68,7 +68,7 @@ class LiveModel(Mapping[str, Tensor]):
         return token_id_set(ids)
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
-        spec = replace(spec, tied=spec.head.weight in self.ties())
+        spec = replace(spec, tied=spec.head.weight.name in self.ties())
         return SpecWeights(fit(spec, self.stored), self, self.model.dtype)
 
     def for_adapter(self, model_class: Any) -> Self:

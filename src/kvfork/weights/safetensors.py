@@ -64,7 +64,7 @@ class Checkpoint:
         tensors = _Safetensors([folder / name for name in names])
         spec = fit(spec, tensors)
         # A layer's matrix, since some checkpoints keep norms and embeddings wider.
-        return SpecWeights(spec, tensors, tensors[spec.layers[0].mlp.up.weight].dtype)
+        return SpecWeights(spec, tensors, tensors[spec.layers[0].mixer.output.weight.name].dtype)
 
     def for_adapter(self, model_class: Any) -> "LiveModel":
         """As transformers loads it, which knows each architecture's older tensor names."""

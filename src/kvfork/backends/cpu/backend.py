@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick

@@ -6,7 +6,7 @@ import torch
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
-from kvfork.models.spec import LinearSpec, ModelSpec, NormSpec, uniform
+from kvfork.models.spec import LinearSpec, ModelSpec, NormSpec
 
 PACKED_ROWS = 4096  # At a time, so that a change of dtype never doubles a large matrix.
 

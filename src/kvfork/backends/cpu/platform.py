@@ -5,10 +5,11 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.base import Backend, Model
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.backends.devices import use_threads
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.runner import Runner
 from kvfork.models.spec import ModelSpec
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.runs import KeyRun, find_runs
 from kvfork.backends.torch.tensor_cache import TensorCache, row_slots
 

@@ -11,7 +11,7 @@ from torch.nn import functional
 from kvfork.backends.base import AttentionParams, Backend
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
-from kvfork.models.spec import AttentionSpec, LayerSpec, LinearSpec, ModelSpec, NormSpec, uniform
+from kvfork.models.spec import AttentionSpec, LayerSpec, LinearSpec, ModelSpec, NormSpec
 
 WIDENED_VALUES = 1 << 20  # Of a weight matrix at a time: few enough to stay in cache.
 

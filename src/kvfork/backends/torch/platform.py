@@ -6,8 +6,9 @@ from functools import partial
 
 import torch
 
-from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.base import Backend, Model
 from kvfork.backends.devices import use_threads
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder

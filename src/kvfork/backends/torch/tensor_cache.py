@@ -6,9 +6,9 @@ import mmap
 import numpy as np
 import torch
 
-from kvfork.backends.base import CacheShape
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch import sampler
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from kvfork.backends.base import AttentionParams, CacheShape
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import selected, upload
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.triton import attention_kernels as kernels

@@ -12,7 +12,7 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.triton.backend import Staged, TritonBackend
 from kvfork.backends.triton.decoder import TritonDecoder
-from kvfork.models.spec import ModelSpec, uniform
+from kvfork.models.spec import ModelSpec
 
 PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
 # Room for a tree this deep on average, and for the cutting of long runs.

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import torch
 
-from kvfork.backends.base import Backend, CacheShape, Model
+from kvfork.backends.base import Backend, Model
 from kvfork.backends.devices import use_threads
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.runner import DeviceRunner
 from kvfork.backends.triton.backend import TritonBackend

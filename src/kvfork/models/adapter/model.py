@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfork.backends.base import AttentionParams, Backend, CacheShape
+from kvfork.backends.base import AttentionParams, Backend
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
+from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.models.adapter.network import TRIAL_TOKENS, Network
+from kvfork.models.pieces import Piece
 
 
 class Adapter:
@@ -23,9 +25,9 @@ class Adapter:
         self._logits = torch.empty(0)
 
     @torch.no_grad()
-    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
+    def load(self, pieces: Iterable[Piece]) -> None:
         targets = self._network.module.state_dict()
-        for name, tensor in tensors:
+        for name, tensor, _ in pieces:
             targets[name].copy_(tensor)
 
     def forward(self, batch: Batch) -> None:
@@ -33,7 +35,7 @@ class Adapter:
         outputs = batch.output_rows()
         arrays = batch.tokens, batch.positions(), outputs if len(outputs) else np.zeros(1)
         inputs = (upload(array.astype(np.int64), self._network.device) for array in arrays)
-        handler = _BackendHandler(self._backend, self._network.layers)
+        handler = _BackendHandler(self._backend, self._network)
         self._logits = self._network.run(handler, *inputs)
 
     def logits(self, first: int, count: int) -> Tensor:
@@ -43,15 +45,16 @@ class Adapter:
 class _BackendHandler:
     """For one forward pass. A layer of the cache is a call of the attention function."""
 
-    def __init__(self, backend: Backend, layers: list[AttentionParams]) -> None:
+    def __init__(self, backend: Backend, network: Network) -> None:
         self._backend = backend
-        self._layers = enumerate(layers)
+        self._layers = enumerate(network.layers)
+        self._size = network.head_size
 
     def mask(self, **arguments: Any) -> Tensor | None:
         return None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> Tensor:
-        (layer, params), size = next(self._layers), self._backend.shape.head_size
+        (layer, params), size = next(self._layers), self._size
         wide_q, wide_k, wide_v = (
             x.contiguous() if x.shape[2] == size else functional.pad(x, (0, size - x.shape[2]))
             for x in (q, k, v)
@@ -63,9 +66,7 @@ class _BackendHandler:
 @torch.inference_mode()
 def verify(network: Network, platform: Platform) -> None:
     """Run two sequences in uneven pieces, and compare with the model's own forward pass."""
-    shape = CacheShape(
-        len(network.layers), network.kv_heads, network.head_size, 2, 16, network.dtype
-    )
+    shape = CacheShape(network.caches(), 2, 16, network.dtype)
     model = platform.open_adapted(partial(Adapter, network), shape).model
     tokens, expected = (
         network.trial_tokens.cpu().numpy(),

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from kvfork.models.adapter import attention
 from kvfork.models.adapter.probe import AttentionProbe, LongCache, context_of
+from kvfork.models.cache import KeysValues
 from kvfork.weights.checks import check_tensor
 from kvfork.weights.live import LiveModel
 
@@ -38,6 +39,9 @@ class Network:
         self.kv_heads, self.head_size = probe.heads()
         probe.check_window(live.config)
         self._check_positions(probe)
+
+    def caches(self) -> tuple[KeysValues, ...]:
+        return tuple(KeysValues(self.kv_heads, self.head_size, one.window) for one in self.layers)
 
     def run(
         self,

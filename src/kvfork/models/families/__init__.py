@@ -1,25 +1,112 @@
-"""The families that run in kvfork's own kernels. Each file turns a config into a spec."""
+"""The families that run in kvfork's own kernels. Each file turns a config into a spec.
 
-from collections.abc import Callable, Mapping
+Nothing here imports torch or transformers, since the planner sizes the same specs.
+"""
 
-from transformers import PreTrainedConfig
+import re
+from collections.abc import Mapping
+from dataclasses import MISSING, fields, replace
+from typing import Any, Protocol
 
-from kvfork.models.families import llama, mistral, qwen2, qwen3
+from kvfork.models.families import (
+    gemma2,
+    gemma3,
+    gemma4,
+    gpt_oss,
+    lfm2,
+    llama,
+    ministral3,
+    mistral,
+    phi3,
+    qwen2,
+    qwen3,
+    qwen3_5,
+    qwen3_5_moe,
+    qwen3_moe,
+    qwen3_vl,
+    smollm3,
+)
+from kvfork.models.families.config import Config
 from kvfork.models.spec import ModelSpec
 
-# By `model_type`. Each raises a ValueError at a setting that its spec would not run exactly.
-FAMILIES: Mapping[str, Callable[[PreTrainedConfig], ModelSpec]] = {
-    "llama": llama.spec,
-    "mistral": mistral.spec,
-    "qwen2": qwen2.spec,
-    "qwen3": qwen3.spec,
+
+class Family(Protocol):
+    @property
+    def DEFAULTS(self) -> Mapping[str, Any]:
+        """Every setting of its transformers config that bears on results, with its default."""
+
+    def spec(self, config: Config) -> ModelSpec:
+        """Raises a ValueError at a setting that the spec would not run exactly."""
+
+
+# By `model_type`.
+FAMILIES: Mapping[str, Family] = {
+    "gemma2": gemma2,
+    "gemma3_text": gemma3,
+    "gemma4_text": gemma4,
+    "gpt_oss": gpt_oss,
+    "lfm2": lfm2,
+    "llama": llama,
+    "ministral3": ministral3,
+    "mistral": mistral,
+    "phi3": phi3,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen3_5_moe_text": qwen3_5_moe,
+    "qwen3_5_text": qwen3_5,
+    "qwen3_moe": qwen3_moe,
+    "qwen3_vl_text": qwen3_vl,
+    "smollm3": smollm3,
 }
+# Models that see or hear: their usual text model, and whether they tie its head by default.
+WRAPPERS: Mapping[str, tuple[str, bool]] = {
+    "gemma3": ("gemma3_text", True),
+    "gemma4": ("gemma4_text", True),
+    "lfm2_vl": ("lfm2", True),
+    "mistral3": ("mistral", True),
+    "qwen3_5": ("qwen3_5_text", False),
+    "qwen3_5_moe": ("qwen3_5_moe_text", False),
+    "qwen3_vl": ("qwen3_vl_text", False),
+}
+_TEXT_PREFIX = "model.language_model."
+_NOT_TEXT = rf"^(?!{re.escape(_TEXT_PREFIX)}|lm_head\.)"
+
+# Settings that only training, tokenising or transformers' own plumbing reads.
+_HARMLESS = re.compile(
+    r"transformers_version|architectures|return_dict|dtype|chunk_size_feed_forward|id2label"
+    r"|label2id|problem_type|initializer_range|use_cache|pretraining_tp|router_aux_loss_coef"
+    r"|output_\w+|\w+_token_id|\w+_(dropout|pdrop)"
+)
 
 
-def spec_of(config: PreTrainedConfig) -> ModelSpec | None:
-    """None leaves the model to the adapter, which runs it or says why not."""
-    family = FAMILIES.get(config.model_type)
-    try:
-        return family(config) if family else None
-    except ValueError:
+def spec_of(values: Mapping[str, Any]) -> ModelSpec | None:
+    """From a config.json. None if its type has no family; a ValueError if it has odd settings."""
+    kind, prefix = values.get("model_type"), "model."
+    if wrapper := WRAPPERS.get(str(kind)):
+        text, prefix = values.get("text_config"), _TEXT_PREFIX
+        if not isinstance(text, Mapping):
+            raise ValueError("it has no text_config")
+        tied = values.get("tie_word_embeddings", wrapper[1]) or text.get("tie_word_embeddings")
+        kind, values = text.get("model_type", wrapper[0]), {**text, "tie_word_embeddings": tied}
+    if not (family := FAMILIES.get(str(kind))):
         return None
+    try:
+        spec = family.spec(Config(values, family.DEFAULTS, prefix))
+    except KeyError as error:
+        raise ValueError(f"its config lacks {error}") from None
+    except (TypeError, AttributeError, ArithmeticError) as error:
+        raise ValueError(f"its config has a value that makes no sense: {error}") from None
+    return replace(spec, unused=(*spec.unused, _NOT_TEXT)) if wrapper else spec
+
+
+def spec_of_loaded(config: Any) -> ModelSpec | None:
+    """From transformers' config, which may have gained settings since its family was written."""
+    text = config.text_config if config.model_type in WRAPPERS else config
+    if family := FAMILIES.get(text.model_type):
+        values = text.to_dict()
+        for field in fields(text):
+            known = field.name in family.DEFAULTS or _HARMLESS.fullmatch(field.name)
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            if not known and (default is MISSING or values.get(field.name, default) != default):
+                raise ValueError(f"its config sets {field.name}, which kvfork does not know")
+    return spec_of(config.to_dict())

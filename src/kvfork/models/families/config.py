@@ -1,56 +1,92 @@
-"""Reads the settings that mean the same in every family's config."""
+"""Reads the settings that mean the same in every family's config, and names its tensors."""
 
-import torch
-from transformers import PreTrainedConfig
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-from kvfork.models.spec import RotarySpec
+from kvfork.core.checks import integer
+from kvfork.models.spec import Activation, LinearSpec, NormSpec, Weight
 
-# The others change with the sequence's length, so a block's keys would depend on what follows.
-ROPE_TYPES = ("default", "linear", "llama3", "yarn")
-
-
-def require(setting: str, value: object, supported: tuple[object, ...]) -> None:
-    if value not in supported:
-        choices = ", ".join(map(str, supported))
-        raise ValueError(f"{setting} {value!r} is not supported; kvfork runs {choices}")
+FULL, SLIDING = "full_attention", "sliding_attention"
+MAX_LAYERS = 10_000
+_ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), Activation("silu")),
+    **dict.fromkeys(("gelu_pytorch_tanh", "gelu_new"), Activation("gelu")),
+}
 
 
-def check_decoder(config: PreTrainedConfig) -> None:
-    require("is_causal", getattr(config, "is_causal", True), (True,))
-    if getattr(config, "quantization_config", None):
-        raise ValueError("quantization_config is not supported: use unquantised weights")
-    if config.num_hidden_layers < 1:
-        raise ValueError("num_hidden_layers must be at least 1")
+class Config:
+    """A config.json, over the defaults of its class in transformers."""
+
+    def __init__(self, values: Mapping[str, Any], defaults: Mapping[str, Any], prefix: str) -> None:
+        self.values = {**defaults, **values}
+        self.prefix = prefix  # Of the names of its tensors, but for the head's.
+        self.hidden = self.size("hidden_size")
+        self.layers = range(integer("num_hidden_layers", self["num_hidden_layers"], 1, MAX_LAYERS))
+        self.norm_offset = 0.0
+        self.require("is_causal", None, True)
+        if self.get("per_layer_config") and "per_layer_config" not in defaults:
+            raise ValueError("per_layer_config is not supported in this family")
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        value = self.values.get(name)
+        return default if value is None else value
+
+    def size(self, name: str, default: int | None = None) -> int:
+        return integer(name, self.get(name, default), 1)
+
+    def require(self, name: str, *supported: object) -> None:
+        if (value := self.get(name)) not in supported:
+            choices = ", ".join(str(one) for one in supported if one is not None) or "none"
+            raise ValueError(f"{name} {value!r} is not supported; kvfork runs {choices}")
+
+    def activation(self, name: str = "hidden_act") -> Activation:
+        self.require(name, *_ACTIVATIONS)
+        return _ACTIVATIONS[self[name]]
+
+    def layer_types(self, default: Sequence[str], *supported: str) -> list[str]:
+        kinds = list(self.get("layer_types", default))
+        if len(kinds) != len(self.layers):
+            raise ValueError(f"layer_types has {len(kinds)} entries for {len(self.layers)} layers")
+        for kind in kinds:
+            if kind not in (supported or (FULL, SLIDING)):
+                raise ValueError(f"layer_types {kind!r} is not supported in this family")
+        return kinds
+
+    def every(self, period: int, other: str = SLIDING) -> list[str]:
+        """Layer types, of which the last in each `period` is full attention."""
+        return [other if (index + 1) % period else FULL for index in self.layers]
+
+    def window(self, kind: str = SLIDING) -> int | None:
+        slides = kind == SLIDING and self.get("sliding_window") is not None
+        return self.size("sliding_window") if slides else None
+
+    def rope(self, theta: float = 10_000.0, **defaults: Any) -> dict[str, Any]:
+        """`rope_parameters`, from wherever an older config has them."""
+        rope = dict(self.get("rope_scaling") or self.get("rope_parameters") or {})
+        for name, default in {"rope_theta": theta, "partial_rotary_factor": 1, **defaults}.items():
+            rope.setdefault(name, self.get(name, default))
+        if original := self.get("original_max_position_embeddings"):
+            rope["original_max_position_embeddings"] = original
+        return with_type(rope)
+
+    def vector(self, name: str, *shape: int) -> Weight:
+        return Weight(self.prefix + name, shape)
+
+    def linear(
+        self, name: str, outputs: int, inputs: int, bias: bool = False, part: range | None = None
+    ) -> LinearSpec:
+        name = self.prefix + name
+        weight = Weight(f"{name}.weight", (outputs, inputs), matrix=True, part=part)
+        return LinearSpec(weight, Weight(f"{name}.bias", (outputs,), part=part) if bias else None)
+
+    def norm(self, name: str, size: int | None = None) -> NormSpec:
+        size = size or self.hidden
+        weight = self.vector(f"{name}.weight", size)
+        return NormSpec(weight, size, self["rms_norm_eps"], self.norm_offset)
 
 
-def read_heads(config: PreTrainedConfig) -> tuple[int, int, int]:
-    """The number of query heads, the number of key heads, and their size."""
-    heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-    head_size = getattr(config, "head_dim", None) or config.hidden_size // heads
-    if kv_heads < 1 or heads % kv_heads:
-        raise ValueError(f"num_key_value_heads {kv_heads} does not divide the {heads} heads")
-    return heads, kv_heads, head_size
-
-
-def read_rotary(config: PreTrainedConfig, head_size: int) -> RotarySpec:
-    """In float32, as transformers computes it: a last bit shows at far positions."""
-    if head_size % 2:
-        raise ValueError(f"head_dim {head_size} is odd, so it cannot be rotated")
-    rope = config.rope_parameters
-    require("rope_type", rope.get("rope_type"), ROPE_TYPES)
-    require("partial_rotary_factor", rope.get("partial_rotary_factor", 1), (1,))
-    if rope["rope_type"] == "default":
-        exponents = torch.arange(0, head_size, 2).float() / head_size
-        frequencies, scale = 1.0 / rope["rope_theta"] ** exponents, 1.0
-    else:
-        frequencies, scale = ROPE_INIT_FUNCTIONS[rope["rope_type"]](config)
-    return RotarySpec(tuple(frequencies.tolist()), scale)
-
-
-def read_windows(config: PreTrainedConfig) -> list[int | None]:
-    """Each layer's, from `layer_types`."""
-    for kind in config.layer_types:
-        require("layer_types", kind, ("full_attention", "sliding_attention"))
-    sliding = (kind == "sliding_attention" for kind in config.layer_types)
-    return [config.sliding_window if slides else None for slides in sliding]
+def with_type(rope: Mapping[str, Any]) -> dict[str, Any]:
+    return {"rope_type": rope.get("type", "default"), **rope}

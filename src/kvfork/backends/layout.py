@@ -1,0 +1,73 @@
+"""Where each kind of cache lies in the one stretch of memory that a backend reserves.
+
+A *slot* holds one block, or one state, for all the layers of its kind. Two kinds lie over the same
+memory. One is filled from each end, and the scheduler keeps them apart (`core/cache/arena.py`):
+
+    | full 0 | full 1 | full 2 | ->         <- | window n-2    | window n-1    |
+     \\______/
+      layer 5 | layer 11 | ...
+"""
+
+import math
+from dataclasses import dataclass, replace
+from fractions import Fraction
+
+import torch
+
+from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.models.cache import STATE_VALUE_BYTES, KeysValues, LayerCache, cache_bytes
+
+LINE = 64  # Bytes. Each layer's state begins a cache line.
+
+
+@dataclass(frozen=True)
+class Region:
+    """Slot i of a kind begins `start + i * stride` bytes into the memory."""
+
+    start: int
+    stride: int
+    slots: int
+
+
+@dataclass(frozen=True)
+class Layout:
+    size: int
+    regions: dict[Kind, Region]  # Of the kinds that some layer has.
+    offsets: tuple[int | None, ...]  # Where each layer's part of a slot begins, in bytes.
+
+
+@dataclass(frozen=True)
+class CacheShape:
+    layers: tuple[LayerCache, ...]
+    num_blocks: int
+    block_size: int
+    dtype: torch.dtype
+
+    @property
+    def bytes(self) -> CacheBytes:
+        """With no padding, as the scheduler counts them."""
+        return cache_bytes(self.layers, self.block_size, self.dtype.itemsize)
+
+    def layout(self, head_multiple: int = 1, spare: int = 0) -> Layout:
+        """Heads are padded to a multiple. `spare` blocks follow the pool's."""
+        strides, offsets = dict[Kind, int](), list[int | None]()
+        for layer in (_padded(layer, head_multiple) for layer in self.layers):
+            offsets.append(strides.setdefault(layer.kind, 0) if layer else None)
+            if layer:
+                strides[layer.kind] += layer.bytes(self.block_size, self.dtype.itemsize)
+        plain = self.bytes
+        pool = plain.pool(self.num_blocks + spare)
+        size = math.ceil(pool * max(Fraction(strides[kind], plain.of(kind)) for kind in strides))
+        size += -size % LINE if len(strides) > 1 else 0
+        regions = {}
+        for kind, stride in strides.items():
+            slots = pool // plain.of(kind)
+            regions[kind] = Region(0 if kind is Kind.FULL else size - slots * stride, stride, slots)
+        return Layout(size, regions, tuple(offsets))
+
+
+def _padded(layer: LayerCache, head_multiple: int) -> LayerCache:
+    if isinstance(layer, KeysValues):
+        return replace(layer, head_size=layer.head_size + -layer.head_size % head_multiple)
+    line = LINE // STATE_VALUE_BYTES
+    return layer and replace(layer, values=layer.values + -layer.values % line)

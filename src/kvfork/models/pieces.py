@@ -1,0 +1,34 @@
+"""Tensors on their way into a model, a piece at a time."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from torch import Tensor
+
+from kvfork.models.spec import ModelSpec, Weight
+
+
+class Piece(NamedTuple):
+    """A stored tensor, or for matrices perhaps only the part from `first` on along axis 0."""
+
+    name: str
+    tensor: Tensor
+    first: int = 0
+
+
+def parts_of(spec: ModelSpec, pieces: Iterable[Piece]) -> Iterator[tuple[Weight, int, Tensor]]:
+    """Each weight that a piece holds, where it begins along that weight's axis 0, and a view."""
+    for name, stored, start in pieces:
+        for weight in spec.weights[name]:
+            tensor, first, part = stored.detach(), start, weight.part
+            if weight.transposed:
+                tensor = tensor.mT
+            if part is not None and weight.matrix and tensor.ndim == 2:
+                first = bisect_left(part, start)
+                part = range(part.start - start, part.stop - start, part.step)[first:]
+            if part is not None:
+                some = slice(part.start, max(0, part.stop), part.step)
+                tensor = tensor[..., some, :] if weight.matrix else tensor[..., some]
+            if tensor.numel():
+                yield weight, first, tensor
