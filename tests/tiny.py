@@ -8,6 +8,17 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 BOS, EOS, END_OF_TURN, VOCAB, CONTEXT = 0, 1, 2, 320, 512
+SIZES = {
+    "vocab_size": VOCAB,
+    "hidden_size": 48,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+    "bos_token_id": BOS,
+    "eos_token_id": EOS,
+}
 TEMPLATE = (
     "<s>{% if tools %}tools: {{ tools[0].function.name }}\n{% endif %}{{ greeting }}"
     "{% for m in messages %}{{ m.role }}:\n{{ m.content }}<end>\n\n{% endfor %}"
@@ -35,19 +46,8 @@ def tiny_tokenizer():
 def save_tiny(
     folder, kind="llama", *, dtype=torch.float32, shard="1GB", tokenizer=True, **settings
 ):
-    sizes = {
-        "vocab_size": VOCAB,
-        "hidden_size": 48,
-        "intermediate_size": 72,
-        "num_hidden_layers": 2,
-        "num_attention_heads": 4,
-        "num_key_value_heads": 2,
-        "max_position_embeddings": CONTEXT,
-        "bos_token_id": BOS,
-        "eos_token_id": EOS,
-    }
     torch.manual_seed(0)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **sizes | settings))
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | settings))
     for name, parameter in model.named_parameters():  # Large enough that every weight matters.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     for name, tensor in model.state_dict().items():

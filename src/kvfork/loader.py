@@ -16,6 +16,7 @@ from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import WeightSource
+from kvfork.weights.checks import check_unquantised
 from kvfork.weights.sources import open_source
 from kvfork.weights.update import WeightChecker, settings_of
 
@@ -51,6 +52,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
     platform = choose_platform(options.device, options.backend, options.threads)
     source = open_source(model)
+    check_unquantised(source.config)
     if spec := _tuned_spec(source):
         return _load_tuned(source, spec, platform, options)
     return _load_adapted(source, platform, options)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from families import CASES, saved
 from safetensors.torch import load_file
-from tiny import prompt_of, reference, reference_logits, save_tiny
+from tiny import SIZES, prompt_of, reference, reference_logits, save_tiny
 from transformers import AutoConfig, LlamaConfig
 
 from kvfork.backends.batch import Batch
@@ -47,7 +47,7 @@ def test_a_family_knows_every_setting_and_its_default(kind):
 @pytest.mark.parametrize("name", CASES)
 def test_settings_as_written_give_the_spec_that_the_engine_runs(name):
     kind, settings = CASES[name]
-    settings = {"num_key_value_heads": 1, **settings}
+    settings = SIZES | settings
     loaded = AutoConfig.for_model(kind, **deepcopy(settings))
     assert spec_of({"model_type": kind, **settings}) == spec_of_loaded(loaded)
 

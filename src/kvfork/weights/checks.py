@@ -6,6 +6,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
+from transformers import PreTrainedConfig
 
 from kvfork.models.spec import ModelSpec
 
@@ -26,6 +27,17 @@ def fit(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> ModelSpec:
     ):
         return replace(spec, tied=False)
     return spec
+
+
+def check_unquantised(config: PreTrainedConfig) -> None:
+    for part in (config, config.get_text_config(decoder=True)):
+        if given := getattr(part, "quantization_config", None):
+            method = (given if isinstance(given, Mapping) else vars(given)).get("quant_method")
+            which = f" ({getattr(method, 'value', method)})" if method else ""
+            raise ValueError(
+                f"quantization_config{which} is not supported: use a checkpoint of this model "
+                "in bfloat16, float16 or float32"
+            )
 
 
 def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:

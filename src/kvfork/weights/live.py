@@ -10,7 +10,7 @@ from transformers import GenerationMixin, PreTrainedModel
 
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import SpecWeights, token_id_set
-from kvfork.weights.checks import fit
+from kvfork.weights.checks import check_unquantised, fit
 
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
 
@@ -91,8 +91,7 @@ class LiveModel(Mapping[str, Tensor]):
 
     def _check_unchanged(self) -> None:
         """Only weights are copied, so code that was added to the model would be left out."""
-        if getattr(self.config, "quantization_config", None):
-            raise ValueError("quantization_config is not supported: use unquantised weights")
+        check_unquantised(self.config)
         known = (*_KNOWN_PACKAGES, _package(type(self.model)))
         for name, module in self.model.named_modules():
             where = name or "the model"

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from kvfork.backends.base import AttentionParams, Backend
+from kvfork.backends.base import Backend
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape

@@ -36,8 +36,6 @@ def supported_class(config: PreTrainedConfig, model_class: Any) -> Any:
 
 def check_config(config: PreTrainedConfig, model_class: Any) -> None:
     text = config.get_text_config(decoder=True)
-    if getattr(config, "quantization_config", None):
-        raise ValueError("quantization_config is not supported: use unquantised weights")
     if config.is_encoder_decoder:
         raise ValueError("it is an encoder-decoder")
     if not getattr(text, "is_causal", True):

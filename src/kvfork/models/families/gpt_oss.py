@@ -9,7 +9,7 @@ from kvfork.models.spec import Activation, ExpertsSpec, LayerSpec, LinearSpec, M
 DEFAULTS = {
     "vocab_size": 201_088, "hidden_size": 2880, "intermediate_size": 2880, "num_hidden_layers": 36,
     "num_attention_heads": 64, "num_key_value_heads": 8, "max_position_embeddings": 131_072,
-    "rms_norm_eps": 1e-5, "tie_word_embeddings": False, 
+    "rms_norm_eps": 1e-5, "tie_word_embeddings": False,
     "hidden_act": "silu", "head_dim": 64, "attention_bias": True, "sliding_window": 128,
     "layer_types": None, "num_local_experts": 128, "num_experts_per_tok": 4, "swiglu_alpha": 1.702,
     "swiglu_limit": 7.0,

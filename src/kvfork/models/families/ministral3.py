@@ -10,7 +10,7 @@ DEFAULTS = {
     "vocab_size": 131_072, "hidden_size": 4096, "intermediate_size": 14_336,
     "num_hidden_layers": 34, "num_attention_heads": 32, "num_key_value_heads": 8,
     "max_position_embeddings": 262_144, "rms_norm_eps": 1e-5, "tie_word_embeddings": False,
-     "hidden_act": "silu", "head_dim": 128, "sliding_window": None,
+    "hidden_act": "silu", "head_dim": 128, "sliding_window": None,
     "rope_parameters": {
         "type": "yarn", "rope_theta": 1e6, "factor": 16.0, "mscale": 1.0, "mscale_all_dim": 1.0,
         "original_max_position_embeddings": 16_384, "llama_4_scaling_beta": 0.1,
