@@ -1,5 +1,6 @@
 """The cache of full attention: fork, copy-on-write, truncation and prefix hits on block tables."""
 
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Sequence, Table
@@ -41,7 +42,7 @@ class FullCache:
             pool.reserve(count)
             for block in originals:
                 last = pool.allocate(last)
-                self.copies.append((block, last))
+                self.copies.append((Kind.FULL, block, last))
             self._point(target, last, count, tokens)
             pool.release(last)
 
@@ -151,7 +152,7 @@ class FullCache:
         pool.hold(parent)
         pool.used += 1  # No peak yet: the original may be about to go.
         copy = pool.allocate(parent)
-        self.copies.append((block, copy))
+        self.copies.append((Kind.FULL, block, copy))
         self._point(sequence, copy, sequence.num_blocks, sequence.computed)
         pool.release(copy)
         self.cow_copies += 1
