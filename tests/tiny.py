@@ -76,7 +76,9 @@ def runner_of(llm):
 
 @cache
 def reference(model, dtype=torch.float32):
-    return AutoModelForCausalLM.from_pretrained(model, dtype=dtype, attn_implementation="eager")
+    return AutoModelForCausalLM.from_pretrained(
+        model, dtype=dtype, attn_implementation="eager", experts_implementation="eager"
+    )
 
 
 @torch.no_grad()

@@ -12,6 +12,7 @@ from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.runs import KeyRun, find_runs
 from kvfork.backends.torch.tensor_cache import TensorCache, row_slots
+from kvfork.core.cache.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
 MAX_RUN_KEYS = 1024
@@ -24,46 +25,53 @@ class _Stack:
     """Runs of about one size, padded to attend as one batched product."""
 
     rows: torch.Tensor  # [run, query]
-    slots: torch.Tensor  # [run, key]; padding repeats a written slot, since 0 x NaN is NaN.
+    # [run, key]: its block's slot, and its place there. Padding repeats a key: 0 x NaN is NaN.
+    keys: tuple[torch.Tensor, ...]
     ages: torch.Tensor  # [run, query, key]: how far back the key is; negative if unseen.
 
 
 class TorchBackend(TensorCache):
-    def __init__(self, shape: CacheShape, device: torch.device) -> None:
-        super().__init__(shape, device)
-        self.name = "torch"
-        self._slots = torch.empty(0)
-        self._stacks: list[_Stack] = []
+    name = "torch"
+
+    def __init__(self, shape: CacheShape, device: torch.device, spare: int = 0) -> None:
+        super().__init__(shape, device, spare)
+        self._batch: Batch | None = None
+        self._written: dict[Kind, tuple[torch.Tensor, ...]] = {}
+        self._stacks: dict[tuple[Kind, int | None], list[_Stack]] = {}
 
     def prepare(self, batch: Batch) -> None:
-        size, positions = self.shape.block_size, batch.positions()
-        self._slots = upload(row_slots(batch, size), self.device)
-        alike = defaultdict(list)
-        for run in find_runs(batch, size):
-            for start in range(run.start, run.stop, MAX_RUN_KEYS):
-                part = replace(run, start=start, stop=min(run.stop, start + MAX_RUN_KEYS))
-                keys = max(part.stop - start, 64)
-                alike[_power_of_two(len(run.rows)), _power_of_two(keys)].append(part)
-        self._stacks = []
-        for (queries, keys), runs in alike.items():
-            most = max(1, min(MAX_STACK_SCORES // (queries * keys), MAX_STACK_KEYS // keys))
-            for first in range(0, len(runs), most):
-                self._stacks.append(self._stack(runs[first : first + most], positions))
+        size = self.shape.block_size
+        self._batch, self._stacks = batch, {}
+        for kind in self.layout.regions.keys() - {Kind.STATE}:
+            places = np.array([row_slots(batch, size, kind), batch.positions() % size], np.int64)
+            self._written[kind] = upload(places, self.device).unbind()
 
-    def attend(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, params: AttentionParams
+    def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        (keys, values), places = self.keys_values(layer), self._written[self.attended(layer).kind]
+        keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
+
+    def read(
+        self,
+        layer: int,
+        q: torch.Tensor,
+        params: AttentionParams,
+        sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
-        keys, values = self.cache[layer]
-        keys[self._slots], values[self._slots] = k.to(keys.dtype), v.to(keys.dtype)
-        queries = q.float().unflatten(1, (self.shape.kv_heads, -1)) * params.scale
+        (keys, values), cache = self.keys_values(layer), self.attended(layer)
+        if (reach := (cache.kind, params.window)) not in self._stacks:
+            self._stacks[reach] = self._stack_runs(*reach)
+        queries = q.float().unflatten(1, (cache.kv_heads, -1)) * params.scale
 
         # Each query's largest score, sum of weights and weighted values so far. The floor is
         # finite, so that a query which has seen no key yet merges without a NaN.
         top = torch.full_like(queries[..., :1], torch.finfo(torch.float32).min)
         weight, total = torch.zeros_like(top), torch.zeros_like(queries)
-        for stack in self._stacks:
+        if sinks is not None:
+            top.copy_(sinks.view(top.shape[1:]))
+            weight.fill_(1)
+        for stack in self._stacks[reach]:
             scores = torch.einsum(
-                "rqhgd,rkhd->rqhgk", queries[stack.rows], keys[stack.slots].float()
+                "rqhgd,rkhd->rqhgk", queries[stack.rows], keys[stack.keys].float()
             )
             if params.softcap:
                 scores = torch.tanh(scores / params.softcap) * params.softcap
@@ -75,32 +83,43 @@ class TorchBackend(TensorCache):
             rows, tops = stack.rows.flatten(), scores.amax(-1, keepdim=True).flatten(0, 1)
             new_top = top.scatter_reduce(0, rows.view(-1, 1, 1, 1).expand_as(tops), tops, "amax")
             weights, fade = scores.sub_(new_top[stack.rows]).exp_(), (top - new_top).exp()
-            added = torch.einsum("rqhgk,rkhd->rqhgd", weights, values[stack.slots].float())
+            added = torch.einsum("rqhgk,rkhd->rqhgd", weights, values[stack.keys].float())
             weight.mul_(fade).index_add_(0, rows, weights.sum(-1, keepdim=True).flatten(0, 1))
             total.mul_(fade).index_add_(0, rows, added.flatten(0, 1))
             top = new_top
         return (total / weight).flatten(1, 2).to(q.dtype)
 
+    def _stack_runs(self, kind: Kind, window: int | None) -> list[_Stack]:
+        assert self._batch, "prepare comes first"
+        positions, alike = self._batch.positions(), defaultdict(list)
+        for run in find_runs(self._batch, self.shape.block_size, kind, window):
+            for start in range(run.start, run.stop, MAX_RUN_KEYS):
+                part = replace(run, start=start, stop=min(run.stop, start + MAX_RUN_KEYS))
+                keys = max(part.stop - start, 64)
+                alike[_power_of_two(len(run.rows)), _power_of_two(keys)].append(part)
+        stacks = []
+        for (queries, keys), runs in alike.items():
+            most = max(1, min(MAX_STACK_SCORES // (queries * keys), MAX_STACK_KEYS // keys))
+            for first in range(0, len(runs), most):
+                stacks.append(self._stack(runs[first : first + most], positions))
+        return stacks
+
     def _stack(self, runs: list[KeyRun], positions: np.ndarray) -> _Stack:
         queries = np.arange(max(len(run.rows) for run in runs))
         keys = np.arange(max(run.stop - run.start for run in runs))
-        rows, slots, ages = [], [], []
+        rows, slots, places, ages = [], [], [], []
         for run in runs:
             rows.append(run.rows[np.minimum(queries, len(run.rows) - 1)])
             at = np.minimum(run.start + keys, run.stop - 1)
-            slots.append(_slots(run.table, at, self.shape.block_size))
+            slots.append(run.table[at // self.shape.block_size])
+            places.append(at % self.shape.block_size)
             ages.append(positions[rows[-1], None] - at.astype(np.int32))
             ages[-1][len(run.rows) :] = ages[-1][:, run.stop - run.start :] = -1
         return _Stack(
             upload(np.stack(rows).astype(np.int64), self.device),
-            upload(np.stack(slots), self.device),
+            upload(np.array([slots, places], np.int64), self.device).unbind(),
             upload(np.stack(ages), self.device),
         )
-
-
-def _slots(table: np.ndarray, positions: np.ndarray, block_size: int) -> np.ndarray:
-    blocks: np.ndarray = table[positions // block_size].astype(np.int64)
-    return np.asarray(blocks * block_size + positions % block_size)
 
 
 def _power_of_two(count: int) -> int:

@@ -1,139 +1,124 @@
 """Runs a spec in PyTorch operators."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from kvfork.backends.base import AttentionParams, Backend
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
-from kvfork.models.spec import AttentionSpec, LayerSpec, LinearSpec, ModelSpec, NormSpec
-
-WIDENED_VALUES = 1 << 20  # Of a weight matrix at a time: few enough to stay in cache.
-
-
-@dataclass(frozen=True)
-class _Linear:
-    weight: Tensor
-    bias: Tensor | None
-
-    def __call__(self, x: Tensor) -> Tensor:
-        weight, bias = self.weight, self.bias
-        if weight.is_cpu and weight.dtype != torch.float32:  # 16-bit products are slow there.
-            x, parts = x.float(), weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
-            out = torch.cat([functional.linear(x, part.float()) for part in parts], 1)
-            return out if bias is None else out + bias
-        return functional.linear(x.to(weight.dtype), weight, bias)
+from kvfork.backends.rotary import frequencies
+from kvfork.backends.torch.feed_forward import Experts, LayerInput, LayerInputs, Mlp
+from kvfork.backends.torch.mixers import Pass, mixer_of
+from kvfork.backends.torch.operators import Angles, Operators
+from kvfork.backends.torch.segments import Segments, stack_segments
+from kvfork.backends.torch.tensor_cache import TensorCache
+from kvfork.backends.torch.weights import Weights
+from kvfork.models.pieces import Piece
+from kvfork.models.rotary import RotarySpec
+from kvfork.models.spec import AttentionSpec, LayerSpec, ModelSpec
 
 
-@dataclass(frozen=True)
-class _LayerProducts:
-    qkv: _Linear
-    output: _Linear
-    gate_up: _Linear
-    down: _Linear
+class Layer:
+    """Each half returns what is still to be added to `x`, so that the next norm can add it."""
+
+    def __init__(self, spec: LayerSpec, index: int, weights: Weights) -> None:
+        self._index = index
+        self._mixer_norm = weights.norm(spec.mixer_norm)
+        self._mixer = mixer_of(spec.mixer, index, weights)
+        self._parts: list[Mlp | Experts] = [Mlp(spec.mlp, weights)] if spec.mlp else []
+        self._parts += [Experts(spec.experts, weights)] if spec.experts else []
+        self._norms = list(dict.fromkeys(norm for part in self._parts for norm in part.norms))
+        self._mixer_post_norm, self._feed_forward_post_norm = (
+            weights.norm(norm) if norm else None
+            for norm in (spec.mixer_post_norm, spec.feed_forward_post_norm)
+        )
+        self._input = LayerInput(spec.layer_input, weights) if spec.layer_input else None
+        self._scale = weights.vector(spec.scale) if spec.scale else None
+
+    def mix(self, x: Tensor, added: Tensor | None, step: Pass) -> Tensor:
+        operators = step.backend.operators
+        out = self._mixer(operators.norm(x, self._mixer_norm, added), step)
+        return operators.post_norm(out, self._mixer_post_norm)
+
+    def feed_forward(
+        self, x: Tensor, added: Tensor, inputs: Tensor | None, operators: Operators
+    ) -> Tensor | None:
+        if self._parts:
+            first, *others = self._norms
+            normed = {first: operators.norm(x, first, added)}
+            normed |= {norm: operators.norm(x, norm) for norm in others}
+            added, *more = (part(normed, operators) for part in self._parts)
+            added = operators.post_norm(sum(more, added), self._feed_forward_post_norm)
+        if self._input:
+            assert inputs is not None
+            added = self._input(x.add_(added), inputs[:, self._index], operators)
+        if self._scale is None:
+            return added
+        x.add_(added).mul_(self._scale)
+        return None
 
 
 class TorchDecoder:
-    """The residual stream, norms and rotations are float32, whatever the weights are."""
+    """The residual stream is float32, whatever the weights are."""
 
-    def __init__(self, spec: ModelSpec, backend: Backend) -> None:
+    def __init__(self, spec: ModelSpec, backend: TensorCache) -> None:
         self._spec = spec
         self._backend = backend
-        self._weights = {
-            part.weight: torch.empty(part.size, dtype=torch.float32, device=backend.device)
-            for part in spec.parts()
-            if isinstance(part, NormSpec)
-        }
-        self._embedding = self._allocate(spec.embedding)
-        self._head = self._embedding if spec.tied else self._allocate(spec.head)
-        self._products = [self._allocate_layer(layer) for layer in spec.layers]
-        rotary = uniform("their rotation", (layer.attention.rotary for layer in spec.layers))
-        self._frequencies = torch.tensor(rotary.frequencies, dtype=torch.float32).to(backend.device)
-        self._rotary_scale = rotary.scale
+        self._weights = weights = Weights(spec, backend.shape.dtype, backend.device)
+        self._embedding = weights.linear(spec.embedding)
+        self._head = self._embedding if spec.tied else weights.linear(spec.head)
+        self._inputs = LayerInputs(spec.layer_inputs, weights) if spec.layer_inputs else None
+        self._layers = [Layer(layer, index, weights) for index, layer in enumerate(spec.layers)]
+        self._norm = weights.norm(spec.norm)
+        self._attentions = [
+            one.mixer for one in spec.layers if isinstance(one.mixer, AttentionSpec)
+        ]
+        self._recurrent = len(self._attentions) < len(spec.layers)
+        rotaries = {one.rotary for one in self._attentions if one.rotary}
+        self._frequencies = {one: frequencies(one).to(backend.device) for one in rotaries}
         self._final = torch.empty(0)
 
-    @torch.inference_mode()
-    def load(self, tensors: Iterable[tuple[str, Tensor]]) -> None:
-        for name, tensor in tensors:
-            self._weights[name].copy_(tensor)  # In place, since CUDA graphs hold the addresses.
+    def load(self, pieces: Iterable[Piece]) -> None:
+        self._weights.load(pieces)
 
     def forward(self, batch: Batch) -> None:
+        device = self._backend.device
         self._backend.prepare(batch)
         parts = batch.tokens, batch.positions(), batch.output_rows()
-        joined = upload(np.concatenate(parts), self._backend.device)
-        self._final = self._decode(*joined.split([len(part) for part in parts]))
+        joined = upload(np.concatenate(parts), device)
+        tokens, positions, outputs = joined.split([len(part) for part in parts])
+        segments = stack_segments(batch, device) if self._recurrent else []
+        self._final = self._decode(tokens, positions, segments, outputs)
 
     def logits(self, first: int, count: int) -> Tensor:
-        return self._head(self._final[first : first + count])
+        logits, cap = self._head(self._final[first : first + count]), self._spec.softcap
+        return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
-    def _allocate_layer(self, layer: LayerSpec) -> _LayerProducts:
-        attention, mlp = layer.attention, layer.mlp
-        return _LayerProducts(
-            qkv=self._allocate(attention.query, attention.key, attention.value),
-            output=self._allocate(attention.output),
-            gate_up=self._allocate(mlp.gate, mlp.up),
-            down=self._allocate(mlp.down),
-        )
-
-    def _allocate(self, *parts: LinearSpec) -> _Linear:
-        """Projections of one input are stored end to end, and are one product."""
-        rows, backend = [part.outputs for part in parts], self._backend
-        shape = sum(rows), parts[0].inputs
-        weight, bias = torch.empty(shape, dtype=backend.shape.dtype, device=backend.device), None
-        self._weights |= zip((part.weight for part in parts), weight.split(rows), strict=True)
-        if any(part.bias for part in parts):
-            bias = weight.new_zeros(len(weight))
-            pieces = zip(parts, bias.split(rows), strict=True)
-            self._weights |= {part.bias: piece for part, piece in pieces if part.bias}
-        return _Linear(weight, bias)
-
-    def _decode(self, tokens: Tensor, positions: Tensor, outputs: Tensor | None = None) -> Tensor:
-        """The final states of the rows `outputs`, or of all."""
-        layers = self._spec.layers
-        angles = positions[:, None, None].float() * self._frequencies
-        cos, sin = angles.cos() * self._rotary_scale, angles.sin() * self._rotary_scale
-        x, added = self._embedding.weight.index_select(0, tokens).float(), None
-        for index, (layer, products) in enumerate(zip(layers, self._products, strict=True)):
-            qkv = products.qkv(self._norm(x, layer.attention_norm, added))
-            added = products.output(self._attend(index, layer.attention, qkv, cos, sin))
-            if index == len(layers) - 1 and outputs is not None:
-                x, added = x.index_select(0, outputs), added.index_select(0, outputs)
-            normed = self._norm(x, layer.mlp_norm, added)
-            added = products.down(self._activate(products.gate_up(normed)))
-        return self._norm(x, self._spec.norm, added)
-
-    def _attend(
-        self, layer: int, spec: AttentionSpec, qkv: Tensor, cos: Tensor, sin: Tensor
+    def _decode(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        segments: list[Segments],
+        outputs: Tensor | None = None,
     ) -> Tensor:
-        qkv = qkv.unflatten(1, (-1, spec.head_size))
-        q, k = self._rotate(qkv[:, : -spec.kv_heads], spec, cos, sin)
-        params = AttentionParams(spec.head_size**-0.5, spec.window)
-        return self._backend.attend(layer, q, k, qkv[:, -spec.kv_heads :], params).flatten(1)
+        """The final states of the rows `outputs`, or of all."""
+        operators = self._backend.operators
+        angles = {rotary: self._angles(rotary, positions) for rotary in self._frequencies}
+        step = Pass(self._backend, positions, angles, segments)
+        x, added = self._embedding.embed(tokens, self._spec.embedding_scale), None
+        inputs = self._inputs(tokens, x, operators) if self._inputs else None
+        for layer in self._layers:
+            mixed = layer.mix(x, added, step)
+            if layer is self._layers[-1] and outputs is not None:
+                x, mixed = x.index_select(0, outputs), mixed.index_select(0, outputs)
+                inputs = None if inputs is None else inputs.index_select(0, outputs)
+                if not len(outputs):
+                    return x
+            added = layer.feed_forward(x, mixed, inputs, operators)
+        return operators.norm(x, self._norm, added)
 
-    def _norm(self, x: Tensor, norm: NormSpec, added: Tensor | None = None) -> Tensor:
-        """`added` goes into `x` first, in place."""
-        if added is not None:
-            x += added
-        weight = self._weights[norm.weight]
-        return functional.rms_norm(x.float(), x.shape[-1:], weight, norm.epsilon)
-
-    def _rotate(
-        self, qk: Tensor, spec: AttentionSpec, cos: Tensor, sin: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """Norm and rotate the heads of the queries and the keys. It may overwrite them."""
-
-        def rotate(x: Tensor, norm: NormSpec | None) -> Tensor:
-            a, b = (self._norm(x, norm) if norm else x).chunk(2, -1)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin], -1)
-
-        q, k = qk[:, : spec.heads], qk[:, spec.heads :]
-        return rotate(q, spec.query_norm), rotate(k, spec.key_norm)
-
-    def _activate(self, gate_up: Tensor) -> Tensor:
-        gate, up = gate_up.chunk(2, 1)
-        return functional.silu(gate.float()) * up
+    def _angles(self, rotary: RotarySpec, positions: Tensor) -> Angles:
+        angles = positions[:, None, None].float() * self._frequencies[rotary]
+        return angles.cos() * rotary.scale, angles.sin() * rotary.scale

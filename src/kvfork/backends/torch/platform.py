@@ -8,7 +8,7 @@ import torch
 
 from kvfork.backends.base import Backend, Model
 from kvfork.backends.devices import use_threads
-from kvfork.backends.layout import CacheShape
+from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
@@ -21,16 +21,16 @@ class TorchPlatform:
     device: torch.device
     threads: int | None = None
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return shape.block_bytes
-
-    def spare_blocks(self, block_size: int) -> int:
-        return 0
+    def layout(self, shape: CacheShape) -> Layout:
+        return shape.layout()
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
-        return self.open_adapted(partial(TorchDecoder, spec), shape)
+        return self._open(partial(TorchDecoder, spec), shape)
 
     def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+        return self._open(model, shape)
+
+    def _open(self, model: Callable[[TorchBackend], Model], shape: CacheShape) -> Runner:
         use_threads(self.threads)
         backend = TorchBackend(shape, self.device)
         return DeviceRunner(model(backend), backend, self.threads)

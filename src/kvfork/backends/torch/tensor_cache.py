@@ -1,75 +1,149 @@
 """What the backends that keep their cache in one PyTorch tensor have in common."""
 
-import math
 import mmap
+from abc import ABC, abstractmethod
+from itertools import groupby
+from operator import itemgetter
 
 import numpy as np
 import torch
+from torch import Tensor
 
+from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch import sampler
+from kvfork.backends.torch.operators import Operators
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.step import Copy
+from kvfork.models.cache import KeysValues, State
 from kvfork.sampling.draw import Draw, Pick
 
 COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 
 
-class TensorCache:
+class TensorCache(ABC):
+    name: str
+    operators = Operators()
+
     def __init__(self, shape: CacheShape, device: torch.device, spare: int = 0) -> None:
         """`spare` blocks follow the pool's. The scheduler does not know of them."""
         self.shape = shape
+        self.layout = shape.layout(spare=spare)
         self.blocks = shape.num_blocks + spare
         self.device = device
-        self._cache: torch.Tensor | None = self._allocate()
+        self._cache: Tensor | None = self._allocate()
+        self._blocks: dict[int, tuple[Tensor, Tensor]] = {}
+
+    @abstractmethod
+    def prepare(self, batch: Batch) -> None: ...
+
+    @abstractmethod
+    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
+        """Put the step's keys and values in a layer's blocks."""
+
+    @abstractmethod
+    def read(
+        self, layer: int, q: Tensor, params: AttentionParams, sinks: Tensor | None = None
+    ) -> Tensor:
+        """Attend to a layer's blocks."""
+
+    def attend(
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    ) -> Tensor:
+        self.write(layer, k, v)
+        return self.read(layer, q, params)
 
     @property
-    def cache(self) -> torch.Tensor:
-        """[layer, key or value, slot, head, head size]"""
+    def cache(self) -> Tensor:
+        """All of the memory, flat, in the model's dtype."""
         if self._cache is None:
             self._cache = self._allocate()
         return self._cache
 
+    def attended(self, layer: int) -> KeysValues:
+        cache = self.shape.layers[layer]
+        assert isinstance(cache, KeysValues)
+        return cache
+
+    def keys_values(self, layer: int) -> tuple[Tensor, Tensor]:
+        """Each is [slot, token, head, head size]."""
+        if layer not in self._blocks:
+            cache = self.attended(layer)
+            shape = 2, self.shape.block_size, cache.kv_heads, cache.head_size
+            both = self._part(layer, cache).unflatten(1, shape)
+            self._blocks[layer] = both[:, 0], both[:, 1]
+        return self._blocks[layer]
+
+    def states(self, layer: int) -> Tensor:
+        """[slot, value], in float32."""
+        cache = self.shape.layers[layer]
+        assert isinstance(cache, State)
+        return self._part(layer, cache).view(torch.float32)
+
     def release(self) -> None:
-        self._cache = None
+        self._cache, self._blocks = None, {}
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
 
     def copy_blocks(self, copies: list[Copy]) -> None:
-        blocks = self.cache.unflatten(2, (-1, self.shape.block_size))
-        most = max(1, COPIED_BYTES // blocks[:, :, 0].nbytes)
-        for first in range(0, len(copies), most):
-            origins: dict[int, int] = {}  # One operation reads every source before it writes.
-            for source, target in copies[first : first + most]:
-                origins[target] = origins.get(source, source)
-            pairs = np.array([list(origins), list(origins.values())], np.int64)
-            targets, sources = upload(pairs, self.device).unbind()
-            blocks[:, :, targets] = blocks[:, :, sources]
+        if self._kinds_are_apart(copies):
+            copies = sorted(copies, key=itemgetter(0))
+        for kind, alike in groupby(copies, itemgetter(0)):
+            slots, some = self._slots_of(kind), list(alike)
+            most = max(1, COPIED_BYTES // slots[0].nbytes)
+            for first in range(0, len(some), most):
+                origins: dict[int, int] = {}  # One operation reads every source before it writes.
+                for _, source, target in some[first : first + most]:
+                    origins[target] = origins.get(source, source)
+                pairs = np.array([list(origins), list(origins.values())], np.int64)
+                targets, sources = upload(pairs, self.device).unbind()
+                slots[targets] = slots[sources]
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
+    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
         return sampler.collect(self.launch(logits, draws), draws)
 
-    def launch(self, logits: torch.Tensor, draws: list[Draw]) -> list[torch.Tensor]:
+    def launch(self, logits: Tensor, draws: list[Draw]) -> list[Tensor]:
         return sampler.launch(logits, draws)
 
-    def _allocate(self) -> torch.Tensor:
-        shape = self.shape
-        slots = self.blocks * shape.block_size
-        size = shape.layers, 2, slots, shape.kv_heads, shape.head_size
+    def _kinds_are_apart(self, copies: list[Copy]) -> bool:
+        """Whether every full block that they touch lies below every slot of the other kind."""
+        below, above = 0, self.layout.size
+        for kind, *slots in copies:
+            region = self.layout.regions[kind]
+            if kind is Kind.FULL:
+                below = max(below, region.start + (max(slots) + 1) * region.stride)
+            else:
+                above = min(above, region.start + min(slots) * region.stride)
+        return below <= above
+
+    def _slots_of(self, kind: Kind) -> Tensor:
+        region, size = self.layout.regions[kind], self.shape.dtype.itemsize
+        memory = self.cache.narrow(0, region.start // size, region.slots * region.stride // size)
+        return memory.view(region.slots, -1)
+
+    def _part(self, layer: int, cache: KeysValues | State) -> Tensor:
+        """A layer's part of each slot of its kind."""
+        offset, size = self.layout.offsets[layer], self.shape.dtype.itemsize
+        assert offset is not None
+        length = cache.bytes(self.shape.block_size, size)
+        return self._slots_of(cache.kind).narrow(1, offset // size, length // size)
+
+    def _allocate(self) -> Tensor:
+        size, dtype = self.layout.size, self.shape.dtype
         try:
             if self.device.type != "cpu":
-                return torch.empty(size, dtype=shape.dtype, device=self.device)
+                return torch.empty(size // dtype.itemsize, dtype=dtype, device=self.device)
             # Only the blocks in use are resident, and unlike malloc's, all go back on release.
-            memory = mmap.mmap(-1, math.prod(size) * shape.dtype.itemsize, access=mmap.ACCESS_COPY)
-            return torch.frombuffer(memory, dtype=shape.dtype).view(size)
+            return torch.frombuffer(mmap.mmap(-1, size, access=mmap.ACCESS_COPY), dtype=dtype)
         except (RuntimeError, OSError, OverflowError):
-            raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
+            blocks = self.shape.num_blocks
+            raise MemoryError(f"cannot reserve a pool of {blocks:,} blocks") from None
 
 
-def row_slots(batch: Batch, block_size: int) -> np.ndarray:
-    """Where each row's key and value go."""
-    counts, positions = batch.chunks[:, 1], batch.positions()
+def row_slots(batch: Batch, block_size: int, kind: Kind) -> np.ndarray:
+    """The slot of the block that each row's key and value go to."""
     lengths = batch.table_lengths(block_size)
-    blocks = batch.tables[(lengths.cumsum() - lengths).repeat(counts) + positions // block_size]
-    return np.asarray(blocks.astype(np.int64) * block_size + positions % block_size)
+    firsts = (lengths.cumsum() - lengths).repeat(batch.chunks[:, 1])
+    return np.asarray(batch.slots_of(kind)[firsts + batch.positions() // block_size])

@@ -1,0 +1,77 @@
+"""Stacks a step's segments, so that recurrent layers take many sequences at once."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvfork.backends.batch import Batch
+from kvfork.backends.devices import upload
+
+MAX_STACKED = 128  # Bounds the states that are gathered at a time, each of some megabytes.
+FIELDS = 5
+
+
+@dataclass(frozen=True)
+class Segments:
+    """Of different chunks, and of about one length. Each field has an entry for each."""
+
+    firsts: Tensor  # Its first row.
+    lengths: Tensor
+    positions: Tensor  # Of its first row.
+    sources: Tensor
+    targets: Tensor
+    longest: int
+
+    def read(self, states: Tensor) -> Tensor:
+        fresh = (self.positions == 0).view(-1, *[1] * (states.ndim - 1))
+        return states.index_select(0, self.sources).masked_fill_(fresh, 0)
+
+    def gather(self, x: Tensor) -> Tensor:
+        """From [row, ...] to [segment, token, ...], with zeros after each segment's end."""
+        rows, past_end = self._rows()
+        return x[rows].masked_fill_(past_end.view(*rows.shape, *[1] * (x.ndim - 1)), 0)
+
+    def scatter(self, stacked: Tensor, out: Tensor) -> None:
+        """The way back. Padding writes a segment's last row again, which needs no mask."""
+        rows, _ = self._rows()
+        segments = torch.arange(len(rows), device=rows.device)[:, None]
+        out[rows] = stacked[segments, rows - self.firsts[:, None]]
+
+    def _rows(self) -> tuple[Tensor, Tensor]:
+        tokens, lengths = (
+            torch.arange(self.longest, device=self.firsts.device),
+            self.lengths[:, None],
+        )
+        return self.firsts[:, None] + tokens.minimum(lengths - 1), tokens >= lengths
+
+
+def describe(batch: Batch) -> np.ndarray:
+    """The fields of `Segments`, for all of a batch's: [field, segment]."""
+    assert batch.segments is not None, "recurrent layers need segments"
+    lengths, sources, targets = batch.segments.astype(np.int64).T
+    firsts = lengths.cumsum() - lengths
+    return np.stack([firsts, lengths, batch.positions()[firsts], sources, targets])
+
+
+def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:
+    """In the order to run them: every chunk's first segment comes before any second."""
+    fields, ends = describe(batch), batch.chunks[:, 1].cumsum()
+    chunks = ends.searchsorted(fields[0], "right")
+    turns = np.arange(len(chunks)) - chunks.searchsorted(chunks)
+    alike = defaultdict(list)
+    for segment, (turn, length) in enumerate(zip(turns.tolist(), fields[1].tolist(), strict=True)):
+        alike[turn, (length - 1).bit_length()].append(segment)
+    stacks = []
+    for _, segments in sorted(alike.items()):
+        for first in range(0, len(segments), MAX_STACKED):
+            some = fields.take(segments[first : first + MAX_STACKED], 1)
+            stacks.append(segments_of(upload(some, device), int(some[1].max())))
+    return stacks
+
+
+def segments_of(fields: Tensor, longest: int) -> Segments:
+    firsts, lengths, positions, sources, targets = fields.unbind()
+    return Segments(firsts, lengths, positions, sources, targets, longest)

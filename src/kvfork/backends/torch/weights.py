@@ -1,0 +1,83 @@
+"""A spec's weights on a device. They keep their addresses, which CUDA graphs hold."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from kvfork.models.pieces import Piece, parts_of
+from kvfork.models.spec import LinearSpec, ModelSpec, NormSpec, Weight
+
+WIDENED_VALUES = 1 << 20  # Of a weight matrix at a time: few enough to stay in cache.
+
+
+@dataclass(frozen=True)
+class Linear:
+    weight: Tensor  # [output, input], or [expert, output, input]
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        weight, bias = self.weight, self.bias
+        if weight.is_cpu and weight.dtype != torch.float32:  # 16-bit products are slow there.
+            x, parts = x.float(), weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
+            out = torch.cat([functional.linear(x, part.float()) for part in parts], 1)
+            return out if bias is None else out + bias
+        return functional.linear(x.to(weight.dtype), weight, bias)
+
+    def of_expert(self, expert: int) -> "Linear":
+        return Linear(self.weight[expert], None if self.bias is None else self.bias[expert])
+
+    def embed(self, tokens: Tensor, scale: float) -> Tensor:
+        rows = self.weight.index_select(0, tokens).float()
+        return rows if scale == 1 else rows * scale
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    gain: Tensor  # The weight, with its offset and scale.
+    epsilon: float
+
+
+class Weights:
+    """Each part of a decoder asks for its own, and `load` fills them."""
+
+    def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
+        self._spec, self._dtype, self._device = spec, dtype, device
+        self._tensors = defaultdict[Weight, list[Tensor]](list)
+        self._norms = defaultdict[Weight | None, dict[NormSpec, Norm]](dict)
+
+    @torch.inference_mode()
+    def load(self, pieces: Iterable[Piece]) -> None:
+        for weight, first, tensor in parts_of(self._spec, pieces):
+            for target in self._tensors[weight]:
+                target[first : first + len(tensor)].copy_(tensor)
+            for spec, norm in self._norms[weight].items():
+                norm.gain.copy_(tensor).add_(spec.offset).mul_(spec.scale)
+
+    def linear(self, *specs: LinearSpec | None) -> Linear:
+        """Projections of one input are stored end to end, and are one product."""
+        parts = [spec for spec in specs if spec]
+        rows, (*experts, _, inputs) = [part.outputs for part in parts], parts[0].weight.shape
+        weight = torch.empty((*experts, sum(rows), inputs), dtype=self._dtype, device=self._device)
+        for part, target in zip(parts, weight.split(rows, -2), strict=True):
+            self._tensors[part.weight].append(target)
+        if not any(part.bias for part in parts):
+            return Linear(weight, None)
+        bias = weight.new_zeros(weight.shape[:-1])
+        for part, target in zip(parts, bias.split(rows, -1), strict=True):
+            if part.bias:
+                self._tensors[part.bias].append(target)
+        return Linear(weight, bias)
+
+    def norm(self, spec: NormSpec) -> Norm:
+        """Equal specs get one object, so that a layer can tell that they have one result."""
+        gain = torch.full((spec.size,), spec.scale, dtype=torch.float32, device=self._device)
+        return self._norms[spec.weight].setdefault(spec, Norm(gain, spec.epsilon))
+
+    def vector(self, weight: Weight) -> Tensor:
+        tensor = torch.empty(weight.shape, dtype=torch.float32, device=self._device)
+        self._tensors[weight].append(tensor)
+        return tensor

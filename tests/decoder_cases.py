@@ -1,0 +1,140 @@
+"""A small fork tree through a backend's decoder, in batches made by hand, against transformers."""
+
+from dataclasses import dataclass, field, replace
+from functools import cache
+from itertools import count, pairwise
+
+import numpy as np
+import torch
+from families import saved
+from tiny import prompt_of, reference
+
+from kvfork.backends.batch import Batch
+from kvfork.backends.layout import CacheShape
+from kvfork.core.cache.kinds import Kind
+from kvfork.models.cache import caches_of
+from kvfork.models.families import spec_of_loaded
+from kvfork.models.pieces import Piece
+from kvfork.sampling.draw import Draw
+
+BLOCK, BLOCKS, STATES = 4, 48, 12
+UNUSED = 0  # A block and a state that no sequence is given.
+
+
+@cache
+def spec_of_case(name):
+    return spec_of_loaded(reference(saved(name)).config)
+
+
+def pieces_of(name, spec):
+    """Each matrix comes in two."""
+    for key, tensor in reference(saved(name)).state_dict().items():
+        if key in spec.weights:
+            cut = len(tensor) // 3 if spec.weights[key][0].matrix else 0
+            yield from [Piece(key, tensor[:cut])] if cut else []
+            yield Piece(key, tensor[cut:], cut)
+
+
+@cache
+def expected_logprobs(name, tokens):
+    with torch.no_grad():
+        return reference(saved(name))(torch.tensor([tokens])).logits[0].log_softmax(1)
+
+
+@dataclass
+class Line:
+    tokens: list = field(default_factory=list)
+    blocks: list = field(default_factory=list)
+    state: int = UNUSED
+
+
+class Tree:
+    """Plays the scheduler's part. Its blocks and states are numbered apart from their slots."""
+
+    def __init__(self, platform, name, spec=None, dtype=torch.float32):
+        self.name, self.spec = name, spec or spec_of_case(name)
+        shape = CacheShape(caches_of(self.spec), BLOCKS, BLOCK, dtype)
+        self.bytes = shape.bytes
+        if self.bytes.state:
+            shape = replace(
+                shape, num_blocks=BLOCKS + STATES * self.bytes.state // self.bytes.block
+            )
+        self.regions = platform.layout(shape).regions
+        self.paged = [kind for kind in self.regions if kind is not Kind.STATE]
+        self.runner = platform.open_tuned(self.spec, shape)
+        self.blocks, self.states, self.copies, self.errors = count(1), count(1), [], []
+
+    def poison(self):
+        """Fill every slot in use with NaN, by way of the weights, which any backend allows."""
+        self.runner.model.load(
+            piece._replace(tensor=piece.tensor * torch.nan)
+            for piece in pieces_of(self.name, self.spec)
+        )
+        lines = [Line([5] * BLOCK, [block]) for block in range(BLOCKS)]
+        segments = [(BLOCK, *[self.slot(Kind.STATE, state)] * 2) for state in range(STATES)]
+        size = STATES if self.bytes.state else BLOCKS
+        for first in range(0, BLOCKS, size):
+            batch = self.batch([(line, 0, 0) for line in lines[first : first + size]], segments)
+            self.runner.run([], batch, [])
+
+    def slot(self, kind, number):
+        if kind is Kind.FULL or kind not in self.regions:
+            return number * 5 % BLOCKS
+        return self.regions[kind].slots - 1 - number
+
+    def fork(self, line):
+        blocks = line.blocks.copy()
+        if len(line.tokens) % BLOCK:
+            blocks[-1] = next(self.blocks)
+            for kind in self.paged:
+                self.copies.append((kind, *(self.slot(kind, b[-1]) for b in (line.blocks, blocks))))
+        return Line(line.tokens.copy(), blocks, line.state)
+
+    def step(self, *work, in_place=False, outputs=True):
+        """Each piece of work is a line, and the lengths of the segments that it grows by."""
+        chunks, segments = [], []
+        for line, *lengths in work:
+            chunks.append((line, len(line.tokens), sum(lengths) * outputs))
+            line.tokens += prompt_of(sum(lengths), (len(self.errors), len(chunks)))
+            while len(line.blocks) * BLOCK < len(line.tokens):
+                line.blocks.append(next(self.blocks))
+            states = [line.state]
+            for index in range(len(lengths)):
+                states.append(states[-1] if in_place or index % 2 else next(self.states))
+            line.state, slots = states[-1], [self.slot(Kind.STATE, state) for state in states]
+            segments += [(n, *pair) for n, pair in zip(lengths, pairwise(slots), strict=True)]
+        rows = list(range(sum(wanted for _, _, wanted in chunks)))
+        self.runner.run(self.copies, self.batch(chunks, segments), [Draw(row) for row in rows[:1]])
+        self.copies = []
+        if rows:
+            found = torch.stack(self.runner.logits(rows)).log_softmax(1).cpu()
+            expected = [expected_logprobs(self.name, tuple(c[0].tokens))[c[1] :] for c in chunks]
+            self.errors.append((found - torch.cat(expected)).abs().max())
+
+    def batch(self, chunks, segments):
+        tables = [block for line, _, _ in chunks for block in line.blocks]
+        seen = {
+            block
+            for line, start, _ in chunks
+            for block in line.blocks[max(0, start - self.bytes.window + 1) // BLOCK :]
+        }
+        held = {Kind.FULL: tables, Kind.WINDOW: [b if b in seen else UNUSED for b in tables]}
+        return Batch(
+            np.int32([token for line, start, _ in chunks for token in line.tokens[start:]]),
+            np.int32([(start, len(line.tokens) - start, wanted) for line, start, wanted in chunks]),
+            np.int32(tables),
+            {kind: np.int32([self.slot(kind, b) for b in held[kind]]) for kind in self.paged},
+            np.int32(segments) if self.bytes.state else None,
+        )
+
+    def grow(self, long=75):
+        """The largest error of any logprob, which is NaN if one is."""
+        self.runner.model.load(pieces_of(self.name, self.spec))
+        root, other = Line(), Line()
+        self.step((root, 2, 1, 3), (other, 1), outputs=False)
+        early = self.fork(root)
+        self.step((root, long, 5, 1), (other, 3))
+        a, b = self.fork(root), self.fork(root)
+        self.step((a, 1), (early, 4), (b, 3), (root, 1))
+        self.step((b, 1), (other, 1), (a, 1), (early, 1), (root, 1), in_place=True)
+        return torch.stack(self.errors).max().item()
