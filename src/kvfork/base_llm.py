@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping, Sequence
 from copy import deepcopy
-from dataclasses import replace
 from functools import partial
 from typing import Any, Self
 
@@ -23,6 +22,7 @@ from kvfork.outputs import Stats
 from kvfork.params import DEFAULT_MODEL, SamplingParams
 from kvfork.text.chat import Chat, Turn
 from kvfork.text.codec import Message, Prompt, is_conversation
+from kvfork.text.template import read_template
 from kvfork.weights.update import NamedTensors
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -34,8 +34,11 @@ class BaseLLM:
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module = DEFAULT_MODEL,
-        tokenizer: PreTrainedTokenizerBase | None = None,
+        tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         *,
+        revision: str | None = None,
+        max_model_len: int | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
         device: str = "auto",
         backend: str = "auto",
@@ -51,8 +54,15 @@ class BaseLLM:
             raise TypeError(
                 f"model must be a hub id, a folder or a loaded model, not {type(model).__name__}"
             )
-        if not isinstance(tokenizer, PreTrainedTokenizerBase | None):
-            raise TypeError(f"tokenizer must be a loaded tokenizer, not {type(tokenizer).__name__}")
+        if not isinstance(tokenizer, PreTrainedTokenizerBase | str | os.PathLike | None):
+            raise TypeError(
+                "tokenizer must be a hub id, a folder or a loaded tokenizer, "
+                f"not {type(tokenizer).__name__}"
+            )
+        if not isinstance(revision, str | None) or revision == "":
+            raise ValueError(f"revision must be a branch, a tag or a commit, not {revision!r}")
+        if max_model_len is not None:
+            max_model_len = integer("max_model_len", max_model_len, 2)
         if kv_memory is not None and num_blocks is not None:
             raise ValueError("give kv_memory or num_blocks, not both")
         options = LoadOptions(
@@ -63,13 +73,15 @@ class BaseLLM:
             block_size=integer("block_size", block_size, 1, 1 << 16),
             kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
             num_blocks=None if num_blocks is None else integer("num_blocks", num_blocks, 1),
+            revision=revision,
+            tokenizer=tokenizer,
+            chat_template=None if chat_template is None else read_template(chat_template),
+            max_model_len=max_model_len,
         )
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
 
         loaded = load(model, options)
-        if tokenizer is not None:
-            loaded = replace(loaded, tokenizer=tokenizer)
         scheduler = Scheduler(
             loaded.num_blocks,
             options.block_size,
@@ -78,6 +90,7 @@ class BaseLLM:
             prefix_cache=prefix_cache,
         )
         self.backend = loaded.runner.backend.name
+        self.implementation = loaded.implementation
         self.tokenizer = loaded.tokenizer
         self.client = Client(loaded, scheduler)
 

@@ -1,5 +1,6 @@
 """From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
 
+import os
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -15,9 +16,13 @@ from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.spec import ModelSpec
+from kvfork.text.template import with_template
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checks import check_unquantised
+from kvfork.weights.names import Names
+from kvfork.weights.repository import Repository
 from kvfork.weights.sources import open_source
+from kvfork.weights.tokenizer import read_tokenizer, usable
 from kvfork.weights.update import WeightChecker, settings_of
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
@@ -33,6 +38,10 @@ class LoadOptions:
     kv_memory: int | None
     num_blocks: int | None
     most_blocks: int | None = None  # All that the work could use, if that is known.
+    revision: str | None = None
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None
+    chat_template: str | None = None  # Its text.
+    max_model_len: int | None = None
 
 
 @dataclass(frozen=True)
@@ -42,8 +51,9 @@ class LoadedModel:
     vocab: int
     context: int
     num_blocks: int
-    tokenizer: PreTrainedTokenizerBase | None
-    eos_token_ids: frozenset[int]
+    implementation: str
+    tokenizer: PreTrainedTokenizerBase | None = None
+    eos_token_ids: frozenset[int] = frozenset()
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
@@ -51,50 +61,77 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     if options.dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
     platform = choose_platform(options.device, options.backend, options.threads)
-    source = open_source(model)
+    source = open_source(model, options.revision)
     check_unquantised(source.config)
-    if spec := _tuned_spec(source):
-        return _load_tuned(source, spec, platform, options)
-    return _load_adapted(source, platform, options)
+    tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        eos |= {tokenizer.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
+    try:
+        spec, untuned = _tuned_spec(source), None
+    except ValueError as error:
+        spec, untuned = None, str(error)
+    if spec:
+        loaded = _load_tuned(source, spec, platform, options)
+    else:
+        loaded = _load_adapted(source, untuned, platform, options)
+    return replace(loaded, tokenizer=tokenizer, eos_token_ids=eos)
+
+
+def _tokenizer(
+    model: object, source: WeightSource, options: LoadOptions
+) -> PreTrainedTokenizerBase | None:
+    given = options.tokenizer
+    if isinstance(given, str | os.PathLike):
+        revision = options.revision if given == model else None
+        repository = Repository(os.fspath(given), revision, "tokenizer")
+        if (tokenizer := read_tokenizer(repository)) is None:
+            raise ValueError(f"{repository} has no tokenizer.json, or other vocabulary")
+    else:
+        tokenizer = source.tokenizer() if given is None else usable(given)
+    if options.chat_template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise ValueError("chat_template needs a tokenizer, and the model has none: pass one")
+    return with_template(tokenizer, options.chat_template)
 
 
 def _tuned_spec(source: WeightSource) -> ModelSpec | None:
     if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
         return None  # A subclass may have a forward pass of its own.
-    try:
-        return spec_of_loaded(source.config)
-    except ValueError:
-        return None
+    return spec_of_loaded(source.config)
 
 
 def _load_tuned(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> LoadedModel:
-    tokenizer, eos = source.tokenizer(), source.eos_token_ids()
-    weights = source.for_spec(spec)
+    weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype)
     shape = _size_pool(block, platform, options, spec.parameters * dtype.itemsize)
     runner = platform.open_tuned(spec, shape)
-    runner.model.load(weights)
+    runner.model.load(weights.pieces)
 
-    checker = WeightChecker(spec.shapes(), spec.ties(), settings_of(source.config))
-    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, tokenizer, eos)
+    checker = WeightChecker(spec.shapes(), spec.ties(), settings_of(source.config), Names(spec))
+    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, "tuned")
 
 
-def _load_adapted(source: WeightSource, platform: Platform, options: LoadOptions) -> LoadedModel:
+def _load_adapted(
+    source: WeightSource, untuned: str | None, platform: Platform, options: LoadOptions
+) -> LoadedModel:
     # These import transformers' modelling code, and a tuned model starts faster without it.
     from kvfork.models.adapter.model import Adapter, verify
     from kvfork.models.adapter.network import Network
+    from kvfork.models.adapter.probe import context_of
     from kvfork.models.adapter.support import check_config, refusing, supported_class
 
-    model_class = supported_class(source.config, source.model_class)
-    tokenizer, eos = source.tokenizer(), source.eos_token_ids()
+    with refusing(source.config.model_type, untuned):
+        model_class = supported_class(source.config, source.model_class)
+    _context(options, context_of(source.config))  # Before any weight is fetched.
     live = source.for_adapter(model_class)
     dtype = _dtype(options, live.model.dtype)
     use_threads(options.threads)
-    with refusing(live.config.model_type):
+    with refusing(live.config.model_type, untuned):
         check_config(live.config, model_class)  # The class may have read the config its own way.
         network = Network(live, platform.device, dtype)
         verify(network, platform)
@@ -104,8 +141,14 @@ def _load_adapted(source: WeightSource, platform: Platform, options: LoadOptions
     runner = platform.open_adapted(partial(Adapter, network), shape)
 
     checker = WeightChecker(live.shapes(), live.ties(), settings_of(live.config))
-    vocab, context = network.vocab, network.context
-    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, tokenizer, eos)
+    vocab, context = network.vocab, _context(options, network.context)
+    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, "transformers")
+
+
+def _context(options: LoadOptions, longest: int) -> int:
+    if (context := options.max_model_len or longest) > longest:
+        raise ValueError(f"max_model_len is {context}, but the model's context holds {longest}")
+    return context
 
 
 def _dtype(options: LoadOptions, stored: torch.dtype) -> torch.dtype:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from hashlib import sha256
 from typing import Any
 
 from kvfork.batch.rows import PromptRow
@@ -22,6 +23,11 @@ class BatchJob:
         given = asdict(self.params) | {"prompt_field": self.prompt_field, "raw": self.raw}
         given["dtype"] = self.engine.get("dtype", "auto")
         changed = {name: value for name, value in given.items() if value != defaults[name]}
+        for name in ("tokenizer", "revision", "max_model_len"):
+            if name in self.engine:
+                changed[name] = self.engine[name]
+        if template := self.engine.get("chat_template"):  # Its text, too long for every line.
+            changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
         return {"model": self.engine["model"], **changed}
 
 

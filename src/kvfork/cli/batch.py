@@ -17,6 +17,7 @@ from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.core.checks import integer
 from kvfork.params import DEFAULT_MODEL, SamplingParams
+from kvfork.text.template import read_template
 
 SOME_ROWS_FAILED = 3  # The exit status.
 
@@ -47,7 +48,7 @@ def run(args: argparse.Namespace) -> int:
     if "threads" in args:
         integer("threads", args.threads, 1)
     source = check_input(args.input, args.prompt_field)
-    args.model = _model(args)
+    _make_portable(args)
     job = BatchJob(options.engine_arguments(args), params, args.prompt_field, args.raw)
 
     with open_journal(args.output, {"input_digest": source.digest, **job.settings()}) as journal:
@@ -73,12 +74,15 @@ def run(args: argparse.Namespace) -> int:
     return SOME_ROWS_FAILED if journal.failed else 0
 
 
-def _model(args: argparse.Namespace) -> str:
-    """A name that means the same in another directory, and in a worker."""
-    if "model" not in args:
-        return DEFAULT_MODEL
-    folder = Path(args.model).expanduser()
-    return str(folder.resolve() if args.model and folder.is_dir() else args.model)
+def _make_portable(args: argparse.Namespace) -> None:
+    """Give the arguments values that mean the same in another directory, and in a worker."""
+    given = vars(args)
+    given.setdefault("model", DEFAULT_MODEL)
+    for name in ("model", "tokenizer"):
+        if given.get(name) and (folder := Path(given[name]).expanduser()).is_dir():
+            given[name] = str(folder.resolve())
+    if "chat_template" in given:
+        given["chat_template"] = read_template(given["chat_template"])
 
 
 def _outcomes(

@@ -12,8 +12,9 @@ from kvfork.params import SamplingParams
 T = TypeVar("T")
 
 _ENGINE = (
-    "model", "dtype", "device", "backend", "threads", "block_size", "kv_memory", "num_blocks",
-    "max_batch_tokens", "prefix_cache", "share",
+    "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
+    "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
+    "prefix_cache", "share",
 )  # fmt: skip
 
 
@@ -21,6 +22,10 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     add = group.add_argument
     add("--model", help="a hub id or a folder (default HuggingFaceTB/SmolLM2-135M-Instruct)")
+    add("--tokenizer", help="a hub id or a folder (default: the model's)")
+    add("--revision", help="a branch, a tag or a commit of the model on the hub")
+    add("--max-model-len", type=int, help="a shorter context than the model's")
+    add("--chat-template", help="Jinja text or its file, in place of the tokenizer's")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--device", help="auto, cpu, cuda or cuda:N")
     add("--backend", help="auto, native, torch, triton or triton-graphs")

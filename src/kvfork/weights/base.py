@@ -1,6 +1,6 @@
 """The interface of a source of weights."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Protocol
 
@@ -9,7 +9,6 @@ from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
-from kvfork.weights.checks import check_tensor
 
 if TYPE_CHECKING:
     from kvfork.weights.live import LiveModel
@@ -17,18 +16,11 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class SpecWeights:
-    """A spec, and a tensor for each of its names."""
+    """A spec, and its tensors, whose names and shapes have been checked."""
 
     spec: ModelSpec  # Tied as the tensors are, whatever the config said.
-    tensors: Mapping[str, torch.Tensor]
+    pieces: Iterator[Piece]  # Read as they are asked for, so that they are never all in memory.
     dtype: torch.dtype  # What `dtype="auto"` means for them.
-
-    def __iter__(self) -> Iterator[Piece]:
-        """Reads and checks one at a time, so that they need not all be in memory."""
-        for name, shape in self.spec.shapes().items():
-            tensor = self.tensors[name]
-            check_tensor(name, tensor, shape)
-            yield Piece(name, tensor)
 
 
 class WeightSource(Protocol):
@@ -48,6 +40,8 @@ class WeightSource(Protocol):
         """The weights of any other model, inside its transformers class."""
 
 
-def token_id_set(ids: Any) -> frozenset[int]:
-    """A config gives one id, a list of them or None."""
+def eos_in(ids: Any, config: PreTrainedConfig) -> frozenset[int]:
+    """`ids` are the generation config's. Each place gives one id, a list of them or None."""
+    for part in (config, config.get_text_config(decoder=True)):
+        ids = getattr(part, "eos_token_id", None) if ids is None else ids
     return frozenset([ids] if isinstance(ids, int) else map(int, ids or ()))

@@ -1,32 +1,10 @@
 """Checks tensors against what a model expects, and names the one that is wrong."""
 
-import re
 from collections.abc import Mapping
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 from transformers import PreTrainedConfig
-
-from kvfork.models.spec import ModelSpec
-
-
-def fit(spec: ModelSpec, tensors: Mapping[str, Tensor]) -> ModelSpec:
-    """Check a checkpoint's names. As in transformers, a head that differs is not tied."""
-    shapes, head = spec.shapes(), spec.head.weight.name
-    for name in shapes:
-        if name not in tensors:
-            raise ValueError(f"the checkpoint has no tensor {name}")
-    for name in tensors:
-        if name not in shapes and name != head and not any(re.search(p, name) for p in spec.unused):
-            raise ValueError(f"the checkpoint has a tensor {name} that its config does not")
-    if (
-        spec.tied
-        and head in tensors
-        and not equal(tensors[head], tensors[spec.embedding.weight.name])
-    ):
-        return replace(spec, tied=False)
-    return spec
 
 
 def check_unquantised(config: PreTrainedConfig) -> None:
@@ -47,7 +25,9 @@ def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} is sharded, sparse or not loaded: pass the whole tensor")
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
-    if name.endswith(".weight") and (not tensor.is_floating_point() or tensor.itemsize < 2):
+    if name.endswith((".weight", "_proj")) and (
+        not tensor.is_floating_point() or tensor.itemsize < 2
+    ):
         raise ValueError(f"{name} is quantised to {tensor.dtype}, which is not supported")
 
 

@@ -6,11 +6,20 @@ from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor, nn
-from transformers import GenerationMixin, PreTrainedModel
+from transformers import (
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    GenerationMixin,
+    PreTrainedConfig,
+    PreTrainedModel,
+)
 
+from kvfork.models.families import WRAPPERS
+from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
-from kvfork.weights.base import SpecWeights, token_id_set
-from kvfork.weights.checks import check_unquantised, fit
+from kvfork.weights.base import SpecWeights, eos_in
+from kvfork.weights.checks import check_tensor, check_unquantised
+from kvfork.weights.names import Names
 
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
 
@@ -62,14 +71,20 @@ class LiveModel(Mapping[str, Tensor]):
         return None
 
     def eos_token_ids(self) -> frozenset[int]:
-        ids = self.model.generation_config.eos_token_id
-        if ids is None:
-            ids = getattr(self.config.get_text_config(decoder=True), "eos_token_id", None)
-        return token_id_set(ids)
+        return eos_in(self.model.generation_config.eos_token_id, self.config)
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
-        spec = replace(spec, tied=spec.head.weight.name in self.ties())
-        return SpecWeights(fit(spec, self.stored), self, self.model.dtype)
+        found, extra = Names(spec).match(self)
+        if extra:  # Its forward pass may use it.
+            raise ValueError(f"the model has a tensor {extra[0]} that its config does not")
+        head, embedding = (found.get(one.weight.name, "") for one in (spec.head, spec.embedding))
+        spec = replace(spec, tied=self.ties().get(head) == embedding)
+        for name, shape in spec.shapes().items():
+            if name not in found:
+                raise ValueError(f"the model has no tensor {name}")
+            check_tensor(found[name], self.stored[found[name]], shape)
+        pieces = (Piece(name, self[found[name]]) for name in spec.shapes())
+        return SpecWeights(spec, pieces, self.model.dtype)
 
     def for_adapter(self, model_class: Any) -> Self:
         return self
@@ -103,6 +118,17 @@ class LiveModel(Mapping[str, Tensor]):
             for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
                 if not _is_harmless(hook):
                     raise ValueError(f"{where} has a forward hook, which kvfork cannot run: {hook}")
+
+
+def class_for(config: PreTrainedConfig, *, wrapped: bool = False) -> Any:
+    """transformers' class that generates text. `wrapped` prefers the one with all its towers."""
+    mappings = [MODEL_FOR_CAUSAL_LM_MAPPING]
+    if config.model_type in WRAPPERS:
+        mappings.insert(0 if wrapped else 1, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
+    for mapping in mappings:
+        if type(config) in mapping:
+            return mapping[type(config)]
+    raise ValueError("it is not a causal language model")
 
 
 def _unwrap(model: object) -> PreTrainedModel:

@@ -3,12 +3,17 @@
 import os
 
 from kvfork.weights.base import WeightSource
-from kvfork.weights.safetensors import Checkpoint
+from kvfork.weights.checkpoint import Checkpoint
+from kvfork.weights.peft_checkpoint import PeftCheckpoint
+from kvfork.weights.repository import PEFT_CONFIG, Repository
 
 
-def open_source(model: object) -> WeightSource:
+def open_source(model: object, revision: str | None = None) -> WeightSource:
     if isinstance(model, str | os.PathLike):
-        return Checkpoint(os.fspath(model))
+        repository = Repository(os.fspath(model), revision)
+        return PeftCheckpoint(repository) if repository.has(PEFT_CONFIG) else Checkpoint(repository)
+    if revision is not None:
+        raise ValueError("revision is for a hub id, but the model is already loaded")
     # It imports transformers' modelling code, and a tuned checkpoint starts faster without.
     from kvfork.weights.live import LiveModel
 

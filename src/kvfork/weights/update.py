@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
 from kvfork.weights.checks import check_tensor, equal
+from kvfork.weights.names import Names
 
 NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
@@ -15,7 +16,9 @@ NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 _SETTINGS = (
     "model_type", "num_attention_heads", "hidden_act", "hidden_activation", "activation_function",
     "rms_norm_eps", "rope_parameters", "sliding_window", "layer_types", "num_experts_per_tok",
-    "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar",
+    "attn_logit_softcapping", "final_logit_softcapping", "query_pre_attn_scalar", "norm_eps",
+    "norm_topk_prob", "top_k_experts", "swiglu_alpha", "swiglu_limit", "no_rope_layers",
+    "num_kv_shared_layers", "use_bidirectional_attention",
 )  # fmt: skip
 
 
@@ -39,6 +42,7 @@ class WeightChecker:
     shapes: Mapping[str, tuple[int, ...]]
     ties: Mapping[str, str]  # Other names of tensors in `shapes`.
     settings: Mapping[str, Any]
+    names: Names | None = None  # Of a tuned model, whose tensors may come under other names.
 
     def check(self, weights: nn.Module | NamedTensors) -> WeightUpdate:
         """A model must have every tensor; named tensors may be any of them."""
@@ -60,8 +64,11 @@ class WeightChecker:
     def _match(self, tensors: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> WeightUpdate:
         sources: dict[str, str] = {}
         for name, tensor in stored.items():
-            target = self.ties.get(name, name)
+            own = (self.names and self.names.own(str(name))) or name
+            target = self.ties.get(own, own)
             if target not in self.shapes:
+                if self.names and self.names.unused(str(name)):
+                    continue
                 peft = str(name).startswith("base_model.") or "lora_" in str(name)
                 hint = ": for a PEFT adapter, pass the model itself" if peft else ""
                 raise ValueError(f"unknown tensor name {name!r}{hint}")

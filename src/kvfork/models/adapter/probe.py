@@ -10,6 +10,7 @@ from transformers import DynamicCache, PreTrainedConfig
 from transformers.masking_utils import sdpa_mask
 
 from kvfork.backends.base import AttentionParams
+from kvfork.models.rotary import context_with
 
 MAX_CONTEXT = 1 << 20
 
@@ -19,7 +20,17 @@ _PLAIN_OPTIONS = ("position_ids", "cache_position")  # The tensors that attentio
 def context_of(config: PreTrainedConfig) -> int:
     text = config.get_text_config(decoder=True)
     sizes = (getattr(text, name, 0) for name in ("max_position_embeddings", "max_target_positions"))
-    return min(next((size for size in sizes if size and size > 0), MAX_CONTEXT), MAX_CONTEXT)
+    stated = next((size for size in sizes if size and size > 0), MAX_CONTEXT)
+    contexts = [context_with(rope, stated) for rope in ropes_of(text)] or [stated]
+    return min(min(contexts) if min(contexts) < stated else max(contexts), MAX_CONTEXT)
+
+
+def ropes_of(text: PreTrainedConfig) -> list[Mapping[str, Any]]:
+    """Its `rope_parameters`, which may be one set for each type of layer."""
+    rope = getattr(text, "rope_parameters", None) or {}
+    return [
+        one for one in (rope, *rope.values()) if isinstance(one, Mapping) and one.get("rope_type")
+    ]
 
 
 @dataclass

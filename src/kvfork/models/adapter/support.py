@@ -1,36 +1,40 @@
 """Refuses a model that the adapter cannot run, before any weight is read where that shows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, PreTrainedConfig
+from transformers import PreTrainedConfig
+
+from kvfork.models.adapter.probe import ropes_of
+from kvfork.weights.live import class_for
 
 _LAYER_TYPES = ("attention", "full_attention", "sliding_attention")
 _RECURRENT = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "chunkwise_kernel")
 
 
 @contextmanager
-def refusing(model_type: str) -> Iterator[None]:
-    """Whatever goes wrong inside a model's own code means that it cannot run here."""
+def refusing(model_type: str, untuned: str | None) -> Iterator[None]:
+    """Whatever goes wrong inside a model's own code means that it cannot run here.
+
+    `untuned` is why its family did not take it, if it has one.
+    """
     try:
         yield
     except (MemoryError, torch.OutOfMemoryError):
         raise
     except Exception as error:
         cause = str(error) if type(error) is ValueError else f"it fails with {error!r}"
+        if untuned:
+            cause = f"{untuned}. Nor can the adapter run it: {cause}"
         raise ValueError(f"model_type {model_type!r} is not supported: {cause}") from error
 
 
 def supported_class(config: PreTrainedConfig, model_class: Any) -> Any:
     """`model_class`, or transformers' own for the config if that is None."""
-    with refusing(config.model_type):
-        if model_class is None:
-            if type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING:
-                raise ValueError("it is not a causal language model")
-            model_class = MODEL_FOR_CAUSAL_LM_MAPPING[type(config)]
-        check_config(config, model_class)
+    model_class = model_class or class_for(config)
+    check_config(config, model_class)
     return model_class
 
 
@@ -48,10 +52,8 @@ def check_config(config: PreTrainedConfig, model_class: Any) -> None:
     for name in _RECURRENT:
         if getattr(text, name, None) and not getattr(text, "layer_types", None):
             raise ValueError(f"it has recurrent layers: its config sets {name}")
-    rope = getattr(text, "rope_parameters", None) or {}
-    for one in (rope, *rope.values()):
-        kind = one.get("rope_type") if isinstance(one, Mapping) else None
-        if kind and ("dynamic" in kind or kind == "longrope"):
+    for rope in ropes_of(text):
+        if "dynamic" in (kind := rope["rope_type"]):
             raise ValueError(f"rope_type {kind!r} changes with the sequence's length")
     if not model_class._can_set_attn_implementation():
         raise ValueError("its attention does not go through AttentionInterface")

@@ -69,7 +69,10 @@ WRAPPERS: Mapping[str, tuple[str, bool]] = {
     "qwen3_vl": ("qwen3_vl_text", False),
 }
 _TEXT_PREFIX = "model.language_model."
-_NOT_TEXT = rf"^(?!{re.escape(_TEXT_PREFIX)}|lm_head\.)"
+_NOT_TEXT = (
+    r"^(model\.)?"
+    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+)
 
 # Settings that only training, tokenising or transformers' own plumbing reads.
 _HARMLESS = re.compile(

@@ -1,0 +1,83 @@
+"""A saved PEFT adapter, on the base model that lies beside it or that it names."""
+
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.models.spec import ModelSpec
+from kvfork.weights.base import SpecWeights
+from kvfork.weights.checkpoint import Checkpoint, check_report
+from kvfork.weights.mapped import MappedTensors
+from kvfork.weights.pytorch_bin import PYTORCH_BIN
+from kvfork.weights.repository import CONFIG, PEFT_CONFIG, Repository, read_json, reading
+from kvfork.weights.safetensors import SAFETENSORS
+from kvfork.weights.tokenizer import read_tokenizer
+
+if TYPE_CHECKING:
+    from kvfork.weights.live import LiveModel
+
+_FILES = {"adapter_model.safetensors": SAFETENSORS, "adapter_model.bin": PYTORCH_BIN}
+
+
+class PeftCheckpoint:
+    """transformers and PEFT build the whole model, which is then read like any live one."""
+
+    model_class: type | None = None
+
+    def __init__(self, repository: Repository) -> None:
+        if find_spec("peft") is None:
+            raise ValueError(
+                f"{repository} has a PEFT adapter, and peft is not installed: it comes with the "
+                "extra kvfork[peft]"
+            )
+        self._repository = repository
+        self._base = _base_of(repository)
+        self.config = self._base.config
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        own = read_tokenizer(self._repository)
+        return self._base.tokenizer() if own is None else own
+
+    def eos_token_ids(self) -> frozenset[int]:
+        return self._base.eos_token_ids()
+
+    def for_spec(self, spec: ModelSpec) -> SpecWeights:
+        from kvfork.weights.live import class_for
+
+        # Some wrappers have a class for the text model alone too, with other names in it.
+        wrapped = any("language_model." in name for name in self._tensors())
+        return self.for_adapter(class_for(self.config, wrapped=wrapped)).for_spec(spec)
+
+    def for_adapter(self, model_class: Any) -> "LiveModel":
+        from kvfork.weights.live import LiveModel
+
+        self._tensors()  # Before the base is fetched.
+        model, what = self._base.build(model_class), f"the PEFT adapter of {self._repository}"
+        with reading(what), torch.random.fork_rng([]):
+            report = model.load_adapter(str(self._repository.folder), ignore_mismatched_sizes=True)
+        check_report(report.missing_keys, report.mismatched_keys, what)
+        if extra := report.unexpected_keys:
+            raise ValueError(f"{what} has a tensor {min(extra)} that fits no part of its base")
+        return LiveModel(model)
+
+    def _tensors(self) -> MappedTensors:
+        for name, kind in _FILES.items():
+            self._repository.fetch(name)
+            if self._repository.has(name):
+                return MappedTensors(kind, [self._repository.folder / name])
+        raise ValueError(f"{self._repository} has {PEFT_CONFIG}, but no {' or '.join(_FILES)}")
+
+
+def _base_of(repository: Repository) -> Checkpoint:
+    """As in transformers, only a folder has its own base. Some trainers leave a bare config."""
+    settings = read_json(repository.folder / PEFT_CONFIG)
+    name = settings.get("base_model_name_or_path")
+    if repository.has(CONFIG) and not (name and repository.on_hub):
+        own = Checkpoint(repository)
+        if not name or own.find_weights():
+            return own
+    if not name or not isinstance(name, str):
+        raise ValueError(f"{repository} has a PEFT adapter with no base_model_name_or_path")
+    return Checkpoint(Repository(name, settings.get("revision"), "the adapter's base model"))

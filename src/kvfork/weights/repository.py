@@ -1,0 +1,88 @@
+"""Finding a model's files, in a folder or on the Hugging Face Hub, and failing to read them."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    RepositoryNotFoundError,
+    RevisionNotFoundError,
+)
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+PEFT_CONFIG = "adapter_config.json"
+_LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class Repository:
+    """A folder, or one commit on the hub. Opening it fetches only its configs."""
+
+    def __init__(self, name: str, revision: str | None = None, role: str = "model") -> None:
+        self.name = name
+        self._label = f"{role} {name!r}"
+        self._revision = revision
+        self.folder = Path(name).expanduser()
+        self.on_hub = not (name and self.folder.is_dir())
+        if self.on_hub:
+            self.fetch()
+            self._revision = self.folder.name  # The commit, in case a branch moves meanwhile.
+        elif revision is not None:
+            raise ValueError(f"revision is for a hub id, but {self} is a folder")
+
+    def __str__(self) -> str:
+        return self._label
+
+    def fetch(self, *patterns: str) -> None:
+        """Have the files that match in `folder`, if there are any. A `*` matches `/` too."""
+        if not self.on_hub:
+            return
+        wanted = [CONFIG, GENERATION_CONFIG, PEFT_CONFIG, *patterns]
+        try:
+            found = snapshot_download(self.name, revision=self._revision, allow_patterns=wanted)
+        except Exception as error:  # The hub's client has errors of several families.
+            raise ValueError(f"{self} {self._explain(error)}") from error
+        self.folder = Path(found)
+
+    def has(self, name: str) -> bool:
+        """Of the files fetched so far."""
+        return (self.folder / name).is_file()
+
+    def _explain(self, error: Exception) -> str:
+        answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
+        match answer or error:
+            case HFValidationError():
+                return "is neither a folder nor a hub id"
+            case RevisionNotFoundError():
+                return f"has no revision {self._revision!r}"
+            case GatedRepoError():
+                return f"is gated: ask for access on its page on the hub, then {_LOG_IN}"
+            case RepositoryNotFoundError():
+                return f"is not a folder, and on the hub it is private or absent: {_LOG_IN}"
+            case HfHubHTTPError(response=response) if response.status_code in (401, 403):
+                return (
+                    f"is not a folder, and the hub denied access ({response.status_code}). If it "
+                    f"is gated or private, {_LOG_IN}, with a token that may read it"
+                )
+        cause = " ".join(str(error).split())
+        return f"is not a folder, and the hub did not serve it: {cause}"
+
+
+@contextmanager
+def reading(what: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise
+    except Exception as error:  # Parsers raise anything at a damaged file.
+        raise ValueError(f"cannot read {what}: {error}") from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    with reading(path):
+        return {**json.loads(path.read_bytes())}

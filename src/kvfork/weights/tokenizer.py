@@ -1,0 +1,53 @@
+"""A tokenizer from its files."""
+
+from pathlib import Path
+from typing import Any
+
+from transformers import AutoTokenizer, PreTrainedTokenizerBase
+
+from kvfork.text.template import read_template
+from kvfork.weights.repository import Repository, reading
+
+_TEKKEN, _SETTINGS = "tekken.json", "tokenizer_config.json"
+_PROCESSOR_TEMPLATE = "chat_template.json"  # Where some wrappers keep their only one.
+_VOCABULARIES = ("tokenizer.json", "tokenizer.model", "vocab.json", _TEKKEN)
+_OTHERS = (
+    _SETTINGS, "tokenizer.*.json", "special_tokens_map.json", "added_tokens.json", "merges.txt",
+    "vocab.txt", "normalizer.json", "chat_template.jinja", "additional_chat_templates/*.jinja",
+    _PROCESSOR_TEMPLATE,
+)  # fmt: skip
+
+
+def read_tokenizer(repository: Repository) -> PreTrainedTokenizerBase | None:
+    repository.fetch(*_VOCABULARIES, *_OTHERS)
+    if not (present := list(filter(repository.has, _VOCABULARIES))):
+        return None
+    folder = repository.folder
+    with reading(f"the tokenizer of {repository}"):
+        if present == [_TEKKEN] and not repository.has(_SETTINGS):
+            return _from_tekken(folder / _TEKKEN)
+        # Some of Mistral's tokenizer.json split text otherwise than the tekken.json beside them.
+        mistral = {"mistral_format": False, "fix_mistral_regex": True} if _TEKKEN in present else {}
+        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+            folder, trust_remote_code=False, **mistral
+        )
+    if not tokenizer.chat_template and repository.has(_PROCESSOR_TEMPLATE):
+        tokenizer.chat_template = read_template(folder / _PROCESSOR_TEMPLATE)
+    return tokenizer
+
+
+def usable(tokenizer: Any) -> PreTrainedTokenizerBase:
+    """mistral_common's tokenizers have no template, and never read a special token in text."""
+    if type(tokenizer).__name__ == "MistralCommonBackend":
+        with reading("the tokenizer's tekken.json"):
+            return _from_tekken(tokenizer.tokenizer.instruct_tokenizer.tokenizer.file_path)
+    same: PreTrainedTokenizerBase = tokenizer
+    return same
+
+
+def _from_tekken(path: Path) -> PreTrainedTokenizerBase:
+    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+    tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(path))
+    tokenizer.add_bos_token = True  # As mistral_common does.
+    return tokenizer
