@@ -1,6 +1,7 @@
 """A transformers model on a backend's blocks, and the proof that it runs there as on its own."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -66,7 +67,9 @@ class _BackendHandler:
 @torch.inference_mode()
 def verify(network: Network, platform: Platform) -> None:
     """Run two sequences in uneven pieces, and compare with the model's own forward pass."""
-    shape = CacheShape(network.caches(), 2, 16, network.dtype)
+    # One kind of cache, so that a block's number is its slot.
+    caches = tuple(replace(one, window=None) for one in network.caches())
+    shape = CacheShape(caches, 2, 16, network.dtype)
     model = platform.open_adapted(partial(Adapter, network), shape).model
     tokens, expected = (
         network.trial_tokens.cpu().numpy(),
@@ -77,7 +80,8 @@ def verify(network: Network, platform: Platform) -> None:
         rows = np.concatenate([tokens[one, start:stop] for one, start, stop in pieces])
         chunks = [(start, stop - start, stop - start) for _, start, stop in pieces]
         tables = [one for one, _, _ in pieces]
-        model.forward(Batch(*(np.asarray(part, np.int32) for part in (rows, chunks, tables))))
+        ints = partial(np.asarray, dtype=np.int32)
+        model.forward(Batch(ints(rows), ints(chunks), ints(tables)))
         parts = model.logits(0, len(rows)).split([count for _, count, _ in chunks])
         for (one, start, stop), part in zip(pieces, parts, strict=True):
             actual[one, start:stop] = part
