@@ -19,7 +19,8 @@ find_package(Threads REQUIRED)
 function(add_kernels name)
   nanobind_add_module(${name} NOMINSIZE NB_DOMAIN kvfork_${name} csrc/module.cpp)
   target_compile_definitions(${name} PRIVATE KVFORK_NAME=${name})
-  # Identical bits need each operation to round as it is written: see csrc/vector.h.
+  target_include_directories(${name} PRIVATE csrc)
+  # Identical bits need each operation to round as it is written: see csrc/simd/vector.h.
   target_compile_options(${name} PRIVATE -ffp-contract=off -fno-math-errno ${ARGN})
   target_link_libraries(${name} PRIVATE Threads::Threads)
   install(TARGETS ${name} LIBRARY DESTINATION kvfork/_kernels)

@@ -3,12 +3,14 @@
 
 #include <sys/mman.h>
 
+#include <algorithm>
 #include <cstddef>
 #include <new>
 #include <stdexcept>
 #include <utility>
+#include <vector>
 
-#include "formats.h"
+#include "formats/floats.h"
 
 namespace kvfork {
 
@@ -64,20 +66,50 @@ class Buffer {
   size_t count_ = 0;
 };
 
-// Rows of activations. Columns past the last stay finite, so that padded weights can meet them.
-template <class T>
+// Memory for weights, handed out in the order of their use: huge pages cover it, and one layer's
+// last prefetch fetches the start of the next.
+class Arena {
+ public:
+  template <class T>
+  T* take(size_t count) {
+    const size_t bytes = (count * sizeof(T) + 63) / 64 * 64;
+    if (bytes > left_) {
+      left_ = std::max(bytes, std::min(taken_, kMostSpare));
+      next_ = parts_.emplace_back(left_, true).data();
+    }
+    left_ -= bytes;
+    taken_ += bytes;
+    return reinterpret_cast<T*>(std::exchange(next_, next_ + bytes));
+  }
+
+ private:
+  static constexpr size_t kMostSpare = 256 << 20;  // Addresses only: it is never written.
+
+  std::vector<Buffer<char>> parts_;
+  char* next_ = nullptr;
+  size_t left_ = 0, taken_ = 0;
+};
+
+// Rows of activations, with room after each for the rest of a product's strip.
 class Matrix {
  public:
   // The odd cache line keeps rows out of each other's cache sets.
-  explicit Matrix(int columns) : stride_(round_up(columns, 4 * kPanel) + 64 / sizeof(T)) {}
+  static int stride_for(int columns, int value_bytes) {
+    return round_up(columns, 4 * kPanel) + 64 / value_bytes;
+  }
 
-  void reserve(int rows) { buffer_.reserve(size_t(rows) * stride_); }
-  T* operator[](int row) const { return buffer_.data() + row * stride_; }
+  // What it held is gone.
+  void reshape(int rows, int columns) {
+    stride_ = stride_for(columns, sizeof(float));
+    buffer_.reserve(rows * stride_);
+  }
+
+  float* operator[](int row) const { return buffer_.data() + row * stride_; }
   ptrdiff_t stride() const { return stride_; }
 
  private:
-  ptrdiff_t stride_;
-  Buffer<T> buffer_;
+  ptrdiff_t stride_ = 0;
+  Buffer<float> buffer_;
 };
 
 }  // namespace kvfork

@@ -1,120 +1,123 @@
-// The keys and values behind the pool's blocks.
+// The one stretch of memory behind the pool's blocks and states: see backends/layout.py.
 #pragma once
 
-#include "batch.h"
+#include <array>
+#include <optional>
+#include <vector>
+
 #include "threads.h"
 
 namespace kvfork {
 
-// Attention reads keys in tiles of this many, at absolute positions, whatever the block size.
-constexpr int kTile = kPanel;
 constexpr int kMaxHeadSize = 512;
 
-// A tile is one head's keys as one panel (a column per token), then its values as panels of 16
-// dimensions (a row per token). Blocks whose size is a multiple of a tile store just that, and
-// are read in place. Other blocks store a token at a time, and are gathered into tiles.
-template <class F>
+enum Kind { kFull, kWindow, kState, kKinds };
+
+// Slot i of a kind begins `start + i * stride` bytes into the memory.
+struct Region {
+  size_t start = 0, stride = 0;
+  int slots = 0;
+};
+
+struct LayerCache {
+  Kind kind;
+  size_t offset;  // Of its part of a slot, in bytes.
+  int kv_heads, head_size;
+  size_t state_values;
+
+  int width() const { return round_up(head_size, kPanel); }
+};
+
+struct Layout {
+  Format format;  // Of keys and values. States are float32.
+  int block_size;
+  size_t size;
+  std::array<Region, kKinds> regions;
+  std::vector<std::optional<LayerCache>> layers;
+};
+
+// One layer's part of each slot.
+struct Slots {
+  char* first;
+  size_t stride;
+
+  template <class T>
+  T* at(int slot) const {
+    return reinterpret_cast<T*>(first + slot * stride);
+  }
+};
+
+// Kinds lie over one another, so whatever a slot's holder has not written may be any bits.
 class Cache {
  public:
-  using Stored = typename F::Stored;
-
-  Cache(int layers, int kv_heads, int head_size, int num_blocks, int block_size)
-      : layers(layers),
-        kv_heads(kv_heads),
-        head_size(head_size),
-        width(round_up(head_size, kPanel)),
-        num_blocks(num_blocks),
-        block_size(block_size) {
-    require(layers > 0 && kv_heads > 0 && num_blocks > 0 && block_size > 0,
-            "the cache's sizes must be positive");
-    require(head_size > 0 && head_size <= kMaxHeadSize, "head size must be from 1 to 512");
-    require(double(layers) * num_blocks * kv_heads * block_size * width < 0x1p46,
-            "the cache is too large to address");
+  explicit Cache(Layout layout)
+      : format(layout.format), block_size(layout.block_size), layout_(std::move(layout)) {
+    require(block_size > 0 && block_size <= 1 << 24, "the block size is out of range");
+    require(layout_.size < size_t(1) << 48, "the cache is too large to address");
+    for (const Region& region : layout_.regions)
+      require(
+          region.slots >= 0 && region.start + double(region.stride) * region.slots <= layout_.size,
+          "a kind's slots lie outside the cache");
+    for (const std::optional<LayerCache>& layer : layout_.layers) {
+      if (!layer) continue;
+      require(layer->head_size <= kMaxHeadSize, "head size must be from 1 to 512");
+      const double keys = 2.0 * layer->kv_heads * layer->width() * block_size;
+      const double bytes =
+          keys * stored_bytes(format) + double(layer->state_values) * sizeof(float);
+      require(layer->offset + bytes <= layout_.regions[layer->kind].stride,
+              "a layer's cache lies outside its slot");
+    }
     release();
   }
 
-  const int layers, kv_heads, head_size, width, num_blocks, block_size;
+  const Format format;
+  const int block_size;
 
-  int tile_size() const { return 2 * kTile * width; }
-  bool tiled() const { return block_size % kTile == 0; }
-
-  // Gives the memory back. What the blocks held is gone.
-  void release() {
-    memory_ = Buffer<Stored>(size_t(layers) * num_blocks * kv_heads * head_values());
+  const LayerCache& layer(int index) const {
+    require(index >= 0 && index < int(layout_.layers.size()) && layout_.layers[index],
+            "no layer with this index has a cache");
+    return *layout_.layers[index];
   }
 
-  // `pairs` is source, target, source, target... A later copy sees the earlier ones.
-  void copy(Threads& threads, const int32_t* pairs, int count) {
-    for (int i = 0; i < 2 * count; i++)
-      require(pairs[i] >= 0 && pairs[i] < num_blocks, "a block id is outside the pool");
-    threads.run(count ? layers : 0, [&](int layer, int) {
-      for (int i = 0; i < count; i++)
-        std::memmove(at(layer, pairs[2 * i + 1], 0), at(layer, pairs[2 * i], 0),
-                     kv_heads * head_values() * sizeof(Stored));
-    });
+  // Until the next `release`.
+  Slots slots(int index) const {
+    const Region& region = layout_.regions[layer(index).kind];
+    return {memory_.data() + region.start + layer(index).offset, region.stride};
   }
 
-  // `key` and `value` have `width` floats.
-  void write(int layer, const Batch& batch, int row, int head, const float* key,
-             const float* value) {
-    const Chunk& chunk = batch.chunks[batch.rows[row].chunk];
-    const int position = batch.rows[row].position;
-    const bool last = row + 1 == chunk.first_row + chunk.count;
-    Stored token[2 * kMaxHeadSize];
-    for (int i = 0; i < width; i += kLanes) {
-      F::narrow(token + i, load(key + i));
-      F::narrow(token + width + i, load(value + i));
+  bool has(Kind kind) const { return layout_.regions[kind].stride; }
+
+  void check_slot(Kind kind, int slot) const {
+    require(slot >= 0 && slot < layout_.regions[kind].slots, "a slot is outside the pool");
+  }
+
+  // Gives the memory back. What the slots held is gone.
+  void release() { memory_ = Buffer<char>(layout_.size); }
+
+  // Each copy is a kind, a source and a target. A later copy sees the earlier ones.
+  void copy(Threads& threads, const int32_t* fields, int count) {
+    const auto kind_of = [&](int i) { return Kind(fields[3 * i]); };
+    for (int i = 0; i < count; i++) {
+      require(fields[3 * i] >= 0 && fields[3 * i] < kKinds, "no cache is of this kind");
+      for (int field : {1, 2}) check_slot(kind_of(i), fields[3 * i + field]);
     }
-    Stored* block = at(layer, chunk.table[position / block_size], head);
-    const int slot = position % block_size;
-    if (tiled()) place(block + slot / kTile * tile_size(), slot % kTile, token, last);
-    else std::memcpy(block + size_t(slot) * 2 * width, token, 2 * width * sizeof(Stored));
-  }
-
-  const Stored* tile_in_place(int layer, const int32_t* table, int tile, int head) const {
-    const int position = tile * kTile;
-    return at(layer, table[position / block_size], head) + position % block_size * 2 * width;
-  }
-
-  // Builds the first `tokens` of a tile in `out`.
-  void gather(int layer, const int32_t* table, int tile, int head, int tokens, Stored* out) const {
-    for (int i = 0, position = tile * kTile; i < tokens; i++, position++) {
-      const Stored* block = at(layer, table[position / block_size], head);
-      place(out, i, block + size_t(position % block_size) * 2 * width, i == tokens - 1);
+    // Each task takes one part of every slot, which keeps the order only within a kind.
+    constexpr size_t kPart = 16 << 10;
+    for (int first = 0, end = 0; first < count; first = end) {
+      while (end < count && kind_of(end) == kind_of(first)) end++;
+      const Region& region = layout_.regions[kind_of(first)];
+      threads.run(int((region.stride + kPart - 1) / kPart), [&](int part, int) {
+        const Slots parts{memory_.data() + region.start + part * kPart, region.stride};
+        for (int i = first; i < end; i++)
+          std::memmove(parts.at<char>(fields[3 * i + 2]), parts.at<char>(fields[3 * i + 1]),
+                       std::min(kPart, region.stride - part * kPart));
+      });
     }
   }
 
  private:
-  size_t head_values() const { return size_t(block_size) * 2 * width; }
-
-  Stored* at(int layer, int block, int head) const {
-    return memory_.data() +
-           ((size_t(layer) * num_blocks + block) * kv_heads + head) * head_values();
-  }
-
-  // `last` says that no token after this one is written.
-  void place(Stored* tile, int slot, const Stored* token, bool last) const {
-    for (int d = 0; d < width; d += F::kPair)
-      std::memcpy(tile + panel_index<F>(d, slot), token + d, F::kPair * sizeof(Stored));
-    for (int d0 = 0; d0 < width; d0 += kPanel) {
-      Stored* panel = tile + (width + d0) * kTile;
-      const Stored* values = token + width + d0;
-#if defined(__AVX512BW__)
-      if constexpr (F::kPair == 2) {  // Masked, since another thread may write the other token.
-        const Bits pairs = __builtin_convertvector(load<Halves>(values), Bits) << slot % 2 * 16;
-        const uint32_t mask = slot % 2 ? 0xaaaaaaaa : last ? 0xffffffff : 0x55555555;
-        _mm512_mask_storeu_epi16(panel + slot / 2 * 2 * kPanel, mask, __m512i(pairs));
-        continue;
-      }
-#endif
-      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(slot, d)] = values[d];
-      // Products take two tokens at a time. The unwritten one has weight 0, but 0 x NaN is NaN.
-      if (last && slot % 2 == 0)
-        for (int d = 0; d < kPanel; d++) panel[panel_index<F>(slot + 1, d)] = 0;
-    }
-  }
-
-  Buffer<Stored> memory_;
+  const Layout layout_;
+  Buffer<char> memory_;
 };
 
 }  // namespace kvfork

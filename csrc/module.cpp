@@ -7,12 +7,13 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "attention/standalone.h"
 #include "decoder.h"
-#include "paged.h"
+#include "fields.h"
 #include "sampler.h"
 
-namespace nb = nanobind;
 using namespace kvfork;
+using namespace nb::literals;
 
 namespace {
 
@@ -26,99 +27,105 @@ int length(const A& array, int axis = 0) {
   return int(array.shape(axis));
 }
 
-template <class F>
-void bind_cache(nb::module_ m) {
-  nb::class_<Cache<F>>(m, "Cache")
-      .def(nb::init<int, int, int, int, int>())
-      .def("release", &Cache<F>::release)
-      .def(
-          "copy",
-          [](Cache<F>& cache, Threads& threads, const Array<const int32_t, -1, 2>& pairs) {
-            cache.copy(threads, pairs.data(), length(pairs));
-          },
-          Unlocked());
+using Ids = Array<const int32_t, -1>;
+using Triples = Array<const int32_t, -1, 3>;
 
-  using Heads = Array<const float, -1, -1, -1>;
-  nb::class_<PagedAttention<F>>(m, "PagedAttention")
-      .def(nb::init<Threads&, Cache<F>&, int, const Batch&>(), nb::keep_alive<1, 2>(),
-           nb::keep_alive<1, 3>(), nb::keep_alive<1, 5>())
-      .def("keys_read", &PagedAttention<F>::keys_read)
-      .def("tasks", &PagedAttention<F>::tasks)
-      .def(
-          "attend",
-          [](PagedAttention<F>& self, int layer, const Heads& q, const Heads& k, const Heads& v,
-             float scale, float softcap, int window, const Array<float, -1, -1, -1>& out) {
-            const auto check = [&](const auto& array, int heads) {
-              require(length(array) == self.rows() && length(array, 1) == heads &&
-                          length(array, 2) == self.cache().head_size,
-                      "an array does not have the shape of the batch and the cache");
-            };
-            check(q, self.heads());
-            check(out, self.heads());
-            check(k, self.cache().kv_heads);
-            check(v, self.cache().kv_heads);
-            self.attend(layer, q.data(), k.data(), v.data(), {scale, softcap}, window, out.data());
-          },
-          Unlocked());
+template <class A>
+std::vector<int32_t> to_vector(const A& array) {
+  return {array.data(), array.data() + array.size()};
 }
 
-template <class F>
-void bind_decoder(nb::module_ m) {
-  using Vector = Array<const float, -1>;
-  nb::class_<Weights<F>>(m, "Weights")
+void bind_cache(nb::module_ m) {
+  nb::class_<Cache>(m, "Cache")
       .def("__init__",
-           [](Weights<F>* self, int layers, int hidden, int intermediate, int heads, int kv_heads,
-              int head_size, int vocab, bool tied) {
-             new (self) Weights<F>(
-                 {layers, hidden, intermediate, heads, kv_heads, head_size, vocab, tied});
+           [](Cache* self, const nb::dict& layout) {
+             new (self) Cache(from_fields<Layout>(layout));
            })
+      .def("release", &Cache::release)
       .def(
-          "set_matrix",
-          [](Weights<F>& self, Threads& threads, const std::string& name, int layer, int first,
-             const Array<const typename F::Stored, -1, -1>& rows) {
-            self.set_matrix(threads, name, layer, first, rows.data(), length(rows),
-                            length(rows, 1));
+          "copy",
+          [](Cache& cache, Threads& threads, const Triples& copies) {
+            cache.copy(threads, copies.data(), length(copies));
           },
-          Unlocked())
-      .def("set_bias", [](Weights<F>& self, const std::string& name, int layer,
-                          const Vector& v) { self.set_bias(name, layer, v.data(), length(v)); })
-      .def("set_norm", [](Weights<F>& self, const std::string& name, int layer, const Vector& v) {
-        self.set_norm(name, layer, v.data(), length(v));
-      });
+          Unlocked());
 
-  nb::class_<Decoder<F>>(m, "Decoder")
+  nb::class_<Batch>(m, "Batch")
       .def(
           "__init__",
-          [](Decoder<F>* self, Threads& threads, const Weights<F>& weights, Cache<F>& cache,
-             float epsilon, std::vector<float> frequencies, float rotary_scale,
-             std::vector<int> windows) {
-            new (self)
-                Decoder<F>(threads, weights, cache, {epsilon, frequencies, rotary_scale, windows});
+          [](Batch* self, const Cache& cache, const Triples& chunks, const Ids& tables,
+             const Ids& full_slots, const Ids& window_slots, const Triples& segments) {
+            new (self) Batch(cache, {to_vector(chunks),
+                                     to_vector(tables),
+                                     {to_vector(full_slots), to_vector(window_slots)},
+                                     to_vector(segments)});
           },
-          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
+          "cache"_a, "chunks"_a, "tables"_a, "full_slots"_a, "window_slots"_a, "segments"_a,
+          nb::keep_alive<1, 2>());
+}
+
+void bind_attention(nb::module_ m) {
+  using Heads = Array<const float, -1, -1, -1>;
+  nb::class_<StandaloneAttention>(m, "Attention")
+      .def(nb::init<Threads&, const Batch&>(), nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def("keys_read", &StandaloneAttention::keys_read, "layer"_a, "heads"_a, "window"_a = 0)
+      .def("tasks", &StandaloneAttention::tasks, "layer"_a, "heads"_a, "window"_a = 0)
+      .def(
+          "attend",
+          [](StandaloneAttention& self, int layer, const Heads& q, const Heads& k, const Heads& v,
+             const Array<float, -1, -1, -1>& out, float scale, float softcap, int window) {
+            const LayerCache& cache = self.batch.cache.layer(layer);
+            const int heads = length(q, 1);
+            const auto check = [&](const auto& array, int its_heads) {
+              require(array.shape(0) == self.batch.rows.size() && length(array, 1) == its_heads &&
+                          length(array, 2) == cache.head_size,
+                      "an array does not have the shape of the batch and the cache");
+            };
+            check(q, heads);
+            check(out, heads);
+            check(k, cache.kv_heads);
+            check(v, cache.kv_heads);
+            self.attend(layer, heads, q.data(), k.data(), v.data(), {scale, softcap}, window,
+                        out.data());
+          },
+          "layer"_a, "q"_a, "k"_a, "v"_a, "out"_a, "scale"_a, "softcap"_a, "window"_a, Unlocked());
+}
+
+void bind_decoder(nb::module_ m) {
+  nb::class_<Decoder>(m, "Decoder")
+      .def(
+          "__init__",
+          [](Decoder* self, Threads& threads, const Cache& cache, const nb::dict& spec,
+             const std::string& dtype) {
+            new (self) Decoder(threads, cache, from_fields<ModelSpec>(spec), format_of(dtype));
+          },
+          nb::keep_alive<1, 2>(), nb::keep_alive<1, 3>())
+      .def(
+          "set_matrix",
+          [](Decoder& self, Threads& threads, WeightId weight, int expert, int first,
+             const Array<const uint8_t, -1, -1>& rows) {
+            self.weights.set_matrix(threads, weight, expert, first, rows.data(), length(rows),
+                                    rows.shape(1));
+          },
+          "threads"_a, "weight"_a, "expert"_a, "first"_a, "rows"_a, Unlocked())
+      .def("set_vector",
+           [](Decoder& self, WeightId weight, const Array<const float, -1>& values) {
+             self.weights.set_vector(weight, values.data(), length(values));
+           })
       .def(
           "forward",
-          [](Decoder<F>& self, const Batch& batch, const Array<const int32_t, -1>& ids) {
+          [](Decoder& self, const Batch& batch, const Ids& ids) {
             self.forward(batch, ids.data(), length(ids));
           },
           Unlocked())
       .def(
           "logits",
-          [](Decoder<F>& self, int first, const Array<float, -1, -1>& out) {
+          [](Decoder& self, int first, const Array<float, -1, -1>& out) {
             require(length(out, 1) == self.vocab(), "the logits do not match the vocabulary");
             self.logits(first, length(out), out.data());
           },
           Unlocked());
 }
 
-template <class F>
-void bind_format(nb::module_ m, const char* name) {
-  nb::module_ format = m.def_submodule(name);
-  bind_cache<F>(format);
-  bind_decoder<F>(format);
-}
-
-using Ids = Array<const int32_t, -1>;
 using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;
 using DrawFields = std::tuple<int, double, float, int, float, float, int, bool, std::optional<int>,
                               std::optional<EditArrays>>;
@@ -158,16 +165,10 @@ nb::list pick(Samplers& samplers, const Array<const float, -1, -1>& logits,
 KVFORK_MODULE(KVFORK_NAME) {
   nb::set_leak_warnings(false);  // An engine may outlive the interpreter's clean-up.
   nb::class_<Threads>(m, "Threads").def(nb::init<int>());
-  nb::class_<Batch>(m, "Batch")
-      .def("__init__", [](Batch* self, const Array<const int32_t, -1, 3>& chunks,
-                          const Array<const int32_t, -1>& tables, int num_blocks, int block_size) {
-        new (self) Batch(chunks.data(), length(chunks), tables.data(), length(tables), num_blocks,
-                         block_size);
-      });
   nb::class_<Samplers>(m, "Samplers")
       .def(nb::init<Threads&, int>(), nb::keep_alive<1, 2>())
       .def("pick", &pick);
-  bind_format<Float32>(m, "float32");
-  bind_format<Float16>(m, "float16");
-  bind_format<BFloat16>(m, "bfloat16");
+  bind_cache(m);
+  bind_attention(m);
+  bind_decoder(m);
 }

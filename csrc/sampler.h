@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "buffer.h"
+#include "simd/math.h"
 #include "threads.h"
 
 namespace kvfork {

@@ -8,9 +8,10 @@ from decoder_cases import Tree, spec_of_case
 from families import BEYOND_LLAMA, CASES
 
 from kvfork.backends.choice import choose_platform
+from kvfork.backends.cpu.backend import instruction_sets
 from kvfork.models.spec import Activation, NormSpec
 
-BACKENDS = ["torch"]
+BACKENDS = ["torch", *(f"native-{isa}" for isa in instruction_sets())]
 TOLERANCE = 1e-3
 
 

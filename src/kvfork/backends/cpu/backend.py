@@ -9,10 +9,14 @@ import torch
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
+from kvfork.backends.cpu.fields import layout_fields
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick
+
+PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
 
 
 def instruction_sets() -> list[str]:
@@ -36,16 +40,12 @@ class NativeBackend:
         self.name = f"native-{isa}"
         self.shape = shape
         self.device = torch.device("cpu")
-        self._module = import_module(f"kvfork._kernels.{isa.replace('-', '_')}")
-        self.kernels = getattr(self._module, str(shape.dtype).removeprefix("torch."))
-        self.threads = self._module.Threads(threads or default_threads())
+        self.kernels = import_module(f"kvfork._kernels.{isa.replace('-', '_')}")
+        self.threads = self.kernels.Threads(threads or default_threads())
         try:
-            self.cache = self.kernels.Cache(
-                shape.layers, shape.kv_heads, shape.head_size, shape.num_blocks, shape.block_size
-            )
+            self.cache = self.kernels.Cache(layout_fields(shape, shape.layout(PANEL)))
         except MemoryError:
             raise MemoryError(f"cannot reserve a pool of {shape.num_blocks:,} blocks") from None
-        self._batch: Any = None
         self._attention: Any = None
         self._samplers: Any = None
 
@@ -56,28 +56,34 @@ class NativeBackend:
         self.cache.release()
 
     def convert(self, batch: Batch) -> Any:
-        shape = self.shape
-        return self._module.Batch(batch.chunks, batch.tables, shape.num_blocks, shape.block_size)
+        return self.kernels.Batch(
+            self.cache,
+            chunks=batch.chunks,
+            tables=batch.tables,
+            full_slots=batch.slots_of(Kind.FULL),
+            window_slots=batch.slots_of(Kind.WINDOW),
+            segments=np.empty((0, 3), np.int32) if batch.segments is None else batch.segments,
+        )
 
     def prepare(self, batch: Batch) -> None:
-        self._batch, self._attention = self.convert(batch), None
+        self._attention = self.kernels.Attention(self.threads, self.convert(batch))
 
     def attend(
         self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
-        if self._attention is None:
-            self._attention = self.kernels.PagedAttention(
-                self.threads, self.cache, q.shape[1], self._batch
-            )
         out = torch.empty(q.shape, dtype=torch.float32)
-        scale, softcap, window = params.scale, params.softcap or 0.0, params.window or 0
         self._attention.attend(
-            layer, *map(as_floats, (q, k, v)), scale, softcap, window, out.numpy()
+            layer,
+            *map(as_floats, (q, k, v)),
+            out.numpy(),
+            scale=params.scale,
+            softcap=params.softcap or 0.0,
+            window=params.window or 0,
         )
         return out.to(q.dtype)
 
     def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
         if self._samplers is None:
-            self._samplers = self._module.Samplers(self.threads, logits.shape[1])
+            self._samplers = self.kernels.Samplers(self.threads, logits.shape[1])
         picks: list[Pick] = self._samplers.pick(as_floats(logits), draws)
         return picks

@@ -1,50 +1,36 @@
 """Runs a spec in the C++ kernels: see `csrc/decoder.h`."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 
 import torch
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
-from kvfork.models.spec import LinearSpec, ModelSpec, NormSpec
+from kvfork.backends.cpu.fields import dtype_name, spec_fields
+from kvfork.models.pieces import Piece, parts_of
+from kvfork.models.spec import ModelSpec, weights_in
 
-PACKED_ROWS = 4096  # At a time, so that a change of dtype never doubles a large matrix.
+PACKED_VALUES = 1 << 22  # At a time, so that a change of dtype never doubles a large matrix.
 
 
 class NativeDecoder:
     def __init__(self, spec: ModelSpec, backend: NativeBackend) -> None:
-        self._backend = backend
-        attention, shape = [layer.attention for layer in spec.layers], backend.shape
-        heads = uniform("their heads", (one.heads for one in attention))
-        rotary = uniform("their rotation", (one.rotary for one in attention))
-        inner = uniform("the size of their MLP", (layer.mlp.up.outputs for layer in spec.layers))
-        norms = (part for part in spec.parts() if isinstance(part, NormSpec))
-        epsilon = uniform("their norms' epsilon", (norm.epsilon for norm in norms))
-        self._weights = backend.kernels.Weights(
-            len(spec.layers), spec.hidden, inner, heads, shape.kv_heads, shape.head_size,
-            spec.vocab, spec.tied,
-        )  # fmt: skip
-        self._decoder = backend.kernels.Decoder(
-            backend.threads, self._weights, backend.cache, epsilon, rotary.frequencies,
-            rotary.scale, [one.window or 0 for one in attention],
-        )  # fmt: skip
-        self._slots = {
-            name: (part, slot, layer)
-            for part, slot, layer in _slots(spec)
-            if part
-            for name in part.shapes()
-        }
-        self._logits = torch.empty(0, spec.vocab, dtype=torch.float32)
+        self._spec, self._backend = spec, backend
+        self._numbers = {weight: number for number, weight in enumerate(weights_in(spec))}
+        fields, dtype = spec_fields(spec, self._numbers), dtype_name(backend.shape.dtype)
+        self._decoder = backend.kernels.Decoder(backend.threads, backend.cache, fields, dtype)
+        self._logits = torch.empty(0, spec.vocab, dtype=torch.float32, device="cpu")
 
-    def load(self, tensors: Iterable[tuple[str, torch.Tensor]]) -> None:
-        for name, tensor in tensors:
-            part, slot, layer = self._slots[name]
-            if isinstance(part, NormSpec):
-                self._weights.set_norm(slot, layer, as_floats(tensor))
-            elif name == part.bias:
-                self._weights.set_bias(slot, layer, as_floats(tensor))
+    def load(self, pieces: Iterable[Piece]) -> None:
+        for weight, first, tensor in parts_of(self._spec, pieces):
+            number = self._numbers[weight]
+            if not weight.matrix:
+                self._decoder.set_vector(number, as_floats(tensor).ravel())
+            elif tensor.ndim == 2:
+                self._pack(number, 0, first, tensor)
             else:
-                self._pack(slot, layer, tensor.detach())
+                for expert, matrix in enumerate(tensor, first):
+                    self._pack(number, expert, 0, matrix)
 
     def forward(self, batch: Batch) -> None:
         self._decoder.forward(self._backend.convert(batch), batch.tokens)
@@ -56,27 +42,9 @@ class NativeDecoder:
         self._decoder.logits(first, logits.numpy())
         return logits
 
-    def _pack(self, slot: str, layer: int, matrix: torch.Tensor) -> None:
-        for first in range(0, len(matrix), PACKED_ROWS):
-            rows = matrix[first : first + PACKED_ROWS].to("cpu", self._backend.shape.dtype)
-            bits = rows.contiguous().view(torch.uint16 if rows.itemsize == 2 else torch.float32)
-            self._weights.set_matrix(self._backend.threads, slot, layer, first, bits.numpy())
-
-
-def _slots(spec: ModelSpec) -> Iterator[tuple[LinearSpec | NormSpec | None, str, int]]:
-    """Each part, with the word and the layer by which `csrc/weights.h` finds its place."""
-    yield spec.embedding, "embedding", 0
-    yield spec.head, "head", 0
-    yield spec.norm, "norm", 0
-    for index, layer in enumerate(spec.layers):
-        yield layer.attention_norm, "attention_norm", index
-        yield layer.attention.query, "query", index
-        yield layer.attention.key, "key", index
-        yield layer.attention.value, "value", index
-        yield layer.attention.query_norm, "query_norm", index
-        yield layer.attention.key_norm, "key_norm", index
-        yield layer.attention.output, "output", index
-        yield layer.mlp_norm, "mlp_norm", index
-        yield layer.mlp.gate, "gate", index
-        yield layer.mlp.up, "up", index
-        yield layer.mlp.down, "down", index
+    def _pack(self, number: int, expert: int, first: int, matrix: torch.Tensor) -> None:
+        for rows in matrix.split(max(1, PACKED_VALUES // matrix.shape[1])):
+            values = rows.to("cpu", self._backend.shape.dtype).contiguous()
+            bits = values.flatten().view(torch.uint8).view(len(rows), -1).numpy()
+            self._decoder.set_matrix(self._backend.threads, number, expert, first, bits)
+            first += len(rows)

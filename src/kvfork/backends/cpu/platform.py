@@ -1,19 +1,17 @@
 """Puts a model on the native backend."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.cpu.backend import NativeBackend
+from kvfork.backends.cpu.backend import PANEL, NativeBackend
 from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.backends.devices import use_threads
-from kvfork.backends.layout import CacheShape
+from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.models.spec import ModelSpec
-
-PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
 
 
 @dataclass(frozen=True)
@@ -25,11 +23,8 @@ class NativePlatform:
     def device(self) -> torch.device:
         return torch.device("cpu")
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return replace(shape, head_size=shape.head_size + -shape.head_size % PANEL).block_bytes
-
-    def spare_blocks(self, block_size: int) -> int:
-        return 0
+    def layout(self, shape: CacheShape) -> Layout:
+        return shape.layout(PANEL)
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
         backend = NativeBackend(shape, self.isa, self.threads)

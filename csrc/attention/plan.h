@@ -5,9 +5,8 @@
 #include <numeric>
 #include <vector>
 
-#include "batch.h"
-#include "cache.h"
-#include "product.h"
+#include "attention/tiles.h"
+#include "matmul/product.h"
 
 namespace kvfork {
 
@@ -20,7 +19,7 @@ constexpr int kMaxTeamQueries = 96;  // Their scores and results fit the second 
 class Plan {
  public:
   struct Place {
-    const int32_t* table;
+    const int32_t* slots;
     int first_key, end_key;  // The keys that it attends to.
     int shared_tiles;        // With the place before it.
     int row;
@@ -29,6 +28,7 @@ class Plan {
   // Tiles that some neighbouring places all hold, and read as one matrix product.
   struct Run {
     int first_place, end_place, first_tile, end_key;
+    int earliest;  // The place whose window begins first, and so holds all that the others read.
   };
 
   // A task: one span of keys, for a team of neighbouring places.
@@ -49,9 +49,9 @@ class Plan {
   };
 
   // `rows` are the batch's rows that attend; a window of 0 is no window.
-  Plan(const Batch& batch, const std::vector<int>& rows, int window, int group, int kv_heads,
-       int threads) {
-    sort_places(batch, rows, window);
+  Plan(const Batch& batch, const std::vector<int>& rows, Kind kind, int window, int group,
+       int kv_heads, int threads) {
+    sort_places(batch, rows, kind, window);
     // Teams shrink until every thread has work. No result depends on who is in a team.
     int team = std::max(1, kMaxTeamQueries / group);
     const auto wanted = [&] { return team * group > 12 && threads > 1 ? 2 * threads : threads; };
@@ -68,7 +68,7 @@ class Plan {
   std::vector<Round> rounds;
 
  private:
-  void sort_places(const Batch& batch, const std::vector<int>& rows, int window) {
+  void sort_places(const Batch& batch, const std::vector<int>& rows, Kind kind, int window) {
     const auto chunk_of = [&](int i) { return &batch.chunks[batch.rows[rows[i]].chunk]; };
     std::vector<int> order(rows.size());
     std::iota(order.begin(), order.end(), 0);
@@ -87,10 +87,11 @@ class Plan {
         const auto* differs = std::mismatch(chunk->table, chunk->table + chunk->blocks,
                                             previous->table, previous->table + previous->blocks)
                                   .first;
-        shared = int(differs - chunk->table) * batch.block_size / kTile;
+        shared = int(differs - chunk->table) * batch.cache.block_size / kTile;
       }
       place_of[i] = int(places.size());
-      places.push_back({chunk->table, window ? std::max(0, end - window) : 0, end, shared, i});
+      const int first = window ? std::max(0, end - window) : 0;
+      places.push_back({batch.slots(kind, *chunk), first, end, shared, i});
       previous = chunk;
     }
   }
@@ -127,15 +128,17 @@ class Plan {
       for (int first = piece.first_place, end; first < piece.end_place; first = end) {
         end = first + 1;
         if (!reads(first)) continue;
-        int end_key = places[first].end_key;
-        for (; end < piece.end_place && reads(end) && places[end].shared_tiles > tile; end++)
+        int end_key = places[first].end_key, earliest = first;
+        for (; end < piece.end_place && reads(end) && places[end].shared_tiles > tile; end++) {
           end_key = std::max(end_key, places[end].end_key);
+          if (places[end].first_key < places[earliest].first_key) earliest = end;
+        }
         end_key = std::min(end_key, high);
         int& last = latest[first - piece.first_place];
         if (last && runs[last - 1].end_place == end && runs[last - 1].end_key == low) {
           runs[last - 1].end_key = end_key;
         } else {
-          runs.push_back({first, end, tile, end_key});
+          runs.push_back({first, end, tile, end_key, earliest});
           last = int(runs.size());
         }
       }

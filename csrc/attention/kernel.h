@@ -5,70 +5,75 @@
 #pragma once
 
 #include <cmath>
-#include <memory>
+#include <functional>
 
-#include "cache.h"
-#include "plan.h"
-#include "product.h"
+#include "attention/plan.h"
+#include "simd/math.h"
 
 namespace kvfork {
 
 struct ScoreOptions {
   float scale;
-  float softcap;  // 0 for none.
+  float softcap;                 // 0 for none.
+  const float* sinks = nullptr;  // For each head, a score that has no value.
+};
+
+// For the layers that have one number of heads, of one width.
+class AttentionKernel {
+ public:
+  using Finish = std::function<void(int row, int head, const float* values)>;
+
+  virtual ~AttentionKernel() = default;
+
+  // Makes room for the plan's queries, which `set_query` then gives.
+  virtual void begin(const Plan& plan) = 0;
+
+  // `query` has the layer's `width` floats, zero past the head size.
+  virtual void set_query(const Plan& plan, int row, int head, const float* query) = 0;
+
+  // Calls `finish` for each query.
+  virtual void run(const Plan& plan, const Cache& cache, int layer, ScoreOptions scoring,
+                   const Finish& finish) = 0;
 };
 
 template <class F>
-class Attention {
+class FloatAttention final : public AttentionKernel {
  public:
   using Stored = typename F::Stored;
   using Operand = typename F::Operand;
 
-  Attention(Threads& threads, Cache<F>& cache, int heads)
+  FloatAttention(Threads& threads, int heads, int kv_heads, int width)
       : threads_(threads),
-        cache_(cache),
-        group_(heads / cache.kv_heads),
-        width_(cache.width),
+        kv_heads_(kv_heads),
+        group_(heads / kv_heads),
+        width_(width),
         partial_size_(width_ + kPanel),
         scratch_(threads.count()) {
-    require(heads > 0 && heads % cache.kv_heads == 0,
-            "heads must be a multiple of the key-value heads");
     for (Scratch& scratch : scratch_) {
       const size_t queries = std::max(kMaxTeamQueries, group_);
       scratch.scores.reserve(queries * kScoreStride);
       scratch.partials.reserve(queries * partial_size_);
-      scratch.tiles.reserve(kSpanTiles * cache.tile_size());
-      scratch.queue = FetchQueue(cache.tile_size() * sizeof(Stored) / 2);
+      scratch.tiles.reserve(kSpanTiles * Tiles<F>::size(width));
+      scratch.queue = FetchQueue(Tiles<F>::size(width) * sizeof(Stored) / 2);
     }
   }
 
-  int heads() const { return group_ * cache_.kv_heads; }
-
-  Plan plan(const Batch& batch, const std::vector<int>& rows, int window) const {
-    require(batch.num_blocks == cache_.num_blocks && batch.block_size == cache_.block_size,
-            "the batch was made for another cache");
-    require(window >= 0, "the window must not be negative");
-    return Plan(batch, rows, window, group_, cache_.kv_heads, threads_.count());
-  }
-
-  // Makes room for the plan's queries, which `set_query` then gives.
-  void begin(const Plan& plan) {
+  void begin(const Plan& plan) override {
     queries_.reserve(plan.places.size() * heads() * width_);
     totals_.reserve(plan.places.size() * heads() * partial_size_);
     for (const Plan::Round& round : plan.rounds)
       partials_.reserve(size_t(round.partials) * heads() * partial_size_);
   }
 
-  // `query` has the cache's `width` floats, zero past the head size.
-  void set_query(const Plan& plan, int row, int head, const float* query) {
+  void set_query(const Plan& plan, int row, int head, const float* query) override {
     Operand* to = query_at(plan, head / group_, plan.place_of[row]) + head % group_ * width_;
     for (int d = 0; d < width_; d += kLanes) store_operand(to + d, load(query + d));
   }
 
-  // Calls `finish(row, head, values)` for each query.
-  template <class Finish>
-  void run(const Plan& plan, int layer, ScoreOptions scoring, const Finish& finish) {
-    const int kv_heads = cache_.kv_heads;
+  void run(const Plan& plan, const Cache& cache, int layer, ScoreOptions scoring,
+           const Finish& finish) override {
+    const Tiles<F> tiles(cache, layer);
+    const int kv_heads = kv_heads_;
     for (const Plan::Round& round : plan.rounds) {
       const int tasks = (round.end_piece - round.first_piece) * kv_heads;
       std::vector<std::atomic<bool>> folded(tasks);
@@ -89,7 +94,7 @@ class Attention {
         scratch.queue.drop(scratch.queued == task ? scratch.used : scratch.queue.size());
         for (int next = task + (scratch.queued == task); next < std::min(tasks, task + 2); next++) {
           const auto [index, kv_head] = locate(next);
-          enqueue(plan, plan.pieces[index], layer, kv_head, scratch.queue);
+          enqueue(plan, plan.pieces[index], tiles, kv_head, scratch.queue);
         }
         scratch.queued = task + 1;
         scratch.used = 0;
@@ -98,11 +103,11 @@ class Attention {
         const Plan::Piece& piece = plan.pieces[index];
         const bool in_turn = index == piece.first_of_team || is_folded(index - 1, kv_head);
         float* partials = in_turn ? scratch.partials.data() : set_aside(piece, kv_head);
-        const Task work{plan, piece, layer, kv_head, scratch, partials};
+        const Task work{plan, piece, tiles, kv_head, scratch, partials};
         attend(work, scoring);
         if (!in_turn) return;
         for (int place = piece.first_place; place < piece.end_place; place++)
-          fold(plan, piece, kv_head, place, partials, finish);
+          fold(plan, piece, kv_head, place, partials, scoring.sinks, finish);
         is_folded(index, kv_head).store(true, std::memory_order_release);
       });
       if (std::find(folded.begin(), folded.end(), false) == folded.end()) continue;
@@ -113,7 +118,7 @@ class Attention {
             if (is_folded(index, kv_head)) continue;
             const Plan::Piece& piece = plan.pieces[index];
             for (int place = merge.first_place; place < merge.end_place; place++)
-              fold(plan, piece, kv_head, place, set_aside(piece, kv_head), finish);
+              fold(plan, piece, kv_head, place, set_aside(piece, kv_head), scoring.sinks, finish);
           }
       });
     }
@@ -135,10 +140,13 @@ class Attention {
   struct Task {
     const Plan& plan;
     const Plan::Piece& piece;
-    int layer, kv_head;
+    const Tiles<F>& tiles;
+    int kv_head;
     Scratch& scratch;
     float* partials;
   };
+
+  int heads() const { return group_ * kv_heads_; }
 
   Operand* query_at(const Plan& plan, int kv_head, int place) const {
     return queries_.data() + (kv_head * plan.places.size() + place) * group_ * width_;
@@ -147,7 +155,7 @@ class Attention {
   // Where a piece's partial results wait if the spans before them are not folded yet.
   float* set_aside(const Plan::Piece& piece, int kv_head) const {
     const int places = piece.end_place - piece.first_place;
-    const size_t index = size_t(piece.partial) * cache_.kv_heads + kv_head * places;
+    const size_t index = size_t(piece.partial) * kv_heads_ + kv_head * places;
     return partials_.data() + index * group_ * partial_size_;
   }
 
@@ -161,22 +169,22 @@ class Attention {
   }
 
   // Tiles lie far apart, so nothing fetches them ahead unless we do: the keys, then the values.
-  void enqueue(const Plan& plan, const Plan::Piece& piece, int layer, int kv_head,
+  void enqueue(const Plan& plan, const Plan::Piece& piece, const Tiles<F>& tiles, int kv_head,
                FetchQueue& queue) const {
-    if (!cache_.tiled()) return;
+    if (!tiles.in_place()) return;
     for (int half = 0; half < 2; half++)
       for (int r = piece.first_run; r < piece.end_run; r++) {
         const Plan::Run& run = plan.runs[r];
-        const int32_t* table = plan.places[run.first_place].table;
+        const int32_t* slots = plan.places[run.earliest].slots;
         for (int tile = run.first_tile; tile * kTile < run.end_key; tile++)
-          queue.push(cache_.tile_in_place(layer, table, tile, kv_head) + half * width_ * kTile);
+          queue.push(tiles.tile(slots, tile, kv_head) + half * width_ * kTile);
       }
   }
 
   // Notes that `count` more parts of the queue are about to be read.
-  void use(Scratch& scratch, int count) const {
+  void use(const Task& task, int count) const {
     constexpr int kLead = 4;
-    if (cache_.tiled()) scratch.queue.reach((scratch.used += count) + kLead);
+    if (task.tiles.in_place()) task.scratch.queue.reach((task.scratch.used += count) + kLead);
   }
 
   void attend(const Task& task, ScoreOptions scoring) {
@@ -196,15 +204,14 @@ class Attention {
 
   // Points `tiles` at the run's tiles, and returns how many there are.
   int find_tiles(const Task& task, const Plan::Run& run, const Stored** tiles) const {
-    const int32_t* table = task.plan.places[run.first_place].table;
+    const Plan::Place& place = task.plan.places[run.earliest];
     const int count = ceil_div(run.end_key, kTile) - run.first_tile;
     for (int i = 0, tile = run.first_tile; i < count; i++, tile++) {
-      if (cache_.tiled()) {
-        tiles[i] = cache_.tile_in_place(task.layer, table, tile, task.kv_head);
+      if (task.tiles.in_place()) {
+        tiles[i] = task.tiles.tile(place.slots, tile, task.kv_head);
       } else {
-        Stored* copy = task.scratch.tiles.data() + i * cache_.tile_size();
-        cache_.gather(task.layer, table, tile, task.kv_head,
-                      std::min(kTile, run.end_key - tile * kTile), copy);
+        Stored* copy = task.scratch.tiles.data() + i * Tiles<F>::size(width_);
+        task.tiles.gather(place.slots, tile, task.kv_head, place.first_key, run.end_key, copy);
         tiles[i] = copy;
       }
     }
@@ -221,7 +228,7 @@ class Attention {
     const int stride = queries <= detail::kMaxRowsOfTwoPanels || kLanes == kPanel ? 2 : 1;
     for (int i = 0; i < count; i += stride) {
       const int panels = std::min(stride, count - i);
-      use(task.scratch, panels);
+      use(task, panels);
       multiply<F>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
                    scores + i * kTile, kScoreStride, false, &task.scratch.queue},
                   queries, panels);
@@ -270,7 +277,7 @@ class Attention {
   void add_values(const Task& task, const Plan::Run& run) {
     const Stored* panels[kSpanTiles];
     const int count = find_tiles(task, run, panels);
-    use(task.scratch, count);
+    use(task, count);
     const int depth = round_up(run.end_key - run.first_tile * kTile, 2);
     const Operand* weights = reinterpret_cast<Operand*>(scores_at(task, run.first_place)) +
                              run.first_tile % kSpanTiles * kTile;
@@ -284,9 +291,8 @@ class Attention {
   }
 
   // Merges a place's partial results from one piece into its totals.
-  template <class Finish>
   void fold(const Plan& plan, const Plan::Piece& piece, int kv_head, int place, float* partials,
-            const Finish& finish) {
+            const float* sinks, const Finish& finish) {
     const Plan::Place& keys = plan.places[place];
     const int first_span = keys.first_key / kSpan, last_span = (keys.end_key - 1) / kSpan;
     if (piece.span < first_span || piece.span > last_span) return;
@@ -308,16 +314,17 @@ class Attention {
         total[width + 1] = sum;
       }
       if (piece.span == last_span) {
-        const float inverse = 1 / total[width + 1];
+        const int head = kv_head * group + q;
+        const float sunk = sinks ? std::exp2(sinks[head] * kLog2e - total[width]) : 0;
+        const float inverse = 1 / (total[width + 1] + sunk);
         for (int d = 0; d < width; d += kLanes) store(total + d, load(total + d) * inverse);
-        finish(keys.row, kv_head * group + q, total);
+        finish(keys.row, head, total);
       }
     }
   }
 
   Threads& threads_;
-  Cache<F>& cache_;
-  const int group_, width_, partial_size_;
+  const int kv_heads_, group_, width_, partial_size_;
   std::vector<Scratch> scratch_;
   Buffer<Operand> queries_;
   Buffer<float> partials_, totals_;

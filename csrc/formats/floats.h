@@ -7,7 +7,7 @@
 
 #include <cstddef>
 
-#include "vector.h"
+#include "simd/vector.h"
 
 namespace kvfork {
 
@@ -51,6 +51,19 @@ struct BFloat16 {
   }
   static KVFORK_INLINE void narrow(Stored* to, Vec v) { store(to, to_bfloat16(v)); }
 };
+
+enum class Format { kFloat32, kFloat16, kBFloat16 };
+
+// Calls `action` with a value of the format's type.
+template <class Action>
+auto with_format(Format format, const Action& action) {
+  if (format == Format::kFloat32) return action(Float32{});
+  return format == Format::kFloat16 ? action(Float16{}) : action(BFloat16{});
+}
+
+inline size_t stored_bytes(Format format) {
+  return with_format(format, [](auto f) { return sizeof(typename decltype(f)::Stored); });
+}
 
 template <class F>
 constexpr int panel_index(int row, int column) {

@@ -9,8 +9,8 @@
 #include <type_traits>
 #include <utility>
 
-#include "fetch.h"
-#include "formats.h"
+#include "formats/floats.h"
+#include "simd/fetch.h"
 
 namespace kvfork {
 

@@ -1,0 +1,91 @@
+// How one layer's keys and values lie in a block.
+#pragma once
+
+#include "batch.h"
+#include "cache.h"
+
+namespace kvfork {
+
+// Attention reads keys in tiles of this many, at absolute positions, whatever the block size.
+constexpr int kTile = kPanel;
+
+// A tile is one head's keys as one panel (a column per token), then its values as panels of 16
+// dimensions (a row per token). Blocks whose size is a multiple of a tile store just that, and
+// are read in place. Other blocks store a token at a time, and are gathered into tiles.
+template <class F>
+class Tiles {
+ public:
+  using Stored = typename F::Stored;
+
+  Tiles(const Cache& cache, int layer)
+      : slots_(cache.slots(layer)),
+        kind_(cache.layer(layer).kind),
+        width_(cache.layer(layer).width()),
+        block_size_(cache.block_size) {}
+
+  static int size(int width) { return 2 * kTile * width; }
+  bool in_place() const { return block_size_ % kTile == 0; }
+
+  // `key` and `value` have the layer's `width` floats.
+  void write(const Batch& batch, int row, int head, const float* key, const float* value) const {
+    const Chunk& chunk = batch.chunks[batch.rows[row].chunk];
+    const int position = batch.rows[row].position;
+    const bool last = row + 1 == chunk.first_row + chunk.count;
+    Stored token[2 * kMaxHeadSize];
+    for (int i = 0; i < width_; i += kLanes) {
+      F::narrow(token + i, load(key + i));
+      F::narrow(token + width_ + i, load(value + i));
+    }
+    const int32_t* slots = batch.slots(kind_, chunk);
+    if (in_place()) place(tile(slots, position / kTile, head), position % kTile, token, last);
+    else std::memcpy(at(slots, position, head), token, 2 * width_ * sizeof(Stored));
+  }
+
+  Stored* tile(const int32_t* slots, int index, int head) const {
+    return at(slots, index * kTile, head);
+  }
+
+  // Builds a tile in `out`, up to `end_key`. Blocks before `first_key` may hold anything, so zeros
+  // stand in for them.
+  void gather(const int32_t* slots, int index, int head, int first_key, int end_key,
+              Stored* out) const {
+    static constexpr Stored kZeros[2 * kMaxHeadSize] = {};
+    const int end = std::min(end_key, (index + 1) * kTile);
+    for (int key = index * kTile; key < end; key++)
+      place(out, key % kTile, key < first_key ? kZeros : at(slots, key, head), key == end - 1);
+  }
+
+ private:
+  Stored* at(const int32_t* slots, int position, int head) const {
+    return slots_.at<Stored>(slots[position / block_size_]) +
+           (size_t(head) * block_size_ + position % block_size_) * 2 * width_;
+  }
+
+  // `last` says that no token after this one is written.
+  void place(Stored* tile, int index, const Stored* token, bool last) const {
+    for (int d = 0; d < width_; d += F::kPair)
+      std::memcpy(tile + panel_index<F>(d, index), token + d, F::kPair * sizeof(Stored));
+    for (int d0 = 0; d0 < width_; d0 += kPanel) {
+      Stored* panel = tile + (width_ + d0) * kTile;
+      const Stored* values = token + width_ + d0;
+#if defined(__AVX512BW__)
+      if constexpr (F::kPair == 2) {  // Masked, since another thread may write the other token.
+        const Bits pairs = __builtin_convertvector(load<Halves>(values), Bits) << index % 2 * 16;
+        const uint32_t mask = index % 2 ? 0xaaaaaaaa : last ? 0xffffffff : 0x55555555;
+        _mm512_mask_storeu_epi16(panel + index / 2 * 2 * kPanel, mask, __m512i(pairs));
+        continue;
+      }
+#endif
+      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(index, d)] = values[d];
+      // Products take two tokens at a time. The unwritten one has weight 0, but 0 x NaN is NaN.
+      if (last && index % 2 == 0)
+        for (int d = 0; d < kPanel; d++) panel[panel_index<F>(index + 1, d)] = 0;
+    }
+  }
+
+  Slots slots_;
+  Kind kind_;
+  int width_, block_size_;
+};
+
+}  // namespace kvfork
