@@ -27,14 +27,13 @@ if "--tiny" in sys.argv:
 import torch  # noqa: E402
 import transformers  # noqa: E402
 import triton  # noqa: E402
-from attention_cases import batch_of, check_random_tree, dense  # noqa: E402
+from attention_cases import batch_of, check_random_tree, dense, shape_of  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
 from workloads import TEMPERATURE, TOP_K, TOP_P, Costs  # noqa: E402
 
 from kvfork import LLM, SamplingParams  # noqa: E402
 from kvfork.backends.base import AttentionParams  # noqa: E402
-from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend  # noqa: E402
 from kvfork.backends.triton.backend import TritonBackend  # noqa: E402
 from kvfork.backends.triton.graphs import Recorder  # noqa: E402
@@ -63,7 +62,7 @@ class Sizes:
 
 FULL = Sizes(
     ("1B", "8B"),
-    9,
+    12,
     ((512, 16), (4096, 64), (4096, 256)),
     (1203, 11, 24),
     (4096, 64, 128),
@@ -89,7 +88,7 @@ class Bench:
 
     def trees(self) -> None:
         """Random fork trees against dense attention."""
-        kinds = list(itertools.product((64, 128, 256), TOLERANCES))[: self.sizes.trees]
+        kinds = list(itertools.product((64, 128, 256, 512), TOLERANCES))[: self.sizes.trees]
         # Each tree starts with a whole pool of NaNs, which the interpreter would take minutes on.
         for backend in (TorchBackend, TritonBackend) if self.on_gpu else (TorchBackend,):
             for seed, (size, dtype) in enumerate(kinds):
@@ -202,7 +201,7 @@ class Bench:
         tables = [[*range(first, first + blocks), own + i] for i, first in enumerate(firsts)]
         # Calls take turns among layers, or a shared prefix would stay in the GPU's own cache.
         layers = repeats if shared else 1
-        shape = CacheShape(layers, kv_heads, size, own + samples, BLOCK, torch.bfloat16)
+        shape = shape_of(layers, kv_heads, size, own + samples, BLOCK, torch.bfloat16)
         backend, params = TritonBackend(shape, self.device), AttentionParams(size**-0.5)
         backend.cache.normal_()
         q, k, v = (
@@ -215,8 +214,7 @@ class Bench:
 
         held = torch.tensor(tables, device=self.device)
         keys, values = (
-            part.unflatten(0, (-1, BLOCK))[held].flatten(1, 2).transpose(1, 2).contiguous()
-            for part in backend.cache[0]
+            part[held].flatten(1, 2).transpose(1, 2).contiguous() for part in backend.keys_values(0)
         )
         for i in 0, samples - 1:
             alone = (part[i].transpose(0, 1).cpu() for part in (keys, values))

@@ -10,6 +10,12 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Caller, Sequence
+from kvfork.models.cache import KeysValues
+
+
+def shape_of(layers, kv_heads, head_size, num_blocks, block_size, dtype):
+    """A cache whose layers all keep full blocks."""
+    return CacheShape((KeysValues(kv_heads, head_size),) * layers, num_blocks, block_size, dtype)
 
 
 def batch_of(chunks, block_size):
@@ -44,7 +50,7 @@ def check_random_tree(
     params = AttentionParams(rng.uniform(0.5, 2) / head_size**0.5, *rng.choice(
         [(None, None), (None, None), (1, None), (37, 2.0), (300, None), (None, 30.0)]
     ))  # fmt: skip
-    backend = make_backend(CacheShape(2, kv_heads, head_size, blocks, size, dtype))
+    backend = make_backend(shape_of(2, kv_heads, head_size, blocks, size, dtype))
 
     def attend(chunks, q, k, v):
         backend.prepare(batch_of(chunks, size))

@@ -21,6 +21,11 @@ GEMMA4 = {
     "num_hidden_layers": 5, "layer_types": [SLIDING, FULL, SLIDING, SLIDING, FULL],
     "num_kv_shared_layers": 2, "use_double_wide_mlp": True,
     "hidden_size_per_layer_input": 7, "vocab_size_per_layer_input": VOCAB,
+    "rope_parameters": {
+        SLIDING: {"rope_type": "default", "rope_theta": 1e4},
+        FULL: {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25,
+               "factor": 2.0},
+    },
 }  # fmt: skip
 GEMMA4_MOE = {
     **GEMMA4, "num_hidden_layers": 2, "layer_types": [SLIDING, FULL], "num_kv_shared_layers": 0,

@@ -37,6 +37,11 @@ NEUTRAL = {
     "limit": float("inf"), "renormalise": False,
 }  # fmt: skip
 NEEDED = {"key", "reads", "layer_inputs", "part", "weight"}
+# Scales that come just before a norm, which undoes them.
+UNDONE = {
+    "gemma4": [("layer_inputs", "projection_scale")],
+    "gemma4_moe": [("layers", "experts", "renormalise")],
+}
 
 
 def omissions(part, path=()):
@@ -67,7 +72,11 @@ def omissions(part, path=()):
 def test_whatever_is_dropped_from_a_spec_shows(name):
     """Or the tests above would pass on a decoder that ignored it."""
     platform = choose_platform("cpu", "torch", 1)
-    lesser = dict(omissions(spec_of_case(name)))  # In the last layer that has it.
-    errors = {where: Tree(platform, name, spec).grow() for where, spec in lesser.items()}
+    lesser = dict(reversed(list(omissions(spec_of_case(name)))))  # From the first layer with it.
+    errors = {
+        where: Tree(platform, name, spec).grow()
+        for where, spec in lesser.items()
+        if where not in UNDONE.get(name, ())
+    }
     assert len(errors) > 4
     assert {where: error for where, error in errors.items() if not error > 3 * TOLERANCE} == {}

@@ -1,6 +1,6 @@
 """Compiles the kernels for GPUs that are not here, and prints what each takes, as JSON lines.
 
-Usage: python compile_kernels.py CAPABILITY:DTYPE:HEAD_SIZE[:capped] ...
+Usage: python compile_kernels.py CAPABILITY:DTYPE:HEAD_SIZE[:FAMILY] ...
 
 A stand-in for the driver names the target, and the launches of a real forward pass only compile,
 so the kernels are specialised just as they would be on a GPU.
@@ -13,20 +13,33 @@ from types import SimpleNamespace
 import numpy as np
 import torch
 import triton
-from transformers import AutoConfig
 from triton.backends.compiler import GPUTarget
 
-from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
+from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.backends.triton.decoder import TritonDecoder
+from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
 from kvfork.sampling.draw import Draw
 
+SIZES = {
+    "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 64, "vocab_size": 8,
+    "num_attention_heads": 8, "num_key_value_heads": 2, "moe_intermediate_size": 256,
+}  # fmt: skip
+# What gives a family each kind of layer that it has. Its other settings are its defaults.
+SETTINGS = {
+    "gemma4_text": {"attention_k_eq_v": True, "num_hidden_layers": 2, "num_kv_shared_layers": 1,
+                    "layer_types": ["full_attention"] * 2, "vocab_size_per_layer_input": 8},
+    "gpt_oss": {"intermediate_size": 288, "num_local_experts": 4},
+    "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "conv_bias": True},
+    "qwen3_5_moe_text": {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16},
+}  # fmt: skip
+
 
 def compile_for(case):
-    capability, dtype, size, *capped = case.split(":")
+    capability, dtype, size, family, *_ = [*case.split(":"), "llama"]
     capability, size, kernels = int(capability), int(size), {}
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Compiled kernels are kept by device.
@@ -43,23 +56,18 @@ def compile_for(case):
         return launch
 
     triton.JITFunction.__getitem__ = launcher
-    backend = TritonBackend(
-        CacheShape(1, 2, size, 8, 16, getattr(torch, dtype)), torch.device("cpu")
-    )
-    batch = Batch(np.zeros(10, np.int32), np.int32([(0, 9, 1), (0, 1, 1)]), np.int32([0, 1]))
-    if capped:
-        attend = backend.attend
-        backend.attend = lambda *arguments: attend(
-            *arguments[:-1], AttentionParams(0.1, 4096, 50.0)
-        )
-    config = AutoConfig.for_model(
-        "qwen3" if capped else "llama", num_hidden_layers=1, hidden_size=512, intermediate_size=64,
-        num_attention_heads=8, num_key_value_heads=2, head_dim=size, vocab_size=8,
-    )  # fmt: skip
-    spec = spec_of(config)
-    model = TritonDecoder(spec, backend)
-    model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
-    model.forward(batch)
+    heads = {"head_dim": size, "global_head_dim": size}
+    spec = spec_of({"model_type": family, **SIZES, **heads, **SETTINGS.get(family, {})})
+    shape = CacheShape(caches_of(spec), 8, 16, getattr(torch, dtype))
+    backend = TritonBackend(shape, torch.device("cpu"))
+    model = TorchDecoder(spec, backend)
+    # On a CPU, 16-bit products come out in float32, which would be another specialisation.
+    Linear.__call__ = lambda self, x: x.new_zeros((len(x), len(self.weight)), dtype=shape.dtype)
+    rows = 20
+    for outputs in rows, 1:  # Many rows for each expert, then few.
+        chunks, segments = [(0, rows, outputs), (0, 1, 1)], [(rows, 0, 0), (1, 1, 1)]
+        arrays = map(np.int32, ([0] * (rows + 1), chunks, [0, 1, 2]))
+        model.forward(Batch(*arrays, segments=np.int32(segments)))
     backend.launch(torch.zeros(1, 128_256, dtype=backend.shape.dtype), [Draw(0)])
     for kernel in kernels.values():
         facts = {

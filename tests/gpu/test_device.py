@@ -5,22 +5,27 @@ import math
 import numpy as np
 import pytest
 import torch
-from attention_cases import batch_of
-from transformers import AutoConfig
+from attention_cases import shape_of
+from decoder_cases import Line, Tree, pieces_of
+from families import BEYOND_LLAMA, saved
+from tiny import assert_exact, prompt_of
 
+from kvfork import SamplingParams
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.sizing import free_memory_on
-from kvfork.backends.torch import sampler, tensor_cache
+from kvfork.backends.torch import operators, sampler, tensor_cache
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.platform import TorchPlatform
+from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.models.families import spec_of
+from kvfork.core.cache.kinds import Kind
+from kvfork.models.cache import KeysValues
 from kvfork.sampling.draw import Draw, Edits
 
-SHAPE = CacheShape(2, 2, 12, 8, 16, torch.bfloat16)
+SHAPE = shape_of(2, 2, 12, 8, 16, torch.bfloat16)
 
 
 def mixed_draws(count, rows, vocab):
@@ -76,15 +81,49 @@ def test_the_ends_of_the_range_draw_tokens_that_have_weight(sample, uniform, tok
     assert sample(logits, [Draw(0, uniform, 1.0, top_k=5, top_p=0.5)])[0][0] == token
 
 
-def test_a_step_is_queued_without_reading_anything_back(tiny_model):
+@pytest.mark.parametrize("name", ["llama2", "gemma4", "qwen3_5", "lfm2"])
+def test_a_step_is_queued_without_reading_anything_back(name):
     """Meta tensors have no values, so whatever would wait for a GPU raises on them."""
-    spec = spec_of(AutoConfig.from_pretrained(tiny_model))
-    runner = TorchPlatform(torch.device("meta")).open_tuned(spec, SHAPE)
-    runner.model.load((name, torch.zeros(shape)) for name, shape in spec.shapes().items())
-    batch = batch_of([([0, 1], 20, 21), ([0, 2], 20, 21), ([3], 0, 9)], 16)
+    tree = Tree(TorchPlatform(torch.device("meta")), name, dtype=torch.bfloat16)
+    tree.runner.model.load(pieces_of(name, tree.spec))
+    chunks = [(Line([5] * 6, [0, 1]), 5, 1), (Line([5] * 6, [0, 2]), 5, 1)]
+    chunks.append((Line([5] * 9, [3, 4, 5]), 0, 1))
+    batch = tree.batch(chunks, [(1, 0, 1), (1, 0, 2), (4, 3, 3), (5, 3, 4)])
     with torch.inference_mode():
-        results = runner.launch([(1, 2)], batch, mixed_draws(50, 3, spec.vocab))
+        results = tree.runner.launch(
+            [(Kind.FULL, 1, 2)], batch, mixed_draws(50, 3, tree.spec.vocab)
+        )
     assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
+
+
+@pytest.mark.parametrize("rows", [3, 150])
+@pytest.mark.parametrize("backend", ["torch", "grouped", "triton"])
+def test_each_row_meets_its_own_expert(device, monkeypatch, backend, rows):
+    """Some experts get no row, and one gets several tiles of them."""
+    if backend == "grouped":
+        monkeypatch.setattr(operators, "_has_grouped_product", lambda weight: True)
+    torch.manual_seed(0)
+    x, weight, bias = (
+        torch.randn(shape).to(device, SHAPE.dtype) for shape in ((rows, 88), (5, 72, 88), (5, 72))
+    )
+    experts = torch.tensor([1, 3, 3, 3, 4]).to(device)[torch.randint(5, (rows,))].sort().values
+    ends = experts.bincount(minlength=5).cumsum(0).int()
+    by_expert = (TritonBackend if backend == "triton" else TorchBackend)(
+        SHAPE, device
+    ).operators.by_expert
+    found = by_expert(x, Linear(weight, bias), experts, ends)
+    expected = torch.einsum("ri,roi->ro", x.float(), weight[experts].float()) + bias[experts]
+    torch.testing.assert_close(found.float(), expected, atol=0.05, rtol=0.02)
+
+
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")
+@pytest.mark.parametrize("name", BEYOND_LLAMA)
+@pytest.mark.parametrize("backend", ["torch", "triton", "triton-graphs"])
+def test_each_family_matches_transformers_on_a_gpu(make_llm, device, backend, name):
+    llm = make_llm(saved(name), backend=backend, device=device, max_batch_tokens=100)
+    params = SamplingParams(n=3, max_tokens=24, seed=0, ignore_eos=True)
+    for result in llm.generate([prompt_of(300), prompt_of(5)], params):
+        assert_exact(saved(name), result)
 
 
 def test_a_step_of_many_rows_is_fetched_once(make_llm, device, monkeypatch):
@@ -95,18 +134,23 @@ def test_a_step_of_many_rows_is_fetched_once(make_llm, device, monkeypatch):
     assert len(fetches) == 1
 
 
-@pytest.mark.parametrize("limit", [1, 6500, 1 << 30])
-def test_copies_happen_as_if_in_order(device, monkeypatch, limit):
+@pytest.mark.parametrize("limit", [1, 200, 1 << 30])
+@pytest.mark.parametrize("first_window", [0, 6])
+def test_copies_happen_as_if_in_order(device, monkeypatch, limit, first_window):
+    """Both kinds have slots of one size here, so equal numbers are the same memory."""
     monkeypatch.setattr(tensor_cache, "COPIED_BYTES", limit)
-    backend, expected = TorchBackend(SHAPE, device), list(range(8))
-    backend.cache[:] = torch.arange(8).repeat_interleave(16)[:, None, None]
-    copies = [(0, 1), (1, 2), (3, 0), (4, 1), (0, 5)]
-    for source, target in copies:
+    shape = CacheShape((KeysValues(1, 4), KeysValues(1, 4, 9)), 6, 2, torch.float32)
+    backend, expected = TorchBackend(shape, device), list(range(12))
+    slots = backend.cache.view(12, -1)
+    slots[:] = torch.arange(12)[:, None]
+    copies = []
+    for source, target in (0, 1), (1, 2), (3, 0), (4, 1), (0, 5):
+        copies += [(Kind.FULL, source, target)]
+        copies += [(Kind.WINDOW, first_window + target, first_window + 5 - source)]
+    for _, source, target in copies:
         expected[target] = expected[source]
     backend.copy_blocks(copies)
-    assert (
-        backend.cache.cpu() == torch.tensor(expected).repeat_interleave(16)[:, None, None]
-    ).all()
+    assert (slots.cpu() == torch.tensor(expected)[:, None]).all()
 
 
 @pytest.fixture

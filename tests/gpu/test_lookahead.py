@@ -28,9 +28,7 @@ def make(make_llm, device, monkeypatch):
     """Makes an engine, and a list that gets "own" or "ahead" for each of its forward passes."""
 
     def open_tuned(self, spec, shape):
-        backend = TorchBackend(shape, device)
-        backend.blocks += self.spare_blocks(shape.block_size)
-        backend.release()
+        backend = TorchBackend(shape, device, self._spare_blocks(shape))
         return lookahead.LookaheadRunner(Replaying(spec, backend), backend)
 
     def make(**options):
@@ -66,7 +64,7 @@ def test_steady_decoding_runs_ahead_across_blocks_and_as_samples_end(make, tiny_
 
 
 def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monkeypatch):
-    monkeypatch.setattr(platform, "SPARE_SLOTS", 8)
+    monkeypatch.setattr(platform, "SPARE_TOKENS", 8)
     llm, passes = make(block_size=4)
     assert_exact(tiny_model, llm.generate([prompt_of(4)], params(3, 12))[0])
     assert passes == ["own"] * 4 + ["ahead"] + ["own", "ahead", "ahead", "ahead"] + passes[9:]

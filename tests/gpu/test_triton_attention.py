@@ -1,11 +1,11 @@
 import numpy as np
 import pytest
 import torch
-from attention_cases import batch_of, check_random_tree, dense
+from attention_cases import batch_of, check_random_tree, dense, shape_of
 
 from kvfork.backends.base import AttentionParams
-from kvfork.backends.layout import CacheShape
-from kvfork.backends.triton.backend import TritonBackend
+from kvfork.backends.triton import backend as triton_backend
+from kvfork.backends.triton.backend import Pattern, TritonBackend
 from kvfork.backends.triton.tiling import NARROW, TASK_FIELDS, tile
 
 # The weights are rounded to the cache's dtype for the second product.
@@ -36,18 +36,21 @@ def test_random_trees_match_dense_attention(device, seed):
         (128, torch.float16, 300, None),
         (256, torch.bfloat16, 1, None),
         (256, torch.float16, 500, 30.0),
+        (512, torch.float16, None, None),
     ],
 )
-def test_a_long_prefix_is_split_and_merged(device, size, dtype, window, softcap):
+def test_a_long_prefix_is_split_and_merged(device, monkeypatch, size, dtype, window, softcap):
     """Three samples decode and a fourth prefills, all after 800 shared tokens."""
     torch.manual_seed(0)
-    backend = TritonBackend(CacheShape(1, 1, size, 60, 16, dtype), device)
+    monkeypatch.setattr(triton_backend, "INTERPRETED_PROCESSORS", 16)
+    backend = TritonBackend(shape_of(1, 1, size, 60, 16, dtype), device)
     backend.cache.fill_(torch.nan)
     prefix = torch.randn(2, 800, 1, size).to(dtype)
-    backend.cache[0, :, :800] = prefix
+    for blocks, part in zip(backend.keys_values(0), prefix, strict=True):
+        blocks[:50] = part.unflatten(0, (50, 16))
     counts, params = [1, 1, 9, 1], AttentionParams(size**-0.5, window, softcap)
     batch = batch_of([([*range(50), 50 + i], 800, 800 + n) for i, n in enumerate(counts)], 16)
-    assert np.diff(backend.tile(batch, 4).bounds).tolist() == [4] * 12
+    assert np.diff(backend.tile(batch, Pattern(backend.attended(0), 4)).bounds).min() > 2
     rows = torch.randn(12, 6, size).to(dtype)
     backend.prepare(batch)
     found = backend.attend(0, *rows.to(device).split([4, 1, 1], 1), params)
@@ -112,11 +115,15 @@ def test_every_query_meets_each_of_its_keys_once(seed):
     assert sorted(tiling.places) == list(range(len(tiling.rows)))
     for row, position in enumerate(tiling.positions):
         assert (met[row, :, : position + 1] == 1).all()
-        assert tiling.slots[row] == own[row][position]
+        assert tiling.slots[row] == own[row][position] // size
 
 
-def test_limits_are_named(device):
-    with pytest.raises(ValueError, match="up to 256, not 512"):
-        TritonBackend(CacheShape(1, 1, 512, 1, 16, torch.float16), device)
-    with pytest.raises(ValueError, match="slots"):
-        TritonBackend(CacheShape(1, 1, 2, 1 << 27, 16, torch.float16), device)
+def test_a_window_reads_only_what_it_covers():
+    batch = batch_of([([*range(60), 60 + i], 960 + i, 961 + i) for i in range(2)], 16)
+    tiling = tile(batch, 16, 4, 128, (33, 33), window=40)
+    assert keys_read(tiling.narrow) == 39 + 1 + 2
+
+
+def test_the_widest_head_is_named(device):
+    with pytest.raises(ValueError, match="up to 512, not 513"):
+        TritonBackend(shape_of(1, 1, 513, 1, 16, torch.float16), device)

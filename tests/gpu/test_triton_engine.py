@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from attention_cases import batch_of
+from decoder_cases import Line, Tree
 from tiny import assert_exact, prompt_of, reference, reference_logprobs, runner_of, save_tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,6 +14,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from kvfork import SamplingParams
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.triton import attention_kernels, graphs, interpreter
+from kvfork.models.pieces import Piece
 
 
 def params(n, max_tokens=3):
@@ -88,19 +90,20 @@ def test_padding_writes_nothing(runner):
     runner.model.forward(decoding(2, 3, 4))
     runner.backend.cache.zero_()
     runner.model.forward(decoding(5, 6))  # The third row's slot is still in the buffer.
-    assert runner.backend.cache.abs().sum((0, 1, 3, 4)).nonzero()[:, 0].tolist() == [4, 21]
+    keys, _ = runner.backend.keys_values(1)
+    assert keys.abs().sum((2, 3)).nonzero().tolist() == [[0, 4], [1, 5]]
 
 
 def test_graphs_follow_a_cache_that_moved_and_new_weights(runner, tiny_model, replays):
     runner.model.forward(decoding(1))
     before, old = runner.model.logits(0, 1), runner.backend.cache
-    addresses = [weight.data_ptr() for weight in runner.model._weights.values()]
+    address = runner.model._norm.gain.data_ptr()
     runner.backend.release()
-    runner.model.load([("model.norm.weight", reference(tiny_model).model.norm.weight * 2)])
+    runner.model.load([Piece("model.norm.weight", reference(tiny_model).model.norm.weight * 2)])
     runner.model.forward(decoding(1))
     assert runner.backend.cache is not old
     assert len(replays) == 2
-    assert [weight.data_ptr() for weight in runner.model._weights.values()] == addresses
+    assert runner.model._norm.gain.data_ptr() == address
     torch.testing.assert_close(runner.model.logits(0, 1), before * 2)
 
 
@@ -124,6 +127,7 @@ class Trace(TorchDispatchMode):
         self.calls.append(tree_map_only(torch.Tensor, describe, call))
 
     def __torch_dispatch__(self, function, _, arguments=(), options=None):
+        assert function is not torch.ops.aten._local_scalar_dense.default, "it waits for a value"
         self.note(function, arguments, options)
         result = function(*arguments, **options or {})
         self.alive.append(result)
@@ -131,7 +135,8 @@ class Trace(TorchDispatchMode):
         return result
 
 
-def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(runner, monkeypatch):
+@pytest.mark.parametrize("name", ["llama2", "gemma4", "gpt_oss", "qwen3_5_moe", "lfm2"])
+def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(device, monkeypatch, name):
     traces = []
 
     def record(_, action):
@@ -140,6 +145,8 @@ def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(runner, monkeypat
                 traces.append(trace)
                 action()
 
+        traced()  # As a recording does, and then it is forgotten.
+        traces.pop()
         return traced
 
     def launcher(kernel, grid):
@@ -147,9 +154,12 @@ def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(runner, monkeypat
 
     monkeypatch.setattr(graphs.Recorder, "record", record)
     monkeypatch.setattr(type(attention_kernels.attend), "__getitem__", launcher)
-    runner.model.forward(decoding(2, 3))
-    runner.model.forward(batch_of([([0, 1, 2 + i], 40, 41) for i in range(6)] * 2, 16))
-    runner.model.forward(batch_of([([0, 1, 2 + i], 40, 41) for i in range(6)], 16))
+    tree = Tree(choose_platform(str(device), "triton-graphs"), name)
+    for rows, shared in (2, 0), (12, 10), (6, 10):
+        lines = [Line([5] * (4 * shared + 2), [*range(shared), 20 + i]) for i in range(rows)]
+        chunks = [(line, len(line.tokens) - 1, 1) for line in lines]
+        with torch.inference_mode():
+            tree.runner.model.forward(tree.batch(chunks, [(1, i, i) for i in range(rows)]))
     assert len(traces[0].calls) > 50
     assert traces[0].calls == traces[2].calls != traces[1].calls
 
@@ -179,5 +189,5 @@ def test_kv_memory_bounds_the_whole_cache(make_llm, device, backend):
 
 
 def test_kv_memory_must_have_room_for_the_spare_blocks(make_llm, device):
-    with pytest.raises(ValueError, match=r"kv_memory .* keeps 64 spare"):
+    with pytest.raises(ValueError, match=r"kv_memory .* spare blocks"):
         make_llm(backend="triton-graphs", device=device, num_blocks=None, kv_memory=64 * 6144)

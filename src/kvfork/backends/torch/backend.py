@@ -46,18 +46,19 @@ class TorchBackend(TensorCache):
             places = np.array([row_slots(batch, size, kind), batch.positions() % size], np.int64)
             self._written[kind] = upload(places, self.device).unbind()
 
-    def write(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
-        (keys, values), places = self.keys_values(layer), self._written[self.attended(layer).kind]
-        keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
-
-    def read(
+    def attend(
         self,
         layer: int,
         q: torch.Tensor,
+        k: torch.Tensor | None,
+        v: torch.Tensor | None,
         params: AttentionParams,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         (keys, values), cache = self.keys_values(layer), self.attended(layer)
+        if k is not None and v is not None:
+            places = self._written[cache.kind]
+            keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
         if (reach := (cache.kind, params.window)) not in self._stacks:
             self._stacks[reach] = self._stack_runs(*reach)
         queries = q.float().unflatten(1, (cache.kv_heads, -1)) * params.scale

@@ -72,11 +72,14 @@ class TorchDecoder:
         self._inputs = LayerInputs(spec.layer_inputs, weights) if spec.layer_inputs else None
         self._layers = [Layer(layer, index, weights) for index, layer in enumerate(spec.layers)]
         self._norm = weights.norm(spec.norm)
+        # Each with the layer whose cache it reads.
         self._attentions = [
-            one.mixer for one in spec.layers if isinstance(one.mixer, AttentionSpec)
+            (index if layer.mixer.reads is None else layer.mixer.reads, layer.mixer)
+            for index, layer in enumerate(spec.layers)
+            if isinstance(layer.mixer, AttentionSpec)
         ]
         self._recurrent = len(self._attentions) < len(spec.layers)
-        rotaries = {one.rotary for one in self._attentions if one.rotary}
+        rotaries = {one.rotary for _, one in self._attentions if one.rotary}
         self._frequencies = {one: frequencies(one).to(backend.device) for one in rotaries}
         self._final = torch.empty(0)
 

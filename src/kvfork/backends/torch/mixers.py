@@ -56,9 +56,8 @@ class Attention:
         if spec.query_growth:
             beta, period = spec.query_growth
             q = q * (1 + beta * (step.positions // period).float().log1p())[:, None, None]
-        if spec.key:
-            step.backend.write(self._layer, k, v)
-        out = step.backend.read(self._layer, q, self._params, self._sinks)
+        keys, values = (k, v) if spec.key else (None, None)
+        out = step.backend.attend(self._layer, q, keys, values, self._params, self._sinks)
         return self._output((out * gate.float().sigmoid() if spec.gated else out).flatten(1))
 
 

@@ -56,6 +56,13 @@ def describe(batch: Batch) -> np.ndarray:
     return np.stack([firsts, lengths, batch.positions()[firsts], sources, targets])
 
 
+def padded(fields: np.ndarray, rows: int) -> np.ndarray:
+    """Those of a decoding step, and a segment of no length for each further row."""
+    out = np.zeros((FIELDS, rows), np.int64)
+    out[0], out[:, : fields.shape[1]] = np.arange(rows), fields
+    return out
+
+
 def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:
     """In the order to run them: every chunk's first segment comes before any second."""
     fields, ends = describe(batch), batch.chunks[:, 1].cumsum()

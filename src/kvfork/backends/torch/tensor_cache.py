@@ -40,20 +40,16 @@ class TensorCache(ABC):
     def prepare(self, batch: Batch) -> None: ...
 
     @abstractmethod
-    def write(self, layer: int, k: Tensor, v: Tensor) -> None:
-        """Put the step's keys and values in a layer's blocks."""
-
-    @abstractmethod
-    def read(
-        self, layer: int, q: Tensor, params: AttentionParams, sinks: Tensor | None = None
-    ) -> Tensor:
-        """Attend to a layer's blocks."""
-
     def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+        self,
+        layer: int,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        params: AttentionParams,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        self.write(layer, k, v)
-        return self.read(layer, q, params)
+        """As in `Backend`. With no `k` and `v`, it reads what the layer has written already."""
 
     @property
     def cache(self) -> Tensor:

@@ -8,19 +8,19 @@ import triton
 import triton.language as tl
 
 from kvfork.backends.triton import tiling
-from kvfork.backends.triton.interpreter import INTERPRETED, max_of, min_of, sum_of
+from kvfork.backends.triton.interpreter import max_of, min_of, product, sum_of
 
 TASK_FIELDS = tl.constexpr(tiling.TASK_FIELDS)
 LOG2_E = tl.constexpr(1.4426950408889634)
 # Below any score, but finite, so that a query which has seen no key yet merges without a NaN.
 FLOOR = tl.constexpr(-1e30)
 MERGED = tl.constexpr(4)  # Partials that are fetched together.
-WIDEN = tl.constexpr(INTERPRETED)  # The interpreter multiplies the bits of bfloat16 as integers.
 
 
 @triton.jit
 def write(
-    k, v, keys, values, counts, slots, k_stride, v_stride,
+    k, v, keys, values, counts, slots, positions, k_stride, v_stride,
+    block_size: tl.constexpr, slot_stride: tl.constexpr,
     kv_heads: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
     """Store the step's keys and values."""
@@ -28,30 +28,21 @@ def write(
     row, column = index // kv_heads, tl.arange(0, padded)[None, :]
     live = row < tl.load(counts)
     slot = tl.load(slots + row, live, 0).to(tl.int64)
+    token = tl.load(positions + row, live, 0) % block_size
     row, source = row.to(tl.int64)[:, None], (index % kv_heads)[:, None] * size + column
     k, v = k + row * k_stride + source, v + row * v_stride + source
-    target = (slot * kv_heads + index % kv_heads)[:, None] * size + column
+    target = (slot * slot_stride + (token * kv_heads + index % kv_heads) * size)[:, None] + column
     mask = live[:, None] & (column < size)
     tl.store(keys + target, tl.load(k, mask, 0.0).to(keys.dtype.element_ty), mask)
     tl.store(values + target, tl.load(v, mask, 0.0).to(keys.dtype.element_ty), mask)
 
 
 @triton.jit
-def _product(a, b, added):
-    if WIDEN:
-        a, b = a.to(tl.float32), b.to(tl.float32)
-    if a.dtype == tl.float32:  # The default would round to 10 bits.
-        added = tl.dot(a, b, added, input_precision="ieee")
-    else:
-        added = tl.dot(a, b, added)
-    return added
-
-
-@triton.jit
 def _scan(
     top, weight, total, queries, position, keys, values, table, start, stop, scale,
     masked: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr, block_size: tl.constexpr,
-    stride: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, key_tile: tl.constexpr,
+    slot_stride: tl.constexpr, stride: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
+    key_tile: tl.constexpr,
 ):  # fmt: skip
     """Take in one head's keys. Unless `masked`, they are whole tiles that every query sees."""
     column = tl.arange(0, padded)[None, :]
@@ -59,10 +50,10 @@ def _scan(
         at = first + tl.arange(0, key_tile)
         # What lies beyond may be NaN, and 0 x NaN is NaN, so the last key is read again.
         held = tl.minimum(at, stop - 1) if masked else at
-        slot = tl.load(table + held // block_size) * block_size + held % block_size
-        cached = slot.to(tl.int64)[:, None] * stride + column
+        slot = tl.load(table + held // block_size).to(tl.int64)
+        cached = (slot * slot_stride + held % block_size * stride)[:, None] + column
         k = tl.load(keys + cached, column < size, 0.0)
-        scores = _product(queries, tl.trans(k), None)
+        scores = product(queries, tl.trans(k), None)
         if softcap is not None:  # tanh, which the interpreter lacks.
             fall = tl.exp2(tl.abs(scores * scale) * (-2 * LOG2_E / softcap))
             capped = (1 - fall) / (1 + fall) * (softcap * LOG2_E)
@@ -78,7 +69,7 @@ def _scan(
         new_top = tl.maximum(top, max_of(scores, 1))
         shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
         v = tl.load(values + cached, column < size, 0.0)
-        total = _product(shares.to(v.dtype), v, total * fade[:, None])
+        total = product(shares.to(v.dtype), v, total * fade[:, None])
         weight = weight * fade + sum_of(shares, 1)
         top = new_top
     return top, weight, total
@@ -88,8 +79,9 @@ def _scan(
 def attend(
     q, keys, values, totals, tops, weights, counts, tasks, rows, places, positions, tables, scale,
     q_stride, kind: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr,
-    block_size: tl.constexpr, kv_heads: tl.constexpr, group: tl.constexpr, size: tl.constexpr,
-    padded: tl.constexpr, tile: tl.constexpr, key_tile: tl.constexpr, split: tl.constexpr,
+    block_size: tl.constexpr, slot_stride: tl.constexpr, kv_heads: tl.constexpr,
+    group: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
+    key_tile: tl.constexpr, split: tl.constexpr,
 ):  # fmt: skip
     """Compute the partials of `counts[kind]` tasks: largest score, sum of weights, weighted sum."""
     column = tl.arange(0, padded)[None, :]
@@ -117,12 +109,14 @@ def attend(
             middle = start + seen_by_all // key_tile * key_tile
             top, weight, total = _scan(
                 top, weight, total, queries, position, its_keys, its_values, table, start, middle,
-                scale, False, window, softcap, block_size, kv_heads * size, size, padded, key_tile,
+                scale, False, window, softcap, block_size, slot_stride, kv_heads * size, size,
+                padded, key_tile,
             )  # fmt: skip
             start = middle
         top, weight, total = _scan(
             top, weight, total, queries, position, its_keys, its_values, table, start, stop,
-            scale, True, window, softcap, block_size, kv_heads * size, size, padded, key_tile,
+            scale, True, window, softcap, block_size, slot_stride, kv_heads * size, size, padded,
+            key_tile,
         )  # fmt: skip
 
         target = tl.load(places + partial).to(tl.int64) * (kv_heads * group) + head
@@ -133,7 +127,7 @@ def attend(
 
 @triton.jit(do_not_specialize=["out_rows"])
 def merge(
-    out, totals, tops, weights, counts, bounds, out_rows,
+    out, totals, tops, weights, sinks, counts, bounds, out_rows,
     heads: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
     """Join each row's partials by log-sum-exp. Rows of padding get zeros."""
@@ -143,8 +137,12 @@ def merge(
     first = tl.load(bounds + row, live, 0)
     count = tl.load(bounds + row + 1, live, 0) - first
 
-    top = tl.full([tile, 1], FLOOR, tl.float32)
-    weight = tl.full([tile, 1], 0.0, tl.float32)
+    if sinks is not None:  # A sink is a partial with no value.
+        top = tl.load(sinks + (index % heads)[:, None]) * LOG2_E
+        weight = tl.full([tile, 1], 1.0, tl.float32)
+    else:
+        top = tl.full([tile, 1], FLOOR, tl.float32)
+        weight = tl.full([tile, 1], 0.0, tl.float32)
     total = tl.full([tile, padded], 0.0, tl.float32)
     for some in range(0, max_of(count, 0), MERGED):
         for one in tl.static_range(MERGED):

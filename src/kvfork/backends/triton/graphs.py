@@ -10,8 +10,9 @@ from torch import Tensor
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
-from kvfork.backends.triton.backend import Staged, TritonBackend
-from kvfork.backends.triton.decoder import TritonDecoder
+from kvfork.backends.torch import segments
+from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.triton.backend import Pattern, Staged, TritonBackend
 from kvfork.models.spec import ModelSpec
 
 PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
@@ -32,6 +33,7 @@ class Recorder:
     def record(self, action: Action) -> Action:
         """Something that repeats `action`, which must be harmless to run an extra time."""
         if self._stream is None:
+            action()  # As on a GPU, so that the interpreter shows any harm.
             return action
         # A first run compiles the kernels and sets cuBLAS up, which a capture does not allow.
         self._stream.wait_stream(torch.cuda.current_stream())
@@ -55,17 +57,21 @@ class Recorder:
 @dataclass(frozen=True)
 class _Buffers:
     inputs: Tensor  # The tokens, and their positions.
-    staged: Staged
+    segments: Tensor
+    staged: dict[Pattern, Staged]
     final: Tensor
 
 
-class GraphedDecoder(TritonDecoder):
+class GraphedDecoder(TorchDecoder):
     """Other steps, and those too large for the buffers, launch their kernels one by one."""
 
     def __init__(self, spec: ModelSpec, backend: TritonBackend) -> None:
         super().__init__(spec, backend)
         self._triton = backend
-        self._heads = uniform("their heads", (layer.attention.heads for layer in spec.layers))
+        self._patterns = {
+            Pattern(backend.attended(index), mixer.heads, mixer.window): None
+            for index, mixer in self._attentions
+        }
         self._recorder = Recorder(backend.device)
         self._buffers: dict[int, _Buffers] = {}
         self._replays: dict[int, Action] = {}
@@ -83,23 +89,31 @@ class GraphedDecoder(TritonDecoder):
         rows = next(rows for rows in PADDED_ROWS if rows >= count)
         if rows not in self._buffers:
             self._buffers[rows] = self._reserve(rows)
-        buffers, tiling = self._buffers[rows], self._triton.tile(batch, self._heads)
-        if not buffers.staged.refill(tiling):
+        buffers = self._buffers[rows]
+        tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
+        if not all(staged.fits(tiling) for staged, tiling in tilings):
             return False
+        graph = self._graph(rows)
+        for staged, tiling in tilings:
+            staged.refill(tiling)
+        if self._recurrent:
+            fields = segments.padded(segments.describe(batch), rows)
+            buffers.segments.copy_(upload(fields, self._triton.device))
         inputs = np.zeros((2, rows), np.int32)
-        inputs[:, :count] = batch.tokens, tiling.positions
+        inputs[:, :count] = batch.tokens, batch.chunks[:, 0]
         buffers.inputs.copy_(upload(inputs, self._triton.device))
         if tokens is not None:
             buffers.inputs[0, :count] = tokens
-        self._graph(rows)()
+        graph()
         self._final = buffers.final[:count]
         return True
 
     def _reserve(self, rows: int) -> _Buffers:
-        backend = self._triton
+        backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
         return _Buffers(
             torch.zeros((2, rows), dtype=torch.int32, device=backend.device),
-            backend.reserve(rows, PARTIALS_PER_ROW * rows + SPARE_PARTIALS),
+            torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
+            {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
             backend.cache.new_zeros((rows, self._spec.hidden)),
         )
 
@@ -107,13 +121,20 @@ class GraphedDecoder(TritonDecoder):
         buffers = self._buffers[rows]
 
         def decode() -> None:
-            self._triton.prepare(buffers.staged)
-            buffers.final.copy_(self._decode(*buffers.inputs.unbind()))
+            self._triton.prepare_staged(buffers.staged)
+            tokens, positions = buffers.inputs.unbind()
+            stacks = [segments.segments_of(buffers.segments, 1)]
+            buffers.final.copy_(self._decode(tokens, positions, stacks))
 
         # A cache that was released may have come back somewhere else.
         if (address := self._triton.cache.data_ptr()) != self._cache_address:
             self._replays.clear()
             self._cache_address = address
         if rows not in self._replays:
+            # Recording runs it, and a state must move on only once. So every row is padding.
+            none = np.zeros((segments.FIELDS, 0), np.int64)
+            buffers.segments.copy_(upload(segments.padded(none, rows), self._triton.device))
+            for staged in buffers.staged.values():
+                staged.buffer.zero_()
             self._replays[rows] = self._recorder.record(decode)
         return self._replays[rows]

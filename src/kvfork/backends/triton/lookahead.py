@@ -5,7 +5,8 @@ So the runner guesses that every sequence goes on with the token that it drew, a
 forward pass behind the draws. The scheduler's next step is then compared with the guess.
 
 A wrong guess changes nothing. It writes to the next slot of a block that had one holder, which no
-sequence counts as computed, or else to a spare block.
+sequence counts as computed, or else to a spare block. That holds only if every layer keeps full
+blocks: a state is overwritten, and only the scheduler knows a window's next slot.
 """
 
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.runner import DeviceRunner
 from kvfork.backends.triton.graphs import GraphedDecoder
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick
@@ -89,7 +91,7 @@ class LookaheadRunner(DeviceRunner):
             row, written = guess.rows[key]
             rows.append(row)
             if written != block:
-                moves.append((written, block))
+                moves.append((Kind.FULL, written, block))
         return (rows, moves) if rows == sorted(rows) else None
 
     def _adopt(self, rows: list[int], moves: list[Copy], draws: list[Draw]) -> list[Tensor]:

@@ -7,16 +7,16 @@ import torch
 
 from kvfork.backends.base import Backend, Model
 from kvfork.backends.devices import use_threads
-from kvfork.backends.layout import CacheShape
+from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
+from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.torch.runner import DeviceRunner
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.backends.triton.decoder import TritonDecoder
 from kvfork.backends.triton.graphs import GraphedDecoder
 from kvfork.backends.triton.lookahead import LookaheadRunner
 from kvfork.models.spec import ModelSpec
 
-SPARE_SLOTS = 1024  # Beyond the pool, for steps that run ahead of the scheduler.
+SPARE_TOKENS = 1024  # Beyond the pool, for steps that run ahead of the scheduler.
 
 
 @dataclass(frozen=True)
@@ -25,23 +25,27 @@ class TritonPlatform:
     threads: int | None = None
     graphs: bool = False
 
-    def block_bytes(self, shape: CacheShape) -> int:
-        return shape.block_bytes  # The kernels pad a head in registers only.
-
-    def spare_blocks(self, block_size: int) -> int:
-        return SPARE_SLOTS // block_size if self.graphs else 0
+    def layout(self, shape: CacheShape) -> Layout:
+        return shape.layout(spare=self._spare_blocks(shape))  # Heads are padded in registers only.
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
         backend = self._open_backend(shape)
-        if self.graphs:
-            return LookaheadRunner(GraphedDecoder(spec, backend), backend, self.threads)
-        return DeviceRunner(TritonDecoder(spec, backend), backend, self.threads)
+        if not self.graphs:
+            return DeviceRunner(TorchDecoder(spec, backend), backend, self.threads)
+        runner = LookaheadRunner if self._looks_ahead(shape) else DeviceRunner
+        return runner(GraphedDecoder(spec, backend), backend, self.threads)
 
     def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         backend = self._open_backend(shape)
         return DeviceRunner(model(backend), backend, self.threads)
 
+    def _looks_ahead(self, shape: CacheShape) -> bool:
+        return self.graphs and shape.bytes.bounded is None
+
+    def _spare_blocks(self, shape: CacheShape) -> int:
+        return SPARE_TOKENS // shape.block_size if self._looks_ahead(shape) else 0
+
     def _open_backend(self, shape: CacheShape) -> TritonBackend:
         use_threads(self.threads)
         name = "triton-graphs" if self.graphs else "triton"
-        return TritonBackend(shape, self.device, name, self.spare_blocks(shape.block_size))
+        return TritonBackend(shape, self.device, name, self._spare_blocks(shape))

@@ -12,6 +12,7 @@ import numpy as np
 from kvfork.backends.batch import Batch
 from kvfork.backends.torch.runs import find_runs
 from kvfork.backends.torch.tensor_cache import row_slots
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.closed_form import blocks_for
 
 NARROW = 16  # Queries in the least tile that a tensor core takes. Unshared decoding uses it.
@@ -27,20 +28,26 @@ class Tiling(NamedTuple, Generic[T]):
 
     counts: T  # Of rows, narrow tasks and wide tasks: the arrays may be longer.
     positions: T  # Of each row.
-    slots: T  # Of each row.
+    slots: T  # Of the block that each row writes to.
     bounds: T  # Row r's partials are stored from bounds[r] to bounds[r + 1].
     narrow: T  # Tasks.
     wide: T
     rows: T  # Of each partial.
     places: T  # Where each partial is stored.
-    tables: T  # The runs' blocks, end to end.
+    tables: T  # The slots of the runs' blocks, end to end.
 
 
 def tile(
-    batch: Batch, block_size: int, group: int, wide: int, tasks_wanted: tuple[int, int]
+    batch: Batch,
+    block_size: int,
+    group: int,
+    wide: int,
+    tasks_wanted: tuple[int, int],
+    kind: Kind = Kind.FULL,
+    window: int | None = None,
 ) -> Tiling[np.ndarray]:
     """`wide` is the queries in a wide tile. Runs are cut into the narrow and wide tasks wanted."""
-    runs = find_runs(batch, block_size)
+    runs = find_runs(batch, block_size, kind, window)
     starts, stops, sizes = np.array([(run.start, run.stop, len(run.rows)) for run in runs]).T
     tables = [run.table[run.start // block_size : blocks_for(run.stop, block_size)] for run in runs]
     offsets = _firsts(np.array([len(table) for table in tables])) - starts // block_size
@@ -68,11 +75,11 @@ def tile(
     queries = first + nth_tile * widths[run], first + sizes[run] * group
     tasks = np.stack([*queries, offsets[run], span_starts[span], span_stops[span]], 1)
     order = (span_starts - span_stops)[span].argsort(kind="stable")  # The longest start first.
-    narrow_tasks, wide_tasks = (tasks[order[is_wide[run[order]] == kind]] for kind in (False, True))
+    narrow_tasks, wide_tasks = (tasks[order[is_wide[run[order]] == one]] for one in (False, True))
     return Tiling(
         counts=np.array([len(batch.tokens), len(narrow_tasks), len(wide_tasks)]),
         positions=batch.positions(),
-        slots=row_slots(batch, block_size),
+        slots=row_slots(batch, block_size, kind),
         bounds=np.concatenate([[0], np.bincount(rows).cumsum()]),
         narrow=narrow_tasks.ravel(),
         wide=wide_tasks.ravel(),
