@@ -4,21 +4,21 @@ from collections.abc import Iterable
 from itertools import islice
 
 from kvfork.core.allocator import Allocator
+from kvfork.core.cache.base import Cache
 from kvfork.core.cache.eviction import Groups, group, unlist
-from kvfork.core.cache.full import FullCache
 from kvfork.core.fair_shares import SIZE_RATIO, FairShares
 from kvfork.core.headroom import Headroom
 from kvfork.core.sequence import Request, Sequence
 
 
 class Admission:
-    def __init__(self, cache: FullCache, shares: FairShares, allocator: Allocator) -> None:
+    def __init__(self, cache: Cache, shares: FairShares, allocator: Allocator) -> None:
         self.prefix_hit_tokens = 0
-        self.headroom = Headroom(cache.block_size)
+        self.headroom = Headroom(cache.block_size, cache.sizes)
         self._cache = cache
         self._shares = shares
         self._allocator = allocator
-        # Each try that failed since the last success: the blocks available, and `_changes`, then.
+        # Each try that failed since the last success: the bytes in use, and `_changes`, then.
         self._refused: dict[tuple[Sequence, bool], tuple[int, tuple[int, int]]] = {}
 
     def admit(
@@ -28,41 +28,37 @@ class Admission:
 
         Given `victims`, it may take from them and from other sequences that wait.
         """
-        cache, pool, shares, allocator = (
-            self._cache,
-            self._cache.pool,
-            self._shares,
-            self._allocator,
-        )
+        cache, shares, allocator = self._cache, self._shares, self._allocator
         alone, attempt = not shares.running, (sequence, victims is None)
         then = None if alone else self._refused.get(attempt)
-        if then and then[0] >= pool.available and then[1] == self._changes():
+        if then and then[0] <= cache.used and then[1] == self._changes():
             return False  # Another try would walk the same blocks in vain.
         if sequence.stem and not allocator.stems.inherit(sequence):
             shares.dequeue(sequence, request)
             allocator.stopped.add(sequence)
             return False
-        before, used = sequence.computed, pool.used
+        before, used = sequence.computed, cache.used
         unlist(sequence)
-        if cache.prefix_cache:
-            cache.take_hits(sequence)
-        revived, headroom = pool.used - used, 0
-        candidates: list[Groups] = [allocator.idle.by_block]
+        if cache.prefix_cache and not cache.take_hits(sequence):
+            allocator.stopped.add(sequence)
+            return False
+        revived, headroom = cache.used - used, 0
+        candidates: list[Groups] = [allocator.idle.groups]
         if alone or victims is not None:
-            candidates += [allocator.stopped.by_block, group(victims or ())]
+            candidates += [allocator.stopped.groups, group(victims or ())]
         elif cache.share:
-            spare = pool.available - cache.need(sequence)
+            spare = cache.capacity - cache.used - cache.need(sequence)
             if spare < self.headroom.most(shares.width + request.width):
-                headroom = self.headroom.blocks(sequence, request, shares.running)
+                headroom = self.headroom.bytes(sequence, request, shares.running)
         if not allocator.reserve(sequence, *candidates, headroom=headroom):
             if alone:
                 raise RuntimeError(f"a sequence of {sequence.length} tokens does not fit the pool")
             if sequence.computed > before:
-                cache.truncate(sequence, before - before % cache.block_size)
+                cache.return_hits(sequence, before)
             allocator.stopped.add(sequence)
-            self._refused[attempt] = pool.available, self._changes()
+            self._refused[attempt] = cache.used, self._changes()
             return False
-        request.blocks += revived
+        request.held += revived
         sequence.hit_tokens += sequence.computed - before
         self.prefix_hit_tokens += sequence.computed - before
         self._refused.clear()
@@ -88,7 +84,7 @@ class Admission:
             for request in shares.smallest_waiting():
                 sequence = next(iter(request.waiting))
                 need = self._cache.need(sequence)
-                if giant.blocks - need > SIZE_RATIO * (request.blocks + need):
+                if giant.held - need > SIZE_RATIO * (request.held + need):
                     surplus = islice(reversed(giant.running), len(giant.running) - 1)
                     if self.admit(sequence, request, surplus) or sequence.awaits:
                         break

@@ -1,16 +1,17 @@
 """Gets a sequence its blocks, and stops or evicts those that must give way."""
 
-from kvfork.core.cache.eviction import Evictable, Groups, choose_cuts
-from kvfork.core.cache.full import FullCache
+from kvfork.core.cache.base import Cache
+from kvfork.core.cache.eviction import Evictable, Groups
 from kvfork.core.cache.stems import Stems
 from kvfork.core.fair_shares import FairShares
-from kvfork.core.sequence import Sequence, Table
+from kvfork.core.guards import Guards
+from kvfork.core.sequence import Sequence, Table, Tip
 
 
 class Allocator:
     """Every table that has blocks and does not run is listed in `idle` or in `stopped`."""
 
-    def __init__(self, cache: FullCache, shares: FairShares) -> None:
+    def __init__(self, cache: Cache, shares: FairShares) -> None:
         self.preemptions = 0
         self._cache = cache
         self._shares = shares
@@ -20,27 +21,28 @@ class Allocator:
         self.idle = Evictable()  # Branches and stems, least recently used first.
         self.stopped = Evictable()  # Sequences that wait or are paused, the last to run first.
         self.stems = Stems(self._cache, self.idle, lambda one: self.enqueue(one, first=True))
+        self.guards = Guards(self._cache, self.stopped)
 
     def reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
         """Evict what makes room for the sequence's tokens and take that room, or do nothing."""
-        cache, pool, request = self._cache, self._cache.pool, sequence.request
+        cache, request = self._cache, sequence.request
         assert request
-        used = pool.used
+        used = cache.used
         if headroom or not cache.reserve(sequence):
-            shortfall = cache.need(sequence) + headroom - pool.available
+            shortfall = cache.need(sequence) + headroom + used - cache.capacity
             if shortfall > 0:
-                contested = sequence.last_block if cache.must_copy(sequence) else None
-                cuts = choose_cuts(pool, candidates, shortfall, contested)
+                alone = self._shares.rows == sequence.running
+                cuts = cache.choose_cuts(sequence, candidates, shortfall, last_resort=alone)
                 if cuts is None:
                     return False
                 if headroom:  # It is enough that this much could be evicted.
                     return self.reserve(sequence, *candidates)
-                for table, lost in cuts.items():
-                    self._cut(table, lost)
-            used = pool.used
+                for table, tip in cuts.items():
+                    self._cut(table, tip)
+            used = cache.used
             reserved = cache.reserve(sequence)
             assert reserved
-        request.blocks += pool.used - used
+        request.held += cache.used - used
         return True
 
     def make_room(self, sequence: Sequence, preemptions: int | None) -> bool:
@@ -48,7 +50,7 @@ class Allocator:
 
         `preemptions` is their count when the step began, or None if it may preempt nobody.
         """
-        while not self.reserve(sequence, self.idle.by_block, self.stopped.by_block):
+        while not self.reserve(sequence, self.idle.groups, self.stopped.groups):
             if preemptions is None:
                 return False
             self._preempt(self._shares.victim())
@@ -70,9 +72,10 @@ class Allocator:
             self._shares.stop(sequence, request)
         elif sequence in request.waiting:
             self._shares.dequeue(sequence, request)
-        if sequence.reserved:
-            request.blocks -= sequence.reserved
+        if sequence.reserved or self._cache.sizes.bounded:
+            used = self._cache.used
             self._cache.unreserve(sequence)
+            request.held += self._cache.used - used
         if sequence.builds or sequence.awaits:
             self.stems.withdraw(sequence)
 
@@ -88,21 +91,25 @@ class Allocator:
 
         One at a time, each would grow on blocks taken from others, only to lose them in its turn.
         """
-        shares, capacity = self._shares, self._cache.pool.capacity
-        unshared = sum(sequence.num_blocks + 1 for sequence in shares.order())
+        shares, capacity = self._shares, self._cache.capacity
+        unshared = sum(map(self._size_unshared, shares.order()))
         for _ in range(shares.rows // 2):
             victim = shares.victim()
             if unshared <= capacity or not victim.request or victim.request.width == 1:
                 break
-            unshared -= victim.num_blocks + 1
+            unshared -= self._size_unshared(victim)
             self._preempt(victim)
 
-    def _cut(self, table: Table, lost: int) -> None:
+    def _size_unshared(self, sequence: Sequence) -> int:
+        return self._cache.sizes.sequence(sequence.num_blocks + 1, self._cache.block_size)
+
+    def _cut(self, table: Table, tip: Tip) -> None:
         if isinstance(table, Sequence) and table.running:
             self._preempt(table)
-        cache, used = self._cache, self._cache.pool.used
-        cache.truncate(table, (table.num_blocks - lost) * cache.block_size)
+        cache, used = self._cache, self._cache.used
+        cache.cut(table, tip)
         if isinstance(table, Sequence):
-            self.stems.claim(table, cache.block_size)
+            # Only full blocks outlast its relatives' writes, but a state is of no use a bit early.
+            self.stems.claim(table, 1 if cache.sizes.bounded else cache.block_size)
             if table.request:
-                table.request.blocks += cache.pool.used - used
+                table.request.held += cache.used - used

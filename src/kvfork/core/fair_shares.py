@@ -19,7 +19,7 @@ STEP_SHARES = 8
 # blocks at a time and little is computed twice.
 POOL_SHARES, SIZE_RATIO = 4, 4
 
-_RANK, _BLOCKS, _RUNNING = attrgetter("rank"), attrgetter("blocks"), attrgetter("running")
+_RANK, _HELD, _RUNNING = attrgetter("rank"), attrgetter("held"), attrgetter("running")
 
 
 class _Sorted(list[Request]):
@@ -36,9 +36,9 @@ class _Sorted(list[Request]):
 class FairShares:
     """The requests that run and those that wait, each by rank. One request may do both."""
 
-    def __init__(self, num_blocks: int, max_batch_tokens: int) -> None:
+    def __init__(self, capacity: int, max_batch_tokens: int) -> None:
         self.requests = 0
-        self._least_blocks = num_blocks // POOL_SHARES
+        self._least_held = capacity // POOL_SHARES
         self._budget = max_batch_tokens
         self._least_share = max(1, max_batch_tokens // STEP_SHARES)
         self._callers = self._opened = 0
@@ -89,7 +89,7 @@ class FairShares:
 
     def enqueue(self, sequence: Sequence, request: Request, need: int, *, first: bool) -> None:
         if not request.waiting:
-            request.demand = request.blocks + need
+            request.demand = request.held + need
             self.waiting.add(request)
             self._by_demand.add(request)
         request.waiting[sequence] = None
@@ -118,7 +118,7 @@ class FairShares:
     def victim(self) -> Sequence:
         """Who gives way when running sequences have no room to grow."""
         request = self.running[-1]
-        request = self.giant(request.blocks) or request
+        request = self.giant(request.held) or request
         return next(reversed(request.running))
 
     def behind(self, request: Request) -> Iterator[Sequence]:
@@ -128,11 +128,11 @@ class FairShares:
                 return
             yield from reversed(other.running)
 
-    def giant(self, blocks: int) -> Request | None:
-        """The largest request with a sequence to spare, if it dwarfs one of `blocks`."""
-        least = max(self._least_blocks, SIZE_RATIO * blocks)
-        giants = [one for one in self.running if one.blocks > least and len(one.running) > 1]
-        return max(giants, key=_BLOCKS, default=None)
+    def giant(self, held: int) -> Request | None:
+        """The largest request with a sequence to spare, if it dwarfs one that has `held` bytes."""
+        least = max(self._least_held, SIZE_RATIO * held)
+        giants = [one for one in self.running if one.held > least and len(one.running) > 1]
+        return max(giants, key=_HELD, default=None)
 
     def smallest_waiting(self) -> list[Request]:
         """Those that may have a claim on a giant's blocks."""

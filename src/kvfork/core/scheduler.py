@@ -4,8 +4,11 @@ from itertools import islice
 
 from kvfork.core.admission import Admission
 from kvfork.core.allocator import Allocator
+from kvfork.core.cache.base import Cache
+from kvfork.core.cache.coordinator import Coordinator
 from kvfork.core.cache.eviction import unlist
 from kvfork.core.cache.full import FullCache
+from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.fair_shares import FairShares
 from kvfork.core.sequence import Caller, Request, Sequence, Table
@@ -26,13 +29,20 @@ class Scheduler:
         block_size: int,
         max_batch_tokens: int,
         *,
+        sizes: CacheBytes | None = None,
         share: bool = True,
         prefix_cache: bool = True,
         max_num_seqs: int | None = None,
     ) -> None:
-        self.pool = BlockPool(num_blocks)
-        self.cache = FullCache(self.pool, block_size, share=share, prefix_cache=prefix_cache)
-        self.shares = FairShares(num_blocks, max_batch_tokens)
+        sizes, policy = sizes or CacheBytes(), {"share": share, "prefix_cache": prefix_cache}
+        self.cache: Cache = (
+            Coordinator(num_blocks, block_size, sizes, max_batch_tokens=max_batch_tokens, **policy)
+            if sizes.bounded
+            else FullCache(BlockPool(num_blocks), block_size, sizes, **policy)
+        )
+        self.pool = self.cache.pool
+        self.shares = FairShares(self.cache.capacity, max_batch_tokens)
+        self.num_blocks = num_blocks
         self.block_size = block_size
         self.max_batch_tokens = max_batch_tokens
         self.max_num_seqs = max_num_seqs or max_batch_tokens
@@ -61,6 +71,7 @@ class Scheduler:
         for sequence in list(request.sequences):
             self._leave(sequence)
             self._allocator.idle.add(sequence)
+        self._allocator.guards.dismiss(request)
         self.shares.close(request)
 
     def add(self, sequence: Sequence, request: Request) -> None:
@@ -70,6 +81,7 @@ class Scheduler:
         decodes = sequence.length - sequence.computed == 1 and not sequence.claim
         if sequence.computed == sequence.length:  # It wants its last logits again.
             self.cache.truncate(sequence, sequence.reusable)
+            self._claim_if_short(sequence, sequence.reusable)
         if request.begun and decodes:
             unlist(sequence)
             self.shares.start(sequence, request)
@@ -84,18 +96,20 @@ class Scheduler:
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence, in any state."""
-        request, used = sequence.request, self.pool.used
+        request, used = sequence.request, self.cache.used
         if request:
             self._admission.headroom.observe(sequence, request)
             self._leave(sequence)
         self.rewind(sequence, 0)
         if request:
-            request.blocks += self.pool.used - used
+            request.held += self.cache.used - used
 
     def rewind(self, sequence: Sequence, tokens: int) -> None:
         """Only the first `tokens` of an idle sequence stay as they are."""
+        wanted = min(tokens, sequence.computed)
         self.cache.truncate(sequence, tokens)
         self._allocator.stems.shorten(sequence, tokens)
+        self._claim_if_short(sequence, wanted)
         if tokens:
             self._allocator.idle.add(sequence)
         else:
@@ -112,9 +126,10 @@ class Scheduler:
 
         They are added to `request`, or else are idle.
         """
-        used = self.pool.used
+        used, source = self.cache.used, parent
         for child in children:
-            self.cache.fork(parent, child, min(parent.computed, tokens))
+            self.cache.fork(source, child, min(source.computed, tokens))
+            source = child if self.cache.share else parent  # It has found where they can resume.
         self._allocator.stems.branch_out(parent, children, tokens)
         for child in children:
             if request:
@@ -122,7 +137,8 @@ class Scheduler:
             else:
                 self._allocator.idle.add(child)
         if request:
-            request.blocks += self.pool.used - used
+            request.held += self.cache.used - used
+            self._allocator.guards.offer(request)
 
     def gather(self, sequence: Sequence) -> None:
         """Have an idle sequence take the cache that relatives have computed for it."""
@@ -132,6 +148,8 @@ class Scheduler:
 
     def schedule(self) -> Step:
         shares, chunks = self.shares, list[Chunk]()
+        if self._allocator.guards.unguarded:
+            self._allocator.guards.post()
         if shares.waiting and shares.running:
             self._admission.admit_by_rank()
             self._admission.admit_by_size()
@@ -148,17 +166,20 @@ class Scheduler:
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
             self._admit_waiting(chunks, budget)
-        copies, self.cache.copies = self.cache.copies, []
-        return Step(copies, chunks)
+        return self.cache.make_step(chunks)
 
     def commit(self, step: Step) -> None:
         """Record that the step ran."""
-        tokens = 0
+        tokens, builders = 0, []
         for sequence, start, stop in step.chunks:
             sequence.computed = stop
             tokens += stop - start
             if sequence.builds:
-                self._allocator.stems.settle(sequence)
+                builders.append(sequence)
+        self.cache.commit()
+        for sequence in builders:
+            self._allocator.stems.settle(sequence)
+        self.cache.slide()
         self.tokens_computed += tokens
 
     def drop_cache(self, sequences: list[Sequence]) -> None:
@@ -169,14 +190,13 @@ class Scheduler:
         queued = [
             s for s in sequences if s.request and (s.running or s.awaits or s in s.request.waiting)
         ]
-        self.pool.clear()
-        self.cache.copies = []
+        self.cache.clear()
         self.shares.clear()
         self._allocator.clear()
         for sequence in sequences:
             sequence.forget()
             if request := sequence.request:
-                request.blocks = 0
+                request.held, request.guard = 0, None
                 request.running.clear()
                 request.waiting.clear()
         self._allocator.stems.reset(sequences)
@@ -197,14 +217,10 @@ class Scheduler:
         """Assert the pool's invariants against every table."""
         tables, running = self.tables(), self.shares.order()
         assert len(set(tables)) == len(tables), "a sequence is in two states"
-        for table in tables:
-            assert len(self.cache.blocks(table)) == table.num_blocks
-            assert 0 <= table.num_blocks * self.block_size - table.computed < self.block_size
         self._allocator.stems.check(tables)
         assert all(s.running and s.request and s in s.request.sequences for s in running)
         assert not any(s.running for request in self.shares.waiting for s in request.waiting)
-        last_blocks = (table.last_block for table in tables if table.last_block is not None)
-        self.pool.check(last_blocks, sum(sequence.reserved for sequence in running))
+        self.cache.check(tables, running)
 
     def _continue(
         self, sequences: list[Sequence], chunks: list[Chunk], budget: int, *, preempt: bool
@@ -223,10 +239,11 @@ class Scheduler:
                 or not start % size
                 or refs[sequence.last_block] > 1  # type: ignore[index]
                 or (sealing and not stop % size)
+                or (sequence.tip and not sequence.tip.writable)
             ):
                 if not (sequence.running and self._allocator.make_room(sequence, preemptions)):
                     continue
-                stop = min(stop, start + budget)
+                stop = min(self.cache.reach(sequence), start + budget)
                 growing.append((sequence, start, stop))
             chunks.append((sequence, start, stop))
             budget -= stop - start
@@ -248,13 +265,19 @@ class Scheduler:
                 continue
             sequence = next(iter(request.waiting))
             if self._admission.admit(sequence, request):
-                start, stop = sequence.computed, min(sequence.length, sequence.computed + budget)
+                start = sequence.computed
+                stop = min(self.cache.reach(sequence), start + budget)
                 self.cache.grow(sequence, stop)
                 chunks.append((sequence, start, stop))
                 budget -= stop - start
             elif not sequence.awaits:
                 break
         return budget
+
+    def _claim_if_short(self, sequence: Sequence, tokens: int) -> None:
+        """If it could not resume at `tokens`, a relative may yet have more."""
+        if sequence.computed < tokens:
+            self._allocator.stems.claim(sequence)
 
     def _leave(self, sequence: Sequence) -> None:
         assert sequence.request

@@ -1,17 +1,59 @@
 """What the scheduler knows: callers, their requests, and those requests' sequences."""
 
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Hashable, Iterator
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from kvfork.core.cache.eviction import Evictable
 
 
+class Tip:
+    """Where a table ends. With windows or states, it also pins what is needed to go on from there.
+
+    Forks share one until they write. A tip that others have gone on from is *ancestral*: it no
+    longer changes, and they fall back on it when they are evicted.
+    """
+
+    __slots__ = (
+        "ancestral", "before", "computed", "hold", "last_block", "num_blocks", "refs", "writable",
+    )  # fmt: skip
+
+    def __init__(self, hold: Any = None, before: "Tip | None" = None) -> None:
+        self.hold = hold  # The bounded kind's own record.
+        self.before = before
+        self.refs = 0
+        self.ancestral = False
+        self.writable = False  # One sequence has written to it, and nobody has forked that since.
+        # As of the last `at`, since a sequence that runs does not keep them up.
+        self.last_block: int | None = None
+        self.num_blocks = self.computed = 0
+
+    def at(self, table: "Table") -> "Tip":
+        self.last_block, self.num_blocks = table.last_block, table.num_blocks
+        self.computed = table.computed
+        return self
+
+    def ancestors(self) -> Iterator["Tip"]:
+        """Those that are still held, nearest first."""
+        tip = self
+        while True:
+            while tip.before and not tip.before.refs:
+                tip.before = tip.before.before
+            if not tip.before:
+                return
+            yield (tip := tip.before)
+
+    def last_within(self, tokens: int) -> "Tip | None":
+        return next((tip for tip in self.ancestors() if tip.computed <= tokens), None)
+
+
 class Table:
     """A block table: the cache of the first `computed` tokens, as a chain in the pool."""
 
-    __slots__ = ("claim", "computed", "evictable", "last_block", "num_blocks", "shared", "stem")
+    __slots__ = (
+        "claim", "computed", "evictable", "last_block", "num_blocks", "shared", "stem", "tip",
+    )  # fmt: skip
 
     def __init__(self) -> None:
         self.stem: Stem | None = None  # Of its latest fork.
@@ -23,6 +65,7 @@ class Table:
         self.last_block: int | None = None
         self.num_blocks = 0
         self.computed = 0
+        self.tip: Tip | None = None  # Only with windows or states.
         self.claim = 0  # Tokens that its stem is to keep for it.
         self.evictable: Evictable | None = None  # Where it is listed, while it does not run.
 
@@ -59,7 +102,8 @@ class Sequence(Table):
     """
 
     __slots__ = (
-        "awaits", "builds", "cow_copies", "hit_tokens", "length", "request", "reserved", "running",
+        "awaits", "builds", "cow_copies", "hit_tokens", "junction", "length", "request", "reserved",
+        "reserved_parts", "rewinds", "running",
     )  # fmt: skip
 
     def __init__(self, length: int) -> None:
@@ -68,11 +112,14 @@ class Sequence(Table):
         self.request: Request | None = None  # None while it is idle.
         self.cow_copies = 0
         self.hit_tokens = 0
+        self.rewinds = False  # It may be asked to go back, as a branch may.
+        self.junction = 0  # Where it last left the cached prompts, and could not resume.
 
     def forget(self) -> None:
         super().forget()
         self.running = False
         self.reserved = 0  # Blocks set aside for the tokens that are not computed.
+        self.reserved_parts = 0  # Likewise of a window's blocks or of states, for one chunk.
         self.awaits: Stem | None = None
         self.builds: list[Link] | None = None  # The stems that it is to compute, nearest first.
 
@@ -100,8 +147,8 @@ class Request:
     """Sequences that wait, run and give way together, such as the samples of one prompt."""
 
     __slots__ = (
-        "begun", "blocks", "caller", "demand", "prompt", "rank", "running", "sequences", "waiting",
-        "width",
+        "begun", "caller", "demand", "guard", "held", "prompt", "rank", "running", "sequences",
+        "waiting", "width",
     )  # fmt: skip
 
     def __init__(self, caller: Caller, rank: tuple[float, int], width: int) -> None:
@@ -110,8 +157,9 @@ class Request:
         self.width = width  # Sequences that it is going to fork into.
         self.prompt = 0  # The length of its first sequence, when that was added.
         self.begun = False
-        self.blocks = 0  # Those that it has taken from the pool, less those given back.
-        self.demand = 0  # The blocks that it would hold with its next sequence, when it queued.
+        self.held = 0  # The bytes that it has taken from the pool, less those given back.
+        self.demand = 0  # Those that it would hold with its next sequence, when it queued.
+        self.guard: Table | None = None
         self.sequences: dict[Sequence, None] = {}  # With those that are paused or await a stem.
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()

@@ -1,9 +1,14 @@
 """The frozen record of one step."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 from kvfork.core.cache.kinds import Kind
 from kvfork.core.sequence import Sequence
+
+if TYPE_CHECKING:
+    from kvfork.core.cache.arena import Lane
 
 Copy = tuple[Kind, int, int]  # Its source and its target, as slots of that kind.
 Chunk = tuple[Sequence, int, int]  # A sequence, and the start and stop of the tokens to compute.
@@ -23,3 +28,5 @@ class Step:
     chunks: list[Chunk]
     # With recurrent layers: the chunks in order, each cut wherever a state is to be kept.
     segments: list[Segment] = field(default_factory=list)
+    # With two kinds of cache: where the blocks of each kind lie. Otherwise an id is a slot.
+    lanes: Mapping[Kind, "Lane"] = field(default_factory=dict)

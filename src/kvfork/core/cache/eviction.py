@@ -5,64 +5,65 @@ from collections.abc import Iterable
 from itertools import chain
 
 from kvfork.core.cache.pool import BlockPool
-from kvfork.core.sequence import Table
+from kvfork.core.sequence import Table, Tip
 
 # Cutting costs time for each table that is cut, so a block with many holders takes more with it.
 _HOLDERS_PER_BLOCK = 16
 
-Groups = dict[int, dict[Table, None]]  # Tables, by their last block.
+End = int | Tip  # The last block of a table, or its tip if it has one.
+Groups = dict[End, dict[Table, None]]
 
 
 class Evictable:
     """Tables that do not run, in the order in which they lose blocks.
 
-    They are listed by last block, so that a thousand forks of one branch are one entry.
+    They are listed by their end, so that a thousand forks of one branch are one entry.
     """
 
     def __init__(self) -> None:
-        self.by_block: OrderedDict[int, dict[Table, None]] = OrderedDict()
+        self.groups: OrderedDict[End, dict[Table, None]] = OrderedDict()
         self.additions = 0
 
     def add(self, table: Table, *, first: bool = False) -> None:
         unlist(table)
         table.evictable = self
         self.additions += 1
-        if (block := table.last_block) is not None:
-            self.by_block.setdefault(block, {})[table] = None
-            self.by_block.move_to_end(block, last=not first)
+        if (end := _end(table)) is not None:
+            self.groups.setdefault(end, {})[table] = None
+            self.groups.move_to_end(end, last=not first)
 
-    def moved(self, table: Table, old: int | None) -> None:
-        """Its last block is no longer `old`."""
+    def moved(self, table: Table, old: End | None) -> None:
+        """Its end is no longer `old`."""
         self.discard(table, old)
-        if table.last_block is not None:
-            self.by_block.setdefault(table.last_block, {})[table] = None
+        if (end := _end(table)) is not None:
+            self.groups.setdefault(end, {})[table] = None
 
-    def discard(self, table: Table, block: int | None) -> None:
-        if block is not None:
-            tables = self.by_block[block]
+    def discard(self, table: Table, end: End | None) -> None:
+        if end is not None:
+            tables = self.groups[end]
             del tables[table]
             if not tables:
-                del self.by_block[block]
+                del self.groups[end]
 
     def tables(self) -> list[Table]:
-        return [table for tables in self.by_block.values() for table in tables]
+        return [table for tables in self.groups.values() for table in tables]
 
 
 def unlist(table: Table) -> None:
     if table.evictable:
-        table.evictable.discard(table, table.last_block)
+        table.evictable.discard(table, _end(table))
         table.evictable = None
 
 
 def group(tables: Iterable[Table]) -> Groups:
     groups: Groups = {}
     for table in tables:
-        if table.last_block is not None:
-            groups.setdefault(table.last_block, {})[table] = None
+        if (end := _end(table)) is not None:
+            groups.setdefault(end, {})[table] = None
     return groups
 
 
-def choose_cuts(
+def choose_losses(
     pool: BlockPool, candidates: Iterable[Groups], shortfall: int, contested: int | None
 ) -> dict[Table, int] | None:
     """How many blocks each victim loses from its end; None if all of them would not be enough.
@@ -73,6 +74,7 @@ def choose_cuts(
     freed: set[int] = set()
     seen: list[tuple[int, Iterable[Table]]] = []
     for end, tables in chain.from_iterable(groups.items() for groups in candidates):
+        assert isinstance(end, int)
         seen.append((end, tables))
         block: int | None = end
         references, extra = len(tables), len(tables) // _HOLDERS_PER_BLOCK
@@ -86,6 +88,10 @@ def choose_cuts(
             losses = [(_run(pool, end, freed), tables) for end, tables in seen if end in freed]
             return {table: lost for lost, tables in losses for table in tables}
     return None
+
+
+def _end(table: Table) -> End | None:
+    return table.tip or table.last_block
 
 
 def _run(pool: BlockPool, block: int | None, among: set[int]) -> int:

@@ -1,53 +1,57 @@
 """The cache of full attention: fork, copy-on-write, truncation and prefix hits on block tables."""
 
-from kvfork.core.cache.kinds import Kind
+from collections.abc import Sequence as Some
+
+from kvfork.core.cache.eviction import Groups, choose_losses
+from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.closed_form import blocks_for
-from kvfork.core.sequence import Sequence, Table
-from kvfork.core.step import Copy
+from kvfork.core.sequence import Sequence, Table, Tip
+from kvfork.core.step import Chunk, Step
 
 
 class FullCache:
     """Makes every change to a table. None costs more than the blocks that it adds or drops."""
 
+    states_used = peak_states_used = 0
+
     def __init__(
-        self, pool: BlockPool, block_size: int, *, share: bool = True, prefix_cache: bool = True
+        self, pool: BlockPool, block_size: int, sizes: CacheBytes, *, share: bool, prefix_cache: bool
     ) -> None:
         self.pool = pool
+        self.sizes = sizes
         self.block_size = block_size
         self.share = share
         self.prefix_cache = prefix_cache and share
-        self.copies: list[Copy] = []  # Owed before the next write.
-        self.cow_copies = 0
+        self.capacity = pool.capacity * sizes.block
+        self.max_length = pool.capacity * block_size
 
-    def blocks(self, table: Table) -> list[int]:
-        """The whole table, in order."""
-        blocks, block = [], table.last_block
-        while block is not None:
-            blocks.append(block)
-            block = self.pool.parent(block)
-        return blocks[::-1]
+    @property
+    def used(self) -> int:
+        return self.pool.used * self.sizes.block
+
+    @property
+    def peak_used(self) -> int:
+        return self.pool.peak_used * self.sizes.block
+
+    def clear(self) -> None:
+        self.pool.clear()
 
     def fork(self, source: Table, target: Table, tokens: int) -> None:
-        """Give `target` the cache of the first `tokens` of `source`, in place of its own.
-
-        Without sharing the blocks are copied, and with no room for that nothing changes.
-        """
         pool, count = self.pool, blocks_for(tokens, self.block_size)
         if self.share:
             self._point(target, self._end(source, count), count, tokens)
         elif count <= pool.available + target.num_blocks:
-            originals, last = self.blocks(source)[:count], None
+            originals, last = pool.blocks(source.last_block)[:count], None
             self.truncate(target, 0)
             pool.reserve(count)
             for block in originals:
                 last = pool.allocate(last)
-                self.copies.append((Kind.FULL, block, last))
+                pool.copy(block, last)
             self._point(target, last, count, tokens)
             pool.release(last)
 
     def truncate(self, table: Table, tokens: int) -> None:
-        """Keep the cache of at most `tokens` tokens."""
         tokens = min(table.computed, tokens)
         count = blocks_for(tokens, self.block_size)
         self._point(table, self._end(table, count), count, tokens)
@@ -58,33 +62,69 @@ class FullCache:
         partial = sequence.computed % self.block_size
         return last is not None and partial > 0 and self.pool.refs[last] > 1
 
+    def missing(self, sequence: Sequence) -> int:
+        """The blocks that its tokens lack."""
+        return -(-sequence.length // self.block_size) - sequence.num_blocks - sequence.reserved
+
     def need(self, sequence: Sequence) -> int:
-        """The blocks that `reserve` takes."""
-        have = sequence.num_blocks + sequence.reserved
-        return blocks_for(sequence.length, self.block_size) - have + self.must_copy(sequence)
+        return (self.missing(sequence) + self.must_copy(sequence)) * self.sizes.block
 
     def reserve(self, sequence: Sequence) -> bool:
-        """Make the slots of all uncomputed tokens the sequence's own, or change nothing."""
-        pool, last, size = self.pool, sequence.last_block, self.block_size
-        missing = -(-sequence.length // size) - sequence.num_blocks - sequence.reserved
-        spare = pool.capacity - pool.used - missing
-        if spare < 0:
+        spare = self.pool.capacity - self.pool.used - self.missing(sequence)
+        if spare <= 0 and spare < self.must_copy(sequence):
             return False
-        if last is not None and sequence.computed % size:
-            shared, sealed = pool.refs[last] > 1, last in pool.index.keys
-            if spare and (shared or sealed):
-                self._copy_on_write(sequence, last)
-            elif shared:
-                return False
-            elif sealed:  # The prefix cache never makes a request wait.
-                pool.index.unseal(last)
-        sequence.reserved += missing
-        pool.reserve(missing)
+        self.own_last_block(sequence, spare=spare > 0)
+        self.set_aside(sequence)
         return True
+
+    def own_last_block(self, sequence: Sequence, *, spare: bool, held: int = 0) -> bool:
+        """Make the block that its next token goes into its own. True if that took a copy.
+
+        The caller has `held` references to that block.
+        """
+        pool, last = self.pool, sequence.last_block
+        if last is None or not sequence.computed % self.block_size:
+            return False
+        sealed = last in pool.index.keys
+        if pool.refs[last] - held > 1 or (sealed and spare):
+            self._copy_on_write(sequence, last)
+            return True
+        if sealed:  # The prefix cache never makes a request wait.
+            pool.unseal(last)
+        return False
+
+    def set_aside(self, sequence: Sequence) -> None:
+        missing = self.missing(sequence)
+        sequence.reserved += missing
+        self.pool.reserve(missing)
 
     def unreserve(self, sequence: Sequence) -> None:
         self.pool.reserve(-sequence.reserved)
         sequence.reserved = 0
+
+    def choose_cuts(
+        self, sequence: Sequence, candidates: Some[Groups], shortfall: int, *, last_resort: bool
+    ) -> dict[Table, Tip] | None:
+        contested = sequence.last_block if self.must_copy(sequence) else None
+        losses = choose_losses(self.pool, candidates, -(-shortfall // self.sizes.block), contested)
+        if losses is None:
+            return None
+        return {
+            table: self.aim(Tip(), table, (table.num_blocks - lost) * self.block_size)
+            for table, lost in losses.items()
+        }
+
+    def aim(self, tip: Tip, table: Table, tokens: int) -> Tip:
+        """Put a tip after some of a table's tokens."""
+        tip.computed, tip.num_blocks = tokens, blocks_for(tokens, self.block_size)
+        tip.last_block = self._end(table, tip.num_blocks)
+        return tip
+
+    def cut(self, table: Table, tip: Tip) -> None:
+        self._point(table, tip.last_block, tip.num_blocks, tip.computed)
+
+    def reach(self, sequence: Sequence) -> int:
+        return sequence.length
 
     def grow(self, sequence: Sequence, stop: int) -> None:
         """Lengthen the table to `stop` tokens, and seal the blocks that those fill.
@@ -100,15 +140,39 @@ class FullCache:
                 assert last is not None
                 content = sequence.content(at * size, (at + 1) * size)
                 if sealing := content is not None:
-                    pool.index.seal(last, pool.parents[last] if at else None, content)
+                    pool.seal(last, pool.parents[last] if at else None, content)
         sequence.reserved -= count - sequence.num_blocks
         sequence.last_block, sequence.num_blocks = last, count
 
-    def take_hits(self, sequence: Sequence) -> None:
-        """Go on from the sequence's full blocks with any that the prefix index has."""
+    def make_step(self, chunks: list[Chunk]) -> Step:
+        copies, self.pool.copies = self.pool.copies, []
+        return Step(copies, chunks)
+
+    def commit(self) -> None:
+        """Tables were changed as the step was made."""
+
+    def slide(self) -> None:
+        """Full attention leaves nothing behind."""
+
+    def check(self, tables: list[Table], running: list[Sequence]) -> None:
+        for table in tables:
+            assert len(self.pool.blocks(table.last_block)) == table.num_blocks
+            assert 0 <= table.num_blocks * self.block_size - table.computed < self.block_size
+        last_blocks = (table.last_block for table in tables if table.last_block is not None)
+        self.pool.check(last_blocks, sum(sequence.reserved for sequence in running))
+
+    def take_hits(self, sequence: Sequence) -> bool:
+        self.follow_index(sequence, sequence)
+        return True
+
+    def return_hits(self, sequence: Sequence, tokens: int) -> None:
+        self.truncate(sequence, tokens - tokens % self.block_size)
+
+    def follow_index(self, table: Table, sequence: Sequence) -> None:
+        """Go on from a table's full blocks with those of the sequence that the index has."""
         pool, size, found = self.pool, self.block_size, []
-        count = sequence.computed // size
-        block = last = self._end(sequence, count)
+        count = table.computed // size
+        block = last = self._end(table, count)
         for start in range(count * size, sequence.reusable - size + 1, size):
             content = sequence.content(start, start + size)
             block = None if content is None else pool.index.find(block, content)
@@ -125,7 +189,7 @@ class FullCache:
             pool.revive(block, last)
             last = block
         count += len(found)
-        self._point(sequence, last, count, count * size)
+        self._point(table, last, count, count * size)
         pool.release(last)
 
     def _end(self, table: Table, count: int) -> int | None:
@@ -152,8 +216,8 @@ class FullCache:
         pool.hold(parent)
         pool.used += 1  # No peak yet: the original may be about to go.
         copy = pool.allocate(parent)
-        self.copies.append((Kind.FULL, block, copy))
+        pool.copy(block, copy)
         self._point(sequence, copy, sequence.num_blocks, sequence.computed)
         pool.release(copy)
-        self.cow_copies += 1
+        pool.cow_copies += 1
         sequence.cow_copies += 1

@@ -27,12 +27,26 @@ class CacheBytes:
         """The kind whose cache does not grow with a sequence, if there is one."""
         return Kind.STATE if self.state else Kind.WINDOW if self.window_block else None
 
+    @property
+    def whole_block(self) -> int:
+        """A block of every layer that has blocks."""
+        return self.block + self.window_block
+
     def of(self, kind: Kind) -> int:
         return (self.block, self.window_block, self.state)[kind]
 
+    def sequence(self, blocks: int, block_size: int) -> int:
+        """About what one sequence takes between steps, if it shares nothing."""
+        window_blocks = min(blocks, -(-self.window // block_size) + 1)
+        return blocks * self.block + window_blocks * self.window_block + self.state
+
     def pool(self, num_blocks: int) -> int:
         """Room for that many blocks of every layer, and for the states of one sequence."""
-        return num_blocks * (self.block + self.window_block) + STATES_TO_FINISH * self.state
+        return num_blocks * self._unit + STATES_TO_FINISH * self.state
 
     def blocks_within(self, size: int) -> int:
-        return (size - self.pool(0)) // (self.block + self.window_block)
+        return (size - self.pool(0)) // self._unit
+
+    @property
+    def _unit(self) -> int:
+        return self.whole_block or self.state  # With no attention at all, a state stands in.

@@ -2,9 +2,11 @@
 
 from array import array
 from collections import Counter, OrderedDict
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.cache.prefix import PrefixIndex
+from kvfork.core.step import Copy
 
 
 class BlockPool:
@@ -25,6 +27,7 @@ class BlockPool:
         self.capacity = capacity
         self.peak_used = 0
         self.allocated = 0
+        self.cow_copies = 0
         self.clear()
 
     def clear(self) -> None:
@@ -34,6 +37,7 @@ class BlockPool:
         self.parents = array("i")
         self.serials: list[int] = []  # Tells one use of a block id from the next.
         self.index = PrefixIndex()
+        self.copies: list[Copy] = []  # Owed before the next write.
         self._free: list[int] = []
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
 
@@ -48,6 +52,21 @@ class BlockPool:
     def parent(self, block: int) -> int | None:
         parent = self.parents[block]
         return None if parent == block else parent
+
+    def backwards(self, last: int | None, count: int) -> Iterator[tuple[int, int]]:
+        """The places and the blocks of a table of `count`, from its last."""
+        for at in reversed(range(count)):
+            assert last is not None
+            yield at, last
+            last = self.parents[last]
+
+    def blocks(self, last: int | None) -> list[int]:
+        """A whole table, in order."""
+        blocks = []
+        while last is not None:
+            blocks.append(last)
+            last = self.parent(last)
+        return blocks[::-1]
 
     def reserve(self, count: int) -> None:
         """Set some of the available blocks aside, or with a negative count give them back."""
@@ -66,7 +85,7 @@ class BlockPool:
             self.parents.append(0)
         else:
             block, _ = self._cached.popitem(last=False)
-            self.index.unseal(block)
+            self.unseal(block)
         self.refs[block] = 1
         self.parents[block] = block if parent is None else parent
         self.serials[block] = self.allocated = self.allocated + 1
@@ -78,6 +97,15 @@ class BlockPool:
         self.used += 1
         self.refs[block] = 1
         self.parents[block] = block if parent is None else parent
+
+    def copy(self, source: int, target: int) -> None:
+        self.copies.append((Kind.FULL, source, target))
+
+    def seal(self, block: int, parent: int | None, content: Hashable) -> None:
+        self.index.seal(block, parent, content)
+
+    def unseal(self, block: int) -> None:
+        self.index.unseal(block)
 
     def hold(self, block: int | None) -> None:
         if block is not None:
@@ -94,7 +122,7 @@ class BlockPool:
             if block in sealed:
                 self._cache(block)
             else:
-                self._free.append(block)
+                self._discard(block)
             parent = parents[block]
             block = None if parent == block else parent
 
@@ -112,9 +140,16 @@ class BlockPool:
     def _cache(self, block: int) -> None:
         twin = self.index.elect(block)
         if twin == block:
-            self._cached[block] = None
+            self._keep(block)
             return
-        self.index.unseal(block)
-        self._free.append(block)
+        self.unseal(block)
+        self._discard(block)
         if twin in self._cached:
-            self._cached.move_to_end(twin)
+            self._keep(twin)
+
+    def _keep(self, block: int) -> None:
+        self._cached[block] = None
+        self._cached.move_to_end(block)
+
+    def _discard(self, block: int) -> None:
+        self._free.append(block)

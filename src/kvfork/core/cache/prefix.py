@@ -46,6 +46,16 @@ class PrefixIndex:
         """The twin of `block` that the index points to: `block` itself, if no other is left."""
         return self._blocks.setdefault(self.keys[block], block)
 
+    def prefer(self, block: int) -> int:
+        """Point to this twin. Returns the one that it pointed to."""
+        key = self.keys[block]
+        twin, self._blocks[key] = self._blocks[key], block
+        return twin
+
+    def node(self, block: int) -> int | None:
+        """What stands for all tokens up to the end of a sealed block."""
+        return self._nodes.get(block)
+
     def check(self, held: set[int]) -> None:
         assert set(self.keys) == set(self._nodes) <= held, "a free block is sealed"
         assert all(self.keys[block] == key for key, block in self._blocks.items())

@@ -6,13 +6,13 @@ a stem with heirs claims the next, so no work here grows with the depth that has
 
 from collections.abc import Callable, Iterable, Iterator
 
+from kvfork.core.cache.base import Cache
 from kvfork.core.cache.eviction import Evictable, unlist
-from kvfork.core.cache.full import FullCache
 from kvfork.core.sequence import Link, Sequence, Stem, Table
 
 
 class Stems:
-    def __init__(self, cache: FullCache, idle: Evictable, wake: Callable[[Sequence], None]) -> None:
+    def __init__(self, cache: Cache, idle: Evictable, wake: Callable[[Sequence], None]) -> None:
         """`wake` hears of a sequence whose wait for a stem is over."""
         self._cache = cache
         self._idle = idle

@@ -1,0 +1,89 @@
+"""What the scheduler asks of a cache. `FullCache` serves it alone, or under a `Coordinator`."""
+
+from collections.abc import Sequence as Some
+from typing import Protocol
+
+from kvfork.core.cache.eviction import Groups
+from kvfork.core.cache.kinds import CacheBytes
+from kvfork.core.cache.pool import BlockPool
+from kvfork.core.sequence import Sequence, Table, Tip
+from kvfork.core.step import Chunk, Step
+
+
+class Cache(Protocol):
+    """A table can always go on from its `computed`. Asked for a position at which it could not,
+    it gets the last one before that at which it can. Sizes are in bytes.
+    """
+
+    pool: BlockPool
+    sizes: CacheBytes
+    block_size: int
+    share: bool
+    prefix_cache: bool
+    capacity: int
+    max_length: int  # Of a sequence that fits the pool alone.
+
+    @property
+    def used(self) -> int: ...
+
+    @property
+    def peak_used(self) -> int: ...
+
+    @property
+    def states_used(self) -> int: ...
+
+    @property
+    def peak_states_used(self) -> int: ...
+
+    def clear(self) -> None:
+        """Free everything. The caller has its tables forget."""
+
+    def fork(self, source: Table, target: Table, tokens: int) -> None:
+        """Give `target` the cache of the first `tokens` of `source`, in place of its own.
+
+        Without sharing that is copied, and with no room for it nothing changes.
+        """
+
+    def truncate(self, table: Table, tokens: int) -> None:
+        """Keep the cache of at most `tokens` tokens."""
+
+    def take_hits(self, sequence: Sequence) -> bool:
+        """Go on with what the prefix index has. False if that has more after this step."""
+
+    def return_hits(self, sequence: Sequence, tokens: int) -> None:
+        """It had `tokens` before its hits, and is not going to run yet."""
+
+    def need(self, sequence: Sequence) -> int:
+        """What `reserve` takes."""
+
+    def reserve(self, sequence: Sequence) -> bool:
+        """Set aside what its uncomputed tokens will write to, or change nothing."""
+
+    def unreserve(self, sequence: Sequence) -> None: ...
+
+    def choose_cuts(
+        self, sequence: Sequence, candidates: Some[Groups], shortfall: int, *, last_resort: bool
+    ) -> dict[Table, Tip] | None:
+        """Where victims would end to make room for it. None if all of them would not be enough.
+
+        The first candidates are the idle ones. A `last_resort` has nobody left to preempt.
+        """
+
+    def cut(self, table: Table, tip: Tip) -> None: ...
+
+    def reach(self, sequence: Sequence) -> int:
+        """Where its next chunk ends at the latest."""
+
+    def grow(self, sequence: Sequence, stop: int) -> None:
+        """It is sure to run in this step, as far as `stop`."""
+
+    def make_step(self, chunks: list[Chunk]) -> Step: ...
+
+    def commit(self) -> None:
+        """The step has run, and its sequences have their new `computed`."""
+
+    def slide(self) -> None:
+        """Give back what the step's sequences have left behind."""
+
+    def check(self, tables: list[Table], running: list[Sequence]) -> None:
+        """Assert its invariants, given every table that has a block."""

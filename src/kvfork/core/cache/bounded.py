@@ -1,0 +1,76 @@
+"""What the coordinator asks of a kind of cache that does not grow with a sequence."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from typing import Generic, NamedTuple, Protocol, TypeVar
+
+from kvfork.core.cache.arena_pool import Dependent
+from kvfork.core.sequence import Sequence, Table, Tip
+from kvfork.core.step import Chunk, Segment
+
+Hold = TypeVar("Hold")  # The *parts* that a tip pins: some blocks of window layers, or a state.
+
+
+class Found(NamedTuple, Generic[Hold]):
+    """A position at which a table can resume, and the parts that it needs there."""
+
+    position: int
+    hold: Hold
+
+
+class Bounded(Dependent, Protocol[Hold]):
+    """Counts are of parts. A part is used while it is pinned, and may then stay cached.
+
+    `room` is how many more may be used.
+    """
+
+    used: int  # With those that are reserved.
+
+    def clear(self) -> None: ...
+
+    def max_length(self) -> int: ...
+
+    def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[Hold] | None:
+        """Its last position above `floor`, and at most `tokens`, at which a table can resume."""
+
+    def find_hit(self, hits: Table, floor: int, room: int) -> Found[Hold] | None:
+        """Likewise for the blocks that were found in the prefix index."""
+
+    def expected(self, hits: Table, floor: int) -> bool:
+        """After this step, `find_hit` is to find a position above `floor`."""
+
+    def pin(self, hold: Hold) -> Hold:
+        """Pin its parts once more, for another tip."""
+
+    def unpin(self, hold: Hold) -> None: ...
+
+    def parts(self, hold: Hold) -> Iterable[Hashable]: ...
+
+    def pins(self, part: Hashable) -> int: ...
+
+    def duplicate(self, hold: Hold, table: Table) -> Hold:
+        """Pinned copies of the parts, for a table that has copies of their blocks."""
+
+    def replace_last(self, hold: Hold, block: int) -> None:
+        """Its table's last block has been copied to `block`."""
+
+    def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
+        """For its next chunk, if its tip were `shared` or not, and some pins were `dropped`."""
+
+    def reserve(self, sequence: Sequence, count: int) -> None: ...
+
+    def unreserve(self, sequence: Sequence) -> None: ...
+
+    def reach(self, sequence: Sequence) -> int:
+        """Where its next chunk ends at the latest."""
+
+    def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
+        """Its table has gained `blocks`, for a chunk that ends at `stop`."""
+
+    def segments(self, chunks: list[Chunk], room: int) -> list[Segment]: ...
+
+    def commit(self) -> None: ...
+
+    def slide(self) -> None: ...
+
+    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
+        """Given every tip, with one of its tables."""

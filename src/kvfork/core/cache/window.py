@@ -1,0 +1,194 @@
+"""The cache of sliding-window layers: a part for each block, given back once it is left behind."""
+
+from collections import Counter, deque
+from collections.abc import Hashable, Iterable, Mapping
+from itertools import islice
+
+from kvfork.core.cache.arena import Arena
+from kvfork.core.cache.bounded import Found
+from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.core.cache.pool import BlockPool
+from kvfork.core.closed_form import blocks_for
+from kvfork.core.sequence import Sequence, Table, Tip
+from kvfork.core.step import Chunk, Segment
+
+Hold = deque[int]  # The last blocks of a table, in order.
+_UNLIMITED = 2**62
+
+
+class WindowCache:
+    """A part goes by the id of its block, and never outlives that."""
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        arena: Arena,
+        sizes: CacheBytes,
+        block_size: int,
+        *,
+        max_batch_tokens: int,
+        prefix_cache: bool,
+    ) -> None:
+        self._pool = pool
+        self._arena = arena
+        self._sizes = sizes
+        self._block_size = block_size
+        self._max_batch_tokens = max_batch_tokens
+        self._prefix_cache = prefix_cache
+        self._span = blocks_for(sizes.window, block_size) + 1  # The most between two steps.
+        arena.evictors[Kind.WINDOW] = self.forget_block
+        self.clear()
+
+    def clear(self) -> None:
+        self.used = 0
+        self._pins: dict[Hashable, int] = {}  # 0 for a part that is only cached.
+        self._grown: list[Sequence] = []
+
+    def max_length(self) -> int:
+        sizes, capacity = self._sizes, self._arena.capacity
+        left = capacity - (self._span + 1) * sizes.window_block
+        sliding = 0 if left < 0 else left // sizes.block if sizes.block else _UNLIMITED
+        return max(sizes.blocks_within(capacity), sliding) * self._block_size
+
+    def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[Hold] | None:
+        size, hold = self._block_size, Hold()
+        for at, block in self._pool.backwards(table.last_block, table.num_blocks):
+            if tokens <= floor or at < self._first_needed(tokens):
+                break
+            if block not in self._pins:
+                tokens = min(tokens, at * size)
+                hold.clear()
+            elif at * size < tokens:
+                hold.appendleft(block)
+        fits = sum(not self._pins[block] for block in hold) <= max(0, room)
+        return Found(tokens, hold) if tokens > floor and fits else None
+
+    def find_hit(self, hits: Table, floor: int, room: int) -> Found[Hold] | None:
+        return self.find(hits, hits.computed, floor, room)
+
+    def expected(self, hits: Table, floor: int) -> bool:
+        return False  # A part is found in the very step that writes it.
+
+    def pin(self, hold: Hold) -> Hold:
+        for block in hold:
+            if not self._pins[block]:
+                self.used += 1
+                self._arena.uncache(Kind.WINDOW, block)
+            self._pins[block] += 1
+        return hold.copy()
+
+    def unpin(self, hold: Hold) -> None:
+        for block in reversed(hold):
+            self._unpin(block)
+
+    def parts(self, hold: Hold) -> Iterable[Hashable]:
+        return hold
+
+    def pins(self, part: Hashable) -> int:
+        return self._pins[part]
+
+    def duplicate(self, hold: Hold, table: Table) -> Hold:
+        copies = Hold(self._last_blocks(table, len(hold)))
+        for source, target in zip(hold, copies, strict=True):
+            self._add(target)
+            self._arena.copy(Kind.WINDOW, source, target)
+        return copies
+
+    def replace_last(self, hold: Hold, block: int) -> None:
+        self._add(block)
+        self._arena.copy(Kind.WINDOW, hold[-1], block)
+        self._unpin(hold.pop())
+        hold.append(block)
+
+    def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
+        blocks = blocks_for(self.reach(sequence), self._block_size)
+        return blocks - sequence.num_blocks - sequence.reserved_parts
+
+    def reserve(self, sequence: Sequence, count: int) -> None:
+        self.used += count
+        sequence.reserved_parts += count
+
+    def unreserve(self, sequence: Sequence) -> None:
+        self.reserve(sequence, -sequence.reserved_parts)
+
+    def reach(self, sequence: Sequence) -> int:
+        """A chunk pins all that it writes, so in a small pool it is short."""
+        sizes, size = self._sizes, self._block_size
+        blocks = blocks_for(sequence.length, size)
+        parts = (self._arena.capacity - blocks * sizes.block) // sizes.window_block
+        stop = min(sequence.length, sequence.computed + self._max_batch_tokens)
+        if blocks <= parts:
+            return stop
+        return min(stop, (sequence.num_blocks + parts - self._span) * size)
+
+    def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
+        assert sequence.tip
+        self.unreserve(sequence)
+        if sequence.tip.hold is None:
+            sequence.tip.hold = Hold()
+        for block in self._last_blocks(sequence, blocks):
+            self._add(block)
+            sequence.tip.hold.append(block)
+        self._grown.append(sequence)
+
+    def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
+        return []
+
+    def commit(self) -> None:
+        """Nothing changes until forks of the chunks' earlier tokens have been made."""
+
+    def slide(self) -> None:
+        """It keeps enough to resume where its last block begins, as a prefix hit will."""
+        size, grown, self._grown = self._block_size, self._grown, []
+        for sequence in grown:
+            assert sequence.tip
+            assert sequence.request
+            hold, request = sequence.tip.hold, sequence.request
+            # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
+            wanted = request.prompt if self._prefix_cache or request.width > 1 else 0
+            first = self._first_needed((sequence.num_blocks - 1) * size)
+            for at in range(sequence.num_blocks - len(hold), first):
+                self._unpin(block := hold.popleft())
+                if not (sequence.rewinds or at * size < wanted or self._pins[block]):
+                    self.forget_block(block)
+
+    def forget_block(self, block: int) -> None:
+        if block in self._pins:
+            pins = self._pins.pop(block)
+            assert not pins, "a pinned part outlives its block"
+            self._arena.remove(Kind.WINDOW, block)
+
+    def forget_node(self, node: int) -> None:
+        """Parts go by blocks."""
+
+    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
+        pins = Counter[int]()
+        for tip, table in tips.items():
+            pins.update(tip.hold)
+            assert list(tip.hold) == self._last_blocks(table, len(tip.hold))
+            assert table.num_blocks - len(tip.hold) <= self._first_needed(table.computed)
+            assert len(tip.hold) <= self._span, "a window has not given its blocks back"
+        assert pins == {block: count for block, count in self._pins.items() if count}
+        assert self.used == len(pins) + reserved
+        cached = {block for block in range(len(self._pool.refs)) if self._pins.get(block) == 0}
+        assert all(self._pool.refs[block] or block in self._pool.index.keys for block in cached)
+        self._arena.check(Kind.WINDOW, set(pins), cached)
+
+    def _first_needed(self, position: int) -> int:
+        """The first block that the query at a position sees, or that holds the token before."""
+        return max(0, position - max(1, self._sizes.window - 1)) // self._block_size
+
+    def _last_blocks(self, table: Table, count: int) -> list[int]:
+        blocks = islice(self._pool.backwards(table.last_block, table.num_blocks), count)
+        return [block for _, block in blocks][::-1]
+
+    def _add(self, block: int) -> None:
+        self._arena.place(Kind.WINDOW, block)
+        self._pins[block] = 1
+        self.used += 1
+
+    def _unpin(self, block: int) -> None:
+        self._pins[block] -= 1
+        if not self._pins[block]:
+            self.used -= 1
+            self._arena.cache(Kind.WINDOW, block)
