@@ -77,7 +77,7 @@ def check_random_tree(
                 backend.copy_blocks(step.copies)
             heads = [kv_heads * group, kv_heads, kv_heads]
             rows = torch.cat([history[s][start:stop] for s, start, stop in step.chunks])
-            chunks = [(scheduler.cache.blocks(s), *span) for s, *span in step.chunks]
+            chunks = [(scheduler.pool.blocks(s.last_block), *span) for s, *span in step.chunks]
             found = attend(chunks, *rows.split(heads, 1))
             expected = []
             for sequence, start, stop in step.chunks:

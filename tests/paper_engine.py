@@ -2,6 +2,7 @@
 
 import zlib
 
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Caller, Sequence
 
@@ -22,13 +23,39 @@ class PaperSequence(Sequence):
         self.append([zlib.crc32(repr((self.tokens, self.salt)).encode()) % 3])
 
 
+class PaperMemory:
+    """Laid out as in a backend, so a write destroys whatever the other kind had there."""
+
+    def __init__(self, sizes, capacity):
+        self.sizes, self.capacity, self.slots = sizes, capacity, {kind: {} for kind in Kind}
+
+    def read(self, kind, slot):
+        return self.slots[kind].get(slot, {})
+
+    def write(self, kind, slot, content):
+        first = self._start(kind) + slot * self.sizes.of(kind)
+        last = first + self.sizes.of(kind) - 1
+        assert 0 <= first <= last < self.capacity
+        for other in Kind:
+            if other is not kind and (size := self.sizes.of(other)):
+                start = self._start(other)
+                for lost in range((first - start) // size, (last - start) // size + 1):
+                    self.slots[other].pop(lost, None)
+        self.slots[kind][slot] = content
+
+    def _start(self, kind):
+        return 0 if kind is Kind.FULL else self.capacity % self.sizes.of(kind)
+
+
 class PaperEngine:
     """Asserts that each chunk reads its own tokens' cache, and writes only to its own blocks."""
 
     def __init__(self, num_blocks, block_size, max_batch_tokens=64, *, checked=True, **options):
         self.scheduler = Scheduler(num_blocks, block_size, max_batch_tokens, **options)
         self.pool, self.size, self.checked = self.scheduler.pool, block_size, checked
-        self.cache, self.finished, self.branches, self.steps = {}, [], set(), 0
+        self.cache = self.scheduler.cache
+        self.memory = PaperMemory(self.cache.sizes, self.cache.capacity)
+        self.finished, self.branches, self.steps = [], set(), 0
 
     def submit(self, prompt, n, max_tokens, caller=None):
         leader = PaperSequence(prompt, len(prompt) + max_tokens)
@@ -38,7 +65,7 @@ class PaperEngine:
 
     def extend(self, branch, count):
         """It stays when it is done, with its blocks."""
-        branch.goal = branch.length + count
+        branch.goal, branch.rewinds = branch.length + count, True
         self.branches.add(branch)
         self.scheduler.add(branch, self.scheduler.open(Caller()))
 
@@ -77,21 +104,45 @@ class PaperEngine:
             self.scheduler.check()
 
     def _execute(self, step):
-        for source, target in step.copies:
-            self.cache[target] = dict(self.cache.get(source, {}))
-        written = {}
-        tables = [self.scheduler.cache.blocks(sequence) for sequence, _, _ in step.chunks]
-        for blocks, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+        memory, sizes = self.memory, self.scheduler.cache.sizes
+        for kind, source, target in step.copies:
+            memory.write(kind, target, dict(memory.read(kind, source)))
+        for kind in (Kind.FULL, Kind.WINDOW):
+            if sizes.of(kind):
+                self._attend(step, kind, sizes.window if kind is Kind.WINDOW else 10**9)
+        if sizes.state:
+            self._recur(step)
+
+    def _attend(self, step, kind, window):
+        written, tables = {}, []
+        for sequence, start, stop in step.chunks:
+            blocks = self.pool.blocks(sequence.last_block)
             assert len(blocks) == -(-stop // self.size)
+            tables.append(slots := [*map(step.lanes[kind].slot, blocks)] if step.lanes else blocks)
             for position in range(start, stop):
-                block = blocks[position // self.size]
-                assert written.setdefault(block, sequence) is sequence
-                slots = self.cache.setdefault(block, {})
-                slots[position % self.size] = sequence.tokens[: position + 1]
-        for blocks, (sequence, _, stop) in zip(tables, step.chunks, strict=True):
-            for position in range(stop):
-                slots = self.cache[blocks[position // self.size]]
-                assert slots[position % self.size] == sequence.tokens[: position + 1]
+                slot = slots[position // self.size]
+                assert written.setdefault(slot, sequence) is sequence
+                entry = {position % self.size: sequence.tokens[: position + 1]}
+                self.memory.write(kind, slot, self.memory.read(kind, slot) | entry)
+        for slots, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+            for position in range(max(0, start - window + 1), stop):
+                block = self.memory.read(kind, slots[position // self.size])
+                assert block[position % self.size] == sequence.tokens[: position + 1]
+
+    def _recur(self, step):
+        segments, readers, writers = iter(step.segments), {}, {}
+        for sequence, position, stop in step.chunks:
+            while position < stop:
+                count, source, target = next(segments)
+                if position:
+                    assert self.memory.read(Kind.STATE, source)[0] == sequence.tokens[:position]
+                    readers.setdefault(source, set()).add(sequence)
+                position += count
+                assert writers.setdefault(target, sequence) is sequence
+                self.memory.write(Kind.STATE, target, {0: sequence.tokens[:position]})
+            assert position == stop
+        assert next(segments, None) is None
+        assert all(readers.get(slot, set()) <= {writer} for slot, writer in writers.items())
 
     def _advance(self, sequence):
         request = sequence.request

@@ -86,6 +86,7 @@ class BaseLLM:
             loaded.num_blocks,
             options.block_size,
             max_batch_tokens,
+            sizes=loaded.runner.backend.shape.bytes,
             share=share,
             prefix_cache=prefix_cache,
         )

@@ -1,6 +1,7 @@
 """From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
 
 import os
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -12,7 +13,7 @@ from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.backends.runner import Runner
-from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on
+from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on, pool_bytes
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.spec import ModelSpec
@@ -38,6 +39,7 @@ class LoadOptions:
     kv_memory: int | None
     num_blocks: int | None
     most_blocks: int | None = None  # All that the work could use, if that is known.
+    most_states: int = 0  # Besides those.
     revision: str | None = None
     tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None
     chat_template: str | None = None  # Its text.
@@ -51,6 +53,7 @@ class LoadedModel:
     vocab: int
     context: int
     num_blocks: int
+    pool_bytes: Callable[[int], int]  # What another number of blocks would take.
     implementation: str
     tokenizer: PreTrainedTokenizerBase | None = None
     eos_token_ids: frozenset[int] = frozenset()
@@ -113,7 +116,8 @@ def _load_tuned(
     runner.model.load(weights.pieces)
 
     checker = WeightChecker(spec.shapes(), spec.ties(), settings_of(source.config), Names(spec))
-    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, "tuned")
+    size = partial(pool_bytes, platform, shape)
+    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, size, "tuned")
 
 
 def _load_adapted(
@@ -142,7 +146,8 @@ def _load_adapted(
 
     checker = WeightChecker(live.shapes(), live.ties(), settings_of(live.config))
     vocab, context = network.vocab, _context(options, network.context)
-    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, "transformers")
+    size = partial(pool_bytes, platform, shape)
+    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, size, "transformers")
 
 
 def _context(options: LoadOptions, longest: int) -> int:
@@ -164,7 +169,8 @@ def _size_pool(
     """`weight_bytes` are those still to be allocated."""
     free = free_memory_on(platform.device) - weight_bytes
     count = options.num_blocks or blocks_within(options.kv_memory, free, platform, block)
-    count = min(count, options.most_blocks or count)
+    if options.most_blocks:
+        count = min(count, options.most_blocks + block.bytes.blocks_for_states(options.most_states))
     if count > MAX_BLOCKS:
         raise ValueError(
             f"kv_memory or num_blocks gives {count:,} blocks; the limit is {MAX_BLOCKS:,}"

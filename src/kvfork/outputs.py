@@ -67,7 +67,10 @@ class Delta:
 
 @dataclass(frozen=True, kw_only=True)
 class Stats:
-    """The pool now, and counts since the engine started."""
+    """The pool now, and counts since the engine started.
+
+    Blocks are of positions, as if no window had given any back. Bytes are of every kind of cache.
+    """
 
     blocks_total: int
     blocks_used: int
@@ -77,6 +80,11 @@ class Stats:
     preemptions: int
     tokens_computed: int
     prefix_hit_tokens: int
+    bytes_total: int = 0
+    bytes_used: int = 0
+    peak_bytes_used: int = 0
+    states_used: int = 0
+    peak_states_used: int = 0
 
 
 def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -4,6 +4,7 @@ import pytest
 
 from kvfork import cow_memory_simulator
 from kvfork.core.cache.full import FullCache
+from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.sequence import Sequence
 from kvfork.core.sizes import parse_bytes
@@ -38,7 +39,7 @@ def test_equals_a_replay_on_the_pool(seed):
     rng = random.Random(seed)
     prompt, size = rng.choice([0, rng.randrange(70)]), rng.randint(1, 17)
     lengths = [rng.choice([0, 1, rng.randrange(50)]) for _ in range(rng.randint(1, 6))]
-    cache = FullCache(BlockPool(1000), size)
+    cache = FullCache(BlockPool(1000), size, CacheBytes(), share=True, prefix_cache=True)
     sequences = [Sequence(prompt) for _ in lengths]
     assert cache.reserve(sequences[0])
     cache.grow(sequences[0], prompt)
@@ -57,9 +58,12 @@ def test_equals_a_replay_on_the_pool(seed):
     memory = cow_memory_simulator(prompt, len(lengths), lengths, size)
     assert memory["total_physical_blocks"] == cache.pool.used
     assert memory["total_logical_blocks"] == sum(s.num_blocks for s in sequences)
-    assert memory["cow_events"] == len(cache.copies)
-    assert memory["new_generation_blocks"] == cache.pool.used - prompt_blocks - len(cache.copies)
-    assert len({tuple(cache.blocks(s)[: memory["shared_prompt_blocks"]]) for s in sequences}) == 1
+    assert memory["cow_events"] == len(cache.pool.copies)
+    assert memory["new_generation_blocks"] == cache.pool.used - prompt_blocks - len(
+        cache.pool.copies
+    )
+    tables = [cache.pool.blocks(s.last_block) for s in sequences]
+    assert len({tuple(table[: memory["shared_prompt_blocks"]]) for table in tables}) == 1
 
 
 @pytest.mark.parametrize(

@@ -3,10 +3,11 @@ import random
 import pytest
 from paper_engine import PaperEngine, PaperSequence
 
-from kvfork.core.closed_form import blocks_for
+from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.sequence import Caller
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
+KINDS = ["full", "window", "state"]
 SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 100))]
 
 
@@ -14,19 +15,37 @@ def tokens(rng, count):
     return [rng.randrange(2) for _ in range(count)]
 
 
+def sizes_of(kind, rng):
+    block = rng.choice([0, 2, 3, 3, 7])
+    if kind == "window":
+        return CacheBytes(block, window_block=rng.choice([1, 5]), window=rng.choice([1, 2, 5, 16]))
+    return CacheBytes(block, state=rng.choice([1, 5, 40])) if kind == "state" else CacheBytes()
+
+
+def least_blocks(tokens, block_size, sizes):
+    return PaperEngine(1, block_size, sizes=sizes).cache.least_blocks(tokens)
+
+
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 @pytest.mark.parametrize("seed", SEEDS)
-def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
+def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
     rng = random.Random(seed)
+    policy = {**policy, "sizes": sizes_of(kind, random.Random(seed))}
     size = rng.choice([1, 2, 3, 16])
     requests = [
         (tokens(rng, rng.randint(1, 40)), rng.randint(1, 6), rng.randint(1, 20))
         for _ in range(rng.randint(1, 5))
     ]
-    least = max(blocks_for(len(prompt) + new, size) for prompt, _, new in requests)
+    longest = max(len(prompt) + new for prompt, _, new in requests)
+    least = least_blocks(longest, size, policy["sizes"])
     seats = rng.choice([None, 1, 3])
     tight = PaperEngine(
-        least + rng.choice([0, 1, 9]), size, rng.choice([1, 7, 64]), max_num_seqs=seats, **policy
+        least + rng.choice([0, 1, 9, 60]),
+        size,
+        rng.choice([1, 7, 64]),
+        max_num_seqs=seats,
+        **policy,
     )
     roomy = PaperEngine(10_000, size)
     callers = [Caller(), Caller(), None]
@@ -38,15 +57,18 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy):
                 tight.step()
     assert tight.run() == roomy.run()
     assert len(tight.finished) == sum(n for _, n, _ in requests)
-    assert tight.pool.used == 0
+    assert tight.pool.used == tight.cache.used == 0
 
 
+@pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("policy", POLICIES, ids=str)
 @pytest.mark.parametrize("seed", [*SEEDS, 451, 1134])
-def test_random_trees_read_their_own_cache(seed, policy):
+def test_random_trees_read_their_own_cache(seed, policy, kind):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])
-    engine = PaperEngine(48 // size + rng.choice([0, 2, 500]), size, rng.choice([5, 64]), **policy)
+    sizes = sizes_of(kind, random.Random(seed))
+    blocks = least_blocks(48, size, sizes) + rng.choice([0, 2, 40, 500])
+    engine = PaperEngine(blocks, size, rng.choice([5, 64]), sizes=sizes, **policy)
     scheduler, live, before = engine.scheduler, [], {}
     actions = ["root", "fork", "fork", "append", "rewind", "free", "drop", *["extend", "step"] * 3]
     for _ in range(120):
@@ -87,7 +109,7 @@ def test_random_trees_read_their_own_cache(seed, policy):
     assert not any(sequence.request for sequence in live)
     for sequence in live:
         scheduler.release(sequence)
-    assert engine.pool.used == 0
+    assert engine.pool.used == engine.cache.used == 0
 
 
 def test_the_prompt_is_computed_once_and_memory_follows_the_closed_form():
@@ -95,7 +117,7 @@ def test_the_prompt_is_computed_once_and_memory_follows_the_closed_form():
     engine.submit([0] * 200, 16, 10)
     engine.run()
     assert engine.scheduler.tokens_computed == 200 + 16 * 9
-    assert engine.scheduler.cache.cow_copies == 15
+    assert engine.pool.cow_copies == 15
     assert engine.pool.peak_used == len(engine.pool.refs) == 13 + 15 + 16
 
 

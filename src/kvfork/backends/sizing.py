@@ -2,6 +2,7 @@
 
 from bisect import bisect_right
 from dataclasses import replace
+from functools import partial
 
 import torch
 
@@ -21,12 +22,14 @@ def free_memory_on(device: torch.device) -> int:
     return torch.cuda.mem_get_info(device)[0]
 
 
+def pool_bytes(platform: Platform, shape: CacheShape, num_blocks: int) -> int:
+    """The whole cache, with its padding and spare blocks."""
+    return platform.layout(replace(shape, num_blocks=num_blocks)).size
+
+
 def blocks_within(kv_memory: int | None, free: int, platform: Platform, shape: CacheShape) -> int:
-    """The most for which the whole cache, with its padding and spare blocks, fits `kv_memory`."""
-
-    def size(num_blocks: int) -> int:
-        return platform.layout(replace(shape, num_blocks=num_blocks)).size
-
+    """The most for which the whole cache fits `kv_memory`."""
+    size = partial(pool_bytes, platform, shape)
     if kv_memory is None:
         kv_memory = min(int(max(0, free) * DEFAULT_MEMORY_SHARE), size(MAX_BLOCKS))
     if kv_memory < size(1):

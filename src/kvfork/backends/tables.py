@@ -7,6 +7,7 @@ from importlib.util import find_spec
 import numpy as np
 
 from kvfork.backends.batch import Ints
+from kvfork.core.cache.arena import Lane
 
 
 def flatten(parents: Sequence[int], last_blocks: Ints, lengths: Ints) -> Ints:
@@ -14,6 +15,12 @@ def flatten(parents: Sequence[int], last_blocks: Ints, lengths: Ints) -> Ints:
     out = np.empty(lengths.sum(), np.int32)
     fill(parents, last_blocks, lengths, out)
     return out
+
+
+def slots_of(lane: Lane, tables: Ints) -> Ints:
+    """Where one kind of cache keeps each entry of the tables."""
+    places = np.frombuffer(lane.places, np.int32).take(tables)
+    return np.asarray(lane.origin + lane.direction * places, np.int32)
 
 
 def fill_slowly(parents: Sequence[int], last_blocks: Ints, lengths: Ints, out: Ints) -> None:

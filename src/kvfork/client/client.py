@@ -26,8 +26,14 @@ class Client:
 
     def __init__(self, model: LoadedModel, scheduler: Scheduler) -> None:
         self.codec = Codec(model.tokenizer, model.vocab, model.context)
-        slots = scheduler.pool.capacity * scheduler.block_size
-        self.limits = Limits(self.codec, model.eos_token_ids, model.context, slots)
+        cache, pool_bytes = scheduler.cache, model.pool_bytes
+        self.limits = Limits(
+            self.codec,
+            model.eos_token_ids,
+            model.context,
+            cache.max_length,
+            lambda tokens: pool_bytes(cache.least_blocks(tokens)),
+        )
         self._checker = model.checker
         self._device = model.runner.backend.device
         finish_queued(self._device)
@@ -85,12 +91,17 @@ class Client:
 def stats_of(engine: Engine) -> Stats:
     scheduler = engine.scheduler
     return Stats(
-        blocks_total=scheduler.pool.capacity,
+        blocks_total=scheduler.num_blocks,
         blocks_used=scheduler.pool.used,
         blocks_cached=scheduler.pool.cached,
         peak_blocks_used=scheduler.pool.peak_used,
-        cow_copies=scheduler.cache.cow_copies,
+        cow_copies=scheduler.pool.cow_copies,
         preemptions=scheduler.preemptions,
         tokens_computed=scheduler.tokens_computed,
         prefix_hit_tokens=scheduler.prefix_hit_tokens,
+        bytes_total=scheduler.cache.capacity,
+        bytes_used=scheduler.cache.used,
+        peak_bytes_used=scheduler.cache.peak_used,
+        states_used=scheduler.cache.states_used,
+        peak_states_used=scheduler.cache.peak_states_used,
     )

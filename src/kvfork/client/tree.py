@@ -1,9 +1,10 @@
-"""A picture of the live branches and their blocks."""
+"""A picture of the live branches, with their blocks and their states."""
 
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from html import escape
+from itertools import starmap
 
 from kvfork.client.forest import Forest
 from kvfork.engine.engine import Engine
@@ -19,7 +20,16 @@ BlockRange = tuple[int, int, int]  # The first and the last block, and the holde
 class _Line:
     label: str
     runs: list[BlockRange]
+    state: tuple[int, int] | None  # Its id and its holders.
     tail: str
+
+    def marks(self) -> Iterator[tuple[str, int, int]]:
+        """The text, the first id and the holders of each run of blocks, and of the state."""
+        for first, last, holders in self.runs:
+            ids = first if first == last else f"{first}-{last}"
+            yield f"[{ids}]x{holders}", first, holders
+        if self.state:
+            yield "(state {})x{}".format(*self.state), *self.state
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,10 +40,11 @@ class Tree:
     _summary: str
 
     def __repr__(self) -> str:
-        return self._join([" ".join(map(_spell, line.runs)) for line in self._lines], html=False)
+        blocks = [" ".join(text for text, _, _ in line.marks()) for line in self._lines]
+        return self._join(blocks, html=False)
 
     def _repr_html_(self) -> str:
-        blocks = [" ".join(map(_paint, line.runs)) for line in self._lines]
+        blocks = [" ".join(starmap(_paint, line.marks())) for line in self._lines]
         return f'<pre style="line-height:1.7">{self._join(blocks, html=True)}</pre>'
 
     def _join(self, blocks: list[str], *, html: bool) -> str:
@@ -53,21 +64,28 @@ def draw_tree(forest: Forest, engine: Engine) -> Tree:
     for node in nodes.values():
         if not node.sequence.request:
             scheduler.gather(node.sequence)
-    holders = Counter(block for one in scheduler.tables() for block in scheduler.cache.blocks(one))
+    pool, tables, recurrent = scheduler.pool, scheduler.tables(), scheduler.cache.sizes.state
+    holders = Counter(block for one in tables for block in pool.blocks(one.last_block))
+    state_holders = Counter(one.tip.hold for one in tables if recurrent and one.tip)
     lines = []
     for indent, name in _walk(sorted(nodes)):
         tokens = nodes[name].state.tokens
         text = codec.decode(tokens.ids(max(0, tokens.length - TAIL_TOKENS)))[-TAIL_CHARACTERS:]
         label = f"{indent}{'.'.join(map(str, name))} ({tokens.length} tokens)"
         runs: list[BlockRange] = []
-        for block in scheduler.cache.blocks(nodes[name].sequence):
+        sequence = nodes[name].sequence
+        for block in pool.blocks(sequence.last_block):
             if runs and runs[-1][1:] == (block - 1, holders[block]):
                 runs[-1] = (runs[-1][0], block, holders[block])
             else:
                 runs.append((block, block, holders[block]))
-        lines.append(_Line(label, runs, repr(text) if text else ""))
-    pool = scheduler.pool
-    return Tree(lines, f"{pool.used} blocks used, {pool.cached} cached; [blocks]xholders")
+        state = sequence.tip.hold if recurrent and sequence.tip else None
+        held = (state.id, state_holders[state]) if state else None
+        lines.append(_Line(label, runs, held, repr(text) if text else ""))
+    summary = f"{pool.used} blocks used, {pool.cached} cached; [blocks]xholders"
+    if recurrent:
+        summary += f"; {scheduler.cache.states_used} states used; (state)xholders"
+    return Tree(lines, summary)
 
 
 def _walk(names: list[Name]) -> Iterator[tuple[str, Name]]:
@@ -92,12 +110,7 @@ def _walk(names: list[Name]) -> Iterator[tuple[str, Name]]:
             yield "", name
 
 
-def _spell(run: BlockRange) -> str:
-    first, last, holders = run
-    return f"[{first}]x{holders}" if first == last else f"[{first}-{last}]x{holders}"
-
-
-def _paint(run: BlockRange) -> str:
+def _paint(text: str, first: int, holders: int) -> str:
     """A shared run has one colour wherever it shows."""
-    colour = f"hsla({run[0] * 67 % 360},70%,55%,.35)" if run[2] > 1 else "hsla(0,0%,55%,.15)"
-    return f'<span style="background:{colour};padding:2px;border-radius:3px">{_spell(run)}</span>'
+    colour = f"hsla({first * 67 % 360},70%,55%,.35)" if holders > 1 else "hsla(0,0%,55%,.15)"
+    return f'<span style="background:{colour};padding:2px;border-radius:3px">{text}</span>'

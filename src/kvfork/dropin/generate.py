@@ -56,9 +56,12 @@ def hf_generate(
         num_blocks=None,
         most_blocks=sum(blocks_for(len(prompt), BLOCK_SIZE) for prompt in prompts)
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
+        most_states=2 * len(input_ids),  # Beams write theirs while their parents' are held.
     )
     loaded = load(model, options)
-    with closing(Client(loaded, Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS))) as client:
+    sizes = loaded.runner.backend.shape.bytes
+    scheduler = Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS, sizes=sizes)
+    with closing(Client(loaded, scheduler)) as client:
         for prompt in prompts:
             client.limits.check_length(len(client.codec.check(prompt)), new)
         rows = Rows(client, padding, _final_tokens(config, stopping_criteria))

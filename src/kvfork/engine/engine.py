@@ -13,7 +13,7 @@ import numpy as np
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner
-from kvfork.backends.tables import flatten
+from kvfork.backends.tables import flatten, slots_of
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Request
 from kvfork.core.step import Step
@@ -215,7 +215,10 @@ class Engine:
                 row += outputs
         table = np.asarray(fields, np.int32).reshape(-1, 5)
         tables = flatten(self.scheduler.pool.parents, *table[:, 3:].T.copy())
-        return Batch(np.asarray(tokens, np.int32), table[:, :3].copy(), tables), draws, claims
+        slots = {kind: slots_of(lane, tables) for kind, lane in step.lanes.items()}
+        segments = np.asarray(step.segments, np.int32) if step.segments else None
+        batch = Batch(np.asarray(tokens, np.int32), table[:, :3].copy(), tables, slots, segments)
+        return batch, draws, claims
 
     def _deliver(self, claims: list[_Claim], picks: list[Pick]) -> None:
         rows = [claim.row for claim in claims if claim.task.job.takes_logits]
@@ -257,7 +260,7 @@ class Engine:
                 case Borrow(sequence, _) if sequence.released:
                     task.job.abort()
                 case Borrow(sequence, tokens):
-                    call.loans[sequence] = tokens
+                    call.loans[sequence], sequence.rewinds = tokens, True
                     self.rebase(sequence, tokens)
                     scheduler.add(sequence, task.request)
                 case Fork(parent, children):

@@ -1,6 +1,6 @@
 """What one model and one pool allow."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvfork.params import BeamSearchParams, SamplingParams
@@ -14,16 +14,22 @@ class Limits:
     eos_token_ids: frozenset[int]
     context: int
     slots: int
+    least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
 
     @property
     def max_length(self) -> int:
         return min(self.context, self.slots)
 
     def check_length(self, tokens: int, new: int = 0) -> None:
-        for size, where in ((self.context, "the model's context"), (self.slots, "the pool")):
-            if tokens + new > size:
-                parts = f" ({tokens} given and {new} new)" if new else ""
-                raise TooLongError(f"needs {tokens + new} tokens{parts}, but {where} holds {size}")
+        if (total := tokens + new) <= self.max_length:
+            return
+        needs = f"needs {total} tokens" + (f" ({tokens} given and {new} new)" if new else "")
+        if total > self.context:
+            raise TooLongError(f"{needs}, but the model's context holds {self.context}")
+        raise TooLongError(
+            f"{needs}, but the pool holds {self.slots}: "
+            f"kv_memory must be at least {self.least_memory(total):,} bytes"
+        )
 
     def room(self, tokens: int, max_tokens: int | None, min_tokens: int = 0) -> int:
         """How many tokens may follow a prompt."""

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from kvfork.core.cache.full import FullCache
+from kvfork.core.cache.base import Cache
 from kvfork.core.closed_form import Memory, blocks_for, memory_figures
 from kvfork.core.sequence import Sequence
 
@@ -15,7 +15,7 @@ class BlockUsage:
         self._prompt_blocks = self._shared = self._copies = 0
         self._parents: dict[int, int | None] = {}
 
-    def record(self, cache: FullCache, sequence: Sequence) -> int | None:
+    def record(self, cache: Cache, sequence: Sequence) -> int | None:
         """Note the blocks that no relative had. Returns the serial of its last."""
         pool, size, block = cache.pool, cache.block_size, sequence.last_block
         self._prompt_blocks = blocks_for(self._prompt_length, size)
@@ -51,5 +51,5 @@ class Footprint:
         self.last: int | None = None
         self.blocks = 0
 
-    def take(self, cache: FullCache, sequence: Sequence) -> None:
+    def take(self, cache: Cache, sequence: Sequence) -> None:
         self.last, self.blocks = self._usage.record(cache, sequence), sequence.num_blocks

@@ -175,7 +175,7 @@ class _Replay:
             wait_ms=_percentiles(self.waits, step_us),
             latency_ms=_percentiles(self.latencies, step_us),
             blocks_allocated=pool.allocated,
-            cow_copies=scheduler.cache.cow_copies,
+            cow_copies=pool.cow_copies,
             preemptions=scheduler.preemptions,
             prefix_hit_tokens=scheduler.prefix_hit_tokens,
             tokens_computed=scheduler.tokens_computed,

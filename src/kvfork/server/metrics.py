@@ -34,6 +34,9 @@ class EngineCollector(Collector):
             ("blocks_used", "Blocks that live samples hold.", stats.blocks_used),
             ("blocks_cached", "Blocks that only the prefix cache keeps.", stats.blocks_cached),
             ("blocks_saved", "Further blocks that no sharing would take.", saved),
+            ("bytes_capacity", "Bytes in the pool, for every kind of cache.", stats.bytes_total),
+            ("bytes_used", "Bytes that live samples hold.", stats.bytes_used),
+            ("states_used", "Recurrent states that live samples hold.", stats.states_used),
             ("requests_running", "Requests with a sample that runs.", running),
             ("queue_length", "Requests that wait for their turn.", len(engine.calls) - running),
         ):

@@ -29,7 +29,9 @@ class ArenaPool(BlockPool):
     def __init__(self, arena: Arena, num_blocks: int) -> None:
         super().__init__(_UNLIMITED)
         self._arena = arena
-        self._most_cached = _UNLIMITED if Kind.FULL in arena.lanes else _CACHED_PER_BLOCK * num_blocks
+        self._most_cached = (
+            _UNLIMITED if Kind.FULL in arena.lanes else _CACHED_PER_BLOCK * num_blocks
+        )
         arena.evictors[Kind.FULL] = self._evict
 
     def allocate(self, parent: int | None) -> int:

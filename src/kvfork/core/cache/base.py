@@ -35,6 +35,9 @@ class Cache(Protocol):
     @property
     def peak_states_used(self) -> int: ...
 
+    def least_blocks(self, tokens: int) -> int:
+        """The `num_blocks` of a pool whose `max_length` is at least that."""
+
     def clear(self) -> None:
         """Free everything. The caller has its tables forget."""
 

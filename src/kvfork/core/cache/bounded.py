@@ -23,11 +23,13 @@ class Bounded(Dependent, Protocol[Hold]):
     `room` is how many more may be used.
     """
 
-    used: int  # With those that are reserved.
+    @property
+    def used(self) -> int:
+        """With those that are reserved."""
 
     def clear(self) -> None: ...
 
-    def max_length(self) -> int: ...
+    def max_length(self, capacity: int) -> int: ...
 
     def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[Hold] | None:
         """Its last position above `floor`, and at most `tokens`, at which a table can resume."""

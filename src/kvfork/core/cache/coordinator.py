@@ -4,6 +4,7 @@ Forks, rewinds, prefix hits and evictions get one answer, which is the last posi
 kinds of cache can serve. Blocks past that are let go, and their tokens are computed again.
 """
 
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence as Some
 from typing import Any
@@ -50,14 +51,16 @@ class Coordinator:
         self._full = FullCache(pool, block_size, sizes, share=share, prefix_cache=prefix_cache)
         self._bounded: Bounded[Any]
         if sizes.bounded is Kind.STATE:
-            self._bounded = RecurrentCache(pool, arena, sizes, block_size, prefix_cache=prefix_cache)
+            self._bounded = RecurrentCache(
+                pool, arena, sizes, block_size, prefix_cache=prefix_cache
+            )
         else:
             self._bounded = WindowCache(
                 pool, arena, sizes, block_size,
                 max_batch_tokens=max_batch_tokens, prefix_cache=prefix_cache,
             )  # fmt: skip
         pool.dependent = self._bounded
-        self.max_length = self._bounded.max_length()
+        self.max_length = self._bounded.max_length(self.capacity)
         self._grown: list[Tip] = []
 
     @property
@@ -67,6 +70,12 @@ class Coordinator:
     @property
     def states_used(self) -> int:
         return self._bounded.used if self.sizes.state else 0
+
+    def least_blocks(self, tokens: int) -> int:
+        def length(num_blocks: int) -> int:
+            return self._bounded.max_length(self.sizes.pool(num_blocks))
+
+        return bisect_left(range(tokens + 1), tokens, 1, key=length)
 
     def clear(self) -> None:
         self.pool.clear()
@@ -144,12 +153,20 @@ class Coordinator:
     def choose_cuts(
         self, sequence: Sequence, candidates: Some[Groups], shortfall: int, *, last_resort: bool
     ) -> dict[Table, Tip] | None:
-        trial, own, last = Trial(self.pool, self._bounded, sequence), sequence.tip, sequence.last_block
+        trial, own, last = (
+            Trial(self.pool, self._bounded, sequence),
+            sequence.tip,
+            sequence.last_block,
+        )
         need, contested = self.need(sequence), self._full.must_copy(sequence)
         for tip, tables in in_order(candidates, own, last_resort=last_resort):
             if not trial.add(tip, tables):
                 continue
-            copies = contested and last is not None and self.pool.refs[last] > trial.dropped_refs[last] + 1
+            copies = (
+                contested
+                and last is not None
+                and self.pool.refs[last] > trial.dropped_refs[last] + 1
+            )
             shared = own is not None and own.refs > 1 and own not in trial.victims
             saved = need - self._need(sequence, copies, shared, trial.dropped_pins)
             freed = len(trial.blocks) * self.sizes.block + len(trial.parts) * self._part
@@ -175,7 +192,8 @@ class Coordinator:
     def make_step(self, chunks: list[Chunk]) -> Step:
         arena, segments = self._arena, self._bounded.segments(chunks, self._room())
         self._note_peak()
-        lanes = {kind: lane for kind, lane in arena.lanes.items() if kind is not Kind.STATE}
+        lanes = arena.lanes.copy()
+        lanes.pop(Kind.STATE, None)
         for kind in lanes:
             arena.list_owners(kind, len(self.pool.refs))
         copies, arena.copies = arena.copies, []

@@ -16,7 +16,13 @@ class FullCache:
     states_used = peak_states_used = 0
 
     def __init__(
-        self, pool: BlockPool, block_size: int, sizes: CacheBytes, *, share: bool, prefix_cache: bool
+        self,
+        pool: BlockPool,
+        block_size: int,
+        sizes: CacheBytes,
+        *,
+        share: bool,
+        prefix_cache: bool,
     ) -> None:
         self.pool = pool
         self.sizes = sizes
@@ -33,6 +39,9 @@ class FullCache:
     @property
     def peak_used(self) -> int:
         return self.pool.peak_used * self.sizes.block
+
+    def least_blocks(self, tokens: int) -> int:
+        return blocks_for(tokens, self.block_size)
 
     def clear(self) -> None:
         self.pool.clear()

@@ -47,6 +47,9 @@ class CacheBytes:
     def blocks_within(self, size: int) -> int:
         return (size - self.pool(0)) // self._unit
 
+    def blocks_for_states(self, states: int) -> int:
+        return -(-states * self.state // self._unit)
+
     @property
     def _unit(self) -> int:
         return self.whole_block or self.state  # With no attention at all, a state stands in.

@@ -52,8 +52,8 @@ class RecurrentCache:
     def used(self) -> int:
         return self._states.pinned + self._reserved
 
-    def max_length(self) -> int:
-        blocks = self._sizes.blocks_within(self._arena.capacity) if self._sizes.block else 2**62
+    def max_length(self, capacity: int) -> int:
+        blocks = self._sizes.blocks_within(capacity) if self._sizes.block else 2**62
         return blocks * self._block_size
 
     def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[State] | None:
@@ -137,7 +137,9 @@ class RecurrentCache:
         wishes = self._wishes[sequence] = {}
         for position, mark in marks.items():
             node = nodes.get(position)
-            new = node is not None and not (node in self._states.by_node or node in self._wished_nodes)
+            new = node is not None and not (
+                node in self._states.by_node or node in self._wished_nodes
+            )
             if new or sequence.rewinds or position == sequence.computed:
                 wishes[position] = _Wish(mark, node)
             if new:

@@ -88,13 +88,20 @@ def in_order(candidates: Some[Groups], own: Tip | None, *, last_resort: bool) ->
                 yield tip, tables
         yield from roots
     if last_resort:
-        yield from sorted(spared, key=lambda group: (group[0] is own, not any(group[0].ancestors())))
+        yield from sorted(
+            spared, key=lambda group: (group[0] is own, not any(group[0].ancestors()))
+        )
 
 
 def _refuge(table: Table, stays: Callable[[Tip], bool]) -> Tip:
     assert table.tip
     found = next(filter(stays, table.tip.ancestors()), Tip())
     guard = table.request.guard if isinstance(table, Sequence) and table.request else None
-    if guard and guard.tip and stays(guard.tip) and found.computed < guard.computed <= table.computed:
+    if (
+        guard
+        and guard.tip
+        and stays(guard.tip)
+        and found.computed < guard.computed <= table.computed
+    ):
         return guard.tip
     return found

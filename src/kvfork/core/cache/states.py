@@ -115,7 +115,8 @@ class StatePool:
                 return
             if state.before.mark is mark:
                 self._drop(state.before)
-                return self.link(state, state.before)
+                self.link(state, state.before)
+                return
             state = state.before
 
     def unindex(self, state: State) -> None:

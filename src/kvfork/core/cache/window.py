@@ -44,8 +44,8 @@ class WindowCache:
         self._pins: dict[Hashable, int] = {}  # 0 for a part that is only cached.
         self._grown: list[Sequence] = []
 
-    def max_length(self) -> int:
-        sizes, capacity = self._sizes, self._arena.capacity
+    def max_length(self, capacity: int) -> int:
+        sizes = self._sizes
         left = capacity - (self._span + 1) * sizes.window_block
         sliding = 0 if left < 0 else left // sizes.block if sizes.block else _UNLIMITED
         return max(sizes.blocks_within(capacity), sliding) * self._block_size
