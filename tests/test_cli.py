@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+from tiny import END_OF_TURN, save_tiny
 
 from kvfork import SamplingParams, cow_memory_simulator
 from kvfork.cli import main
@@ -44,6 +45,14 @@ def test_sample_as_json_is_the_librarys_result(run, make_llm, tiny_model):
     assert (report["memory"], report["votes"]) == (result.memory, result.vote("[a-h]"))
 
 
+def test_the_flags_of_loading(run, tiny_model, tmp_path):
+    model = save_tiny(tmp_path, tokenizer=False)
+    flags = ["--tokenizer", tiny_model, "--chat-template", "{{ '<end>' }}", "--max-model-len=5"]
+    _, out, _ = run("sample", "hi", "--model", model, *flags, "--max-tokens=4", "--json")
+    assert json.loads(out)["prompt_token_ids"] == [END_OF_TURN]
+    assert "context holds 5" in run("sample", "hi", "--model", model, *flags)[2]
+
+
 def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
     _, out, _ = run("sample", "hi", "--model", tiny_model, "--beam-width=3", "--max-tokens=4")
     assert out.count("score -") == 3
@@ -57,6 +66,8 @@ def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
     ("arguments", "message"),
     [
         (["hi", "--model", "/no/such/folder"], "/no/such/folder"),
+        (["hi", "--revision", "v1"], "revision is for a hub id"),
+        (["hi", "--chat-template", "absent.jinja"], "absent.jinja"),
         ([""], "prompt is empty"),
         (["--token-ids", "5,320"], "token id 320"),
         (["hi", "--n", "0"], "n must be"),

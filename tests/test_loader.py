@@ -12,7 +12,9 @@ from kvfork import LLM
         ("dtype", "int8"), ("device", "moon"), ("backend", "fast"), ("threads", 0),
         ("block_size", 0), ("kv_memory", "1kB"), ("num_blocks", 0), ("num_blocks", 2**31),
         ("max_batch_tokens", 0),
-        ("share", "no"), ("tokenizer", 3),
+        ("share", "no"), ("tokenizer", 3), ("tokenizer", "/no/folder"), ("revision", "main"),
+        ("revision", 3), ("max_model_len", 0), ("max_model_len", "8"), ("chat_template", 3),
+        ("chat_template", "absent.jinja"), ("chat_template", "{% if %}"), ("chat_template", ""),
     ],
 )  # fmt: skip
 def test_bad_engine_arguments_are_named(tiny_model, name, value):

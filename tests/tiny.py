@@ -48,6 +48,15 @@ def save_tiny(
 ):
     torch.manual_seed(0)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(kind, **SIZES | settings))
+    randomise(model)
+    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
+    if tokenizer:
+        tiny_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def randomise(model):
     for name, parameter in model.named_parameters():  # Large enough that every weight matters.
         parameter.data.normal_(1.0 if "norm" in name else 0.0, 0.2)
     for name, tensor in model.state_dict().items():
@@ -55,11 +64,6 @@ def save_tiny(
             tensor.normal_(1.0, 0.2)
         elif name.endswith("A_log"):  # Slow decay, so that a wrong state shows for long.
             tensor.normal_(-3.0, 1.0)
-    model.generation_config.eos_token_id = [EOS, END_OF_TURN]
-    model.to(dtype).save_pretrained(folder, max_shard_size=shard)
-    if tokenizer:
-        tiny_tokenizer().save_pretrained(folder)
-    return str(folder)
 
 
 def prompt_of(length, seed=0):

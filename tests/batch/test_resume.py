@@ -6,6 +6,7 @@ import time
 
 import psutil
 import pytest
+from tiny import tiny_tokenizer
 
 from kvfork.batch.cluster import cut, lay_out
 from kvfork.batch.rows import PromptRow
@@ -58,6 +59,8 @@ def midway(flags, jsonl, batch, tmp_path):
     """Starts the command in a process, and gives it back once its first line is written."""
     source = jsonl({"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(320))
     settings, out = ["--n=8", "--max-tokens=8"], tmp_path / "killed.jsonl"
+    (tmp_path / "template.jinja").write_text("{{ messages[0].content }}:")
+    settings += [f"--chat-template={tmp_path / 'template.jinja'}", "--max-model-len=64"]
     assert batch(source, *settings)[0] == 0
     expected = (tmp_path / "out.jsonl").read_bytes()
 
@@ -122,3 +125,27 @@ def test_workers_are_laid_out_on_the_cluster():
         lay_out([small], 3, 4, on_gpus=False)
     with pytest.raises(ValueError, match="room for 4 workers of 8 CPUs and a GPU, not 5"):
         lay_out([large], 5, None, on_gpus=True)
+
+
+def test_a_change_of_tokenizer_template_or_context_is_noticed(
+    batch, jsonl, tiny_model, tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    source, template = jsonl([*ROWS, {"prompt": "z" * 20}]), tmp_path / "template.jinja"
+    template.write_text("{{ messages[0].content }}")
+    tiny_tokenizer().save_pretrained("other")
+    flags = ["--chat-template=template.jinja", "--tokenizer=other", "--max-model-len=20"]
+    status, lines, _ = batch(source, *flags)
+    assert (status, lines[0]["job"]["tokenizer"]) == (3, str(tmp_path / "other"))
+    assert lines[0]["outputs"]
+    assert "context holds 20" in lines[5]["error"]
+    assert batch(source, *flags, f"--chat-template={template.read_text()}")[:2] == (3, lines)
+    for more, cause in (
+        (flags[1:], "chat_template was"),
+        ([*flags, f"--tokenizer={tiny_model}"], "tokenizer was"),
+        ([*flags, "--max-model-len=21"], "max_model_len was 20, not 21"),
+        ([*flags, "--revision=v2"], "revision was the default, not v2"),
+    ):
+        assert cause in batch(source, *more)[2]
+    template.write_text("{{ messages[0].content }}!")
+    assert "chat_template was" in batch(source, *flags)[2]

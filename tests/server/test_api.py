@@ -271,3 +271,11 @@ def test_models(served):
     assert caught.value.code == "model_not_found"
     status, text = served.fetch("/v1/embeddings", {})
     assert (status, json.loads(text)["error"]["message"]) == (404, "Not Found")
+
+
+def test_the_engines_template_and_context_are_the_servers(serve):
+    served = serve({"chat_template": "{{ messages[0].content }}", "max_model_len": 9})
+    assert served.chat().usage.prompt_tokens == 2
+    assert served.client.models.retrieve("tiny").max_model_len == 9
+    with pytest.raises(openai.BadRequestError, match=r"\b9\b"):
+        served.chat(max_tokens=8)

@@ -1,7 +1,7 @@
 import pytest
 import torch
 from architectures import TOLERANCE, build_tiny, fork_error, logprob_error
-from safetensors.torch import load_file, save_file
+from checkpoints import rewrite
 from tiny import assert_exact, prompt_of, save_tiny
 from transformers import GPT2LMHeadModel
 
@@ -11,26 +11,26 @@ EXACT = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
     "gpt_neox": {},
     "opt": {},
-    "phi3": {},
-    "gemma2": {"attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 5},
-    "gemma3_text": {},
+    "vaultgemma": {"attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 5},
+    "cohere2": {},  # Only some of its layers have a window.
     "olmo2": {},
     "mixtral": {},
-    "qwen3_moe": {"use_sliding_window": True},
     "stablelm": {},  # These two drop extra keyword arguments.
     "nemotron": {},
     "falcon": {},
     "phimoe": {},  # Its window is only in the mask.
     "deepseek_v3": {},  # Its values are narrower than its keys.
-    "llama": {"hidden_act": "gelu"},  # Not what the tuned decoder runs.
+    "llama": {"hidden_act": "gelu"},  # These have a setting that their family does not run.
+    "gemma3_text": {"hidden_activation": "relu"},
 }
-LONGROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [2.0] * 8}
 
 
 @pytest.mark.parametrize("kind", EXACT)
 def test_forks_match_transformers(make_llm, backend, kind):
     model = build_tiny(kind, **EXACT[kind])
-    assert fork_error(make_llm(model, backend=backend, max_batch_tokens=24), model) < TOLERANCE
+    llm = make_llm(model, backend=backend, max_batch_tokens=24)
+    assert llm.implementation == "transformers"
+    assert fork_error(llm, model) < TOLERANCE
 
 
 def test_distilgpt2(make_llm):
@@ -40,7 +40,7 @@ def test_distilgpt2(make_llm):
     assert_exact(name, llm.generate("A brick can be used to hold a door, or to", params)[0])
 
 
-@pytest.mark.parametrize("kind", ["gemma2", "mixtral"])
+@pytest.mark.parametrize("kind", ["vaultgemma", "mixtral"])
 def test_from_a_folder_with_beams_and_the_prefix_cache(make_llm, tmp_path, kind):
     model, prompt = build_tiny(kind), prompt_of(40)
     model.save_pretrained(tmp_path)
@@ -55,14 +55,14 @@ def test_from_a_folder_with_beams_and_the_prefix_cache(make_llm, tmp_path, kind)
 
 
 def test_scoring_more_rows_than_one_round_of_logits(make_llm):
-    model, tokens = build_tiny("gemma2"), prompt_of(150)
+    model, tokens = build_tiny("vaultgemma"), prompt_of(150)
     llm = make_llm(model, max_batch_tokens=100)
     [logprobs] = llm.logprobs(llm.branch(tokens[:5]), [tokens[5:]])
     assert logprob_error(model, tokens, logprobs) < TOLERANCE
 
 
 def test_a_16_bit_model_has_a_16_bit_cache(make_llm, backend):
-    model = build_tiny("gemma2").bfloat16()
+    model = build_tiny("vaultgemma").bfloat16()
     llm = make_llm(model, backend=backend, num_blocks=None, kv_memory="1MiB")
     assert llm.stats().blocks_total == 2**20 // (2 * 4 * 2 * 16 * 16 * 2)
     assert fork_error(llm, model.float()) < 0.05
@@ -75,9 +75,12 @@ def test_a_16_bit_model_has_a_16_bit_cache(make_llm, backend):
         ("llama4_text", {}, "chunked_attention"),
         ("llama4_text", {"layer_types": ["full_attention"] * 4, "floor_scale": 100}, "positions"),
         ("mamba", {}, "mamba"),
-        ("lfm2", {"layer_types": ["conv", "full_attention"] * 2}, "conv"),
-        ("phi3", {"rope_parameters": LONGROPE, "original_max_position_embeddings": 64}, "longrope"),
-        ("gpt_oss", {}, "sinks"),
+        ("lfm2_moe", {}, "lfm2_moe.* conv"),
+        ("qwen3_next", {}, "qwen3_next.* linear_attention"),
+        ("granite_swa", {}, "sinks"),
+        ("qwen3_5_text", {"hidden_act": "relu"}, "hidden_act 'relu'.* linear_attention"),
+        ("gpt_oss", {"rope_parameters": {"rope_type": "default", "novel": 1}}, "novel.* sinks"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("bart", {}, "bart"),
         ("moshi", {}, "sliding_window is applied by its cache"),
         ("bert", {"is_decoder": False}, "neither causal"),
@@ -99,9 +102,12 @@ def test_an_unknown_model_that_mixes_tokens_is_caught():
         LLM(Shifted(build_tiny("gpt2").config), num_blocks=8)
 
 
-def test_a_checkpoint_that_lacks_a_tensor(tmp_path):
-    path = f"{save_tiny(tmp_path, 'olmo2')}/model.safetensors"
-    save_file({k: v.clone() for k, v in load_file(path).items() if "model.norm" not in k}, path)
+def test_a_checkpoint_with_a_missing_or_misshapen_tensor(tmp_path):
+    save_tiny(tmp_path, "olmo2")
+    rewrite(tmp_path, lambda tensors: tensors | {"model.norm.weight": torch.ones(3)})
+    with pytest.raises(ValueError, match=r"model\.norm\.weight has shape \(3,\)"):
+        LLM(tmp_path)
+    rewrite(tmp_path, lambda tensors: {k: v for k, v in tensors.items() if "model.norm" not in k})
     with pytest.raises(ValueError, match=r"no tensor model\.norm"):
         LLM(tmp_path)
 

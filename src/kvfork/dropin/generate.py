@@ -42,7 +42,7 @@ def hf_generate(
     Each call copies the weights anew: an optimiser can change them without leaving a trace.
     """
     config: Any = generation_config
-    check_options(config, model_kwargs)
+    check_options(model.config.model_type, config, model_kwargs)
     padding = count_padding(input_ids, model_kwargs)
     prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
     new = config.max_length - input_ids.shape[1]

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from kvfork.models.families import WRAPPERS
+
 _PLAIN_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
 # What selects each of the other modes.
 _MODE_OPTIONS = {
@@ -17,9 +19,10 @@ _MODE_OPTIONS = {
 }
 _CACHES = ("cache", "past_key_values")
 _UNDERSTOOD = ("attention_mask", "position_ids", "logits_to_keep", "use_cache", *_CACHES)
+_MODALITIES = ("token_type_ids", "mm_token_type_ids")  # In a wrapper, they are 0 for text.
 
 
-def check_options(config: Any, model_kwargs: Mapping[str, Any]) -> None:
+def check_options(model_type: str, config: Any, model_kwargs: Mapping[str, Any]) -> None:
     mode = config.get_generation_mode().value
     if mode not in _PLAIN_MODES:
         raise _refusal(_MODE_OPTIONS.get(mode, mode))
@@ -32,6 +35,12 @@ def check_options(config: Any, model_kwargs: Mapping[str, Any]) -> None:
         if name in _CACHES and value is not None:
             if getattr(value, "_is_user_defined", False) or value.get_seq_length():
                 raise _refusal("a cache of the caller's (cache, past_key_values)")
+        elif name in _MODALITIES and model_type in WRAPPERS and value is not None:
+            if value.any():
+                raise _refusal(f"{name} that mark anything but text")
+        elif name == "mm_encoder_outputs":  # transformers has encoded any images by now.
+            if value:
+                raise _refusal(f"{min(value)} inputs")
         elif name not in _UNDERSTOOD and value is not None and value is not False:
             raise _refusal(name)
 

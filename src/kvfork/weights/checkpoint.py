@@ -68,7 +68,12 @@ class Checkpoint:
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
             )
-        check_report(report["missing_keys"], report["mismatched_keys"], "the checkpoint")
+        # transformers has filled these with random numbers.
+        if report["missing_keys"]:
+            raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+        if report["mismatched_keys"]:
+            name, stored, wanted = min(report["mismatched_keys"])
+            raise ValueError(f"{name} has shape {tuple(stored)}; the config says {tuple(wanted)}")
         return model
 
     def find_weights(self) -> tuple[Format, str] | None:
@@ -100,12 +105,3 @@ class Checkpoint:
             if not repository.has(file):
                 raise ValueError(f"{repository} has no {file}")
         return MappedTensors(kind, (repository.folder / file for file in files))
-
-
-def check_report(missing: Any, misshapen: Any, where: str) -> None:
-    """What transformers reports after a load. It has filled those tensors with random numbers."""
-    if missing:
-        raise ValueError(f"{where} has no tensor {min(missing)}")
-    if misshapen:
-        name, stored, wanted = min(misshapen)
-        raise ValueError(f"{name} has shape {tuple(stored)}; the config says {tuple(wanted)}")

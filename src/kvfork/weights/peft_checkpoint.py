@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
+from kvfork.models.families import WRAPPERS
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import SpecWeights
-from kvfork.weights.checkpoint import Checkpoint, check_report
+from kvfork.weights.checkpoint import Checkpoint
 from kvfork.weights.mapped import MappedTensors
 from kvfork.weights.pytorch_bin import PYTORCH_BIN
 from kvfork.weights.repository import CONFIG, PEFT_CONFIG, Repository, read_json, reading
@@ -19,6 +20,12 @@ if TYPE_CHECKING:
     from kvfork.weights.live import LiveModel
 
 _FILES = {"adapter_model.safetensors": SAFETENSORS, "adapter_model.bin": PYTORCH_BIN}
+# The older names in a wrapper, not all of which PEFT converts.
+_RENAMED = {
+    r"^language_model\.model\.": "model.language_model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"^(vision_tower|multi_modal_projector)\.": r"model.\1.",
+}
 
 
 class PeftCheckpoint:
@@ -51,15 +58,21 @@ class PeftCheckpoint:
         return self.for_adapter(class_for(self.config, wrapped=wrapped)).for_spec(spec)
 
     def for_adapter(self, model_class: Any) -> "LiveModel":
+        # Not transformers' `load_adapter`, which drops DoRA's magnitudes.
+        from peft import PeftModel
+
         from kvfork.weights.live import LiveModel
 
         self._tensors()  # Before the base is fetched.
-        model, what = self._base.build(model_class), f"the PEFT adapter of {self._repository}"
-        with reading(what), torch.random.fork_rng([]):
-            report = model.load_adapter(str(self._repository.folder), ignore_mismatched_sizes=True)
-        check_report(report.missing_keys, report.mismatched_keys, what)
-        if extra := report.unexpected_keys:
-            raise ValueError(f"{what} has a tensor {min(extra)} that fits no part of its base")
+        base = self._base.build(model_class)
+        with reading(f"the PEFT adapter of {self._repository}"), torch.random.fork_rng([]):
+            model = PeftModel.from_pretrained(
+                base,
+                self._repository.folder,
+                key_mapping=_RENAMED if base.config.model_type in WRAPPERS else None,
+                torch_device="cpu",
+                strict_adapter_check="error",
+            )
         return LiveModel(model)
 
     def _tensors(self) -> MappedTensors:

@@ -13,6 +13,7 @@ DEFAULTS = {
 
 
 def spec(config: Config) -> ModelSpec:
+    config.require("layer_types", None)  # transformers reads such a config as a `ministral`.
     rope, window = config.rope(), config.window()
     mixers = (parts.attention(config, index, rope, window=window) for index in config.layers)
     return parts.model(config, (parts.layer(config, *one) for one in enumerate(mixers)), rope)
