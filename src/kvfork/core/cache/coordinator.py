@@ -110,7 +110,7 @@ class Coordinator:
         full.follow_index(hits, sequence)
         found = bounded.find_hit(hits, floor, self._room()) if hits.computed > floor else None
         position = found.position if found else floor
-        ready = not bounded.expected(hits, position + self.block_size)
+        ready = not bounded.expected(hits, position)
         if hits.computed > position:
             sequence.junction = hits.computed
         full.truncate(hits, position)

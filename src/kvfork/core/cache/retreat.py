@@ -57,7 +57,8 @@ class Trial:
         tips = dict.fromkeys(filter(self._helps, self.victims))
 
         def stays(tip: Tip) -> bool:
-            return tip not in tips and tip is not self._needy.tip
+            # The needy sequence may be about to write over a tip that is its alone.
+            return tip not in tips and (tip is not self._needy.tip or tip.refs > 1)
 
         return {table: _refuge(table, stays) for tip in tips for table in self.victims[tip]}
 
