@@ -4,13 +4,17 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor
+from torch import Tensor, uint8
 
 from kvfork.models.spec import ModelSpec, Weight
 
 
 class Piece(NamedTuple):
-    """A stored tensor, or for matrices perhaps only the part from `first` on along axis 0."""
+    """A stored tensor, or for matrices perhaps only the part from `first` on along axis 0.
+
+    A matrix in one of GGUF's formats comes as that format's blocks, in uint8: [output, byte] or
+    [expert, output, byte], even if its weight is `transposed`.
+    """
 
     name: str
     tensor: Tensor
@@ -22,7 +26,7 @@ def parts_of(spec: ModelSpec, pieces: Iterable[Piece]) -> Iterator[tuple[Weight,
     for name, stored, start in pieces:
         for weight in spec.weights[name]:
             tensor, first, part = stored.detach(), start, weight.part
-            if weight.transposed:
+            if weight.transposed and tensor.dtype != uint8:
                 tensor = tensor.mT
             if part is not None and weight.matrix and tensor.ndim == 2:
                 first = bisect_left(part, start)

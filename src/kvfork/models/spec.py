@@ -4,10 +4,10 @@ Each weight carries the name that its family gave it. To a backend a name is onl
 """
 
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
 from kvfork.models.rotary import RotarySpec
 
@@ -18,8 +18,8 @@ Shape = tuple[int, ...]
 class Weight:
     """A tensor of the checkpoint, or the part of one that some outputs use.
 
-    A matrix is [output, input], or [expert, output, input], and has the model's dtype. Anything
-    else is small, and is kept in float32.
+    A matrix is [output, input], or [expert, output, input], and has the model's dtype unless it
+    has a `format`. Anything else is small, and is kept in float32.
     """
 
     name: str
@@ -27,6 +27,7 @@ class Weight:
     matrix: bool = False
     transposed: bool = False  # The tensor has a matrix's inputs before its outputs.
     part: range | None = None  # Of a matrix's outputs, or else of the last axis.
+    format: str | None = None  # A key of `FORMATS`, in formats.py.
 
     @property
     def shape(self) -> Shape:
@@ -301,3 +302,19 @@ def weights_in(part: object) -> Iterator[Weight]:
     elif isinstance(part, tuple):
         for one in part:
             yield from weights_in(one)
+
+
+def map_weights(spec: ModelSpec, change: Callable[[Weight], Weight]) -> ModelSpec:
+    """The same model, with each weight replaced."""
+
+    def visit(part: Any) -> Any:
+        if isinstance(part, Weight):
+            return change(part)
+        if isinstance(part, tuple):
+            return tuple(map(visit, part))
+        if not is_dataclass(part) or isinstance(part, type):
+            return part
+        return replace(part, **{one.name: visit(getattr(part, one.name)) for one in fields(part)})
+
+    changed: ModelSpec = visit(spec)
+    return changed
