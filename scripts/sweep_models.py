@@ -64,7 +64,8 @@ def judge(kind: str, seed: int = 0) -> tuple[str, str]:
     if error > TOLERANCE and routing.closest < TIE and not seed:
         verdict, detail = judge(kind, seed=1)
         return verdict, f"{detail} (second seed; the first has experts {routing.closest:.0e} apart)"
-    return "exact" if error <= TOLERANCE else "WRONG", f"{error:.1e}"
+    way = "tuned" if llm.implementation == "tuned" else "adapter"
+    return way if error <= TOLERANCE else "WRONG", f"{error:.1e}"
 
 
 def child(kind: str, pipe) -> None:
@@ -99,7 +100,7 @@ def table(results: dict[str, tuple[str, str]]) -> str:
         groups[f"refused: {reason}" if verdict == "refused" else verdict].append(f"`{kind}`")
     lines = [f"transformers {transformers.__version__}, {len(results)} model types:", ""]
     lines += ["| result | count | `model_type` |", "| --- | --- | --- |"]
-    for name in sorted(groups, key=lambda name: (name == "not built", name)):
+    for name in sorted(groups, key=lambda name: (name != "tuned", name == "not built", name)):
         lines.append(f"| {name} | {len(groups[name])} | {', '.join(groups[name])} |")
     return "\n".join(lines)
 

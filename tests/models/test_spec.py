@@ -116,3 +116,8 @@ def test_a_backend_reads_nothing_from_a_name(tmp_path, backend):
     runner.run([], Batch(np.int32(tokens), np.int32([(0, 9, 1)]), np.int32([0])), [])
     expected = reference_logits(model, tokens, [0])
     torch.testing.assert_close(torch.stack(runner.logits([0])), expected, atol=1e-3, rtol=0)
+
+
+def test_the_example_in_the_docs_is_the_real_family():
+    page = Path(__file__).parents[2] / "docs" / "adding-a-family.md"
+    assert Path(FAMILIES["ministral3"].__file__).read_text() in page.read_text()

@@ -64,11 +64,13 @@ def test_a_wrapper_refuses_what_does_not_fit(make_llm):
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 3}])
 def test_the_drop_in(model, options):
-    results = []
+    # In transformers, padding reaches LFM2's convolutions through their biases.
+    rows = 1 if "lfm2" in model.config.model_type else 2
+    inputs, results = {name: one[:rows] for name, one in INPUTS.items()}, []
     for more in ({}, {"custom_generate": hf_generate}):
         torch.manual_seed(0)
         options |= {"num_return_sequences": 3, "max_new_tokens": 6, "pad_token_id": 0}
-        results.append(model.generate(**INPUTS, **options, **more))
+        results.append(model.generate(**inputs, **options, **more))
     assert torch.equal(*results)
 
 

@@ -23,7 +23,8 @@ def test_the_text_model_runs_without_the_shards_of_its_towers(make_llm, tmp_path
     model.save_pretrained(tmp_path, max_shard_size="4KB")  # Under the names that are published.
     shards = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     text = {file for name, file in shards.items() if "language_model" in name or "lm_head" in name}
-    assert (towers := set(shards.values()) - text)
+    towers = set(shards.values()) - text
+    assert towers
     for file in towers:
         (tmp_path / file).unlink()
     llm = make_llm(tmp_path)
