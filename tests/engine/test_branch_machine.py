@@ -1,6 +1,9 @@
 """Random trees in a small pool, against each branch run alone in transformers."""
 
+from itertools import cycle
+
 import pytest
+from families import BEYOND_LLAMA, saved
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -93,7 +96,7 @@ class Trees(RuleBasedStateMachine):
     def teardown(self):
         for branch in self.tokens:
             branch.free()
-        assert self.llm is None or self.llm.stats().blocks_used == 0
+        assert self.llm is None or self.llm.stats().bytes_used == 0
 
 
 @pytest.mark.parametrize("block_size", [1, 3, 16])
@@ -104,10 +107,29 @@ def test_random_trees(make_llm, tiny_model, backend, block_size):
             backend=backend, block_size=block_size, num_blocks=80 // block_size, **options
         )
 
+    run(lambda: Trees(small, tiny_model), examples=12)
+
+
+@pytest.mark.parametrize("name", ["mistral", *BEYOND_LLAMA])
+@pytest.mark.slow
+def test_random_trees_of_each_family(make_llm, name):
+    """With room for two to five recurrent states."""
+    engines = cycle([("native", 3), ("torch", 16), ("native", 16), ("native", 1)])
+
+    def small(**options):
+        backend, size = next(engines)
+        return make_llm(
+            saved(name), backend=backend, block_size=size, num_blocks=80 // size, **options
+        )
+
+    run(lambda: Trees(small, saved(name)), examples=5)
+
+
+def run(machine, examples):
     run_state_machine_as_test(
-        lambda: Trees(small, tiny_model),
+        machine,
         settings=settings(
-            max_examples=12,
+            max_examples=examples,
             stateful_step_count=40,
             derandomize=True,
             deadline=None,

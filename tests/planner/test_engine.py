@@ -3,6 +3,7 @@
 import random
 
 import pytest
+from families import saved
 
 from kvfork import LLM, SamplingParams, plan
 
@@ -11,8 +12,10 @@ ENGINE_OPTIONS = {"unshared": {"share": False}, "cow": {"prefix_cache": False}, 
 
 
 @pytest.mark.parametrize("policy", ENGINE_OPTIONS)
-@pytest.mark.parametrize(("num_blocks", "max_batch_tokens"), [(16, 64), (24, 16)])
-def test_the_engine_and_the_planner_agree(tiny_model, policy, num_blocks, max_batch_tokens):
+@pytest.mark.parametrize(("num_blocks", "max_batch_tokens"), [(16, 64), (24, 16), (5000, 64)])
+@pytest.mark.parametrize("name", ["llama3", "mistral", "gemma4", "qwen3_5", "lfm2"])
+def test_the_engine_and_the_planner_agree(name, policy, num_blocks, max_batch_tokens):
+    model = saved(name)
     draw = random.Random(0)
     common = [draw.randrange(3, 300) for _ in range(9)]
     # Prompt tokens after the common ones, output length, n.
@@ -30,13 +33,16 @@ def test_the_engine_and_the_planner_agree(tiny_model, policy, num_blocks, max_ba
     params = [
         SamplingParams(n=n, max_tokens=length, ignore_eos=True, seed=0) for _, length, n in shapes
     ]
-    with LLM(str(tiny_model), **pool, **ENGINE_OPTIONS[policy]) as llm:
+    with LLM(model, **pool, **ENGINE_OPTIONS[policy]) as llm:
         llm.generate(prompts, params)
         stats = llm.stats()
-    result = plan(trace, tiny_model, policy=policy, hash_block_size=1, **pool)
+    result = plan(trace, model, policy=policy, kv_dtype="float32", hash_block_size=1, **pool)
     planned = result["runs"][0]["policies"][policy]
 
-    assert stats.preemptions > 0
+    assert (stats.preemptions > 0) == (num_blocks < 5000)
+    assert result["runs"][0]["settings"]["kv_memory"] == stats.bytes_total
+    assert planned["peak_bytes"] == stats.peak_bytes_used
+    assert planned["peak_states"] == stats.peak_states_used
     assert planned["peak_blocks"] == stats.peak_blocks_used
-    for name in ("cow_copies", "preemptions", "tokens_computed", "prefix_hit_tokens"):
-        assert planned[name] == getattr(stats, name), name
+    for count in ("cow_copies", "preemptions", "tokens_computed", "prefix_hit_tokens"):
+        assert planned[count] == getattr(stats, count), count

@@ -6,10 +6,12 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
+from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.checks import flag, integer, number
 from kvfork.core.sizes import parse_bytes
-from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize, cache_size
+from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize
 from kvfork.planner.cells import TIME_UNITS
+from kvfork.planner.configs import cache_size
 from kvfork.planner.curves import make_curves
 from kvfork.planner.replay import POLICIES, ReplaySettings
 from kvfork.planner.runs import run_all
@@ -82,7 +84,7 @@ def plan(
             _each("n", n, lambda name, value: integer(name, value, 1, MAX_SAMPLES)),
             _each("block_size", block_size, lambda name, v: integer(name, v, 1, MAX_LENGTH)),
         )
-        for blocks in _pools(kv_memory, num_blocks, size * cache.bytes_per_token)
+        for blocks in _pools(kv_memory, num_blocks, cache.of_blocks(size))
         for step in _each("step_ms", step_ms, lambda name, v: number(name, v, 0.001, 3.6e6))
     ]
     if len(sweep) > MAX_RUNS:
@@ -103,7 +105,7 @@ def plan(
     if rate is not None:
         traffic = at_rate(traffic, rate)
 
-    done = Plan(traffic, cache, run_all(traffic, sweep, policies, progress=progress))
+    done = Plan(traffic, cache, run_all(traffic, cache, sweep, policies, progress=progress))
     if target is not None:
         from kvfork.planner.report import write_report  # Matplotlib is slow to import.
 
@@ -145,7 +147,7 @@ def _cache(model: object, dtype: object, devices: object, per_token: object) -> 
     return cache_size(model, dtype, devices)
 
 
-def _pools(kv_memory: object, num_blocks: object, block_bytes: int) -> Iterable[int | None]:
+def _pools(kv_memory: object, num_blocks: object, cache: CacheBytes) -> Iterable[int | None]:
     if kv_memory is None:
         if num_blocks is None:
             return [None]
@@ -153,12 +155,13 @@ def _pools(kv_memory: object, num_blocks: object, block_bytes: int) -> Iterable[
     if num_blocks is not None:
         raise ValueError("give kv_memory or num_blocks, not both")
     sizes = _each("kv_memory", kv_memory, parse_bytes)
-    if min(sizes) < block_bytes:
+    if min(sizes) < cache.pool(1):
+        least = "one block, with the states of one sequence," if cache.state else "one block"
         raise ValueError(
-            f"kv_memory is {min(sizes):,} bytes, and one block takes {block_bytes:,}; "
+            f"kv_memory is {min(sizes):,} bytes, and {least} takes {cache.pool(1):,}; "
             'write sizes with a unit, such as "40GiB"'
         )
-    return [size // block_bytes for size in sizes]
+    return [cache.blocks_within(size) for size in sizes]
 
 
 def _report_path(report: str | os.PathLike[str], *inputs: object) -> Path:

@@ -1,15 +1,10 @@
-"""Bytes of cache per token, from a model's config.json."""
+"""What a model's cache takes on one device."""
 
-import json
-import os
-import re
-from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass, replace
 
-from kvfork.core.checks import integer
+from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.models.cache import KeysValues, LayerCache, cache_bytes, caches_of
+from kvfork.models.spec import ModelSpec
 
 DTYPE_BYTES = {
     "float32": 4,
@@ -17,178 +12,50 @@ DTYPE_BYTES = {
     **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2", "int8"), 1),
 }
 
-Config = Mapping[str, Any]
-
-_MAX_CONFIG_BYTES = 2**24
-_TEXT_CONFIGS = ("thinker_config", "text_config", "llm_config", "language_config")
-_LAYER_KINDS = {
-    **dict.fromkeys(("full_attention", "attention"), "full"),
-    **dict.fromkeys(("sliding_attention", "chunked_attention"), "windowed"),
-    **dict.fromkeys(("linear_attention", "mamba", "conv", "recurrent"), "recurrent"),
-    **dict.fromkeys(("mlp", "moe"), "none"),
-}
-# Each of these changes the cache in a way that the formulas below do not cover.
-_UNSIZED_KEYS = (
-    "is_encoder_decoder",
-    "block_configs",
-    "cla_share_factor",
-    "compress_ratios",
-    "cross_attention_layers",
-    "global_head_dim",
-    "index_head_dim",
-    "n_recurrent_loops",
-    "num_global_key_value_heads",
-    "num_key_value_heads_per_layer",
-    "per_layer_config",
-    "swa_num_key_value_heads",
-    "total_ut_steps",
-)
-_UNSIZED_TYPES = ("cpmant", "longcat_flash", "mimo_v2_flash")  # No key gives these away.
-_RECURRENT_KEY = re.compile(r"mamba|^ssm_|^linear_|^lru_|^conv_|^state_size$|^attn_type_list$")
-# Nested configs leave out values that equal their class's default, which here is not
-# hidden size / heads.
-_DEFAULT_HEAD_DIMS = {"gemma": 256, "gemma2": 256, "gemma3_text": 256, "qwen3": 128}
-
 
 @dataclass(frozen=True)
 class CacheSize:
-    bytes_per_token: int  # On one device.
+    bytes_per_token: int  # Of all layers that attend.
     context: int | None = None
     notes: tuple[str, ...] = ()
+    window_bytes_per_token: int = 0  # The part of that which a window gives back.
+    window: int = 0
+    state_bytes: int = 0
+
+    def of_blocks(self, block_size: int) -> CacheBytes:
+        window_block = self.window_bytes_per_token * block_size
+        block = self.bytes_per_token * block_size - window_block
+        return CacheBytes(block, window_block, self.state_bytes, self.window)
 
 
-def cache_size(model: str | os.PathLike[str], dtype: str, devices: int) -> CacheSize:
-    name = os.fspath(model)
-    path = _locate(name)
-    try:
-        with path.open("rb") as file:
-            config = json.loads(file.read(_MAX_CONFIG_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise ValueError(f"{path} is not a config.json: {error}") from None
-    if not isinstance(config, dict):
-        raise ValueError(f"{path} is not a config.json: it holds no JSON object")
-    try:
-        return _size(config, DTYPE_BYTES[dtype], devices)
-    except (ValueError, TypeError) as error:
-        kind = config.get("model_type", "unknown")
-        raise ValueError(
-            f"cannot size the cache of {name} (model type {kind}): {error}. "
-            "Give --kv-bytes-per-token"
-        ) from None
-
-
-def _locate(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.exists():
-        return path / "config.json" if path.is_dir() else path
-    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise FileNotFoundError(f"no such config file or model folder: {name}")
-    from huggingface_hub import hf_hub_download  # Slow to import, and seldom needed.
-
-    try:
-        return Path(hf_hub_download(name, "config.json"))
-    except Exception as error:  # Its errors have no common base below this one.
-        raise OSError(
-            f"{name} is no file or folder, and its config.json could not be fetched: {error}"
-        ) from None
-
-
-def _size(config: Config, value_bytes: int, devices: int) -> CacheSize:
-    for key in _TEXT_CONFIGS:
-        if isinstance(config.get(key), dict):
-            config = config[key]
-    if isinstance(config.get("attn_config"), dict):
-        config = {**config["attn_config"], **config}
-    for key in _UNSIZED_KEYS:
-        if config.get(key):
-            raise ValueError(f"the planner has no rule for {key}")
-    if config.get("model_type") in _UNSIZED_TYPES:
-        raise ValueError("the planner has no rule for its layers")
-    kinds = _layer_kinds(config)
-    layers = kinds["full"] + kinds["windowed"]
-    if not layers:
-        raise ValueError("none of its layers attends")
-    values, replicated = _values_per_layer(config, devices)
-    notes = []
-    if kinds["windowed"] or (_window(config) and not config.get("layer_types")):
-        which = f"{kinds['windowed']} of {kinds.total()}" if kinds["windowed"] else "Some or all"
+def size_of_spec(spec: ModelSpec, value_bytes: int, devices: int) -> CacheSize:
+    """By the same rules as the engine's pool."""
+    layers = caches_of(spec)
+    token = cache_bytes((_split(layer, devices) for layer in layers), 1, value_bytes)
+    kinds, notes = [layer and layer.kind for layer in layers], []
+    if token.window:
         notes.append(
-            f"{which} layers have a window of {_window(config) or 'some'} tokens. They are counted "
-            "at full length: an engine that frees blocks outside the window needs less."
+            f"{kinds.count(Kind.WINDOW)} of {len(kinds)} layers have a window of {token.window} "
+            "tokens, and give back the blocks before it. Counts of blocks include those; sizes do not."
         )
-    if kinds["recurrent"]:
+    if token.state:
         notes.append(
-            f"{kinds['recurrent']} of {kinds.total()} layers are recurrent. Their state, of a "
-            f"fixed size per sequence, is not counted; only the {layers} that attend are."
+            f"{kinds.count(Kind.STATE)} of {len(kinds)} layers are recurrent. Each running sample "
+            f"has a float32 state of {token.state:,} bytes, however short it is."
         )
-    if replicated:
-        notes.append(
-            f"{replicated} cannot be split evenly over {devices} devices, and is replicated."
-        )
-    if value_bytes == 1:
-        notes.append("The scales of an 8-bit cache are not counted.")
-    context = _optional(config, "max_position_embeddings", "n_positions", "seq_length")
-    return CacheSize(layers * values * value_bytes, context, tuple(notes))
-
-
-def _layer_kinds(config: Config) -> Counter[str]:
-    """How many of the layers that keep a cache of their own are of each kind."""
-    listed = config.get("layer_types") or config.get("layers_block_type")
-    if listed:
-        if unknown := [name for name in listed if name not in _LAYER_KINDS]:
-            raise ValueError(f"the planner has no rule for layers of type {unknown[0]}")
-        kinds = [_LAYER_KINDS[name] for name in listed]
-    else:
-        names = ("num_hidden_layers", "num_layers", "n_layer", "n_layers")
-        count = integer(names[0], _required(config, *names), high=10**5)
-        period = _optional(config, "full_attention_interval", "attn_layer_period")
-        if period:
-            offset = config.get("attn_layer_offset", period - 1)
-            kinds = ["full" if i % period == offset else "recurrent" for i in range(count)]
-        elif hints := [key for key in config if _RECURRENT_KEY.search(key)]:
-            raise ValueError(f"it has {hints[0]}, and no layer_types to say which layers attend")
-        else:
-            kinds = ["full"] * count
-    shared = integer("num_kv_shared_layers", config.get("num_kv_shared_layers") or 0, 0, len(kinds))
-    return Counter(kinds[: len(kinds) - shared])
-
-
-def _values_per_layer(config: Config, devices: int) -> tuple[int, str | None]:
-    """Cached values per token on one device, and what has to be replicated, if anything."""
-    if rank := _optional(config, "kv_lora_rank"):
-        rotary = integer("qk_rope_head_dim", config.get("qk_rope_head_dim"), 0)
-        return rank + rotary, "The latent cache" if devices > 1 else None
-    heads = _required(config, "num_attention_heads", "n_head", "n_heads", "num_heads")
-    if config.get("multi_query") and not config.get("new_decoder_architecture"):
-        kv_heads = 1
-    elif config.get("multi_query_attention"):
-        kv_heads = _optional(config, "multi_query_group_num") or 1
-    else:
-        names = ("num_key_value_heads", "num_kv_heads", "n_head_kv", "kv_n_heads", "n_kv_heads")
-        kv_heads = _optional(config, *names, "num_query_groups", "num_attention_groups") or heads
-    head_dim = (
-        _optional(config, "head_dim", "kv_channels", "attention_head_dim")
-        or _DEFAULT_HEAD_DIMS.get(config.get("model_type", ""))
-        or _required(config, "hidden_size", "n_embd", "n_embed", "d_model", "dim") // heads
+    heads = {layer.kv_heads for layer in layers if isinstance(layer, KeysValues)}
+    for count in sorted(count for count in heads if count % devices):
+        notes.append(replication_note(f"The cache of {count} key-value head(s)", devices))
+    return CacheSize(
+        token.whole_block, spec.context, tuple(notes), token.window_block, token.window, token.state
     )
-    value_dim = _optional(config, "v_head_dim") or head_dim
-    per_head = integer("the head size", head_dim, 1) + value_dim
-    replicated = f"The cache of {kv_heads} key-value head(s)" if kv_heads % devices else None
-    return -(-kv_heads // devices) * per_head, replicated
 
 
-def _window(config: Config) -> object:
-    if config.get("use_sliding_window") is False:
-        return None
-    return config.get("sliding_window") or config.get("attention_chunk_size")
+def replication_note(what: str, devices: int) -> str:
+    return f"{what} cannot be split evenly over {devices} devices, and is replicated."
 
 
-def _optional(config: Config, *names: str) -> int | None:
-    return next((integer(n, config[n], 1) for n in names if config.get(n) is not None), None)
-
-
-def _required(config: Config, *names: str) -> int:
-    value = _optional(config, *names)
-    if value is None:
-        raise ValueError(f"it has no {names[0]}")
-    return value
+def _split(layer: LayerCache, devices: int) -> LayerCache:
+    if isinstance(layer, KeysValues):
+        return replace(layer, kv_heads=-(-layer.kv_heads // devices))
+    return layer and replace(layer, values=-(-layer.values // devices))

@@ -37,7 +37,7 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
 
     def on_excerpt(sweep: list[ReplaySettings]) -> Curve:
         missing = [settings for settings in sweep if settings not in replayed]
-        for run in run_all(excerpt, missing, list(POLICIES), progress=progress):
+        for run in run_all(excerpt, plan.cache, missing, list(POLICIES), progress=progress):
             replayed[run.settings] = run
         return Curve([replayed[settings] for settings in sweep], len(excerpt.requests))
 
@@ -59,8 +59,9 @@ def make_curves(plan: Plan, *, progress: bool) -> Curves:
         # No pool is too small for a request, since one that is turned away preempts nobody.
         longest = max(r.prompt_length + max(r.output_lengths) for r in excerpt.requests)
         least = -(-longest // focus.block_size)
+        within = plan.cache.of_blocks(focus.block_size).blocks_within
         sizes = {
-            max(least, round(share * peaks[policy].peak_blocks))
+            max(least, round(share * within(peaks[policy].peak_bytes)))
             for policy, shares in _POOLS.items()
             for share in shares
         }

@@ -7,6 +7,7 @@ from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Caller, Request, Sequence
 from kvfork.core.step import Step
+from kvfork.planner.cache_size import CacheSize
 from kvfork.planner.traffic import TraceRequest, Traffic
 
 POLICIES = ("unshared", "cow", "cow+prefix")
@@ -35,7 +36,11 @@ class Percentiles:
 @dataclass(frozen=True)
 class ReplayMetrics:
     peak_blocks: int
+    peak_bytes: int
+    peak_states: int
+    state_bytes: int  # In the fullest step.
     peak_cached_blocks: int
+    peak_cached_bytes: int
     waste_slots: int
     wait_ms: Percentiles
     latency_ms: Percentiles
@@ -46,15 +51,15 @@ class ReplayMetrics:
     tokens_computed: int
     rejected: int
     steps: int
-    timeline: tuple[int, ...]  # The most live blocks in each interval.
+    timeline: tuple[int, ...]  # The most live bytes in each interval.
     interval_ms: float
 
 
 def replay(
-    traffic: Traffic, settings: ReplaySettings, policy: str, progress: Callable[[int], object]
+    traffic: Traffic, cache: CacheSize, settings: ReplaySettings, policy: str, progress: Callable[[int], object]
 ) -> ReplayMetrics:
     """Serve `traffic`. `progress` hears of sampled tokens, some at a time."""
-    return _Replay(traffic, settings, policy, progress).run()
+    return _Replay(traffic, cache, settings, policy, progress).run()
 
 
 class _ReplayedRequest:
@@ -104,19 +109,20 @@ class _Timeline:
         self.width = 1
         self.points = [0] * _TIMELINE_POINTS
 
-    def record(self, now: int, blocks: int) -> None:
+    def record(self, now: int, size: int) -> None:
         while now >= self.width * _TIMELINE_POINTS:
             merged = map(max, self.points[::2], self.points[1::2])
             self.points = [*merged, *[0] * (_TIMELINE_POINTS // 2)]
             self.width *= 2
-        if blocks > self.points[now // self.width]:
-            self.points[now // self.width] = blocks
+        if size > self.points[now // self.width]:
+            self.points[now // self.width] = size
 
 
 class _Replay:
     def __init__(
         self,
         traffic: Traffic,
+        cache: CacheSize,
         settings: ReplaySettings,
         policy: str,
         progress: Callable[[int], object],
@@ -126,6 +132,7 @@ class _Replay:
             settings.num_blocks or _UNLIMITED,
             settings.block_size,
             settings.max_batch_tokens,
+            sizes=cache.of_blocks(settings.block_size),
             share=policy != "unshared",
             prefix_cache=policy == "cow+prefix",
             max_num_seqs=settings.max_num_seqs,
@@ -136,12 +143,12 @@ class _Replay:
         self.latencies: list[int] = []
 
     def run(self) -> ReplayMetrics:
-        scheduler, pool = self.scheduler, self.scheduler.pool
+        scheduler, cache, pool = self.scheduler, self.scheduler.cache, self.scheduler.pool
         requests, size = self.traffic.requests, self.settings.block_size
         step_us = round(self.settings.step_ms * 1000)
         arrivals = [-(-request.arrival_us // step_us) for request in requests]
         timeline, backlog = _Timeline(), max(_BACKLOG, scheduler.max_num_seqs)
-        submitted = steps = peak = peak_cached = fullest = waste = 0
+        submitted = steps = peak = peak_cached = cached_bytes = fullest = waste = states = 0
         while True:
             while (
                 submitted < len(requests)
@@ -156,21 +163,28 @@ class _Replay:
                 self.now = arrivals[submitted]
                 continue
             step = scheduler.schedule()
-            used = pool.used
+            used = cache.used
             if used > fullest:
                 fullest, waste = used, sum(-chunk[0].length % size for chunk in step.chunks)
+                states = cache.states_used
             scheduler.commit(step)
             self._draw(step)
-            if pool.peak_used > peak:  # A fork without sharing sets its peak between steps.
-                used = peak = pool.peak_used
+            if cache.peak_used > peak:  # A fork without sharing sets its peak between steps.
+                used = peak = cache.peak_used
+                states = states if peak == fullest else cache.states_used
             timeline.record(self.now, used)
             peak_cached = max(peak_cached, pool.cached)
+            cached_bytes = max(cached_bytes, cache.cached)
             _check_size(len(pool.refs))
             self.now += 1
             steps += 1
         return ReplayMetrics(
             peak_blocks=pool.peak_used,
+            peak_bytes=cache.peak_used,
+            peak_states=cache.peak_states_used,
+            state_bytes=states * cache.sizes.state,
             peak_cached_blocks=peak_cached,
+            peak_cached_bytes=cached_bytes,
             waste_slots=waste,
             wait_ms=_percentiles(self.waits, step_us),
             latency_ms=_percentiles(self.latencies, step_us),
@@ -186,14 +200,13 @@ class _Replay:
         )
 
     def _submit(self, request: TraceRequest, arrival: int) -> None:
-        capacity, size = self.scheduler.pool.capacity, self.settings.block_size
         lengths = request.samples(self.settings.n)
-        blocks = blocks_for(request.prompt_length + max(lengths), size)
-        if blocks > capacity:
+        longest = request.prompt_length + max(lengths)
+        if longest > self.scheduler.cache.max_length:
             self.rejected += 1
             self.progress(sum(lengths))
             return
-        _check_size(blocks * len(lengths))
+        _check_size(blocks_for(longest, self.settings.block_size) * len(lengths))
         # Only a preempted request can hit tokens that no other has. An unlimited pool preempts
         # nothing, and would keep them for ever, so there they stay out of the cache.
         mark = None if self.settings.num_blocks is None else object()

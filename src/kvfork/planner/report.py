@@ -69,11 +69,11 @@ def _memory_over_time(plan: Plan) -> _Chart:
     def draw(axes: Axes) -> None:
         for policy, metrics in policies.items():
             edges = [i * metrics.interval_ms / ms for i in range(len(metrics.timeline) + 1)]
-            sizes = [plan.bytes(settings, blocks) / GIB for blocks in metrics.timeline]
+            sizes = [size / GIB for size in metrics.timeline]
             color, dashes = _LINES[policy]
             axes.stairs(sizes, edges, label=policy, color=color, linestyle=dashes, linewidth=1.1)
         if settings.num_blocks is not None:
-            limit = plan.bytes(settings, settings.num_blocks) / GIB
+            limit = plan.pool(settings) / GIB
             axes.axhline(limit, label="pool", color="#666", linestyle=":")
         axes.set_xlim(0, span / ms)
 
@@ -88,7 +88,7 @@ def _saving_by_n(plan: Plan, curve: Curve) -> _Chart:
 
 def _saving_by_block_size(plan: Plan, curve: Curve) -> _Chart:
     sizes = [run.settings.block_size for run in curve.runs]
-    peaks = [plan.bytes(run.settings, run.policies["cow"].peak_blocks) for run in curve.runs]
+    peaks = [run.policies["cow"].peak_bytes for run in curve.runs]
     least, best = min(zip(peaks, sizes, strict=True))
     caption = f"With copy-on-write, blocks of {best} give the lowest peak"
     if best != sizes[-1]:
@@ -110,7 +110,7 @@ def _savings(curve: Curve, values: Sequence[int], label: str) -> str:
 
 
 def _preemptions(plan: Plan, curve: Curve) -> _Chart:
-    sizes = [plan.bytes(run.settings, run.settings.num_blocks or 0) / GIB for run in curve.runs]
+    sizes = [plan.pool(run.settings) / GIB for run in curve.runs]
 
     def draw(axes: Axes) -> None:
         for policy in curve.runs[0].policies:

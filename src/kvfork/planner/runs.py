@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from tqdm import tqdm
 
+from kvfork.planner.cache_size import CacheSize
 from kvfork.planner.replay import ReplayMetrics, ReplaySettings, replay
 from kvfork.planner.traffic import Traffic
 
@@ -16,7 +17,7 @@ class PlanRun:
 
 
 def run_all(
-    traffic: Traffic, sweep: list[ReplaySettings], policies: list[str], *, progress: bool
+    traffic: Traffic, cache: CacheSize, sweep: list[ReplaySettings], policies: list[str], *, progress: bool
 ) -> list[PlanRun]:
     hashed = traffic.hashed
 
@@ -37,5 +38,5 @@ def run_all(
         leave=False,
         disable=not progress,
     ) as bar:
-        done = {key: replay(traffic, *key, bar.update) for key in needed}
+        done = {key: replay(traffic, cache, *key, bar.update) for key in needed}
     return [PlanRun(s, {policy: done[s, same_as(s, policy)] for policy in policies}) for s in sweep]

@@ -55,8 +55,9 @@ class Plan:
     def output_tokens(self) -> int:
         return sum(sum(request.output_lengths) for request in self.traffic.requests)
 
-    def bytes(self, settings: ReplaySettings, blocks: int) -> int:
-        return blocks * settings.block_size * self.cache.bytes_per_token
+    def pool(self, settings: ReplaySettings) -> int:
+        """The bytes of a limited pool."""
+        return self.cache.of_blocks(settings.block_size).pool(settings.num_blocks or 0)
 
 
 def as_dict(plan: Plan) -> dict[str, Any]:
@@ -67,6 +68,9 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "prompt_tokens": plan.prompt_tokens,
         "output_tokens": plan.output_tokens,
         "kv_bytes_per_token": plan.cache.bytes_per_token,
+        "window": plan.cache.window or None,
+        "window_bytes_per_token": plan.cache.window_bytes_per_token,
+        "state_bytes_per_sample": plan.cache.state_bytes,
         "notes": list(notes(plan)),
         "runs": [_run_as_dict(plan, run) for run in plan.runs],
     }
@@ -79,11 +83,11 @@ def _run_as_dict(plan: Plan, run: PlanRun) -> dict[str, Any]:
         del figures["timeline"], figures["interval_ms"]
         policies[policy] = {
             "peak_blocks": figures.pop("peak_blocks"),
-            "peak_bytes": plan.bytes(settings, metrics.peak_blocks),
+            "peak_bytes": figures.pop("peak_bytes"),
             "waste_bytes": figures.pop("waste_slots") * plan.cache.bytes_per_token,
             **figures,
         }
-    memory = settings.num_blocks and plan.bytes(settings, settings.num_blocks)
+    memory = settings.num_blocks and plan.pool(settings)
     return {"settings": {**asdict(settings), "kv_memory": memory}, "policies": policies}
 
 
@@ -99,23 +103,32 @@ def as_text(plan: Plan) -> str:
 
 
 def answer(plan: Plan) -> str:
-    settings, policies = plan.focus.settings, plan.focus.policies
+    policies = plan.focus.policies
     # Live blocks are what a pool must hold. The prefix cache lowers them only by keeping others.
     policy = "cow" if "cow" in policies else [*policies][-1]
+    text, ours = _peak(plan, policy), policies[policy]
+    if ours.state_bytes:
+        share, states = ours.state_bytes / ours.peak_bytes, ours.state_bytes // plan.cache.state_bytes
+        text += f" Recurrent state is {share:.0%} of that peak, in {states:,} states."
+    return text
+
+
+def _peak(plan: Plan, policy: str) -> str:
+    settings, policies = plan.focus.settings, plan.focus.policies
     ours, baseline = policies[policy], policies.get("unshared") if policy != "unshared" else None
     lead = f"At {_samples(plan, settings)} and {settings.step_ms:g} ms a step, this traffic"
-    peak = _size(plan.bytes(settings, ours.peak_blocks))
+    peak = _size(ours.peak_bytes)
     if settings.num_blocks is None:
         text = f"{lead} needs {peak} of cache {_PHRASES[policy]}"
         if baseline is None:
             return f"{text}."
-        if baseline.peak_blocks == ours.peak_blocks:
+        if baseline.peak_bytes == ours.peak_bytes:
             return f"{text}, the same as without sharing."
         return (
-            f"{text}, against {_size(plan.bytes(settings, baseline.peak_blocks))} without sharing: "
+            f"{text}, against {_size(baseline.peak_bytes)} without sharing: "
             f"{saving(plan.focus, policy):.0f}% less."
         )
-    pool = _size(plan.bytes(settings, settings.num_blocks))
+    pool = _size(plan.pool(settings))
     if ours.rejected == len(plan.traffic.requests):
         return f"No request of this traffic fits in {pool} of cache."
     text = (
@@ -129,10 +142,11 @@ def answer(plan: Plan) -> str:
 
 
 def scope(plan: Plan) -> str:
+    state = f", and {plan.cache.state_bytes:,} of state a sample" if plan.cache.state_bytes else ""
     return (
         f"{len(plan.traffic.requests):,} requests, {plan.prompt_tokens:,} prompt and "
         f"{plan.output_tokens:,} output tokens; "
-        f"{plan.cache.bytes_per_token:,} bytes of cache a token."
+        f"{plan.cache.bytes_per_token:,} bytes of cache a token{state}."
     )
 
 
@@ -140,7 +154,7 @@ def caption(plan: Plan, settings: ReplaySettings) -> str:
     blocks = settings.num_blocks
     pool = "unlimited memory"
     if blocks is not None:
-        pool = f"{_size(plan.bytes(settings, blocks))} ({blocks:,} blocks)"
+        pool = f"{_size(plan.pool(settings))} ({blocks:,} blocks)"
     return (
         f"{_samples(plan, settings)}, block size {settings.block_size}, {pool}, "
         f"{settings.step_ms:g} ms a step"
@@ -152,10 +166,10 @@ def table(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
         saved = saving(run, policy)
         yield (
             policy,
-            _gib(plan.bytes(run.settings, metrics.peak_blocks)),
+            _gib(metrics.peak_bytes),
             "-" if saved is None or policy == "unshared" else f"{saved:.1f}%",
             _gib(metrics.waste_slots * plan.cache.bytes_per_token),
-            _gib(plan.bytes(run.settings, metrics.peak_cached_blocks)),
+            _gib(metrics.peak_cached_bytes),
             f"{metrics.prefix_hit_tokens / plan.prompt_tokens:.1%}",
             duration(metrics.wait_ms.p50),
             duration(metrics.wait_ms.p99),
@@ -167,9 +181,9 @@ def table(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
 def saving(run: PlanRun, policy: str) -> float | None:
     """The percentage by which a policy's peak is below that of no sharing."""
     baseline = run.policies.get("unshared")
-    if baseline is None or not baseline.peak_blocks:
+    if baseline is None or not baseline.peak_bytes:
         return None
-    return 100 * (1 - run.policies[policy].peak_blocks / baseline.peak_blocks)
+    return 100 * (1 - run.policies[policy].peak_bytes / baseline.peak_bytes)
 
 
 def notes(plan: Plan) -> Iterator[str]:

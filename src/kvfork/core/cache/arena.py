@@ -25,6 +25,7 @@ class Lane:
         self.places = array("i")  # Of each owner. What an owner with no slot has means nothing.
         self.owners: list[int | None] = []
         self.holes: dict[int, None] = {}
+        self.cached: set[int] = set()
 
     def slot(self, owner: int) -> int:
         return self.origin + self.direction * self.places[owner]
@@ -84,12 +85,15 @@ class Arena:
             self.copies.append((kind, lane.slot(source), lane.slot(target)))
 
     def cache(self, kind: Kind, owner: int, *, first: bool = False) -> None:
-        if kind in self.lanes:
+        if lane := self.lanes.get(kind):
+            lane.cached.add(owner)
             self._cached[kind, owner] = None
             self._cached.move_to_end((kind, owner), last=not first)
 
     def uncache(self, kind: Kind, owner: int) -> None:
-        self._cached.pop((kind, owner), None)
+        if (lane := self.lanes.get(kind)) and owner in lane.cached:
+            lane.cached.remove(owner)
+            del self._cached[kind, owner]
 
     def check(self, kind: Kind, used: set[int], cached: set[int]) -> None:
         """Assert that just these owners have slots of a kind, and that no slots overlap."""
@@ -100,7 +104,7 @@ class Arena:
             owners = {lane.places[owner]: owner for owner in used | cached}
             assert len(owners) == len(used) + len(cached) == len(lane.owners) - len(lane.holes)
             assert all(lane.owners[place] == owner for place, owner in owners.items())
-            assert cached == {owner for other, owner in self._cached if other is kind}
+            assert cached == lane.cached == {owner for other, owner in self._cached if other is kind}
 
     def _shrink(self, kind: Kind) -> None:
         lane = self.lanes[kind]

@@ -27,6 +27,9 @@ class Cache(Protocol):
     def used(self) -> int: ...
 
     @property
+    def cached(self) -> int: ...
+
+    @property
     def peak_used(self) -> int: ...
 
     @property

@@ -68,6 +68,10 @@ class Coordinator:
         return self.pool.used * self.sizes.block + self._bounded.used * self._part
 
     @property
+    def cached(self) -> int:
+        return sum(len(lane.cached) * lane.size for lane in self._arena.lanes.values())
+
+    @property
     def states_used(self) -> int:
         return self._bounded.used if self.sizes.state else 0
 

@@ -37,6 +37,10 @@ class FullCache:
         return self.pool.used * self.sizes.block
 
     @property
+    def cached(self) -> int:
+        return self.pool.cached * self.sizes.block
+
+    @property
     def peak_used(self) -> int:
         return self.pool.peak_used * self.sizes.block
 

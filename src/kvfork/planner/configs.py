@@ -1,0 +1,62 @@
+"""Finds and reads a model's config, and sizes its cache."""
+
+import json
+import os
+import re
+from dataclasses import replace
+from pathlib import Path
+
+from kvfork.models.families import spec_of
+from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize, size_of_spec
+from kvfork.planner.generic import Config, guess_size
+
+_MAX_CONFIG_BYTES = 2**24
+
+
+def cache_size(model: str | os.PathLike[str], dtype: str, devices: int) -> CacheSize:
+    name = os.fspath(model)
+    path = _locate(name)
+    try:
+        with path.open("rb") as file:
+            config = json.loads(file.read(_MAX_CONFIG_BYTES))
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{path} is not a config.json: {error}") from None
+    if not isinstance(config, dict):
+        raise ValueError(f"{path} is not a config.json: it holds no JSON object")
+    try:
+        return _size(config, DTYPE_BYTES[dtype], devices)
+    except (ValueError, TypeError) as error:
+        kind = config.get("model_type", "unknown")
+        raise ValueError(
+            f"cannot size the cache of {name} (model type {kind}): {error}. "
+            "Give --kv-bytes-per-token"
+        ) from None
+
+
+def _locate(name: str) -> Path:
+    path = Path(name).expanduser()
+    if path.exists():
+        return path / "config.json" if path.is_dir() else path
+    if name.endswith(".json") or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
+        raise FileNotFoundError(f"no such config file or model folder: {name}")
+    from huggingface_hub import hf_hub_download  # Slow to import, and seldom needed.
+
+    try:
+        return Path(hf_hub_download(name, "config.json"))
+    except Exception as error:  # Its errors have no common base below this one.
+        raise OSError(
+            f"{name} is no file or folder, and its config.json could not be fetched: {error}"
+        ) from None
+
+
+def _size(config: Config, value_bytes: int, devices: int) -> CacheSize:
+    try:
+        spec = spec_of(config)
+    except ValueError:  # The engine would not run it from a spec either.
+        spec = None
+    if spec:
+        size = size_of_spec(spec, value_bytes, devices)
+    else:
+        size = guess_size(config, value_bytes, devices)
+    scales = ("The scales of an 8-bit cache are not counted.",) if value_bytes == 1 else ()
+    return replace(size, notes=size.notes + scales)
