@@ -76,21 +76,23 @@ def test_sizes_and_what_they_count(size, config, options, expected, note):
 
 
 def test_sizes_that_a_config_leaves_out_are_its_classs(size):
-    text = {"model_type": "gemma3_text", "num_hidden_layers": 62, "num_key_value_heads": 16}
+    text = {"model_type": "gemma3_text", "num_hidden_layers": 62}
     found, notes = size({"model_type": "gemma3", "text_config": text})
-    assert found == 62 * 2 * 16 * AutoConfig.for_model("gemma3_text").head_dim * 2
+    assert found == 62 * 2 * 4 * AutoConfig.for_model("gemma3_text").head_dim * 2
     assert "52 of 62 layers have a window of 4096" in notes
 
 
 def test_layers_of_two_widths_and_layers_with_no_cache_are_sized_as_they_are(size):
     model = reference(saved("gemma4"))
     cache = model(torch.ones(1, 1, dtype=torch.long), use_cache=True).past_key_values
-    real = sum(layer.keys.nbytes + layer.values.nbytes for layer in cache.layers)
+    real = sum(one.keys.nbytes + one.values.nbytes for one in cache.layers if one.keys is not None)
     assert size(model.config.to_dict(), kv_dtype="float32")[0] == real
 
 
 def test_a_plan_says_how_much_of_the_cache_is_state():
-    result = plan(model=saved("qwen3_5"), prompt_length=32, output_length=9, n=8, kv_dtype="float32")
+    result = plan(
+        model=saved("qwen3_5"), prompt_length=32, output_length=9, n=8, kv_dtype="float32"
+    )
     state = 2 * (4 * 9 * 21 + 3 * (2 * 2 * 9 + 4 * 21)) * 4  # Two layers, with their convolutions.
     blocks = (2 + 8) * 16 * 2 * 2 * 24 * 4
     cow = result["runs"][0]["policies"]["cow"]

@@ -13,7 +13,7 @@ ENGINE_OPTIONS = {"unshared": {"share": False}, "cow": {"prefix_cache": False}, 
 
 @pytest.mark.parametrize("policy", ENGINE_OPTIONS)
 @pytest.mark.parametrize(("num_blocks", "max_batch_tokens"), [(16, 64), (24, 16), (5000, 64)])
-@pytest.mark.parametrize("name", ["llama3", "mistral", "gemma4", "qwen3_5", "lfm2"])
+@pytest.mark.parametrize("name", ["llama2", "mistral", "gemma4", "qwen3_5", "lfm2"])
 def test_the_engine_and_the_planner_agree(name, policy, num_blocks, max_batch_tokens):
     model = saved(name)
     draw = random.Random(0)

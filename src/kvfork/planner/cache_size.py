@@ -36,7 +36,7 @@ def size_of_spec(spec: ModelSpec, value_bytes: int, devices: int) -> CacheSize:
     if token.window:
         notes.append(
             f"{kinds.count(Kind.WINDOW)} of {len(kinds)} layers have a window of {token.window} "
-            "tokens, and give back the blocks before it. Counts of blocks include those; sizes do not."
+            "tokens, and give back the blocks before it. Only the counts of blocks include those."
         )
     if token.state:
         notes.append(

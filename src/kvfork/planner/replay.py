@@ -56,7 +56,11 @@ class ReplayMetrics:
 
 
 def replay(
-    traffic: Traffic, cache: CacheSize, settings: ReplaySettings, policy: str, progress: Callable[[int], object]
+    traffic: Traffic,
+    cache: CacheSize,
+    settings: ReplaySettings,
+    policy: str,
+    progress: Callable[[int], object],
 ) -> ReplayMetrics:
     """Serve `traffic`. `progress` hears of sampled tokens, some at a time."""
     return _Replay(traffic, cache, settings, policy, progress).run()

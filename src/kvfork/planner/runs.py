@@ -17,7 +17,12 @@ class PlanRun:
 
 
 def run_all(
-    traffic: Traffic, cache: CacheSize, sweep: list[ReplaySettings], policies: list[str], *, progress: bool
+    traffic: Traffic,
+    cache: CacheSize,
+    sweep: list[ReplaySettings],
+    policies: list[str],
+    *,
+    progress: bool,
 ) -> list[PlanRun]:
     hashed = traffic.hashed
 

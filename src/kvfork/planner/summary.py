@@ -108,7 +108,10 @@ def answer(plan: Plan) -> str:
     policy = "cow" if "cow" in policies else [*policies][-1]
     text, ours = _peak(plan, policy), policies[policy]
     if ours.state_bytes:
-        share, states = ours.state_bytes / ours.peak_bytes, ours.state_bytes // plan.cache.state_bytes
+        share, states = (
+            ours.state_bytes / ours.peak_bytes,
+            ours.state_bytes // plan.cache.state_bytes,
+        )
         text += f" Recurrent state is {share:.0%} of that peak, in {states:,} states."
     return text
 

@@ -104,7 +104,9 @@ class Arena:
             owners = {lane.places[owner]: owner for owner in used | cached}
             assert len(owners) == len(used) + len(cached) == len(lane.owners) - len(lane.holes)
             assert all(lane.owners[place] == owner for place, owner in owners.items())
-            assert cached == lane.cached == {owner for other, owner in self._cached if other is kind}
+            assert (
+                cached == lane.cached == {owner for other, owner in self._cached if other is kind}
+            )
 
     def _shrink(self, kind: Kind) -> None:
         lane = self.lanes[kind]
