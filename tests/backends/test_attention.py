@@ -1,7 +1,9 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
-from attention_cases import batch_of, check_random_tree
+from attention_cases import batch_of, check_random_tree, shape_of
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
@@ -9,10 +11,12 @@ from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.runs import find_runs
+from kvfork.core.cache.kinds import Kind
+from kvfork.models.cache import KeysValues, State
 from kvfork.sampling.draw import Draw, Edits
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
-SHAPE = CacheShape(1, 1, 16, 64, 16, torch.float32)
+SHAPE = shape_of(1, 1, 16, 64, 16, torch.float32)
 
 
 @pytest.mark.parametrize("seed", range(18))
@@ -36,49 +40,61 @@ def test_each_shared_block_is_read_once_at_every_depth(isa):
     distinct = (20 + 2 + 4 + 8 + 23) * 16
     assert sum(run.stop - run.start for run in find_runs(batch, 16)) == distinct
     native = NativeBackend(SHAPE, isa, 1)
-    attention = native.kernels.PagedAttention(
-        native.threads, native.cache, 1, native.convert(batch)
-    )
-    assert attention.keys_read(0) == distinct
+    attention = native.kernels.Attention(native.threads, native.convert(batch))
+    assert attention.keys_read(layer=0, heads=1) == distinct
+    assert attention.keys_read(layer=0, heads=1, window=64) == (1 + 2 + 4 + 8 + 4) * 16
 
 
 def test_three_key_value_heads_give_32_threads_work(isa):
-    native = NativeBackend(CacheShape(1, 3, 64, 256, 16, torch.bfloat16), isa, 32)
+    native = NativeBackend(shape_of(1, 3, 64, 256, 16, torch.bfloat16), isa, 32)
     batch = native.convert(batch_of([([*range(128), 128 + i], 2048, 2049) for i in range(32)], 16))
-    assert native.kernels.PagedAttention(native.threads, native.cache, 9, batch).tasks(0) >= 64
+    assert native.kernels.Attention(native.threads, batch).tasks(layer=0, heads=9) >= 64
+
+
+def test_copies_of_two_kinds_over_the_same_memory_keep_their_order(isa):
+    """Block 2 is saved, buried under a state, and brought back."""
+    shape = CacheShape((KeysValues(4, 128), State(1 << 14)), 6, 16, torch.float32)
+    assert shape.bytes.state == shape.bytes.block
+    native = NativeBackend(shape, isa, 3)
+    q, k, v = torch.randn(3, 16, 4, 128, generator=torch.manual_seed(0))
+
+    def attend(start):
+        batch = batch_of([([2], start, 16)], 16)
+        native.prepare(replace(batch, segments=np.int32([(16 - start, 7, 7)])))
+        return native.attend(0, q[start:], k[start:], v[start:], AttentionParams(0.1))[-1]
+
+    expected = attend(0)
+    native.copy_blocks([(Kind.FULL, 2, 1), (Kind.STATE, 5, 2), (Kind.FULL, 1, 2)])
+    assert torch.equal(attend(15), expected)
+    native.copy_blocks([(Kind.STATE, 5, 2)])
+    assert not torch.equal(attend(15), expected)
 
 
 def test_the_kernels_check_what_they_are_handed(isa):
     native, x = NativeBackend(SHAPE, isa), torch.zeros(1, 1, 16)
-    weights = native.kernels.Weights(1, 16, 16, 1, 1, 16, 10, True)
-    decoder = native.kernels.Decoder(native.threads, weights, native.cache, 1e-5, [1] * 8, 1, [0])
     good = batch_of([([0], 0, 1)], 16)
     native.prepare(good)
 
     def convert(chunk, table):
         return native.convert(Batch(good.tokens, np.int32([chunk]), np.int32(table)))
 
-    logits, matrix = torch.zeros(1, 10), np.zeros((16, 16), np.float32)
+    logits = torch.zeros(1, 10)
     edits = Edits(np.int32([10]), np.ones((3, 1), np.float32))
     for call, message in [
-        (lambda: convert((0, 1, 1), [64]), "block id"),
-        (lambda: convert((0, 1, 1), [-1]), "block id"),
+        (lambda: convert((0, 1, 1), [64]), "slot"),
+        (lambda: convert((0, 1, 1), [-1]), "slot"),
         (lambda: convert((16, 1, 1), [0]), "too short"),
         (lambda: convert((0, 1, 1), [0, 1]), "too long"),
         (lambda: convert((-1, 1, 1), [0]), "positions"),
         (lambda: convert((5, 2**31 - 1, 1), [0]), "positions"),
         (lambda: convert((0, 1, 2), [0]), "outputs"),
-        (lambda: native.copy_blocks([(0, 64)]), "block id"),
+        (lambda: native.copy_blocks([(Kind.FULL, 0, 64)]), "slot"),
+        (lambda: native.copy_blocks([(Kind.STATE, 0, 1)]), "slot"),
         (lambda: native.attend(1, x, x, x, AttentionParams(1)), "layer"),
         (lambda: native.attend(0, x, x[..., :8], x, AttentionParams(1)), "shape"),
         (lambda: native.sample(logits, [Draw(1)]), "row"),
         (lambda: native.sample(logits, [Draw(0, token=10)]), "vocabulary"),
         (lambda: native.sample(logits, [Draw(0, edits=edits)]), "vocabulary"),
-        (lambda: weights.set_matrix(native.threads, "query", 0, 1, matrix), "shape"),
-        (lambda: weights.set_norm("norm", 0, matrix[0, :3]), "shape"),
-        (lambda: decoder.forward(native.convert(good), np.int32([10])), "vocabulary"),
-        (lambda: decoder.forward(native.convert(good), np.int32([1, 2])), "tokens"),
-        (lambda: decoder.logits(0, logits.numpy()), "output rows"),
     ]:
         with pytest.raises(ValueError, match=message):
             call()

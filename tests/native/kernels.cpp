@@ -3,8 +3,8 @@
 #include <cstdlib>
 #include <random>
 
+#include "attention/standalone.h"
 #include "decoder.h"
-#include "paged.h"
 #include "sampler.h"
 
 using namespace kvfork;
@@ -23,17 +23,14 @@ Floats random_values(size_t count) {
   return values;
 }
 
-template <class T, class Narrow>
-std::vector<T> converted(Floats values, Narrow narrow) {
+std::vector<uint8_t> stored(Format format, Floats values) {
   values.resize(round_up(int(values.size()), kLanes));
-  std::vector<T> result(values.size());
-  for (size_t i = 0; i < values.size(); i += kLanes) narrow(&result[i], load(&values[i]));
-  return result;
-}
-
-template <class F>
-auto stored(const Floats& values) {
-  return converted<typename F::Stored>(values, [](auto* to, Vec v) { F::narrow(to, v); });
+  std::vector<uint8_t> bytes(values.size() * stored_bytes(format));
+  with_format(format, [&](auto f) {
+    auto* to = reinterpret_cast<typename decltype(f)::Stored*>(bytes.data());
+    for (size_t i = 0; i < values.size(); i += kLanes) f.narrow(to + i, load(&values[i]));
+  });
+  return bytes;
 }
 
 void test_vector_layer() {
@@ -44,6 +41,8 @@ void test_vector_layer() {
     exp2_each<true>(rough);
     CHECK(std::abs(rough[0][0] - power) <= 1e-4 * power);
     CHECK(std::abs(silu(splat(x))[0] - x / (1 + std::exp(-double(x)))) <= 1e-6 * (1 + std::abs(x)));
+    const double inner = std::sqrt(2 / M_PI) * (x + 0.044715 * x * x * x);
+    CHECK(std::abs(gelu(splat(x))[0] - x * (1 + std::tanh(inner)) / 2) <= 1e-6 * (1 + std::abs(x)));
     CHECK(std::abs(tanh(splat(x))[0] - std::tanh(double(x))) <= 1e-6);
   }
   CHECK(exp2(splat(-INFINITY))[0] == 0 && exp2(splat(0))[0] == 1);
@@ -58,71 +57,118 @@ void test_vector_layer() {
         to_bfloat16(splat(1 + 0x3p-8f))[0] == 0x3f82);
 }
 
-template <class F>
-void test_linear(int outputs, int inputs, int rows) {
-  const Floats weights = random_values(outputs * inputs), x = random_values(rows * inputs);
-  Buffer<typename F::Stored> memory(Linear<F>::packed_size(outputs, inputs));
-  Linear<F> linear(memory.data(), outputs, inputs);
-  const auto packed = stored<F>(weights);
-  for (int o = 0; o < outputs; o++) linear.pack(o, &packed[o * inputs]);
-  Floats unpacked(inputs);
-  linear.unpack(outputs - 1, unpacked.data());
-  CHECK(std::equal(unpacked.begin(), unpacked.end(), weights.end() - inputs));
+// Expert i has `rows[i]` rows.
+void test_linears(Format format, int outputs, int inputs, const std::vector<int>& rows) {
+  std::vector<int> starts(rows.size() + 1);
+  std::partial_sum(rows.begin(), rows.end(), starts.begin() + 1);
+  const Floats x = random_values(starts.back() * inputs);
+  Operands operands(format);
+  operands.reshape(starts.back(), inputs);
+  for (int r = 0; r < starts.back(); r++)
+    for (int k = 0; k < inputs; k += kLanes)
+      operands.set(r, k, load_up_to(&x[r * inputs + k], inputs - k), inputs - k);
 
-  Matrix<typename F::Operand> a(inputs);
-  a.reserve(rows);
-  const auto operands =
-      converted<typename F::Operand>(x, [](auto* to, Vec v) { store_operand(to, v); });
-  for (int r = 0; r < rows; r++) std::copy_n(&operands[r * inputs], inputs, a[r]);
-  std::atomic<int> seen{0};
-  const auto target = [&](int row, int) { return &x[row * inputs]; };
-  linear.run(threads, a[0], a.stride(), rows, target, [&](auto* row, int column, auto* values) {
-    for (int o = column; o < std::min(outputs, column + Linear<F>::kStrip); o++, seen++) {
-      double sum = 0;  // Exact in float32 too, for these values.
-      for (int k = 0; k < inputs; k++) sum += row[k] * weights[o * inputs + k];
-      CHECK(values[o - column] == sum);
-    }
-  });
-  CHECK(seen == rows * outputs);
+  Weights weights(format);
+  const auto linears = weights.stacked({{{0, {}, outputs}}}, inputs, int(rows.size()));
+  std::vector<Floats> matrices;
+  for (int i = 0; i < int(rows.size()); i++) {
+    const Floats& matrix = matrices.emplace_back(random_values(outputs * inputs));
+    weights.set_matrix(threads, 0, i, 0, stored(format, matrix).data(), outputs,
+                       inputs * stored_bytes(format));
+    Floats unpacked(inputs);
+    linears[i]->unpack(outputs - 1, unpacked.data());
+    CHECK(std::equal(unpacked.begin(), unpacked.end(), matrix.end() - inputs));
+  }
+
+  Matrix results;  // Zeros at first, so a strip that comes twice shows too.
+  results.reshape(starts.back(), outputs);
+  run_each(threads, linears, starts, operands, AddSink{results});
+  for (size_t i = 0; i < rows.size(); i++)
+    for (int r = starts[i]; r < starts[i + 1]; r++)
+      for (int o = 0; o < outputs; o++) {
+        double sum = 0;  // Exact in float32 too, for these values.
+        for (int k = 0; k < inputs; k++) sum += x[r * inputs + k] * matrices[i][o * inputs + k];
+        CHECK(results[r][o] == sum);
+      }
 }
 
-// Sequences that share the full blocks of a prompt, each with blocks of its own after them.
+// A cache full of NaN, for sequences that share the full blocks of a prompt.
 struct Family {
-  int prompt, block_size;
+  static constexpr int kStates = 4;
+  struct Piece {
+    int member, start, count, before = 0, after = 0;
+  };
 
-  int num_blocks() const { return 2048 / block_size + 16; }
-
-  // Chunks are {member, start, count}.
-  Batch batch(const std::vector<std::array<int, 3>>& chunks, int outputs = 1) const {
-    std::vector<int32_t> fields, tables;
-    for (const auto& [member, start, count] : chunks) {
-      fields.insert(fields.end(), {start, count, std::min(outputs, count)});
-      for (int b = 0; b * block_size < start + count; b++)
-        tables.push_back(b < prompt / block_size ? b : b + member * ceil_div(64, block_size));
-    }
-    return Batch(fields.data(), int(chunks.size()), tables.data(), tables.size(), num_blocks(),
-                 block_size);
+  Family(Format format, int prompt, int block_size, int window,
+         std::vector<std::optional<LayerCache>> layers)
+      : prompt(prompt), window(window), cache(lay_out(format, block_size, layers)) {
+    for (int i = 0; i < int(layers.size()); i++)
+      if (layers[i] && !layers[i]->offset)
+        std::memset(cache.slots(i).first, 0xff,
+                    cache.slots(i).stride * slots(layers[i]->kind, block_size));
   }
+
+  static int slots(Kind kind, int size) { return kind == kState ? kStates : 640 / size + 4; }
+
+  static Layout lay_out(Format format, int size, std::vector<std::optional<LayerCache>>& layers) {
+    Layout layout{format, size, 0};
+    for (auto& layer : layers) {
+      if (!layer) continue;
+      size_t& stride = layout.regions[layer->kind].stride;
+      layer->offset = stride;
+      stride += 2 * layer->kv_heads * layer->width() * size * stored_bytes(format) +
+                layer->state_values * sizeof(float);
+    }
+    for (Kind kind : {kFull, kWindow, kState}) {
+      Region& region = layout.regions[kind];
+      region = {layout.size, region.stride, slots(kind, size)};
+      layout.size += region.stride * region.slots;
+    }
+    layout.layers = layers;
+    return layout;
+  }
+
+  // A long chunk is two segments. Blocks before a chunk's window get a slot that nobody writes.
+  Batch batch(const std::vector<Piece>& pieces) const {
+    const int size = cache.block_size;
+    BatchArrays arrays;
+    for (const auto& [member, start, count, before, after] : pieces) {
+      arrays.chunks.insert(arrays.chunks.end(), {start, count, 1});
+      const int rest = count / 3;
+      arrays.segments.insert(arrays.segments.end(), {count - rest, before, after});
+      if (rest) arrays.segments.insert(arrays.segments.end(), {rest, after, after});
+      for (int b = 0; b * size < start + count; b++) {
+        const int block = 1 + b + (b < prompt / size ? 0 : member * ceil_div(64, size));
+        arrays.tables.push_back(block);
+        arrays.slots[kWindow].push_back(window && (b + 1) * size <= start + 1 - window ? 0 : block);
+      }
+    }
+    arrays.slots[kFull] = arrays.tables;
+    return Batch(cache, arrays);
+  }
+
+  int prompt, window;
+  Cache cache;
 };
 
-template <class F>
-void test_attention(int size, int block_size, int window, float softcap) {
+void test_attention(Format format, int size, int block_size, int window, float softcap) {
   constexpr int kHeads = 3, kPrompt = 288;
-  const Family family{kPrompt, block_size};
-  Cache<F> cache(1, 1, size, family.num_blocks(), block_size);
+  const Family family(format, kPrompt, block_size, window, {LayerCache{kWindow, 0, 1, size, 0}});
   const Batch batch = family.batch({{0, 0, kPrompt + 5}, {1, kPrompt, 1}, {2, kPrompt, 20}});
   const int rows = int(batch.rows.size());
   const Floats q = random_values(rows * kHeads * size), k = random_values(rows * size),
                v = random_values(rows * size);
   Floats out(q.size());
-  PagedAttention<F>(threads, cache, kHeads, batch)
-      .attend(0, q.data(), k.data(), v.data(), {0.5f, softcap}, window, out.data());
+  const float sinks[kHeads] = {-1, 0, 4};
+  StandaloneAttention(threads, batch)
+      .attend(0, kHeads, q.data(), k.data(), v.data(), {0.5f, softcap, window ? sinks : nullptr},
+              window, out.data());
 
-  const double tolerance = sizeof(typename F::Operand) == 2 ? 1e-2 : 1e-5;
+  const double tolerance = Operands(format).value_bytes() == 2 ? 1e-2 : 1e-5;
   for (int query = 0; query < rows * kHeads; query += 5) {
     const int row = query / kHeads, position = batch.rows[row].position;
     std::vector<double> expected(size);
-    double sum = 0;
+    double sum = window ? std::exp(sinks[query % kHeads]) : 0;
     for (int at = window ? std::max(0, position + 1 - window) : 0; at <= position; at++) {
       const int key = at < kPrompt ? at : row - (position - at);
       double score = 0;
@@ -136,49 +182,171 @@ void test_attention(int size, int block_size, int window, float softcap) {
   }
 }
 
-// A prompt computed whole, and the same tokens in pieces beside a fork, give the same bits.
-template <class F>
-void test_decoder() {
-  constexpr int kHidden = 36, kInner = 50, kSize = 20, kVocab = 45, kLength = 270;
-  Weights<F> weights({2, kHidden, kInner, 2, 1, kSize, kVocab, true});
-  const auto fill = [&](const char* name, int layer, int rows, int columns) {
-    weights.set_matrix(threads, name, layer, 0, stored<F>(random_values(rows * columns)).data(),
-                       rows, columns);
-  };
-  fill("embedding", 0, kVocab, kHidden);
-  for (int layer : {0, 1}) {
-    fill("query", layer, 2 * kSize, kHidden);
-    fill("output", layer, kHidden, 2 * kSize);
-    fill("down", layer, kHidden, kInner);
-    for (const char* name : {"key", "value"}) fill(name, layer, kSize, kHidden);
-    for (const char* name : {"gate", "up"}) fill(name, layer, kInner, kHidden);
-    weights.set_norm("key_norm", layer, random_values(kSize).data(), kSize);
+void test_delta_state(int keys, int columns) {
+  constexpr int kTokens = 6;
+  const int room = round_up(columns, kBandColumns);
+  Floats q = random_values(kTokens * keys), k = random_values(kTokens * keys);
+  for (float& value : k) value /= std::sqrt(keys);
+  const Floats values = random_values(kTokens * room);
+  Floats results = values, first(keys * columns, NAN), second = first, spare(keys * kBandColumns);
+  DeltaToken tokens[kTokens];
+  for (int t = 0; t < kTokens; t++) {
+    const float *query = &q[t * keys], *key = &k[t * keys];
+    tokens[t] = {query, key, dot(query, key, keys), 0.9f - t * 0.1f, 0.7f, &results[t * room]};
   }
-  const Settings settings{1e-5f, random_values(kSize / 2), 1, {0, 100}};
-  std::vector<int32_t> tokens(kLength);
-  for (int32_t& token : tokens) token = rng() % kVocab;
+  advance_state(tokens, 2, keys, columns, nullptr, first.data(), spare.data());
+  const Floats parent = first;
+  advance_state(tokens + 2, 3, keys, columns, first.data(), second.data(), spare.data());
+  advance_state(tokens + 5, 1, keys, columns, second.data(), second.data(), spare.data());
+  CHECK(first == parent);
 
-  const auto run = [&](int block_size, const std::vector<std::vector<std::array<int, 3>>>& steps) {
-    const Family family{240, block_size};
-    Cache<F> cache(2, 1, kSize, family.num_blocks(), block_size);
-    Decoder<F> decoder(threads, weights, cache, settings);
-    for (const auto& chunks : steps) {
-      const Batch batch = family.batch(chunks);
-      std::vector<int32_t> ids;
-      for (const Row& row : batch.rows) ids.push_back(tokens[row.position]);
-      decoder.forward(batch, ids.data(), int(ids.size()));
+  for (int column = 0; column < columns; column++) {
+    std::vector<double> state(keys);
+    for (int t = 0; t < kTokens; t++) {
+      double change = values[t * room + column], result = 0;
+      for (int i = 0; i < keys; i++) change -= tokens[t].key[i] * (state[i] *= tokens[t].decay);
+      for (int i = 0; i < keys; i++)
+        result += tokens[t].query[i] * (state[i] += tokens[t].key[i] * change * tokens[t].beta);
+      CHECK(std::abs(results[t * room + column] - result) < 1e-5);
     }
-    Floats logits(kVocab);
+  }
+}
+
+// A model with one of everything, in odd sizes.
+struct Model {
+  static constexpr int kHidden = 37, kSize = 20, kVocab = 45, kWindowKeys = 100, kInput = 5;
+  struct Tensor {
+    int experts, rows, columns;  // A vector has no experts.
+  };
+  std::vector<Tensor> tensors;
+
+  WeightId add(Tensor tensor) { return tensors.push_back(tensor), int(tensors.size()) - 1; }
+  WeightId vector(int size) { return add({0, 1, size}); }
+  NormSpec norm(int size = kHidden) { return {vector(size), size, 1e-5f, 1}; }
+  LinearSpec linear(int outputs, int inputs = kHidden, int experts = 1) {
+    return {add({experts, outputs, inputs}), vector(experts * outputs), outputs};
+  }
+
+  AttentionSpec attention(std::optional<int> window, std::optional<int> reads = {}) {
+    AttentionSpec spec{2,
+                       1,
+                       kSize,
+                       linear(4 * kSize),
+                       {},
+                       {},
+                       linear(kHidden, 2 * kSize),
+                       0.2,
+                       RotarySpec{random_values(7), 1},
+                       window,
+                       5,
+                       vector(2),
+                       norm(kSize)};
+    if (!reads) spec.key = linear(kSize), spec.value_norm = norm(kSize);
+    spec.reads = reads, spec.gated = true, spec.query_growth = {0.1f, 50};
+    return spec;
+  }
+
+  LayerSpec layer(MixerSpec mixer) {
+    return {norm(),
+            mixer,
+            MlpSpec{norm(),
+                    linear(50),
+                    linear(50),
+                    linear(kHidden, 50),
+                    {Activation::kGelu},
+                    {},
+                    linear(1)},
+            ExpertsSpec{5,
+                        2,
+                        norm(),
+                        linear(5),
+                        false,
+                        norm(),
+                        linear(19, kHidden, 5),
+                        linear(19, kHidden, 5),
+                        linear(kHidden, 19, 5),
+                        {Activation::kClamped, 1.7f, 1},
+                        vector(5),
+                        norm()},
+            norm(),
+            norm(),
+            LayerInputSpec{linear(kInput), linear(kHidden, kInput), {Activation::kSilu}, norm()},
+            vector(1)};
+  }
+
+  const ModelSpec spec{
+      linear(kVocab),
+      {layer(attention(kWindowKeys)),
+       layer(ShortConvSpec{
+           linear(3 * kHidden), {vector(3 * kHidden), vector(kHidden), 3}, linear(kHidden)}),
+       layer(attention({})),
+       layer(DeltaRuleSpec{2,
+                           4,
+                           9,
+                           35,
+                           linear(176),
+                           linear(140),
+                           linear(4),
+                           linear(4),
+                           {vector(4 * 176), {}, 4},
+                           vector(4),
+                           vector(4),
+                           norm(35),
+                           linear(kHidden, 140)}),
+       layer(attention(kWindowKeys, 0))},
+      norm(),
+      linear(kVocab),
+      false,
+      2,
+      30,
+      LayerInputsSpec{linear(kVocab, 5 * kInput), 2, linear(5 * kInput), 0.5, norm(kInput), 0.7}};
+
+  static std::vector<std::optional<LayerCache>> caches() {
+    return {LayerCache{kWindow, 0, 1, kSize, 0},
+            LayerCache{kState, 0, 0, 0, 2 * kHidden},
+            LayerCache{kFull, 0, 1, kSize, 0},
+            LayerCache{kState, 0, 0, 0, 3 * 176 + 9 * 140},
+            {}};
+  }
+
+  void load(Weights& weights) const {
+    rng.seed(1);
+    for (WeightId id = 0; id < int(tensors.size()); id++) {
+      const auto [experts, rows, columns] = tensors[id];
+      if (!experts) weights.set_vector(id, random_values(columns).data(), columns);
+      for (int i = 0; i < experts; i++)
+        weights.set_matrix(threads, id, i, 0,
+                           stored(weights.format, random_values(rows * columns)).data(), rows,
+                           columns * stored_bytes(weights.format));
+    }
+  }
+};
+
+// A prompt computed whole, and the same tokens in pieces beside a fork, give the same bits.
+void test_decoder(Format format) {
+  constexpr int kLength = 270;
+  const Model model;
+  const auto run = [&](int block_size, const std::vector<std::vector<Family::Piece>>& steps) {
+    const Family family(format, 240, block_size, Model::kWindowKeys, Model::caches());
+    Decoder decoder(threads, family.cache, model.spec, format);
+    model.load(decoder.weights);
+    for (const auto& pieces : steps) {
+      const Batch batch = family.batch(pieces);
+      std::vector<int32_t> tokens;
+      for (const Row& row : batch.rows) tokens.push_back(row.position * 7 % Model::kVocab);
+      decoder.forward(batch, tokens.data(), int(tokens.size()));
+    }
+    Floats logits(Model::kVocab);
     decoder.logits(0, 1, logits.data());
     return logits;
   };
   const Floats whole = run(16, {{{0, 0, kLength}}});
   CHECK(whole[0] != whole[1]);
   for (int block_size : {3, 16})
-    CHECK(
-        whole ==
-        run(block_size,
-            {{{0, 0, 7}}, {{0, 7, 233}}, {{0, 240, 3}, {1, 240, 29}}, {{1, 269, 1}, {0, 243, 1}}}));
+    CHECK(whole == run(block_size, {{{0, 0, 7}},
+                                    {{0, 7, 233, 0, 1}},
+                                    {{0, 240, 3, 1, 2}, {1, 240, 29, 1, 3}},
+                                    {{1, 269, 1, 3, 3}, {0, 243, 1, 2, 0}}}));
 }
 
 void test_sampler() {
@@ -198,21 +366,20 @@ void test_sampler() {
   CHECK((counts == std::map<int, int>{{500, 111}, {750, 167}, {1000, 222}}));
 }
 
-template <class F>
-void test_format() {
-  for (int rows : {1, 2, 3, 4, 5, 7, 8, 9, 19, 131}) test_linear<F>(70, rows % 2 ? 33 : 700, rows);
-  test_linear<F>(600, 1400, 120);
-  test_attention<F>(64, 16, 0, 0);
-  test_attention<F>(40, 3, 70, 2);
-  test_attention<F>(336, 32, 40, 0);
-  test_decoder<F>();
+void test_format(Format format) {
+  test_linears(format, 70, 33, {1, 0, 3, 5, 7, 9, 19, 131, 0});
+  test_linears(format, 70, 700, {2, 4, 8});
+  test_linears(format, 600, 1400, {120});
+  test_attention(format, 64, 16, 0, 0);
+  test_attention(format, 40, 3, 70, 2);
+  test_attention(format, 512, 32, 40, 0);
+  test_decoder(format);
 }
 
 int main() {
   test_vector_layer();
-  test_format<Float32>();
-  test_format<Float16>();
-  test_format<BFloat16>();
+  for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBFloat16}) test_format(format);
+  for (int columns : {5, 64, 77}) test_delta_state(columns % 2 ? 9 : 32, columns);
   test_sampler();
   std::printf("passed with %d lanes\n", kLanes);
 }
