@@ -13,9 +13,10 @@ from tempfile import TemporaryFile
 import machine
 import peers
 from drivers import ENGINES
+from limit import Costs
 from matplotlib.figure import Figure
 from transformers import AutoConfig
-from workloads import MODELS, STANDARD, Costs, Workload
+from workloads import MODELS, STANDARD, Workload
 
 from kvfork.backends.cpu.backend import instruction_sets
 from kvfork.backends.machine import default_threads
@@ -26,10 +27,18 @@ HOPELESS = 1.5
 
 
 @contextmanager
-def started(engine: str, model: str, workload: str) -> Iterator[Callable[[], dict]]:
+def started(engine: str, model: str, workload: str, vocab: int) -> Iterator[Callable[[], dict]]:
     """Something that makes one run. Between runs the engine's process sleeps."""
     python, model = peers.prepare(engine, model)
-    command = [python, HERE / "drivers.py", engine, model, workload, str(default_threads())]
+    command = [
+        python,
+        HERE / "drivers.py",
+        engine,
+        model,
+        workload,
+        str(vocab),
+        str(default_threads()),
+    ]
     with (
         TemporaryFile("w+") as log,
         Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as process,
@@ -51,25 +60,29 @@ def fastest_peer(engines: dict) -> float:
     return min(times, default=math.inf)
 
 
-def measure(model: str, workload: str, engines: list[str], runs: int) -> dict:
+def measure(model: str, costs: Costs, workload: str, engines: list[str], runs: int) -> dict:
     """The machine's speed drifts, so the engines take turns, and it is measured in each round."""
     results: dict[str, dict] = {}
-    measured = []
+    measured, experts = [], {}
     with ExitStack() as stack:
         runners = {}
         for _ in range(runs):
             measured.append(machine.measure())
             for engine in engines:
                 if engine not in runners:
-                    runners[engine] = stack.enter_context(started(engine, model, workload))
+                    runners[engine] = stack.enter_context(
+                        started(engine, model, workload, costs.spec.vocab)
+                    )
                 times = results.get(engine, {}).get("times", [])
                 if engine != "kvfork" and min(times, default=0) > HOPELESS * fastest_peer(results):
                     continue
                 run = runners[engine]()
                 results[engine] = {"times": [*times, run["seconds"]], "peak_mib": run["peak_mib"]}
+                if engine == "kvfork":
+                    experts[run["seconds"]] = run["experts"]
                 print(workload, engine, run, file=sys.stderr, flush=True)
     rates = {name: max(one[name] for one in measured) for name in measured[0]}
-    limit = Costs.of(AutoConfig.from_pretrained(model)).limit(rates, Workload.parse(workload))
+    limit = costs.limit(rates, Workload.parse(workload), experts[min(experts)] if experts else ())
     return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
 
 
@@ -123,8 +136,9 @@ def main() -> None:
         peers.prepare(engine, model)
     title = f"SmolLM2-{args.model}, {default_threads()} threads, native-{instruction_sets()[0]}"
     args.out.mkdir(parents=True, exist_ok=True)
+    costs = Costs.of(AutoConfig.from_pretrained(model), every_row=True)
     for workload in args.workloads:
-        rows.append(measure(model, workload, args.engines, args.runs))
+        rows.append(measure(model, costs, workload, args.engines, args.runs))
         (args.out / f"{args.model}.json").write_text(
             json.dumps({"format_version": 1, "rows": rows})
         )

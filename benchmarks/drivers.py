@@ -1,7 +1,8 @@
 """Times one engine on one workload, in a process and an environment of its own.
 
-Usage: drivers.py ENGINE MODEL WORKLOAD THREADS
-For each line of input it makes a run, and prints its seconds and the process's peak memory.
+Usage: drivers.py ENGINE MODEL WORKLOAD VOCAB THREADS
+For each line of input it makes a run, and prints its seconds, the process's peak memory,
+and for kvfork on a model with experts, how many of them each step used.
 """
 
 import itertools
@@ -24,8 +25,17 @@ def kvfork(model: str, threads: int, _: Workload, share: bool = True) -> Generat
 
     # No prompt comes twice, and no peer keeps a prefix cache here either.
     llm = LLM(model, threads=threads, share=share, prefix_cache=False, kv_memory="16GiB")
+    decoder = llm.client.ask(lambda engine: engine.runner.model)
+
+    def counted(batch, forward=decoder.forward):
+        forward(batch)
+        if decoder.experts_used:
+            generate.experts.append(decoder.experts_used)
+
+    decoder.forward = counted
 
     def generate(prompts, n, new):
+        generate.experts = []
         params = SamplingParams(
             n=n, max_tokens=new, ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P
         )
@@ -167,18 +177,21 @@ def peak_mib() -> int:
     return int(words[words.index("VmHWM:") + 1]) // 1024
 
 
-def main(engine: str, model: str, job: str, threads: str) -> None:
+def main(engine: str, model: str, job: str, vocab: str, threads: str) -> None:
     workload, rng = Workload.parse(job), random.Random(0)
     generate = ENGINES[engine](model, int(threads), workload)
     for _ in sys.stdin:
-        generate([random_prompt(rng, 32)], 4, 4)
-        prompts = [random_prompt(rng, length) for length in workload.lengths]
+        generate([random_prompt(rng, 32, int(vocab))], 4, 4)
+        prompts = [random_prompt(rng, length, int(vocab)) for length in workload.lengths]
         start = time.perf_counter()
         drawn = generate(prompts, workload.n, workload.new)
         seconds = time.perf_counter() - start
         if drawn != len(prompts) * workload.n * workload.new:
             raise RuntimeError(f"{engine} drew {drawn} tokens")
-        print(json.dumps({"seconds": seconds, "peak_mib": peak_mib()}), flush=True)
+        experts = getattr(generate, "experts", [])
+        print(
+            json.dumps({"seconds": seconds, "peak_mib": peak_mib(), "experts": experts}), flush=True
+        )
 
 
 if __name__ == "__main__":

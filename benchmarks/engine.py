@@ -12,8 +12,9 @@ from unittest.mock import patch
 import machine
 import numpy as np
 import torch
+from limit import Costs, Group
 from transformers import AutoConfig, LlamaConfig
-from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Costs, Workload, best_time, random_prompt
+from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, Workload, best_time, random_prompt
 
 from kvfork import LLM, SamplingParams
 from kvfork.backends.batch import Batch
@@ -21,7 +22,8 @@ from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.backends.layout import CacheShape
 from kvfork.engine.engine import Engine
-from kvfork.models.families import llama
+from kvfork.models.cache import KeysValues, caches_of
+from kvfork.models.pieces import Piece
 
 PARAMS = SamplingParams(ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)
 PHASES = [
@@ -61,7 +63,8 @@ def shares() -> None:
 
 def scaling() -> None:
     llm, rates = LLM(MODELS["135M"], prefix_cache=False), machine.measure()
-    costs, rng = Costs.of(AutoConfig.from_pretrained(MODELS["135M"])), random.Random(0)
+    costs = Costs.of(AutoConfig.from_pretrained(MODELS["135M"]), every_row=True)
+    rng = random.Random(0)
     print("| workload | seconds | limit | share |\n" + "| --- " * 4 + "|")
     jobs = [f"512/{n}/16" for n in (1, 10, 40, 160, 640)]
     for job in jobs + [f"{length}/8/16" for length in (128, 2048, 8176)]:
@@ -79,10 +82,12 @@ def layer() -> None:
         hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
         num_hidden_layers=1, vocab_size=32,
     )  # fmt: skip
-    spec, costs, rates = llama.spec(config), Costs.of(config), machine.measure()
-    backend = NativeBackend(CacheShape(1, 8, 128, 512, 16, torch.bfloat16), instruction_sets()[0])
+    costs, rates = Costs.of(config, every_row=True), machine.measure()
+    spec = costs.spec
+    shape = CacheShape(caches_of(spec), 512, 16, torch.bfloat16)
+    backend = NativeBackend(shape, instruction_sets()[0])
     model = NativeDecoder(spec, backend)
-    model.load((name, torch.randn(shape) / 64) for name, shape in spec.shapes().items())
+    model.load(Piece(name, torch.randn(shape) / 64) for name, shape in spec.shapes().items())
 
     def batch(samples, start, count):
         own = -(-(start + count - 2048) // 16)
@@ -93,26 +98,24 @@ def layer() -> None:
     model.forward(batch(1, 0, 2048))
     print("| step | ms | limit | share |\n" + "| --- " * 4 + "|")
     for samples, count in ((1, 1), (8, 1), (32, 1), (64, 1), (1, 512)):
-        rows = samples * count
         seconds = best_time(partial(model.forward, batch(samples, 2048, count)), 6)
-        limit = costs.step(rates, rows, 0, rows * (2048 + (count + 1) // 2), 2048 + rows)
+        limit = costs.step(rates, [Group(samples, 2048, 2048, count)])
         label = f"{count} prompt tokens" if count > 1 else f"decoding, n = {samples}"
         print(f"| {label} | {seconds * 1e3:.1f} | {limit * 1e3:.1f} | {limit / seconds:.0%} |")
 
 
 def tasks() -> None:
     """The attention tasks that 32 threads would get, with SmolLM2's 3 key-value heads."""
-    backend = NativeBackend(
-        CacheShape(1, 3, 64, 1024, 16, torch.bfloat16), instruction_sets()[0], 32
-    )
+    shape = CacheShape((KeysValues(3, 64),), 1024, 16, torch.bfloat16)
+    backend = NativeBackend(shape, instruction_sets()[0], 32)
     print("| step | tasks |\n| --- | --- |")
     for prompt, n in ((128, 8), (2048, 1), (2048, 32), (4096, 64)):
         tables = np.int32([[*range(prompt // 16), 300 + i] for i in range(n)]).ravel()
         batch = backend.convert(
             Batch(np.zeros(n, np.int32), np.int32([(prompt, 1, 1)] * n), tables)
         )
-        attention = backend.kernels.PagedAttention(backend.threads, backend.cache, 9, batch)
-        print(f"| {prompt} shared tokens, n = {n} | {attention.tasks(0)} |")
+        attention = backend.kernels.Attention(backend.threads, batch)
+        print(f"| {prompt} shared tokens, n = {n} | {attention.tasks(layer=0, heads=9)} |")
 
 
 if __name__ == "__main__":

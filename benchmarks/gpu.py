@@ -28,9 +28,10 @@ import torch  # noqa: E402
 import transformers  # noqa: E402
 import triton  # noqa: E402
 from attention_cases import batch_of, check_random_tree, dense, shape_of  # noqa: E402
+from limit import Costs, Group  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
 from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
-from workloads import TEMPERATURE, TOP_K, TOP_P, Costs  # noqa: E402
+from workloads import TEMPERATURE, TOP_K, TOP_P  # noqa: E402
 
 from kvfork import LLM, SamplingParams  # noqa: E402
 from kvfork.backends.base import AttentionParams  # noqa: E402
@@ -135,9 +136,9 @@ class Bench:
         self.report("memory", f"{bandwidth / 1e9:.0f} GB/s")
         for name in self.sizes.models:
             prompt, has_target = self._prompt(name, length), name == self.sizes.models[-1]
-            keys = length + samples * (new + 2) // 2  # Distinct, in the average timed step.
+            average = Group(samples, length, length + new // 2)
             rates = {"flops": float("inf"), "bytes": bandwidth}
-            reading = Costs.of(config_of(name)).step(rates, samples, samples, 0, keys)
+            reading = Costs.of(config_of(name)).step(rates, [average])
             model = self._model(name, torch.bfloat16)
             theirs, waves = self._time_generate(model, prompt)
             label = f"{name}, {length}/{samples}/{new}"

@@ -1,6 +1,9 @@
 """This machine's rate for a large matrix product, and its read bandwidth."""
 
 import json
+import os
+import subprocess
+import sys
 import time
 from functools import partial
 
@@ -12,17 +15,29 @@ from kvfork.backends.cpu.backend import instruction_sets
 from kvfork.backends.machine import default_threads
 
 SETTLING_SECONDS = 4
+# Each library reads its own as it loads.
+AVX2_ONLY = {
+    "ATEN_CPU_CAPABILITY": "avx2",
+    "ONEDNN_MAX_CPU_ISA": "AVX2",
+    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
+    "OPENBLAS_CORETYPE": "Haswell",
+}
 
 
 def has_bf16() -> bool:
-    return "avx512-bf16" in instruction_sets()
+    return instruction_sets()[0] == "avx512-bf16"
+
+
+def held_to_avx2() -> bool:
+    """By `KVFORK_ISA`, on a processor that has more."""
+    return instruction_sets()[0] == "avx2" and "avx512" in instruction_sets()
 
 
 def measure() -> dict[str, float]:
     """FLOP and bytes a second: the best that PyTorch's and NumPy's libraries reach."""
-    rates = _measure()
-    # Their threads go on spinning, and a virtual machine hands freed memory back to its host.
-    time.sleep(SETTLING_SECONDS)
+    environment = os.environ | (AVX2_ONLY if held_to_avx2() else {})
+    rates = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
+    time.sleep(SETTLING_SECONDS)  # A virtual machine hands freed memory back to its host.
     return rates
 
 
@@ -44,4 +59,4 @@ def _measure() -> dict[str, float]:
 
 
 if __name__ == "__main__":
-    print(json.dumps(measure()))
+    print(json.dumps(_measure()))

@@ -29,6 +29,7 @@ class Decoder {
   Weights weights;
 
   int vocab() const { return head_->outputs; }
+  int experts_used() const { return work_.experts_used; }
 
   // Writes the batch's cache, and keeps the final states of its output rows for `logits`.
   void forward(const Batch& batch, const int32_t* tokens, int count) {

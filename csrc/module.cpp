@@ -107,6 +107,7 @@ void bind_decoder(nb::module_ m) {
                                     rows.shape(1));
           },
           "threads"_a, "weight"_a, "expert"_a, "first"_a, "rows"_a, Unlocked())
+      .def_prop_ro("experts_used", &Decoder::experts_used)
       .def("set_vector",
            [](Decoder& self, WeightId weight, const Array<const float, -1>& values) {
              self.weights.set_vector(weight, values.data(), length(values));

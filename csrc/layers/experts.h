@@ -29,6 +29,7 @@ class Experts {
     work.project(router_);
     work.each_row([&](int row) { route(work.projected[row], &choices[row * chosen]); });
     const std::vector<int> starts = sort(choices);
+    for (int i = 0; i < spec_.count; i++) work.experts_used += starts[i] < starts[i + 1];
 
     work.normalise(norm_);
     work.sorted.reshape(places, hidden);

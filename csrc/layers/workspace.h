@@ -34,6 +34,8 @@ class Workspace {
   Matrix branch;        // Its result, if that cannot be added at once.
   Matrix feed_forward;  // The sum of an MLP and experts, before its norm.
 
+  int experts_used = 0;  // In this step, by all layers.
+
   const Rotary& rotary(const RotarySpec& spec) {
     for (const Rotary& known : rotaries_)
       if (known.matches(spec)) return known;
@@ -43,6 +45,7 @@ class Workspace {
   void begin(const Batch& batch) {
     attention.prepare(batch, rows_ = batch.all_rows());
     batch_ = &batch;
+    experts_used = 0;
     x.reshape(rows(), hidden);
     for (Rotary& one : rotaries_) one.prepare(threads, batch);
   }

@@ -35,6 +35,11 @@ class NativeDecoder:
     def forward(self, batch: Batch) -> None:
         self._decoder.forward(self._backend.convert(batch), batch.tokens)
 
+    @property
+    def experts_used(self) -> int:
+        """Those whose weights the last batch read, in all layers."""
+        return int(self._decoder.experts_used)
+
     def logits(self, first: int, count: int) -> torch.Tensor:
         if count > len(self._logits):
             self._logits = self._logits.new_empty(count, self._logits.shape[1])
