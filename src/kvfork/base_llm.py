@@ -40,6 +40,7 @@ class BaseLLM:
         max_model_len: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
+        quantization: str | None = None,
         device: str = "auto",
         backend: str = "auto",
         threads: int | None = None,
@@ -77,6 +78,7 @@ class BaseLLM:
             tokenizer=tokenizer,
             chat_template=None if chat_template is None else read_template(chat_template),
             max_model_len=max_model_len,
+            quantization=quantization,
         )
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)

@@ -16,11 +16,13 @@ from kvfork.backends.runner import Runner
 from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on, pool_bytes
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
+from kvfork.models.formats import QUANTIZATIONS, weight_bytes
 from kvfork.models.spec import ModelSpec
 from kvfork.text.template import with_template
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checks import check_unquantised
 from kvfork.weights.names import Names
+from kvfork.weights.precision import with_precision
 from kvfork.weights.repository import Repository
 from kvfork.weights.sources import open_source
 from kvfork.weights.tokenizer import read_tokenizer, usable
@@ -44,6 +46,7 @@ class LoadOptions:
     tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None
     chat_template: str | None = None  # Its text.
     max_model_len: int | None = None
+    quantization: str | None = None
 
 
 @dataclass(frozen=True)
@@ -63,6 +66,10 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     """`model` is a hub id, a folder or a transformers model."""
     if options.dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
+    if options.quantization not in (None, *QUANTIZATIONS):
+        raise ValueError(
+            f"quantization must be None, {' or '.join(QUANTIZATIONS)}, not {options.quantization!r}"
+        )
     platform = choose_platform(options.device, options.backend, options.threads)
     source = open_source(model, options.revision)
     check_unquantised(source.config)
@@ -108,10 +115,11 @@ def _load_tuned(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> LoadedModel:
     weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
+    weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype)
-    shape = _size_pool(block, platform, options, spec.parameters * dtype.itemsize)
+    shape = _size_pool(block, platform, options, weight_bytes(spec, dtype.itemsize))
     runner = platform.open_tuned(spec, shape)
     runner.model.load(weights.pieces)
 
@@ -131,6 +139,11 @@ def _load_adapted(
 
     with refusing(source.config.model_type, untuned):
         model_class = supported_class(source.config, source.model_class)
+    if options.quantization:
+        raise ValueError(
+            f"quantization is for the tuned families, and this {source.config.model_type} model "
+            f"runs in the adapter{f' ({untuned})' if untuned else ''}: leave it out"
+        )
     _context(options, context_of(source.config))  # Before any weight is fetched.
     live = source.for_adapter(model_class)
     dtype = _dtype(options, live.model.dtype)

@@ -17,6 +17,10 @@ class Platform(Protocol):
     @property
     def device(self) -> torch.device: ...
 
+    @property
+    def runs_quantised(self) -> bool:
+        """Whether a weight may have a `format`."""
+
     def layout(self, shape: CacheShape) -> Layout:
         """The cache as this backend stores it, with its padding and any spare blocks."""
 

@@ -23,7 +23,7 @@ class BatchJob:
         given = asdict(self.params) | {"prompt_field": self.prompt_field, "raw": self.raw}
         given["dtype"] = self.engine.get("dtype", "auto")
         changed = {name: value for name, value in given.items() if value != defaults[name]}
-        for name in ("tokenizer", "revision", "max_model_len"):
+        for name in ("tokenizer", "revision", "max_model_len", "quantization"):
             if name in self.engine:
                 changed[name] = self.engine[name]
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.

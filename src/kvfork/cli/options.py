@@ -14,7 +14,7 @@ T = TypeVar("T")
 _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
-    "prefix_cache", "share",
+    "prefix_cache", "share", "quantization",
 )  # fmt: skip
 
 
@@ -27,6 +27,7 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--max-model-len", type=int, help="a shorter context than the model's")
     add("--chat-template", help="Jinja text or its file, in place of the tokenizer's")
     add("--dtype", help="auto, bfloat16, float16 or float32")
+    add("--quantization", help="int8 or int4: quantise the weights as they load")
     add("--device", help="auto, cpu, cuda or cuda:N")
     add("--backend", help="auto, native, torch, triton or triton-graphs")
     add("--threads", type=int, help="default: the physical cores that this process may use")

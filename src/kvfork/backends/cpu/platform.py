@@ -18,6 +18,7 @@ from kvfork.models.spec import ModelSpec
 class NativePlatform:
     isa: str
     threads: int | None = None
+    runs_quantised = False
 
     @property
     def device(self) -> torch.device:

@@ -20,6 +20,7 @@ from kvfork.models.spec import ModelSpec
 class TorchPlatform:
     device: torch.device
     threads: int | None = None
+    runs_quantised = False
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()

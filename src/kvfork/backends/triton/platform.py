@@ -24,6 +24,7 @@ class TritonPlatform:
     device: torch.device
     threads: int | None = None
     graphs: bool = False
+    runs_quantised = False
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(spare=self._spare_blocks(shape))  # Heads are padded in registers only.
