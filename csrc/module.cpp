@@ -129,11 +129,17 @@ void bind_decoder(nb::module_ m) {
 
 using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;
 using DrawFields = std::tuple<int, double, float, int, float, float, int, bool, std::optional<int>,
-                              std::optional<EditArrays>>;
+                              std::optional<EditArrays>, std::optional<Array<const uint32_t, -1>>,
+                              std::optional<nb::handle>, std::optional<Array<const float, -1>>>;
 
-Draw read_draw(const DrawFields& fields) {
-  const auto& [row, uniform, temperature, top_k, top_p, min_p, top, raw, token, edits] = fields;
+Draw read_draw(const DrawFields& fields, int vocab) {
+  const auto& [row, uniform, temperature, top_k, top_p, min_p, top, raw, token, edits, mask,
+               process, processed] = fields;
   Draw draw{row, uniform, temperature, top_k, top_p, min_p, top, raw, token, {}};
+  require(!mask || length(*mask) == (vocab + 31) / 32, "a mask needs a bit for each token");
+  require(!processed || length(*processed) == vocab, "the logits do not match the vocabulary");
+  if (mask) draw.mask = mask->data();
+  if (processed) draw.processed = processed->data();
   if (edits) {
     const auto& [tokens, values, repeated, penalty] = *edits;
     draw.repeated = repeated.data();
@@ -149,7 +155,7 @@ Draw read_draw(const DrawFields& fields) {
 nb::list pick(Samplers& samplers, const Array<const float, -1, -1>& logits,
               const std::vector<DrawFields>& fields) {
   std::vector<Draw> draws;
-  for (const DrawFields& one : fields) draws.push_back(read_draw(one));
+  for (const DrawFields& one : fields) draws.push_back(read_draw(one, length(logits, 1)));
   std::vector<Pick> picks;
   {
     nb::gil_scoped_release unlocked;

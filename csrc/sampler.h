@@ -32,6 +32,8 @@ struct Draw {
   const int32_t* repeated = nullptr;  // Further tokens, which only get `penalty`.
   int repeats = 0;
   float penalty = 1;
+  const uint32_t* mask = nullptr;    // A bit for each token, the lowest first: 1 may be drawn.
+  const float* processed = nullptr;  // Logits to edit and draw from, in place of the row's.
 };
 
 struct Pick {
@@ -124,11 +126,23 @@ class alignas(64) Sampler {
       const float either[] = {logit * penalty, logit / penalty};  // A branch would be a coin toss.
       return either[logit > 0];
     };
+    if (draw.processed) std::copy_n(row = draw.processed, vocab_, logits_);
     for (int i = 0; i < draw.repeats; i++)
       logits_[draw.repeated[i]] = penalised(row[draw.repeated[i]], draw.penalty);
     for (const Edit& edit : draw.edits)
       logits_[edit.token] = penalised(row[edit.token] + edit.before, edit.penalty) + edit.after;
-    return (draw.edits.empty() && !draw.repeats) || take(logits_);
+    if (draw.mask) forbid(draw.mask);
+    return (draw.edits.empty() && !draw.repeats && !draw.mask && !draw.processed) || take(logits_);
+  }
+
+  void forbid(const uint32_t* mask) {
+    Ints bits;
+    for (int lane = 0; lane < kLanes; lane++) bits[lane] = 1 << lane;
+    float* const logits = logits_;
+    for (int i = 0, end = vocab_; i < end; i += kLanes) {
+      const Ints allowed = bits & int32_t(mask[i / 32] >> i % 32);
+      store(logits + i, allowed != 0 ? load(logits + i) : splat(-INFINITY));
+    }
   }
 
   // The sum of all the weights. `kKeep` stores them too.

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from kvfork.dropin import hf_generate
     from kvfork.llm import LLM
     from kvfork.outputs import Delta, Output, Result, Stats
-    from kvfork.params import BeamSearchParams, SamplingParams
+    from kvfork.params import BeamSearchParams, SamplingParams, StructuredOutputsParams
     from kvfork.planner import plan
 
 # Imported on first use, so that `import kvfork` does not import torch.
@@ -25,6 +25,7 @@ _MODULES = {
     "Result": "outputs",
     "SamplingParams": "params",
     "Stats": "outputs",
+    "StructuredOutputsParams": "params",
     "hf_generate": "dropin",
     "plan": "planner",
 }
@@ -39,6 +40,7 @@ __all__ = [
     "Result",
     "SamplingParams",
     "Stats",
+    "StructuredOutputsParams",
     "cow_memory_simulator",
     "hf_generate",
     "plan",

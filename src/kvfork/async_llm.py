@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from kvfork.base_llm import BaseLLM, Params
@@ -19,7 +20,9 @@ class AsyncLLM(BaseLLM):
         self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = False
     ) -> list[Result]:
         """Sample continuations of each prompt, all in one batch."""
-        call = calls.generate(self.client.limits, prompts, params)
+        call = await awaiting.make(
+            params, partial(calls.generate, self.client.limits, prompts, params)
+        )
         return await awaiting.run(self.client, call, progress)
 
     async def chat(
@@ -41,7 +44,10 @@ class AsyncLLM(BaseLLM):
         self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        return awaiting.deltas(self.client, calls.stream(self.client.limits, prompt, params))
+        call = partial(calls.stream, self.client.limits, prompt, params)
+        if inputs.has_shapes(params):
+            return awaiting.shaped_deltas(self.client, call)
+        return awaiting.deltas(self.client, call())
 
     async def beam_search(
         self,
@@ -51,14 +57,17 @@ class AsyncLLM(BaseLLM):
         progress: bool = False,
     ) -> list[Result]:
         """Each prompt's `beam_width` best continuations, the best first."""
-        call = calls.beam_search(self.client.limits, prompts, params)
+        call = await awaiting.make(
+            params, partial(calls.beam_search, self.client.limits, prompts, params)
+        )
         return await awaiting.run(self.client, call, progress)
 
     async def extend(
         self, branches: Branch | Sequence[Branch], params: Params = None
     ) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
-        call = calls.ExtendCall(self.client.forest, nodes_of(self.client, branches), params)
+        forest, nodes = self.client.forest, nodes_of(self.client, branches)
+        call = await awaiting.make(params, partial(calls.ExtendCall, forest, nodes, params))
         return await awaiting.run(self.client, call)
 
     async def logprobs(

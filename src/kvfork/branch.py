@@ -9,7 +9,7 @@ from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
 from kvfork.core.checks import integer
-from kvfork.params import MAX_SAMPLES
+from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, optional_shape
 from kvfork.sampling import seeds
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.incremental import continue_text
@@ -62,14 +62,27 @@ class Branch:
     def append(self, tokens: Prompt) -> None:
         """Add text (with no BOS) or token ids."""
         node, added = self._live(), self._client.codec.encode(tokens, start=False)
-        self._client.forest.change(node, lambda old: old.spliced(old.tokens.length, added))
+        eos = self._client.limits.eos_token_ids
+        self._client.forest.change(node, lambda old: old.spliced(old.tokens.length, added, eos))
+
+    def constrain(self, shape: StructuredOutputsParams | None) -> None:
+        """What follows must fit `shape`, until that is complete. None lifts the constraint."""
+        node, shape = self._live(), optional_shape("shape", shape)
+        first = self._client.limits.shapes.compile(shape) if shape else None
+        self._client.forest.change(node, lambda old: old.constrained(shape, first))
 
     def append_messages(self, messages: Sequence[Message]) -> None:
         """Close the assistant's turn, add messages, and open its next turn."""
 
         def with_messages(old: BranchState) -> BranchState:
             keep, added, chat = old.chat.add(self._client.codec, old.tokens, messages)
-            return replace(old.spliced(keep, added), chat=chat)
+            if old.cursor and not old.cursor.accepting:
+                raise ValueError(
+                    "the branch's shape is not complete: extend it, or constrain(None)"
+                )
+            new = old.spliced(keep, [])
+            new = new.constrained(None, None) if new.constraint else new  # It ends with its turn.
+            return replace(new.spliced(keep, added), chat=chat)
 
         self._client.forest.change(self._live(), with_messages)
 

@@ -1,16 +1,61 @@
-"""How to draw: the parameters of sampling and of beam search."""
+"""How to draw: the parameters of sampling, of beam search, and of a reply's shape."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Literal
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Literal
 
 from kvfork.core.checks import flag, integer, number
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
+MAX_SHAPE_CHARACTERS = 200_000
+MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
+
+LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class StructuredOutputsParams:
+    """The shape that a text must have. See docs/structured-output.md."""
+
+    json: Any = None  # A schema, its text or a Pydantic model. It is kept as the first of those.
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    json_object: bool = False
+    within: str | None = None  # A grammar for the whole text, in which `@shape` stands for this.
+
+    def __post_init__(self) -> None:
+        json_object = self.json_object is not None and flag("json_object", self.json_object)
+        kinds = ("json", "regex", "choice", "grammar")
+        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        given += ["json_object"] * json_object
+        if len(given) != 1:
+            raise ValueError(
+                "a shape is exactly one of json, regex, choice, grammar and json_object, "
+                f"but got {' and '.join(given) or 'none'}"
+            )
+        vars(self).update(
+            json=None if self.json is None else parse_schema(self.json),
+            regex=None if self.regex is None else _text("regex", self.regex),
+            choice=None if self.choice is None else _choices(self.choice),
+            grammar=None if self.grammar is None else _text("grammar", self.grammar),
+            json_object=json_object,
+            within=None if self.within is None else _text("within", self.within),
+        )
+
+    @cached_property
+    def key(self) -> str:
+        """Equal for shapes that compile alike. The order of a schema's properties counts."""
+        return json.dumps(asdict(self))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +81,10 @@ class SamplingParams:
     logit_bias: Mapping[int, float] | None = None
     top_logprobs: int = 0
     logprobs_mode: Literal["raw", "sampling"] = "raw"
+    structured_outputs: StructuredOutputsParams | None = None
+    allowed_token_ids: Sequence[int] | None = None
+    logits_processors: Sequence[LogitsProcessor] = field(default_factory=list)
+    skip_special_tokens: bool = True
 
     def __post_init__(self) -> None:
         if self.logprobs_mode not in ("raw", "sampling"):
@@ -71,6 +120,10 @@ class SamplingParams:
             frequency_penalty=number("frequency_penalty", self.frequency_penalty, -2, 2),
             logit_bias=_biases(self.logit_bias),
             top_logprobs=integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
+            allowed_token_ids=_allowed(self.allowed_token_ids),
+            logits_processors=_processors(self.logits_processors),
+            skip_special_tokens=flag("skip_special_tokens", self.skip_special_tokens),
         )
 
 
@@ -84,6 +137,7 @@ class BeamSearchParams:
     early_stopping: bool = False
     stop_token_ids: Sequence[int] = field(default_factory=list)
     ignore_eos: bool = False
+    structured_outputs: StructuredOutputsParams | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -93,12 +147,84 @@ class BeamSearchParams:
             early_stopping=flag("early_stopping", self.early_stopping),
             stop_token_ids=_token_ids(self.stop_token_ids),
             ignore_eos=flag("ignore_eos", self.ignore_eos),
+            structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
         )
 
 
 def samples_drawn(params: SamplingParams) -> int:
     """For one prompt: those that are returned, and those that `best_of` leaves out."""
     return params.best_of or params.n
+
+
+def optional_shape(name: str, value: object) -> StructuredOutputsParams | None:
+    if not isinstance(value, StructuredOutputsParams | None):
+        raise TypeError(f"{name} must be StructuredOutputsParams, not {type(value).__name__}")
+    return value
+
+
+def parse_schema(given: Any) -> Any:
+    """A copy of a schema, as plain data within the limits."""
+    if hasattr(given, "model_json_schema"):
+        given = given.model_json_schema()
+    if not isinstance(given, str | Mapping | bool):
+        raise TypeError(
+            f"json must be a schema, its text or a Pydantic model, not {type(given).__name__}"
+        )
+    too_deep = ValueError(f"the schema is nested deeper than the limit of {MAX_SCHEMA_DEPTH}")
+    try:
+        plain = json.loads(_text("json", given)) if isinstance(given, str) else given
+        plain = dict(plain) if isinstance(plain, Mapping) else plain
+        text = json.dumps(plain, allow_nan=False, ensure_ascii=False, separators=(",", ":"))
+    except RecursionError:
+        raise too_deep from None
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"the schema is not valid: {error}") from None
+    schema = json.loads(_text("the schema", text))
+    if not isinstance(schema, dict | bool):
+        raise ValueError(f"a JSON schema is an object, not {type(schema).__name__}")
+    level: list[Any] = [schema] if isinstance(schema, dict) else []
+    for _ in range(MAX_SCHEMA_DEPTH):
+        inner = (one.values() if isinstance(one, dict) else one for one in level)
+        level = [one for some in inner for one in some if isinstance(one, dict | list)]
+    if level:
+        raise too_deep
+    return schema
+
+
+def _text(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {type(value).__name__}")
+    if len(value) > MAX_SHAPE_CHARACTERS:
+        raise ValueError(
+            f"{name} has {len(value):,} characters, and the limit is {MAX_SHAPE_CHARACTERS:,}"
+        )
+    value.encode()  # Names a lone surrogate.
+    return value
+
+
+def _choices(value: object) -> list[str]:
+    if isinstance(value, str | Mapping):
+        raise TypeError(f"choice must be a list of texts, not {type(value).__name__}")
+    choices = [_text("each choice", one) for one in _listed("choice", value)]
+    if not choices:
+        raise ValueError("choice is empty, so nothing would fit")
+    _text("choice", "|".join(choices))
+    return choices
+
+
+def _allowed(value: object) -> list[int] | None:
+    tokens = _token_ids(value, "allowed_token_ids")
+    if value is not None and not tokens:
+        raise ValueError("allowed_token_ids is empty, so nothing could be drawn")
+    return tokens or None
+
+
+def _processors(value: object) -> list[object]:
+    processors = _listed("logits_processors", value)
+    for processor in processors:
+        if not callable(processor):
+            raise TypeError(f"logits_processors must hold functions, not {processor!r}")
+    return processors
 
 
 def _optional(
@@ -113,8 +239,8 @@ def _listed(name: str, value: object) -> list[object]:
     return [] if value is None else list(value)
 
 
-def _token_ids(value: object) -> list[int]:
-    return [integer("stop_token_ids", token, 0) for token in _listed("stop_token_ids", value)]
+def _token_ids(value: object, name: str = "stop_token_ids") -> list[int]:
+    return [integer(name, token, 0) for token in _listed(name, value)]
 
 
 def _stop_strings(value: object) -> list[object]:

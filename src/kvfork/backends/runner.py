@@ -69,4 +69,13 @@ class Runner:
             some, done = draws[done:end], end
             if first:
                 some = [draw._replace(row=draw.row - first) for draw in some]
-            yield self.model.logits(first, some[-1].row + 1), some
+            logits = self.model.logits(first, some[-1].row + 1)
+            if not any(draw.process for draw in some):
+                yield logits, some
+                continue
+            for at in range(0, len(some), most):  # Each makes a row, and a row has many draws.
+                yield logits, [_processed(draw, logits) for draw in some[at : at + most]]
+
+
+def _processed(draw: Draw, logits: Tensor) -> Draw:
+    return draw._replace(processed=draw.process(logits[draw.row])) if draw.process else draw

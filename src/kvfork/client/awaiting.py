@@ -2,17 +2,20 @@
 
 import asyncio
 import weakref
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Callable
+from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TypeVar
 
 from kvfork.client.calls import ResultCall
 from kvfork.client.client import Client
+from kvfork.client.inputs import has_shapes
 from kvfork.client.progress import progress_bar
 from kvfork.engine.call import Call
 from kvfork.outputs import Delta
 
 T = TypeVar("T")
+C = TypeVar("C", bound=Call)
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,11 @@ class _LoopListener:
 
     def __call__(self, calls: list[Call]) -> None:
         self.loop.call_soon_threadsafe(_announce, calls)
+
+
+async def make(params: object, call: Callable[[], C]) -> C:
+    """Make a call: on another thread if it has shapes, which may take long to compile."""
+    return await asyncio.to_thread(call) if has_shapes(params) else call()
 
 
 def submit(client: Client, call: Call) -> None:
@@ -58,6 +66,13 @@ def deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
     # The loop would close a dropped generator too, but only some turns later.
     weakref.finalize(generator, client.cancel, call).atexit = False
     return generator
+
+
+async def shaped_deltas(client: Client, call: Callable[[], Call]) -> AsyncGenerator[Delta, None]:
+    """`deltas` of a call that is made on another thread, when the first is asked for."""
+    async with aclosing(deltas(client, await asyncio.to_thread(call))) as inner:
+        async for delta in inner:
+            yield delta
 
 
 async def _deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:

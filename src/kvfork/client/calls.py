@@ -95,6 +95,8 @@ class ExtendCall(ResultCall[list[Output]]):
         self._forest = forest
         self._nodes = nodes
         self._params = inputs.one_each(params, len(nodes), SamplingParams)
+        # Now, since `begin` may run on an event loop.
+        self._shapes = inputs.each("branch", forest.limits.shape, self._params)
         self._numbering = seeds.Numbering()
         self._parts: list[tuple[ExtendJob, seeds.Path]] = []
         self._replaced: list[tuple[Node, BranchState]] = []
@@ -111,8 +113,18 @@ class ExtendCall(ResultCall[list[Output]]):
                 job.sample.abort()
             elif tokens := job.sample.tokens:
                 finished = not params.ignore_eos and tokens[-1] in eos
+                constraint = node.state.constraint
+                if constraint and constraint.cursor:
+                    constraint = constraint.moved(job.sample.cursor)
+                    finished = finished and not constraint.cursor
                 self._replaced.append((node, node.state))
-                node.state = replace(node.state, tokens=job.tokens, path=path, finished=finished)
+                node.state = replace(
+                    node.state,
+                    tokens=job.tokens,
+                    path=path,
+                    finished=finished,
+                    constraint=constraint,
+                )
             outputs.append(job.sample.output())
         self._unlock()
         return outputs
@@ -143,7 +155,12 @@ class ExtendCall(ResultCall[list[Output]]):
             limits.check_length(length, room)
         [repeats] = self._numbering.take(state.path, params.seed)  # As of two roots of one prompt.
         path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
-        sample = Sample(limits.rules(params, room), state.tokens, path, index)
+        cursor = state.cursor
+        if cursor and params.structured_outputs:
+            raise ValueError("the branch has a constraint, so structured_outputs must be None")
+        sample = Sample(
+            limits.rules(params, room, self._shapes[index]), state.tokens, path, index, cursor
+        )
         if not room:
             sample.finish_reason = "stop" if state.finished else "length"
         return ExtendJob(node.sequence, state.tokens, sample), path

@@ -15,6 +15,7 @@ from kvfork.engine.limits import Limits
 from kvfork.engine.thread import EngineThread
 from kvfork.loader import LoadedModel
 from kvfork.outputs import Stats
+from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec
 from kvfork.weights.update import NamedTensors
 
@@ -33,6 +34,7 @@ class Client:
             model.context,
             cache.max_length,
             lambda tokens: pool_bytes(cache.least_blocks(tokens)),
+            Shapes(self.codec),
         )
         self._checker = model.checker
         self._device = model.runner.backend.device

@@ -14,7 +14,10 @@ from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.thread import EngineThread
+from kvfork.params import StructuredOutputsParams
 from kvfork.sampling import seeds
+from kvfork.sampling.constraint import Constraint
+from kvfork.sampling.cursor import Cursor
 from kvfork.text.chat import Chat
 from kvfork.text.tokens import Tokens
 
@@ -28,14 +31,35 @@ class BranchState:
     prompt_length: int
     chat: Chat
     finished: bool = False
+    constraint: Constraint | None = None
 
-    def spliced(self, keep: int, added: Sequence[int]) -> "BranchState":
-        """With some of its tokens, and others after them."""
+    @property
+    def cursor(self) -> Cursor | None:
+        """Where it is in its shape, if one holds."""
+        return self.constraint.cursor if self.constraint else None
+
+    def spliced(
+        self, keep: int, added: Sequence[int], eos: frozenset[int] = frozenset()
+    ) -> "BranchState":
+        """With some of its tokens, and others after them. One of `eos` may end its shape."""
         if keep == self.tokens.length and not added:
             return self
         chat = self.chat.rewound(keep) if keep < self.tokens.length else self.chat
-        tokens = self.tokens.cut(keep).plus(added)
-        return BranchState(tokens, self.path, min(self.prompt_length, keep), chat)
+        kept, constraint = self.tokens.cut(keep), self.constraint
+        if constraint and keep < self.tokens.length:
+            constraint = constraint.at(kept)
+        constraint = constraint and constraint.plus(added, eos)
+        prompt_length = min(self.prompt_length, keep)
+        return BranchState(kept.plus(added), self.path, prompt_length, chat, False, constraint)
+
+    def constrained(
+        self, shape: StructuredOutputsParams | None, first: Cursor | None
+    ) -> "BranchState":
+        """With a shape, compiled as `first`, from its end on."""
+        start, earlier = self.tokens.length, self.constraint
+        if earlier and earlier.start == start:
+            earlier = earlier.earlier
+        return replace(self, constraint=Constraint(shape, start, first, earlier, first))
 
 
 @dataclass(frozen=True, slots=True, eq=False)

@@ -32,6 +32,11 @@ def one_each(params: Any, count: int, kind: type[T]) -> list[T]:
     return list(params)
 
 
+def has_shapes(params: object) -> bool:
+    listed = params if isinstance(params, list | tuple) else [params]
+    return any(getattr(one, "structured_outputs", None) for one in listed)
+
+
 def chat_options(
     tools: Sequence[Any] | None, extra: Mapping[str, Any] | None, continues: bool = False
 ) -> dict[str, Any]:

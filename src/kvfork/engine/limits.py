@@ -4,7 +4,9 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from kvfork.params import BeamSearchParams, SamplingParams
+from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.rules import Rules
+from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec, TooLongError
 
 
@@ -15,6 +17,7 @@ class Limits:
     context: int
     slots: int
     least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
+    shapes: Shapes
 
     @property
     def max_length(self) -> int:
@@ -41,7 +44,8 @@ class Limits:
         eos = () if params.ignore_eos else (t for t in self.eos_token_ids if t < self.codec.vocab)
         return frozenset([*params.stop_token_ids, *eos])
 
-    def rules(self, params: SamplingParams, max_tokens: int) -> Rules:
+    def rules(self, params: SamplingParams, max_tokens: int, shape: Cursor | None = None) -> Rules:
+        """`shape` is that of the params, if the caller has compiled it already."""
         self._check_ids("logit_bias", params.logit_bias or ())
         if params.stop and self.codec.tokenizer is None:
             raise ValueError("stop strings need a tokenizer")
@@ -52,7 +56,19 @@ class Limits:
         stop_tokens = self.stop_tokens(params).union(reasons)
         if params.min_tokens and len(stop_tokens) == self.codec.vocab:
             raise ValueError("min_tokens cannot hold when every token is a stop token")
-        return Rules(params, self.codec, max_tokens, stop_tokens, reasons)
+        if (allowed := params.allowed_token_ids) is not None:
+            self._check_ids("allowed_token_ids", allowed)
+            if params.min_tokens and stop_tokens.issuperset(allowed):
+                raise ValueError(
+                    "min_tokens cannot hold when allowed_token_ids are all stop tokens"
+                )
+        shape = shape or self.shape(params)
+        return Rules(params, self.codec, max_tokens, stop_tokens, reasons, shape)
+
+    def shape(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
+        """It may have to be compiled, so this is not for an event loop or the engine's thread."""
+        shape = params.structured_outputs
+        return self.shapes.compile(shape) if shape else None
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:

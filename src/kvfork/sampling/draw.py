@@ -1,9 +1,13 @@
 """What a backend is asked to draw, and what it answers."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
+
+from kvfork.sampling.masks import Mask
 
 
 class Edits(NamedTuple):
@@ -30,6 +34,15 @@ class Draw(NamedTuple):
     raw: bool = True  # Report the model's logprobs, not those of what was drawn from.
     token: int | None = None  # Score this token instead of drawing one.
     edits: Edits | None = None
+    mask: Mask | None = None  # The tokens that may be drawn. It applies after the edits.
+    # The runner gives the row to `process`, which must neither change it nor raise. The result is
+    # `processed`: float32 logits, to be edited and drawn from in place of the row's.
+    process: Callable[[Tensor], Tensor] | None = None
+    processed: Tensor | None = None
+
+    @property
+    def changes_logits(self) -> bool:
+        return bool(self.edits) or self.mask is not None or self.processed is not None
 
 
 # The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.

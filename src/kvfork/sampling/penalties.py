@@ -1,6 +1,7 @@
 """The edits to one sample's logits, kept up to date as it draws."""
 
 from collections import Counter
+from collections.abc import Iterable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,11 +17,12 @@ _RECENT = 1024  # Tokens before a sample that it may list itself, and not share 
 class Penalties:
     """The repetition penalty counts the prompt too; the other two only what was drawn."""
 
-    def __init__(self, rules: Rules, before: Tokens) -> None:
+    def __init__(self, rules: Rules, before: Tokens, banned: Iterable[int]) -> None:
+        """The `banned` tokens are so until `min_tokens` are drawn."""
         params = self._params = rules.params
         self._counts = Counter[int]()
         self._left_banned = params.min_tokens
-        self._banned = list(rules.stop_tokens) if params.min_tokens else []
+        self._banned = list(banned)
         repeated, recent = _seen(before if params.repetition_penalty != 1 else Tokens())
         bias = params.logit_bias or {}
         listed = list(dict.fromkeys([*recent, *bias, *self._banned]))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from kvfork.params import SamplingParams
+from kvfork.sampling.cursor import Cursor
+from kvfork.sampling.masks import Mask, mask_of
 from kvfork.text.codec import Codec
 from kvfork.text.stops import StopStrings
 
@@ -15,6 +17,16 @@ class Rules:
     max_tokens: int
     stop_tokens: frozenset[int]
     stop_reasons: dict[int, str | int]  # Of those that the caller asked for.
+    shape: Cursor | None = None  # The beginning of `params.structured_outputs`.
+
+    @cached_property
+    def allowed(self) -> Mask | None:
+        tokens = self.params.allowed_token_ids
+        return None if tokens is None else mask_of(tokens, self.codec.vocab)
+
+    @cached_property
+    def stop_mask(self) -> Mask:
+        return mask_of(self.stop_tokens, self.codec.vocab)
 
     @cached_property
     def settings(self) -> tuple[float, int, float, float, int, bool]:

@@ -2,15 +2,27 @@
 
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.sampling import seeds
+from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.masks import Mask
 from kvfork.sampling.penalties import Penalties
+from kvfork.sampling.processors import Processing
 from kvfork.sampling.rules import Rules
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.tokens import Tokens
 
 
 class Sample:
-    def __init__(self, rules: Rules, before: Tokens, path: seeds.Path, index: int) -> None:
+    def __init__(
+        self,
+        rules: Rules,
+        before: Tokens,
+        path: seeds.Path,
+        index: int,
+        cursor: Cursor | None = None,
+    ) -> None:
+        """`cursor` is a branch's, whose shape outlasts the sample, and so may be stopped within."""
+        self.cursor = cursor or rules.shape
         self.index = index
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
@@ -20,8 +32,12 @@ class Sample:
         self._start = before.length
         self._key = seeds.stream_key(path, rules.params.seed)
         self._top_logprobs: list[dict[int, float]] = []
-        self._penalties = Penalties(rules, before) if rules.edits_logits else None
-        self._detokenizer = Detokenizer(rules.codec, before)
+        # A shape may need a stop token as text, so under one it is the mask that leaves them out.
+        self._banned = rules.stop_tokens if rules.params.min_tokens and not self.cursor else ()
+        self._penalties = Penalties(rules, before, self._banned) if rules.edits_logits else None
+        self._processing: Processing | None = None
+        self._stuck = False
+        self._detokenizer = Detokenizer(rules.codec, before, rules.params.skip_special_tokens)
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
         self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0
@@ -29,11 +45,20 @@ class Sample:
     def draw(self, row: int) -> Draw:
         uniform = seeds.uniform(self._key, self._start + len(self.tokens))
         edits = self._penalties.edits if self._penalties else None
-        return Draw(row, uniform, *self._rules.settings, None, edits)
+        mask, params = self._mask() if self.cursor else self._rules.allowed, self._rules.params
+        if params.logits_processors:
+            banned = self._banned if len(self.tokens) < params.min_tokens else ()
+            self._processing = Processing(params.logits_processors, self.tokens, mask, banned)
+        return Draw(row, uniform, *self._rules.settings, None, edits, mask, self._processing)
 
     def accept(self, pick: Pick) -> None:
         token, logprob, top = pick
         rules, params = self._rules, self._rules.params
+        if self._stuck:
+            raise ValueError("the shape can go on with none of allowed_token_ids")
+        if self._processing and self._processing.error:
+            raise self._processing.error
+        stops = self._advance(token) if self.cursor else token in rules.stop_tokens
         self.tokens.append(token)
         self.logprobs.append(logprob)
         if params.top_logprobs:
@@ -41,17 +66,19 @@ class Sample:
         if self._penalties:
             self._penalties.count(token)
 
-        text, stops = "", token in rules.stop_tokens
+        text = ""
         if stops:
             self.finish_reason = "stop"
             self.stop_reason = rules.stop_reasons.get(token)
+        elif self.cursor and self.cursor.complete:
+            self.finish_reason = "stop"
         elif len(self.tokens) == rules.max_tokens:
             self.finish_reason = "length"
         if not stops or (params.include_stop_str_in_output and self.stop_reason is not None):
             text = self._detokenizer.push(token)
         if self.finish_reason:
             text += self._detokenizer.flush()
-        self._pieces.append(self._up_to_a_stop(text) if params.stop else text)
+        self._pieces.append(self._up_to_a_stop(text) if params.stop and not rules.shape else text)
 
     def abort(self) -> None:
         if not self.finish_reason:
@@ -81,6 +108,33 @@ class Sample:
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
+
+    def _mask(self) -> Mask | None:
+        cursor, rules = self.cursor, self._rules
+        assert cursor
+        may_stop = cursor.accepting and len(self.tokens) >= rules.params.min_tokens
+        mask = cursor.mask | rules.stop_mask if may_stop else cursor.mask
+        if rules.allowed is None:
+            return mask
+        mask = mask & rules.allowed
+        self._stuck = not mask.any()  # `accept` says so: an error here would fail the whole step.
+        return None if self._stuck else mask
+
+    def _advance(self, token: int) -> bool:
+        """Move on in the shape. True if the token stops the sample, and so is not of its text."""
+        before, rules = self.cursor, self._rules
+        assert before
+        self.cursor = before.after(token)
+        if self.cursor is None:
+            if not (before.accepting and token in rules.stop_tokens):
+                raise ValueError(f"the shape is too complex to follow: it refused token {token}")
+            return True
+        if token not in rules.stop_tokens:
+            return False
+        if self.cursor.complete and token in rules.codec.special_ids:  # The grammar ends with it.
+            return True
+        pauses = not rules.shape and token in rules.stop_reasons
+        return (before.accepting or pauses) and len(self.tokens) >= rules.params.min_tokens
 
     def _up_to_a_stop(self, new: str) -> str:
         """The text that is now certain."""

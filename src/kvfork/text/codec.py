@@ -75,12 +75,12 @@ class Codec:
         # The template writes the BOS itself.
         return self.encode(self._tokenize(self.render(messages, options)), start=True)
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """Special tokens have no text, and nothing has without a tokenizer."""
+    def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
+        """Nothing has text without a tokenizer."""
         if self.tokenizer is None:
             return ""
         text = self.tokenizer.decode(
-            list(tokens), skip_special_tokens=True, clean_up_tokenization_spaces=False
+            list(tokens), skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
         return str(text)
 

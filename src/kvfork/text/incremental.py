@@ -1,6 +1,7 @@
 """The text of a continuation, a token at a time."""
 
 from collections.abc import Reversible, Sequence
+from functools import partial
 from itertools import islice
 from os.path import commonprefix
 
@@ -14,43 +15,44 @@ _CONTEXT = 4
 class Detokenizer:
     """Text is never taken back, so what was streamed joins to what is returned."""
 
-    def __init__(self, codec: Codec, before: Reversible[int]) -> None:
-        self._codec = codec
-        plain = (token for token in reversed(before) if token not in codec.special_ids)
+    def __init__(self, codec: Codec, before: Reversible[int], skip_special: bool = True) -> None:
+        self._decode = partial(codec.decode, skip_special=skip_special)
+        self._skipped = codec.special_ids if skip_special else frozenset()
+        plain = (token for token in reversed(before) if token not in self._skipped)
         context = list(islice(plain, 2 * _CONTEXT))[::-1]
         for count in range(_CONTEXT, 2 * _CONTEXT):  # Start where a character does.
             self._window = context[-count:]
-            self._seen = codec.decode(self._window)
+            self._seen = self._decode(self._window)
             if not self._seen.startswith(_UNFINISHED):
                 break
         self._fresh = 0  # Tokens in the window that are not context.
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
-        if token in self._codec.special_ids:
+        if token in self._skipped:
             return ""
         self._window.append(token)
         self._fresh += 1
-        decoded = self._codec.decode(self._window)
+        decoded = self._decode(self._window)
         whole = decoded.rstrip(_UNFINISHED)
         new = self._take(whole)
         if whole == decoded and self._fresh >= _CONTEXT:
             self._window = self._window[-self._fresh :]
-            self._seen, self._fresh = self._codec.decode(self._window), 0
+            self._seen, self._fresh = self._decode(self._window), 0
         elif self._fresh >= 8 * _CONTEXT and not self._fresh % _CONTEXT:
             new += self._shorten(decoded)
         return new
 
     def flush(self) -> str:
         """No more tokens will finish the last character."""
-        return self._take(self._codec.decode(self._window)) if self._fresh else ""
+        return self._take(self._decode(self._window)) if self._fresh else ""
 
     def _shorten(self, decoded: str) -> str:
         """Cut a window that keeps ending in U+FFFD, of which only the last may yet change.
 
         A cut within a character makes more characters of it, so the best cut makes the fewest.
         """
-        decode, window = self._codec.decode, self._window
+        decode, window = self._decode, self._window
         cuts = range(len(window) - _CONTEXT, len(window) - 2 * _CONTEXT, -1)
         halves = {cut: (decode(window[:cut]), decode(window[cut:])) for cut in cuts}
         cut = min(cuts, key=lambda cut: len("".join(halves[cut])))

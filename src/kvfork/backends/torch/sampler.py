@@ -106,7 +106,25 @@ def _simplify(draw: Draw, vocab: int) -> Draw:
 
 
 def edit(logits: Tensor, draws: list[Draw]) -> Tensor:
-    """`logits` are float32, and have a row for each draw."""
+    """`logits` are float32, and have a row for each draw. They are left as they are."""
+    if any(draw.processed is not None for draw in draws):
+        pairs = zip(logits, draws, strict=True)
+        logits = torch.stack([row if d.processed is None else d.processed for row, d in pairs])
+    return _forbid(_apply_edits(logits, draws), draws)
+
+
+def _forbid(logits: Tensor, draws: list[Draw]) -> Tensor:
+    if all(draw.mask is None for draw in draws):
+        return logits
+    vocab, device = logits.shape[1], logits.device
+    anything = np.full(-(-vocab // 32), 0xFFFFFFFF, np.uint32)
+    masks = np.stack([anything if draw.mask is None else draw.mask for draw in draws])
+    bits = upload(1 << np.arange(8, dtype=np.uint8), device)
+    allowed = (upload(masks.view(np.uint8), device)[:, :, None] & bits).flatten(1)[:, :vocab]
+    return logits.masked_fill(allowed == 0, -math.inf)
+
+
+def _apply_edits(logits: Tensor, draws: list[Draw]) -> Tensor:
     edits = [(row, draw.edits) for row, draw in enumerate(draws) if draw.edits]
     if not edits:
         return logits

@@ -15,7 +15,7 @@ def draw_some(logits: Tensor, draws: list[Draw]) -> Tensor:
     if any(draw.top_logprobs for draw in draws):
         return sampler.draw_some(logits, draws)
     logits, table, edited = logits.contiguous(), sampler.tabulate(draws, logits.device), None
-    if any(draw.edits for draw in draws):
+    if any(draw.changes_logits for draw in draws):
         edited = sampler.edit(logits.index_select(0, table[:, 0].long()).float(), draws)
     out, vocab = table.new_empty((len(draws), 1, 2)), logits.shape[1]
     tile = min(LOGIT_TILE, next_power_of_2(vocab))

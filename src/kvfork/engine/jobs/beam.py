@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from heapq import merge
 from operator import itemgetter
+from typing import Literal
 
 from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
 from kvfork.engine.limits import Limits
@@ -12,7 +13,9 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
+from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.masks import flags_of, mask_of
 from kvfork.text.incremental import continue_text
 from kvfork.text.tokens import Tokens
 
@@ -28,6 +31,7 @@ class _Beam:
     logprob: float = 0.0
     total: float = 0.0
     length: int = 0
+    ends: Literal["stop token", "shape"] | None = None
 
     def plus(self, token: int, logprob: float) -> "_Beam":
         return _Beam(self, token, logprob, self.total + logprob, self.length + 1)
@@ -40,7 +44,11 @@ class _Offer:
     beam: _Beam
     listed: int
     footprint: Footprint
+    cursor: Cursor | None
     top: list[tuple[int, float]] | None = None  # None until it has run.
+
+
+_Survivor = tuple[TokenSequence, _Beam, Cursor | None]
 
 
 class BeamJob(Job):
@@ -53,6 +61,8 @@ class BeamJob(Job):
         self._params = params
         self._codec = limits.codec
         self._stop_tokens = limits.stop_tokens(params)
+        self._shape = limits.shape(params)
+        self._stop_mask = mask_of(self._stop_tokens, limits.codec.vocab)
         # Enough to fill the width from one beam alone, even if every stop token comes first.
         self._enough = min(self.width + len(self._stop_tokens), limits.codec.vocab)
         self._usage = BlockUsage(len(prompt))
@@ -62,15 +72,25 @@ class BeamJob(Job):
 
     def start(self) -> list[Action]:
         sequence = TokenSequence(Tokens(self._prompt))
-        self._begin_round([(sequence, _Beam())])
+        self._begin_round([(sequence, _Beam(), self._shape)])
         return [Run(sequence)]
 
     def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        return [Draw(rows[0], top_logprobs=self._offers[sequence].listed, token=0)]
+        offer = self._offers[sequence]
+        draw = Draw(rows[0], top_logprobs=offer.listed, token=0)
+        if not (cursor := offer.cursor):
+            return [draw]
+        # The best tokens under the mask, and then the raw logprob of any one: see `accept`.
+        mask = cursor.mask | self._stop_mask if cursor.accepting else cursor.mask
+        token = int(flags_of(mask, self._codec.vocab).argmax())
+        return [draw._replace(raw=False, mask=mask, token=token), Draw(rows[0], token=token)]
 
     def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
         offer = self._offers[sequence]
         offer.top, self._awaited = picks[0][2], self._awaited - 1
+        if offer.cursor:  # Scores are the model's own, or a forced token would cost nothing.
+            shift = picks[1][1] - picks[0][1]
+            offer.top = [(token, logprob + shift) for token, logprob in offer.top]
         actions: list[Action] = [Count(sequence, offer.footprint), Pause(sequence)]
         return actions if self._awaited else actions + self._end_round()
 
@@ -79,11 +99,11 @@ class BeamJob(Job):
         memory = self._usage.memory(footprint for _, footprint in self._finished)
         return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
 
-    def _begin_round(self, beams: list[tuple[TokenSequence, _Beam]]) -> None:
+    def _begin_round(self, beams: list[_Survivor]) -> None:
         self._offers, self._awaited = {}, len(beams)
-        for rank, (sequence, beam) in enumerate(beams, 1):
+        for rank, (sequence, beam, cursor) in enumerate(beams, 1):
             listed = min(self._enough, _LEAST_LISTED + _SPREAD * self._enough // rank)
-            self._offers[sequence] = _Offer(beam, listed, Footprint(self._usage))
+            self._offers[sequence] = _Offer(beam, listed, Footprint(self._usage), cursor)
 
     def _end_round(self) -> list[Action]:
         survivors, finished, exhausted = self._select()
@@ -100,19 +120,17 @@ class BeamJob(Job):
 
     def _select(
         self,
-    ) -> tuple[
-        list[tuple[TokenSequence, _Beam]], list[tuple[_Beam, Footprint]], list[TokenSequence]
-    ]:
+    ) -> tuple[list[_Survivor], list[tuple[_Beam, Footprint]], list[TokenSequence]]:
         """The best that go on; those that end within the width; and beams that listed too few."""
         survivors, finished, exhausted = [], [], []
         candidates = merge(*map(self._candidates, self._offers), key=itemgetter(0))
         for rank, (_, sequence, place) in enumerate(candidates):
             offer = self._offers[sequence]
             assert offer.top
-            beam = offer.beam.plus(*offer.top[place])
+            beam, cursor = self._grow(offer, *offer.top[place])
             last = beam.length == self._params.max_tokens
-            if not last and beam.token not in self._stop_tokens:
-                survivors.append((sequence, beam))
+            if not last and not beam.ends:
+                survivors.append((sequence, beam, cursor))
             elif rank < self.width:
                 finished.append((beam, offer.footprint))
             if len(finished if last else survivors) == self.width:
@@ -120,6 +138,14 @@ class BeamJob(Job):
             if place + 1 == offer.listed < self._enough:
                 exhausted.append(sequence)
         return survivors, finished, exhausted
+
+    def _grow(self, offer: _Offer, token: int, logprob: float) -> tuple[_Beam, Cursor | None]:
+        beam, cursor = offer.beam.plus(token, logprob), offer.cursor
+        if token in self._stop_tokens and (not cursor or cursor.accepting):
+            return replace(beam, ends="stop token"), None
+        if cursor and not (cursor := cursor.after(token)):
+            raise ValueError(f"the shape is too complex to follow: it refused token {token}")
+        return replace(beam, ends="shape") if cursor and cursor.complete else beam, cursor
 
     def _candidates(self, sequence: TokenSequence) -> Iterator[tuple[float, TokenSequence, int]]:
         offer = self._offers[sequence]
@@ -135,9 +161,9 @@ class BeamJob(Job):
         worst = self._finished[-1][0]
         return not self._params.early_stopping and self._score(best) > self._score(worst)
 
-    def _advance(self, survivors: list[tuple[TokenSequence, _Beam]]) -> list[Action]:
+    def _advance(self, survivors: list[_Survivor]) -> list[Action]:
         tokens = defaultdict(list)
-        for parent, beam in survivors:
+        for parent, beam, _ in survivors:
             tokens[parent].append(beam.token)
         actions: list[Action] = [Release(one) for one in self._offers if one not in tokens]
         families = {}
@@ -145,7 +171,7 @@ class BeamJob(Job):
             family = parent.split(some)
             actions += Run(parent), Fork(parent, family[1:])
             families[parent] = iter(family)
-        self._begin_round([(next(families[parent]), beam) for parent, beam in survivors])
+        self._begin_round([(next(families[one]), beam, cursor) for one, beam, cursor in survivors])
         return actions
 
     def _output(self, index: int, last: _Beam) -> Output:
@@ -153,14 +179,16 @@ class BeamJob(Job):
         while beam.parent:
             path.append(beam)
             beam = beam.parent
-        tokens, stopped = [one.token for one in path[::-1]], last.token in self._stop_tokens
+        tokens, stopped = [one.token for one in path[::-1]], last.ends == "stop token"
         return Output(
             index=index,
             text=continue_text(self._codec, self._prompt, tokens[: -1 if stopped else None]),
             token_ids=tokens,
             token_logprobs=[one.logprob for one in path[::-1]],
             top_logprobs=[],
-            finish_reason="stop" if stopped else "length",
-            stop_reason=last.token if last.token in self._params.stop_token_ids else None,
+            finish_reason="stop" if last.ends else "length",
+            stop_reason=last.token
+            if stopped and last.token in self._params.stop_token_ids
+            else None,
             score=self._score(last),
         )

@@ -1,0 +1,60 @@
+"""How far some tokens have got in a shape."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from weakref import WeakValueDictionary
+
+from llguidance import LLMatcher
+
+from kvfork.sampling.vocabulary import Vocabulary
+
+
+@dataclass(slots=True)
+class Wear:
+    """Of the automaton that all cursors of one compiled shape share."""
+
+    masks: int = 0
+    failed: bool = False
+
+
+class Cursor:
+    """It never changes, so forks, beams and threads share it, and siblings share their masks."""
+
+    __slots__ = ("__weakref__", "_matcher", "_next", "_vocabulary", "accepting", "complete", "mask",
+                 "wear")  # fmt: skip
+
+    def __init__(self, vocabulary: Vocabulary, matcher: LLMatcher, wear: Wear) -> None:
+        self.wear = wear
+        self.accepting = matcher.is_accepting()  # The text so far fits the shape.
+        self.mask = vocabulary.mask(matcher)  # The tokens that can follow.
+        self.complete = not self.mask.any()
+        self._vocabulary = vocabulary
+        self._matcher = matcher  # From here on it is only copied.
+        self._next = WeakValueDictionary[int, Cursor]()
+        wear.masks += 1
+        problem = matcher.get_error().partition("\n")[0][:300]
+        if self.complete and not self.accepting and problem in ("", "NoExtensionBias"):
+            raise ValueError("the shape cannot be satisfied: no token can follow")
+        if problem:
+            wear.failed = True
+            raise ValueError(f"the shape is too complex to follow: {problem}")
+
+    def after(self, token: int) -> "Cursor | None":
+        """None if the shape does not go on with that token."""
+        if (found := self._next.get(token)) is None:
+            taken, found = self.follow([token])
+            if not taken:
+                return None
+            self._next[token] = found
+        return found
+
+    def follow(self, tokens: Sequence[int]) -> tuple[int, "Cursor"]:
+        """How many of the tokens it takes, and where those lead."""
+        if self.complete:
+            return 0, self
+        matcher = self._matcher.deep_copy()
+        known = self._vocabulary.leading_known(tokens)
+        taken = matcher.try_consume_tokens(known)
+        if not taken and not matcher.is_error():
+            return 0, self
+        return taken, Cursor(self._vocabulary, matcher, self.wear)
