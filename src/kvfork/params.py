@@ -55,7 +55,8 @@ class StructuredOutputsParams:
     @cached_property
     def key(self) -> str:
         """Equal for shapes that compile alike. The order of a schema's properties counts."""
-        return json.dumps(asdict(self))
+        given = {name: value for name, value in asdict(self).items() if value is not None}
+        return json.dumps(given)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -28,6 +28,8 @@ class BatchJob:
                 changed[name] = self.engine[name]
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.
             changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
+        if shape := self.params.structured_outputs:
+            changed["structured_outputs"] = sha256(shape.key.encode()).hexdigest()[:16]
         return {"model": self.engine["model"], **changed}
 
 

@@ -5,9 +5,10 @@ import sys
 from collections.abc import Callable
 from dataclasses import fields
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any, TypeVar
 
-from kvfork.params import SamplingParams
+from kvfork.params import SamplingParams, StructuredOutputsParams
 
 T = TypeVar("T")
 
@@ -61,6 +62,13 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> No
     add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
     add("--top-logprobs", type=int, help="likeliest tokens to report at each position")
     add("--logprobs-mode", help="raw (the model's) or sampling (of what was drawn from)")
+    add("--allowed-token-ids", type=integers, metavar="ID,...", help="draw only these tokens")
+    add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="in text (default)")
+    shape = parser.add_argument_group("shape", argument_default=argparse.SUPPRESS)
+    add = shape.add_mutually_exclusive_group().add_argument
+    add("--json-schema", metavar="SCHEMA", help="a JSON schema, or its file, that samples fit")
+    add("--regex", help="a regular expression that samples match in full")
+    add("--choice", action="append", help="a text that a sample may be; repeat it for each")
 
 
 def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
@@ -69,7 +77,21 @@ def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def given(args: argparse.Namespace, params: Any = SamplingParams) -> dict[str, Any]:
     """The flags that were given for the fields of a dataclass."""
-    return {field.name: vars(args)[field.name] for field in fields(params) if field.name in args}
+    values = vars(args) | _shape(args)
+    return {field.name: values[field.name] for field in fields(params) if field.name in values}
+
+
+def _shape(args: argparse.Namespace) -> dict[str, StructuredOutputsParams]:
+    kinds = {name: vars(args)[name] for name in ("regex", "choice") if name in args}
+    if "json_schema" in args:
+        text = args.json_schema
+        if text.lstrip().startswith("{"):
+            kinds["json"] = text
+        elif Path(text).expanduser().exists():
+            kinds["json"] = Path(text).expanduser().read_text("utf-8-sig")
+        else:
+            raise ValueError(f"--json-schema is neither a JSON object nor a file: {text}")
+    return {"structured_outputs": StructuredOutputsParams(**kinds)} if kinds else {}
 
 
 def open_llm(args: argparse.Namespace, kind: Callable[..., T]) -> T:

@@ -8,6 +8,8 @@ from llguidance import LLMatcher
 
 from kvfork.sampling.vocabulary import Vocabulary
 
+MAX_FORCED_BYTES = 4096
+
 
 @dataclass(slots=True)
 class Wear:
@@ -24,6 +26,12 @@ class Cursor:
                  "wear")  # fmt: skip
 
     def __init__(self, vocabulary: Vocabulary, matcher: LLMatcher, wear: Wear) -> None:
+        # Every mask would tokenise them all again, while other requests wait for the step.
+        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+            wear.failed = True
+            raise ValueError(
+                f"the shape leaves no choice for more than the limit of {MAX_FORCED_BYTES:,} bytes"
+            )
         self.wear = wear
         self.accepting = matcher.is_accepting()  # The text so far fits the shape.
         self.mask = vocabulary.mask(matcher)  # The tokens that can follow.

@@ -2,24 +2,30 @@
 
 import json
 import re
+from collections import Counter
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvfork.params import StructuredOutputsParams, parse_schema
-from kvfork.sampling.patterns import narrowed
+from kvfork.sampling.patterns import check_length, narrowed
 from kvfork.sampling.schema import tighten
 from kvfork.sampling.vocabulary import Vocabulary
 
-# Comments, strings and regular expressions are matched only so as to be passed over.
-_LEXEME = re.compile(r'%json\s*|(?:#|//).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\])*+/?|<[^<>\s]*+>')
+MAX_RULE_DEPTH = 1000  # As `MAX_REFERENCE_DEPTH`, for the names of rules and terminals.
+
+# Comments, strings, regular expressions and tokens are matched only so as to be passed over.
+_LEXEME = re.compile(
+    r'%json\s*|(?:#|//).*|"(?:\\.|[^"\\\n])*+"?|/(?:\\.|[^/\\])*+/?|<[^<>\s]*+>'
+    r"|(?P<name>[A-Za-z_][\w-]*+)|(?P<open>[(\[{])|(?P<close>[)\]}])"
+)
 
 
 def grammar_of(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
     """As llguidance's matcher takes it."""
     grammars = [{"name": "shape", "lark_grammar": _lark(params, vocabulary)}]
     if params.within is not None:
-        grammars.insert(0, {"lark_grammar": _with_tight_schemas(params.within)})
+        grammars.insert(0, {"lark_grammar": _tightened(params.within)})
     return json.dumps({"grammars": grammars})
 
 
@@ -33,7 +39,7 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
             return "start: " + " | ".join(pieces)
         return "start: CHOICE\nCHOICE: " + " | ".join(pieces)
     if params.grammar is not None:
-        return _with_tight_schemas(_as_lark(params.grammar))
+        return _tightened(_as_lark(params.grammar))
     schema = {"type": "object"} if params.json_object else params.json
     return "start: %json " + json.dumps(tighten(parse_schema(schema)))
 
@@ -47,15 +53,24 @@ def _as_lark(grammar: str) -> str:
         raise ValueError(f"the grammar is not valid GBNF: {error}") from None
 
 
-def _with_tight_schemas(lark: str) -> str:
+def _tightened(lark: str) -> str:
+    """With each of its schemas treated as one given by itself."""
     pieces, done, at = list[str](), 0, 0
+    depth, depths = 1, Counter[str]()
     while found := _LEXEME.search(lark, at):
         at = found.end()
-        if found[0].startswith("%json"):
+        depth = max(1, depth + bool(found["open"]) - bool(found["close"]))
+        if name := found["name"]:
+            depths[name] = max(depths[name], depth)
+        elif found[0].startswith("/") and not found[0].startswith("//"):
+            check_length(found[0][1:-1])
+        elif found[0].startswith("%json"):
             try:
                 schema, end = json.JSONDecoder().raw_decode(lark, at)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"the grammar's %json is not JSON: {error}") from None
             pieces += lark[done:at], json.dumps(tighten(parse_schema(schema)))
             at = done = end
+    if depths.total() > MAX_RULE_DEPTH:
+        raise ValueError(f"the grammar's rules may nest past the limit of {MAX_RULE_DEPTH}")
     return "".join([*pieces, lark[done:]])

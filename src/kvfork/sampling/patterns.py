@@ -6,13 +6,23 @@ is ruled out is ruled out in all of Unicode.
 
 import re
 
+MAX_PATTERN_CHARACTERS = 10_000
+
 _NARROW = {"d": "0-9", "w": "0-9A-Za-z_", "s": r"\x20\t\n\r\f\v"}
 _WIDE = {"d": r"\p{Nd}", "w": r"\p{L}\p{N}_", "s": r"\p{White_Space}\x1c-\x1f\x{feff}"}
 _ESCAPE = re.compile(r"\\(.)", re.DOTALL)
 _CLASS_OR_ESCAPE = re.compile(r"\[\^?+\]?+(?:\\.|\[:\w+:\]|[^\]\\])*+\]?|\\.", re.DOTALL)
 
 
+def check_length(pattern: str) -> None:
+    if (length := len(pattern)) > MAX_PATTERN_CHARACTERS:
+        raise ValueError(
+            f"a pattern has {length:,} characters, and the limit is {MAX_PATTERN_CHARACTERS:,}"
+        )
+
+
 def narrowed(pattern: str) -> str:
+    check_length(pattern)
     return _CLASS_OR_ESCAPE.sub(lambda found: _narrow(found[0]), pattern)
 
 

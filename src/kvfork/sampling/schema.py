@@ -1,12 +1,17 @@
 """A JSON schema made safe for llguidance: what it would loosen is tightened, or refused."""
 
 import re
+from collections import Counter
+from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
-from kvfork.sampling.patterns import narrowed
+from kvfork.sampling.patterns import check_length, narrowed
 
-MAX_REFERENCES = 256  # Distinct targets of `$ref`, which the compiler follows by recursion.
+# The compiler follows names by recursion, and an overflow of its stack ends the process. Each name
+# is entered once, so the depths at which they are used add up to a bound.
+MAX_REFERENCE_DEPTH = 1000
+MAX_PROPERTIES = 1000  # Of one object. The compiler's time grows with the square.
 _WHITESPACE = r" |\n( {0,20}|\t{1,5})"  # Between JSON's tokens: a space, or a new, indented line.
 _EXACT = 2**53 - 1  # The compiler holds numbers as float64.
 
@@ -19,9 +24,6 @@ UNSUPPORTED = frozenset({
 # An old `$schema` would have newer keywords ignored, and `x-guidance` can turn any check off.
 _DROPPED = ("$schema", "x-guidance", "contentSchema", "deprecated")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "const", "enum", "oneOf")
-_ONE = ("additionalProperties", "items")
-_LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
-_MAPS = ("$defs", "definitions", "patternProperties", "properties")
 _COUNTS = ("maxItems", "maxLength", "maxProperties", "minItems", "minLength", "minProperties")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 
@@ -34,28 +36,58 @@ def tighten(schema: Any) -> Schema:
         schema = {"allOf": [schema]}
     if not isinstance(schema, dict):
         raise ValueError(f"a JSON schema is an object, not {type(schema).__name__}")
-    todo, seen = [(schema, schema)], set[int]()
-    references: set[tuple[int, str]] = set()
+    todo = [(schema, schema, 1)]
+    nodes: dict[int, Schema] = {}  # By `id`, as are the targets of their references.
+    targets: dict[int, Any] = {}
+    depths = Counter[tuple[int, str]]()
     escapes = 'nrbtf\\"u'
     while todo:
-        node, root = todo.pop()
-        if not isinstance(node, dict) or id(node) in seen:
+        node, root, depth = todo.pop()
+        if not isinstance(node, dict) or id(node) in nodes:
             continue
-        seen.add(id(node))
+        nodes[id(node)] = node
         root = node if "$id" in node else root
         _tighten_one(node)
-        children = _children(node)
         if isinstance(reference := node.get("$ref"), str):
-            references.add((id(root), reference))
-            children.append(_target(root, reference))
-        todo += [(child, root) for child in children]
+            depths[id(root), reference] = max(depths[id(root), reference], depth)
+            targets[id(node)] = _target(root, reference)
+            todo.append((targets[id(node)], root, 1))
+        todo += [(child, root, depth + 1) for child in _children(node)]
+        todo += [(child, root, 1) for child in _values(node, "$defs", "definitions")]
         # Spelt with \u, such a name would pass for another property, and so escape its schema.
         if any(re.search(r"[\x00-\x1f\x7f]", name) for name in _names(node)):
             escapes = escapes.removesuffix("u")
-    if len(references) > MAX_REFERENCES:
-        raise ValueError(f'"$ref" has {len(references)} targets, and the limit is {MAX_REFERENCES}')
+    if depths.total() > MAX_REFERENCE_DEPTH:
+        raise ValueError(
+            f'through "$ref", the schema may nest past the limit of {MAX_REFERENCE_DEPTH}'
+        )
+    if targets and id(schema) not in _finite(nodes, targets):
+        raise ValueError('the shape cannot be satisfied: a "$ref" requires itself without end')
     options = {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": escapes}
     return {**schema, "x-guidance": options}
+
+
+def _finite(nodes: dict[int, Schema], targets: dict[int, Any]) -> set[int]:
+    """The schemas that need not nest for ever. The compiler does not notice those that must."""
+    endless = set(nodes)
+
+    def ends(node: Schema) -> bool:
+        needed = [targets.get(id(node)), *_items(node, "allOf")]
+        if node.get("type") == "object" and isinstance(named := node.get("properties"), dict):
+            needed += [named.get(str(name)) for name in _items(node, "required")]
+        if node.get("type") == "array" and node.get("minItems"):
+            needed += _items(node, "prefixItems")[:1] or [node.get("items")]
+        choices = [[one] for one in needed] + [_items(node, "anyOf"), _items(node, "oneOf")]
+        return not any(some and endless.issuperset(map(id, some)) for some in choices)
+
+    left = list(nodes)[::-1]  # Children first.
+    while True:
+        for key in left:
+            if ends(nodes[key]):
+                endless.remove(key)
+        if len(endless) == len(left):
+            return nodes.keys() - endless
+        left = [key for key in left if key in endless]
 
 
 def _tighten_one(node: Schema) -> None:
@@ -74,9 +106,12 @@ def _tighten_one(node: Schema) -> None:
         node["prefixItems"], node["items"] = node["items"], rest
     if isinstance(node.get("pattern"), str):
         node["pattern"] = narrowed(node["pattern"])
+    for pattern in _keys(node, "patternProperties"):
+        check_length(pattern)
+    if len(set(_names(node))) > MAX_PROPERTIES:
+        raise ValueError(f'an object has more "properties" than the limit of {MAX_PROPERTIES}')
     _tighten_numbers(node)
-    required, least = node.get("required"), node.get("minProperties")
-    named = len(set(map(str, required))) if isinstance(required, list) else 0
+    least, named = node.get("minProperties"), len(set(map(str, _items(node, "required"))))
     if isinstance(least, int) and least > named + 1:
         raise ValueError(
             'the schema\'s "minProperties" cannot be enforced past one more than are "required": '
@@ -100,6 +135,11 @@ def _tighten_numbers(node: Schema) -> None:
     for keyword in ("const", "enum", "multipleOf", *_BOUNDS):
         if _is_inexact(node.get(keyword)):
             raise ValueError(f'the schema\'s "{keyword}" cannot be enforced from 2**53 on')
+    # In floats 0.6 is no multiple of 0.1, and that is how validators reckon.
+    if isinstance(step := node.get("multipleOf"), float) and Fraction(step) != Fraction(str(step)):
+        raise ValueError(
+            f'the schema\'s "multipleOf" cannot be enforced for {step}, which is inexact in binary'
+        )
 
 
 def _is_inexact(value: object) -> bool:
@@ -109,24 +149,38 @@ def _is_inexact(value: object) -> bool:
 
 
 def _children(node: Schema) -> list[Any]:
+    return [
+        node.get("additionalProperties"),
+        node.get("items"),
+        *_items(node, "allOf", "anyOf", "oneOf", "prefixItems"),
+        *_values(node, "patternProperties", "properties"),
+    ]
+
+
+def _items(node: Schema, *keywords: str) -> list[Any]:
     """What is malformed is left for the compiler to name."""
-    children = [node.get(keyword) for keyword in _ONE]
-    for keyword in _LISTS:
-        children += node[keyword] if isinstance(node.get(keyword), list) else ()
-    for keyword in _MAPS:
-        children += node[keyword].values() if isinstance(node.get(keyword), dict) else ()
-    return children
+    return [one for some in map(node.get, keywords) if isinstance(some, list) for one in some]
+
+
+def _values(node: Schema, *keywords: str) -> list[Any]:
+    maps = [some for some in map(node.get, keywords) if isinstance(some, dict)]
+    return [one for some in maps for one in some.values()]
+
+
+def _keys(node: Schema, keyword: str) -> list[str]:
+    return list(node[keyword]) if isinstance(node.get(keyword), dict) else []
 
 
 def _names(node: Schema) -> list[str]:
-    parts = [node.get("properties"), node.get("required")]
-    return [str(name) for part in parts if isinstance(part, dict | list) for name in part]
+    return [*_keys(node, "properties"), *map(str, _items(node, "required"))]
 
 
 def _target(root: Schema, reference: str) -> Any:
     """What a pointer leads to, which may be under no keyword. None if it is no such pointer."""
+    if reference != "#" and not reference.startswith("#/"):
+        return None
     found: Any = root
-    for step in unquote(reference.partition("#")[2]).split("/")[1:]:
+    for step in unquote(reference).split("/")[1:]:
         if isinstance(found, list):
             found = {str(at): item for at, item in enumerate(found)}
         key = step.replace("~1", "/").replace("~0", "~")

@@ -17,6 +17,13 @@ KEPT_SHAPES = 64
 # A shape's automaton grows as it is used, up to a limit at which it fails. So it is not kept for
 # ever, and never once it has failed.
 _KEPT_FOR_MASKS = 50_000
+# For the compiler's errors that name no keyword, or advise an option that would loosen the schema.
+_MEANINGS = {
+    "coerce_one_of": '"oneOf" cannot be enforced where a value might fit two branches: try "anyOf"',
+    "are not disjoint": '"patternProperties" cannot be enforced where a key might match two',
+    "precomputation failed": "a pattern is too complex",
+    "does not fetch": 'a "$ref" leads outside the schema, and nothing is ever fetched',
+}
 
 
 class Shapes:
@@ -89,5 +96,11 @@ def _is_worn(kept: Future[Cursor | str]) -> bool:
 
 def _brief(problem: str) -> str:
     """Without the lines of the grammar, which may be long and are not what the user wrote."""
-    lines = [line for line in problem.splitlines() if not re.match(r"\s*\d* \|", line)]
-    return re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines))[:500]
+    for sign, meaning in _MEANINGS.items():
+        if sign in problem:
+            return meaning
+    lines = [
+        line.strip() for line in problem.splitlines() if not re.match(r"\s*\d* \||\s*\^+$", line)
+    ]
+    text = re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", " ".join(lines))
+    return text if len(text) < 500 else f"{text[:250]} ... {text[-250:]}"
