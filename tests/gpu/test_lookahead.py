@@ -1,13 +1,14 @@
 """Steps that run ahead of the scheduler. On a CPU, PyTorch's operators stand in for the kernels."""
 
 import random
+import re
 
 import numpy as np
 import pytest
 import torch
 from tiny import assert_exact, prompt_of, reference_logits, runner_of
 
-from kvfork import BeamSearchParams, SamplingParams
+from kvfork import BeamSearchParams, SamplingParams, StructuredOutputsParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
@@ -119,3 +120,18 @@ def test_wrong_guesses_change_nothing(make, make_llm, monkeypatch, seed):
         assert found.token_ids == output.token_ids
         assert found.token_logprobs == pytest.approx(output.token_logprobs, abs=1e-3)
     assert "ahead" in passes
+
+
+def test_shapes_and_processors_hold_while_it_runs_ahead(make, tiny_model):
+    (llm, passes), shape = make(), StructuredOutputsParams(regex=r"\d{3}-[x-z]{6}")
+
+    def no_y(_, logits):
+        logits[llm.tokenizer.convert_tokens_to_ids("y")] = -torch.inf
+        return logits
+
+    shaped = params(3, 10, top_k=2, structured_outputs=shape, logits_processors=[no_y])
+    results = llm.generate([prompt_of(5), prompt_of(6)], [shaped, params(2, 10)])
+    assert "ahead" in passes
+    assert all(re.fullmatch(r"\d{3}-[xz]{6}", output.text) for output in results[0].outputs)
+    for result in results:
+        assert_exact(tiny_model, result)

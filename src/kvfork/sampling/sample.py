@@ -8,7 +8,7 @@ from kvfork.sampling.masks import Mask
 from kvfork.sampling.penalties import Penalties
 from kvfork.sampling.processors import Processing
 from kvfork.sampling.rules import Rules
-from kvfork.text.incremental import Detokenizer
+from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
 
 
@@ -37,7 +37,8 @@ class Sample:
         self._penalties = Penalties(rules, before, self._banned) if rules.edits_logits else None
         self._processing: Processing | None = None
         self._stuck = False
-        self._detokenizer = Detokenizer(rules.codec, before, rules.params.skip_special_tokens)
+        context = past_the_start(rules.codec, before) if self.cursor else before
+        self._detokenizer = Detokenizer(rules.codec, context, rules.params.skip_special_tokens)
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
         self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0

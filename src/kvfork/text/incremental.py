@@ -76,6 +76,13 @@ class Detokenizer:
         return new
 
 
+def past_the_start(codec: Codec, before: Reversible[int]) -> Reversible[int]:
+    """Tokens after which a leading space is kept. SentencePiece drops one that starts a text."""
+    if all(token in codec.special_ids for token in reversed(before)):
+        return codec.encode("a", start=False)
+    return before
+
+
 def continue_text(codec: Codec, before: Reversible[int], tokens: Sequence[int]) -> str:
     detokenizer = Detokenizer(codec, before)
     return "".join([*map(detokenizer.push, tokens), detokenizer.flush()])

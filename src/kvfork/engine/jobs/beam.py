@@ -16,7 +16,7 @@ from kvfork.params import BeamSearchParams
 from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.masks import flags_of, mask_of
-from kvfork.text.incremental import continue_text
+from kvfork.text.incremental import continue_text, past_the_start
 from kvfork.text.tokens import Tokens
 
 # If each beam listed enough tokens to fill the width, a round would cost the width squared. So the
@@ -180,9 +180,10 @@ class BeamJob(Job):
             path.append(beam)
             beam = beam.parent
         tokens, stopped = [one.token for one in path[::-1]], last.ends == "stop token"
+        before = past_the_start(self._codec, self._prompt) if self._shape else self._prompt
         return Output(
             index=index,
-            text=continue_text(self._codec, self._prompt, tokens[: -1 if stopped else None]),
+            text=continue_text(self._codec, before, tokens[: -1 if stopped else None]),
             token_ids=tokens,
             token_logprobs=[one.logprob for one in path[::-1]],
             top_logprobs=[],
