@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from kvfork.branch import Branch
     from kvfork.dropin import hf_generate
     from kvfork.llm import LLM
-    from kvfork.outputs import Delta, Output, Result, Stats
+    from kvfork.outputs import Delta, Output, Result, Stats, Vote
     from kvfork.params import BeamSearchParams, SamplingParams, StructuredOutputsParams
     from kvfork.planner import plan
 
@@ -26,6 +26,7 @@ _MODULES = {
     "SamplingParams": "params",
     "Stats": "outputs",
     "StructuredOutputsParams": "params",
+    "Vote": "outputs",
     "hf_generate": "dropin",
     "plan": "planner",
 }
@@ -41,6 +42,7 @@ __all__ = [
     "SamplingParams",
     "Stats",
     "StructuredOutputsParams",
+    "Vote",
     "cow_memory_simulator",
     "hf_generate",
     "plan",

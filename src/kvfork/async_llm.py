@@ -1,14 +1,18 @@
 """`LLM` for coroutines."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Mapping, Sequence
+import re
+from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from kvfork.base_llm import BaseLLM, Params
-from kvfork.branch import Branch, nodes_of
+from torch import Tensor
+
+from kvfork.base_llm import BaseLLM, Params, Prompts
+from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import awaiting, calls, inputs
-from kvfork.outputs import Delta, Output, Result
+from kvfork.client.extend import ExtendCall
+from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 
@@ -17,11 +21,12 @@ class AsyncLLM(BaseLLM):
     """All tasks' calls share steps, and cancelling a task undoes its call. See docs/async.md."""
 
     async def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = False
+        self, prompts: Prompts, params: Params = None, *, progress: bool = False
     ) -> list[Result]:
         """Sample continuations of each prompt, all in one batch."""
+        origins = origins_of(self.client, prompts)
         call = await awaiting.make(
-            params, partial(calls.generate, self.client.limits, prompts, params)
+            params, partial(calls.generate, self.client.limits, origins, params)
         )
         return await awaiting.run(self.client, call, progress)
 
@@ -41,25 +46,42 @@ class AsyncLLM(BaseLLM):
         return await self.generate(prompts, params, progress=progress)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+        self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        call = partial(calls.stream, self.client.limits, prompt, params)
+        call = partial(calls.stream, self.client.limits, origin_of(self.client, prompt), params)
         if inputs.has_shapes(params):
             return awaiting.shaped_deltas(self.client, call)
         return awaiting.deltas(self.client, call())
 
     async def beam_search(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompts,
         params: BeamSearchParams | Sequence[BeamSearchParams] | None = None,
         *,
         progress: bool = False,
     ) -> list[Result]:
         """Each prompt's `beam_width` best continuations, the best first."""
+        origins = origins_of(self.client, prompts)
         call = await awaiting.make(
-            params, partial(calls.beam_search, self.client.limits, prompts, params)
+            params, partial(calls.beam_search, self.client.limits, origins, params)
         )
+        return await awaiting.run(self.client, call, progress)
+
+    async def vote(
+        self,
+        prompts: Prompts | Sequence[Message] | Sequence[Sequence[Message]],
+        answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
+        params: Params = None,
+        confidence: float = 0.95,
+        *,
+        merge: bool = True,
+        progress: bool = False,
+    ) -> list[Vote]:
+        """Draw up to n samples of each prompt, until one answer leads with that confidence."""
+        origins = origins_of(self.client, prompts, chats=True)
+        make = partial(calls.vote, self.client.limits, origins, answer, params, confidence, merge)
+        call = await awaiting.make(params, make)
         return await awaiting.run(self.client, call, progress)
 
     async def extend(
@@ -67,7 +89,7 @@ class AsyncLLM(BaseLLM):
     ) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
         forest, nodes = self.client.forest, nodes_of(self.client, branches)
-        call = await awaiting.make(params, partial(calls.ExtendCall, forest, nodes, params))
+        call = await awaiting.make(params, partial(ExtendCall, forest, nodes, params))
         return await awaiting.run(self.client, call)
 
     async def logprobs(
@@ -87,6 +109,15 @@ class AsyncLLM(BaseLLM):
         """For each branch, the summed raw logprob of each continuation."""
         call = calls.score(self.client.limits, nodes_of(self.client, branches), continuations)
         return await awaiting.run(self.client, call)
+
+    async def next_logprobs(self, branches: Branch | Sequence[Branch]) -> Tensor:
+        """The raw logprob of every token after each branch: float32, branches x vocabulary."""
+        call = calls.next_logprobs(self.client.limits, nodes_of(self.client, branches))
+        return await awaiting.run(self.client, call)
+
+    async def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
+        """Of each branch's last token, after the final norm: float32, branches x hidden size."""
+        return await awaiting.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
 
     async def __aenter__(self) -> Self:
         return self

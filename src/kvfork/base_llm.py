@@ -25,6 +25,7 @@ from kvfork.text.codec import Message, Prompt, is_conversation
 from kvfork.text.template import read_template
 from kvfork.weights.update import NamedTensors
 
+Prompts = Prompt | Branch | Sequence[Prompt | Branch]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -50,6 +51,7 @@ class BaseLLM:
         max_batch_tokens: int = 512,
         prefix_cache: bool = True,
         share: bool = True,
+        merge: bool = False,
     ) -> None:
         if not isinstance(model, str | os.PathLike | nn.Module):
             raise TypeError(
@@ -82,6 +84,7 @@ class BaseLLM:
         )
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
+        merge = flag("merge", merge)
 
         loaded = load(model, options)
         scheduler = Scheduler(
@@ -95,7 +98,7 @@ class BaseLLM:
         self.backend = loaded.runner.backend.name
         self.implementation = loaded.implementation
         self.tokenizer = loaded.tokenizer
-        self.client = Client(loaded, scheduler)
+        self.client = Client(loaded, scheduler, merge=merge)
 
     def branch(
         self,

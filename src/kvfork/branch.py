@@ -3,15 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Self
+from numbers import Integral
+from typing import Any, Self
 
 from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
 from kvfork.core.checks import integer
+from kvfork.engine.origin import Origin
 from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, optional_shape
 from kvfork.sampling import seeds
-from kvfork.text.codec import Message, Prompt
+from kvfork.text.codec import Message, Prompt, as_list, is_conversation
 from kvfork.text.incremental import continue_text
 
 
@@ -53,6 +55,17 @@ class Branch:
     def finished(self) -> bool:
         """It ended on EOS, and extends to nothing until an append or a rewind."""
         return self._live().state.finished
+
+    @property
+    def parent(self) -> "Branch | None":
+        """The nearest ancestor that is live: not freed, and still referred to."""
+        parent: Branch | None = self._client.forest.parent(self._live())
+        return parent
+
+    @property
+    def children(self) -> list["Branch"]:
+        """The live branches whose `parent` it is, in the order of their forks."""
+        return self._client.forest.children(self._live())
 
     def fork(self, n: int = 1) -> list["Branch"]:
         """n branches equal to this one. It copies no cache and runs no model."""
@@ -136,3 +149,24 @@ def nodes_of(client: Client, branches: Branch | Sequence[Branch]) -> list[Node]:
 
     listed = list(branches) if isinstance(branches, list | tuple) else [branches]
     return inputs.each("branch", node_of, listed)
+
+
+def origin_of(client: Client, prompt: Any, *, chats: bool = True) -> Origin:
+    """Of text, token ids, a branch, or with `chats` a conversation."""
+    if isinstance(prompt, Branch):
+        return nodes_of(client, prompt)[0].origin()
+    codec = client.codec
+    return Origin.of(
+        inputs.encode(codec, prompt, {}) if chats else codec.encode(prompt, start=True)
+    )
+
+
+def origins_of(client: Client, prompts: Any, *, chats: bool = False) -> list[Origin]:
+    """Of one prompt, or a list of them."""
+    prompts = as_list(prompts)
+    if not isinstance(prompts, str | list | tuple | Branch):
+        raise TypeError(f"prompts must be text, a Branch or a list, not {type(prompts).__name__}")
+    single = isinstance(prompts, str | Branch) or (chats and is_conversation(prompts))
+    if single or (prompts and all(isinstance(prompt, Integral) for prompt in prompts)):
+        prompts = [prompts]
+    return inputs.each("prompt", partial(origin_of, client, chats=chats), prompts)

@@ -1,12 +1,16 @@
 """The sampling engine's public face."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
-from kvfork.base_llm import BaseLLM, Params
-from kvfork.branch import Branch, nodes_of
+from torch import Tensor
+
+from kvfork.base_llm import BaseLLM, Params, Prompts
+from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import blocking, calls, inputs
-from kvfork.outputs import Delta, Output, Result
+from kvfork.client.extend import ExtendCall
+from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 
@@ -15,10 +19,10 @@ class LLM(BaseLLM):
     """A model and its pool of blocks. See docs/api.md."""
 
     def generate(
-        self, prompts: Prompt | Sequence[Prompt], params: Params = None, *, progress: bool = True
+        self, prompts: Prompts, params: Params = None, *, progress: bool = True
     ) -> list[Result]:
         """Sample continuations of each prompt, all in one batch."""
-        call = calls.generate(self.client.limits, prompts, params)
+        call = calls.generate(self.client.limits, origins_of(self.client, prompts), params)
         return blocking.run(self.client, call, progress)
 
     def chat(
@@ -37,25 +41,41 @@ class LLM(BaseLLM):
         return self.generate(prompts, params, progress=progress)
 
     def stream(
-        self, prompt: Prompt | Sequence[Message], params: SamplingParams | None = None
+        self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None
     ) -> Iterator[Delta]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        return blocking.deltas(self.client, calls.stream(self.client.limits, prompt, params))
+        call = calls.stream(self.client.limits, origin_of(self.client, prompt), params)
+        return blocking.deltas(self.client, call)
 
     def beam_search(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: Prompts,
         params: BeamSearchParams | Sequence[BeamSearchParams] | None = None,
         *,
         progress: bool = True,
     ) -> list[Result]:
         """Each prompt's `beam_width` best continuations, the best first."""
-        call = calls.beam_search(self.client.limits, prompts, params)
+        call = calls.beam_search(self.client.limits, origins_of(self.client, prompts), params)
+        return blocking.run(self.client, call, progress)
+
+    def vote(
+        self,
+        prompts: Prompts | Sequence[Message] | Sequence[Sequence[Message]],
+        answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
+        params: Params = None,
+        confidence: float = 0.95,
+        *,
+        merge: bool = True,
+        progress: bool = True,
+    ) -> list[Vote]:
+        """Draw up to n samples of each prompt, until one answer leads with that confidence."""
+        origins = origins_of(self.client, prompts, chats=True)
+        call = calls.vote(self.client.limits, origins, answer, params, confidence, merge)
         return blocking.run(self.client, call, progress)
 
     def extend(self, branches: Branch | Sequence[Branch], params: Params = None) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
-        call = calls.ExtendCall(self.client.forest, nodes_of(self.client, branches), params)
+        call = ExtendCall(self.client.forest, nodes_of(self.client, branches), params)
         return blocking.run(self.client, call)
 
     def logprobs(
@@ -75,3 +95,12 @@ class LLM(BaseLLM):
         """For each branch, the summed raw logprob of each continuation."""
         call = calls.score(self.client.limits, nodes_of(self.client, branches), continuations)
         return blocking.run(self.client, call)
+
+    def next_logprobs(self, branches: Branch | Sequence[Branch]) -> Tensor:
+        """The raw logprob of every token after each branch: float32, branches x vocabulary."""
+        call = calls.next_logprobs(self.client.limits, nodes_of(self.client, branches))
+        return blocking.run(self.client, call)
+
+    def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
+        """Of each branch's last token, after the final norm: float32, branches x hidden size."""
+        return blocking.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))

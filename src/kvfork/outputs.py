@@ -3,8 +3,10 @@
 import math
 import re
 from collections import Counter
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass
-from typing import Literal
+from functools import partial
+from typing import Any, Literal
 
 from kvfork.core.closed_form import Memory
 
@@ -42,14 +44,26 @@ class Result:
 
         The commonest answer comes first. An output with no match has no vote.
         """
-        regex, votes = compile_pattern(pattern), Counter[str]()
-        for output in self.outputs:
-            answers = [
-                next((group for group in match.groups() if group is not None), match[0]).strip()
-                for match in regex.finditer(output.text)
-            ]
-            votes.update([answer for answer in answers if answer][-1:])
+        regex = compile_pattern(pattern)
+        votes = Counter(filter(None, (last_match(regex, output) for output in self.outputs)))
         return Counter(dict(votes.most_common()))
+
+
+class Counts(Counter[Hashable]):
+    """`dataclasses.asdict` rebuilds a dict from its pairs, which a plain Counter would count."""
+
+    def __init__(self, counts: Any = None) -> None:
+        super().__init__(dict(counts) if isinstance(counts, Iterator) else counts)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Vote:
+    """Of one prompt. With no answer in any sample, `answer` is None and `confidence` is 0."""
+
+    answer: Any
+    counts: Counter[Hashable]  # The commonest first.
+    confidence: float  # That `answer` is likelier than the runner-up.
+    result: Result  # The samples that voted.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +99,24 @@ class Stats:
     peak_bytes_used: int = 0
     states_used: int = 0
     peak_states_used: int = 0
+    tokens_merged: int = 0
+
+
+def answer_of(answer: object) -> Callable[[Output], Hashable | None]:
+    """From a pattern as in `Result.vote`, or a function of an output."""
+    if isinstance(answer, str | re.Pattern):
+        return partial(last_match, compile_pattern(answer))
+    if not callable(answer):
+        raise TypeError(f"answer must be a pattern or a function, not {type(answer).__name__}")
+    return answer
+
+
+def last_match(regex: re.Pattern[str], output: Output) -> str | None:
+    answers = [
+        next((group for group in match.groups() if group is not None), match[0]).strip()
+        for match in regex.finditer(output.text)
+    ]
+    return next(filter(None, reversed(answers)), None)
 
 
 def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+MOST_VOTES = 40  # The n of a vote that is given no params.
 MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
@@ -263,3 +264,8 @@ def _biases(value: object) -> dict[int, float] | None:
         integer("a token id in logit_bias", token, 0): number("logit_bias", bias, -1e9, 1e9)
         for token, bias in value.items()
     }
+
+
+def check_confidence(confidence: object) -> float:
+    """Of a vote. At 1 every sample is drawn."""
+    return number("confidence", confidence, high=1, above=0)

@@ -6,7 +6,7 @@ from hashlib import sha256
 from typing import Any
 
 from kvfork.batch.rows import PromptRow
-from kvfork.outputs import Result
+from kvfork.outputs import Result, Vote
 from kvfork.params import SamplingParams
 
 
@@ -16,6 +16,8 @@ class BatchJob:
     params: SamplingParams
     prompt_field: str | None
     raw: bool  # Text is not put in the chat template.
+    vote: str | None = None  # The pattern of an answer.
+    confidence: float | None = None
 
     def settings(self) -> dict[str, Any]:
         """What the samples depend on. Defaults are left out, so new options do not change it."""
@@ -26,6 +28,9 @@ class BatchJob:
         for name in ("tokenizer", "revision", "max_model_len", "quantization"):
             if name in self.engine:
                 changed[name] = self.engine[name]
+        for name, value in (("vote", self.vote), ("confidence", self.confidence)):
+            if value is not None:
+                changed[name] = value
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.
             changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
         if shape := self.params.structured_outputs:
@@ -38,3 +43,4 @@ class RowOutcome:
     row: PromptRow
     result: Result | None = None
     error: str | None = None
+    vote: Vote | None = None

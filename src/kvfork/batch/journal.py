@@ -33,6 +33,10 @@ class Journal:
         line = self._head() | {"input": outcome.row.fields}
         if outcome.result:
             line["outputs"] = list(map(_output, outcome.result.outputs))
+            if vote := outcome.vote:
+                line["vote"] = {
+                    name: value for name, value in vars(vote).items() if name != "result"
+                }
         else:
             line["error"] = outcome.error
         self._file.write(json.dumps(line, allow_nan=False).encode() + b"\n")

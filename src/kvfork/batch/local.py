@@ -8,8 +8,10 @@ from kvfork.batch.rows import PromptRow
 from kvfork.client import blocking, inputs
 from kvfork.engine.call import Call
 from kvfork.engine.jobs.sample import SampleJob
+from kvfork.engine.jobs.vote import VoteJob
 from kvfork.engine.limits import Limits
 from kvfork.llm import LLM
+from kvfork.outputs import answer_of
 from kvfork.params import samples_drawn
 from kvfork.sampling.seeds import Numbering
 
@@ -28,9 +30,7 @@ class _RowCall(Call):
         numbering = Numbering(row.index * samples_drawn(batch.params))
         try:
             if not row.error:
-                self._jobs = [
-                    SampleJob(limits, _encode(limits, batch, row), batch.params, numbering)
-                ]
+                self._jobs = [_job(limits, batch, _encode(limits, batch, row), numbering)]
         except (ValueError, TypeError) as error:
             self._refusal = str(error)
         super().__init__(self._jobs)
@@ -40,8 +40,9 @@ class _RowCall(Call):
             self.over()
         except FloatingPointError as error:  # Any other is no fault of the row's, and ends the job.
             return RowOutcome(self.row, error=str(error))
-        if self._jobs:
-            return RowOutcome(self.row, self._jobs[0].result())
+        for job in self._jobs:
+            vote = job.vote() if isinstance(job, VoteJob) else None
+            return RowOutcome(self.row, job.result(), vote=vote)
         return RowOutcome(self.row, error=self._refusal)
 
 
@@ -50,10 +51,17 @@ def run_rows(
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
     limits = llm.client.limits
-    SampleJob(limits, [0], batch.params, Numbering())  # Settings that no row could meet fail here.
+    _job(limits, batch, [0], Numbering())  # Settings that no row could meet fail here.
     calls = (_RowCall(limits, batch, row) for row in rows)
     with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
         yield from map(_RowCall.outcome, ended)
+
+
+def _job(limits: Limits, batch: BatchJob, prompt: list[int], numbering: Numbering) -> SampleJob:
+    if batch.vote is None:
+        return SampleJob(limits, prompt, batch.params, numbering)
+    rule = answer_of(batch.vote), batch.confidence or 1
+    return VoteJob(limits, prompt, batch.params, numbering, *rule)
 
 
 def _encode(limits: Limits, batch: BatchJob, row: PromptRow) -> list[int]:

@@ -31,13 +31,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
     add("--workers", type=int, metavar="K", help="engines on Ray (default: one a GPU or machine)")
     options.add_sampling_options(parser, max_tokens=512)
-    options.add_engine_options(parser)
+    options.add_vote_options(parser)
+    options.add_engine_options(parser, merge=True)
     parser.set_defaults(seed=0)
 
 
 def run(args: argparse.Namespace) -> int:
     from tqdm import tqdm
 
+    options.check_vote(args)
     params = SamplingParams(**options.given(args))
     if args.ray is not None:
         options.need_extra("ray", "ray")
@@ -49,7 +51,14 @@ def run(args: argparse.Namespace) -> int:
         integer("threads", args.threads, 1)
     source = check_input(args.input, args.prompt_field)
     _make_portable(args)
-    job = BatchJob(options.engine_arguments(args), params, args.prompt_field, args.raw)
+    job = BatchJob(
+        options.engine_arguments(args),
+        params,
+        args.prompt_field,
+        args.raw,
+        args.vote,
+        args.confidence,
+    )
 
     with open_journal(args.output, {"input_digest": source.digest, **job.settings()}) as journal:
         before, totals = journal.rows, Counter[str]()

@@ -8,18 +8,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvfork.params import SamplingParams, StructuredOutputsParams
+from kvfork.outputs import compile_pattern
+from kvfork.params import MOST_VOTES, SamplingParams, StructuredOutputsParams, check_confidence
 
 T = TypeVar("T")
 
 _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
-    "prefix_cache", "share", "quantization",
+    "prefix_cache", "share", "merge", "quantization",
 )  # fmt: skip
 
 
-def add_engine_options(parser: argparse.ArgumentParser) -> None:
+def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) -> None:
     group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     add = group.add_argument
     add("--model", help="a hub id or a folder (default HuggingFaceTB/SmolLM2-135M-Instruct)")
@@ -38,6 +39,36 @@ def add_engine_options(parser: argparse.ArgumentParser) -> None:
     add("--max-batch-tokens", type=int, help="tokens computed in one step (default 512)")
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse blocks (default)")
     add("--share", action=argparse.BooleanOptionalAction, help="share blocks at a fork (default)")
+    add(
+        "--merge",
+        action=argparse.BooleanOptionalAction,
+        help="run samples as one while their tokens are the same"
+        + (" (default)" if merge else " (default only with --confidence)"),
+    )
+    if merge:
+        parser.set_defaults(merge=True)
+
+
+def add_vote_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--vote", metavar="REGEX", help="tally each sample's last match")
+    parser.add_argument(
+        "--confidence",
+        type=float,
+        metavar="P",
+        help=f"end the vote once its leader is this sure; --n is the most (default {MOST_VOTES})",
+    )
+
+
+def check_vote(args: argparse.Namespace) -> None:
+    """Before any model is loaded."""
+    if args.vote is not None:
+        compile_pattern(args.vote)
+    if args.confidence is not None:
+        if args.vote is None:
+            raise ValueError("--confidence needs --vote")
+        check_confidence(args.confidence)
+        vars(args).setdefault("n", MOST_VOTES)
+        vars(args).setdefault("merge", True)
 
 
 def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> None:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import kvfork
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
-from kvfork.outputs import Result, compile_pattern
+from kvfork.outputs import Result
 from kvfork.params import BeamSearchParams, SamplingParams
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     prompt.add_argument("prompt", nargs="?", help="text, or - to read it from standard input")
     prompt.add_argument("--token-ids", type=options.integers, metavar="ID,...", help="a raw prompt")
     parser.add_argument("--raw", action="store_true", help="do not apply the chat template")
-    parser.add_argument("--vote", metavar="REGEX", help="tally each sample's last match")
+    options.add_vote_options(parser)
     parser.add_argument("--json", action="store_true", help="print the result as JSON")
     options.add_sampling_options(parser, max_tokens=128)
     beams = parser.add_argument_group("beam search", argument_default=argparse.SUPPRESS)
@@ -36,8 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    params = _params(args)
-    pattern = None if args.vote is None else compile_pattern(args.vote)
+    if args.confidence is not None and "beam_width" in args:
+        raise ValueError("--confidence does not go with --beam-width")
+    options.check_vote(args)
+    params, sureness = _params(args), {}
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
     if not (args.token_ids or (prompt and prompt.strip())):
         raise ValueError("the prompt is empty")
@@ -47,6 +49,9 @@ def run(args: argparse.Namespace) -> None:
         start = time.perf_counter()
         if isinstance(params, BeamSearchParams):
             [result] = llm.beam_search([tokens], params)
+        elif args.confidence is not None:
+            [vote] = llm.vote([tokens], args.vote, params, args.confidence, merge=args.merge)
+            result, sureness = vote.result, {"confidence": vote.confidence}
         else:
             [result] = llm.generate([tokens], params)
         seconds = time.perf_counter() - start
@@ -56,8 +61,8 @@ def run(args: argparse.Namespace) -> None:
         "seconds": seconds,
         "tokens_per_second": sum(len(output.token_ids) for output in result.outputs) / seconds,
     }
-    if pattern:
-        report["votes"] = result.vote(pattern)
+    if args.vote is not None:
+        report |= {"votes": result.vote(args.vote), **sureness}
     if args.json:
         outputs = [asdict(o) | {"cumulative_logprob": o.cumulative_logprob} for o in result.outputs]
         print(json.dumps(report | asdict(result) | {"outputs": outputs}))
@@ -89,7 +94,12 @@ def _lines(result: Result, report: dict[str, Any]) -> list[str]:
         lines += [f"[{output.index}] {', '.join(notes)}", indent(output.text, "    "), ""]
     if "votes" in report:
         votes = report["votes"]
-        lines += [f"votes    {votes.total()} of {len(result.outputs)} samples answered"]
+        sure = (
+            f"; the first leads with confidence {report['confidence']:.3f}"
+            if votes and "confidence" in report
+            else ""
+        )
+        lines += [f"votes    {votes.total()} of {len(result.outputs)} samples answered{sure}"]
         lines += [f"{count:>7}  {answer}" for answer, count in votes.items()] + [""]
     memory = result.memory
     return [

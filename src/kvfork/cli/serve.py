@@ -33,7 +33,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     ):
         text = f"{meaning} (default {getattr(defaults, name)})"
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
-    options.add_engine_options(parser)
+    options.add_engine_options(parser, merge=True)
 
 
 def run(args: argparse.Namespace) -> None:

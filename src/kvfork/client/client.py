@@ -25,7 +25,7 @@ T = TypeVar("T")
 class Client:
     """Any thread may use it. The engine stops when this is closed, or when nothing refers to it."""
 
-    def __init__(self, model: LoadedModel, scheduler: Scheduler) -> None:
+    def __init__(self, model: LoadedModel, scheduler: Scheduler, *, merge: bool = False) -> None:
         self.codec = Codec(model.tokenizer, model.vocab, model.context)
         cache, pool_bytes = scheduler.cache, model.pool_bytes
         self.limits = Limits(
@@ -35,6 +35,7 @@ class Client:
             cache.max_length,
             lambda tokens: pool_bytes(cache.least_blocks(tokens)),
             Shapes(self.codec),
+            merge,
         )
         self._checker = model.checker
         self._device = model.runner.backend.device
@@ -106,4 +107,5 @@ def stats_of(engine: Engine) -> Stats:
         peak_bytes_used=scheduler.cache.peak_used,
         states_used=scheduler.cache.states_used,
         peak_states_used=scheduler.cache.peak_states_used,
+        tokens_merged=engine.tokens_merged,
     )

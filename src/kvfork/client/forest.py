@@ -7,11 +7,13 @@ engine is told the tokens with each command, so a command that is lost or late c
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import count, islice
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
+from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.thread import EngineThread
 from kvfork.params import StructuredOutputsParams
@@ -62,13 +64,25 @@ class BranchState:
         return replace(self, constraint=Constraint(shape, start, first, earlier, first))
 
 
-@dataclass(frozen=True, slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Place:
     """Where a branch is in its tree. It outlives the branch, for the sake of its forks."""
 
     parent: "Place | None"
     number: int  # Among the parent's children, or among the roots.
     depth: int = 0
+    node: "weakref.ref[Node] | None" = None
+    forks: "dict[int, weakref.ref[Place]] | None" = None  # By number, while they last.
+
+    def child(self, number: int) -> "Place":
+        place = Place(self, number, self.depth + 1)
+        forks = self.forks = {} if self.forks is None else self.forks
+        forks[number] = weakref.ref(place, partial(forks.pop, number))
+        return place
+
+    def children(self) -> list["Place"]:
+        found = (fork() for _, fork in sorted(dict(self.forks or {}).items()))
+        return [place for place in found if place]
 
     def numbers(self) -> tuple[int, ...]:
         place, numbers = self, [self.number]
@@ -78,7 +92,7 @@ class Place:
         return tuple(reversed(numbers))
 
 
-@dataclass(slots=True, eq=False)
+@dataclass(slots=True, eq=False, weakref_slot=True)
 class Node:
     """A branch, apart from the handle whose last reference frees it."""
 
@@ -87,6 +101,10 @@ class Node:
     sequence: TokenSequence  # Only the engine's thread looks into it.
     child_numbers: Iterator[int] = field(default_factory=count)
     freed: bool = False
+
+    def origin(self) -> Origin:
+        state = self.state
+        return Origin(state.tokens, self.sequence, state.cursor)
 
 
 def descendants_first(nodes: list[Node]) -> list[int]:
@@ -147,7 +165,7 @@ class Forest:
             born = [
                 self._adopt(
                     replace(state, path=seeds.follow(state.path, "child", number)),
-                    Place(place, number, place.depth + 1),
+                    place.child(number),
                     handle,
                 )
                 for number in numbers
@@ -184,6 +202,23 @@ class Forest:
             node.freed = True
             self._thread.post(command)
 
+    def parent(self, node: Node) -> Any:
+        """The handle of its nearest live ancestor, or None."""
+        place = node.place.parent
+        while place and self._handle(place) is None:
+            place = place.parent
+        return place and self._handle(place)
+
+    def children(self, node: Node) -> list[Any]:
+        """The handles of those whose `parent` it is."""
+        handles, todo = [], node.place.children()[::-1]
+        while todo:
+            if (handle := self._handle(place := todo.pop())) is None:
+                todo += place.children()[::-1]
+            else:
+                handles.append(handle)
+        return handles
+
     def lock(self, node: Node, writer: object) -> None:
         if self._writers.setdefault(node, writer) is not writer:
             raise ValueError("the branch is being extended: wait for that call, or fork the branch")
@@ -192,11 +227,16 @@ class Forest:
         if self._writers.get(node) is writer:
             del self._writers[node]
 
+    def _handle(self, place: Place) -> object:
+        node = place.node and place.node()
+        command = self.nodes.get(node) if node and not node.freed else None
+        return command and weakref.ref.__call__(command)
+
     def _adopt(
         self, state: BranchState, place: Place, handle: Callable[[Node], T]
     ) -> tuple[Node, T]:
         node = Node(state, place, TokenSequence(state.tokens))
-        made = handle(node)
+        made, place.node = handle(node), weakref.ref(node)
         command = _Freeing(made, self._thread.inbox.append)
         command.node, command.nodes = node, self.nodes
         self.nodes[node] = command

@@ -1,10 +1,9 @@
 """Arguments that are one thing or a list of things, with errors that say which was wrong."""
 
 from collections.abc import Callable, Mapping, Sequence
-from numbers import Integral
 from typing import Any, TypeVar
 
-from kvfork.text.codec import Codec, as_list, is_conversation
+from kvfork.text.codec import Codec, is_conversation
 
 T = TypeVar("T")
 
@@ -49,15 +48,6 @@ def encode(codec: Codec, prompt: Any, options: Mapping[str, Any]) -> list[int]:
     if is_conversation(prompt):
         return codec.encode_chat(prompt, options)
     return codec.encode(prompt, start=True)
-
-
-def encode_prompts(codec: Codec, prompts: Any) -> list[list[int]]:
-    prompts = as_list(prompts)
-    if not isinstance(prompts, str | list | tuple):
-        raise TypeError(f"prompts must be text or a list, not {type(prompts).__name__}")
-    if isinstance(prompts, str) or (prompts and all(isinstance(p, Integral) for p in prompts)):
-        prompts = [prompts]
-    return each("prompt", lambda prompt: codec.encode(prompt, start=True), prompts)
 
 
 def encode_conversations(codec: Codec, given: Any, options: Mapping[str, Any]) -> list[list[int]]:

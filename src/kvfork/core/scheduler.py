@@ -69,8 +69,7 @@ class Scheduler:
     def close(self, request: Request) -> None:
         """End a request. The sequences that it still has become idle, and keep their blocks."""
         for sequence in list(request.sequences):
-            self._leave(sequence)
-            self._allocator.idle.add(sequence)
+            self.remove(sequence)
         self._allocator.guards.dismiss(request)
         self.shares.close(request)
 
@@ -93,6 +92,11 @@ class Scheduler:
         """Stop a sequence until it is added again. Only running sequences may take its blocks."""
         self._allocator.stop(sequence)
         self._allocator.stopped.add(sequence)
+
+    def remove(self, sequence: Sequence) -> None:
+        """Take a sequence out of its request. It becomes idle, and keeps its blocks."""
+        self._leave(sequence)
+        self._allocator.idle.add(sequence)
 
     def release(self, sequence: Sequence) -> None:
         """Forget a sequence, in any state."""

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import finish_queued
@@ -18,7 +19,20 @@ from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Request
 from kvfork.core.step import Step
 from kvfork.engine.call import Call, Listener
-from kvfork.engine.job import Action, Borrow, Count, Emit, Fork, Job, Pause, Release, Run
+from kvfork.engine.job import (
+    Action,
+    Borrow,
+    Count,
+    Emit,
+    Follow,
+    Fork,
+    Job,
+    Merged,
+    Pause,
+    Release,
+    Return,
+    Run,
+)
 from kvfork.engine.sequence import TokenSequence
 from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
@@ -39,7 +53,7 @@ class _Task:
 
 
 class _Claim(NamedTuple):
-    """What a sequence wants of a step: some of its draws, or else the logits of a row."""
+    """What a sequence wants of a step: some of its draws, or else a row as it is."""
 
     task: _Task
     sequence: TokenSequence
@@ -51,6 +65,7 @@ class Engine:
     def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
         self.scheduler = scheduler
         self.calls: dict[Call, dict[_Task, None]] = {}
+        self.tokens_merged = 0
         self._runner: Runner | None = runner
         self._tasks: dict[Request | None, _Task] = {}
         self._live: dict[TokenSequence, None] = {}
@@ -171,8 +186,7 @@ class Engine:
     def free(self, sequence: TokenSequence) -> None:
         """Release a branch's sequence, and end the job that has borrowed it."""
         if task := self._tasks.get(sequence.request):
-            task.job.abort()
-            self._apply(task, [])
+            self._apply(task, task.job.abort(sequence))
         self._release(sequence)
 
     def drop_cache(self) -> None:
@@ -209,7 +223,7 @@ class Engine:
             fields.extend((start, stop - start, outputs, last, sequence.num_blocks))
             if outputs:
                 task, first = self._tasks[sequence.request], len(draws)
-                if not task.job.takes_logits:
+                if not task.job.reads:
                     draws += task.job.draws(sequence, range(row, row + outputs))
                 claims.append(_Claim(task, sequence, slice(first, len(draws)), row))
                 row += outputs
@@ -221,23 +235,20 @@ class Engine:
         return batch, draws, claims
 
     def _deliver(self, claims: list[_Claim], picks: list[Pick]) -> None:
-        rows = [claim.row for claim in claims if claim.task.job.takes_logits]
-        logits = iter(self.runner.logits(rows) if rows else ())
-        if rows:
-            finish_queued(self.runner.backend.device)
-        for task, sequence, draws, _ in claims:
-            job, row = task.job, next(logits) if task.job.takes_logits else None
-            if not sequence.request:  # Its call has just failed.
+        rows = self._read([claim for claim in claims if claim.task.job.reads])
+        for task, sequence, draws, number in claims:
+            job = task.job
+            if not sequence.request:  # Its job has just ended, or its call has failed.
                 continue
             try:
                 if any(math.isnan(logprob) for _, logprob, _ in picks[draws]):
                     raise FloatingPointError(
                         "the model's logits are not finite: its weights are damaged, or overflow"
                     )
-                if row is None:
-                    actions = job.accept(sequence, picks[draws])
+                if job.reads:
+                    actions = job.accept_row(sequence, rows[number])
                 else:
-                    actions = job.accept_logits(sequence, row)
+                    actions = job.accept(sequence, picks[draws])
             except Exception as error:
                 self.cancel(task.call, error)
                 continue
@@ -245,6 +256,15 @@ class Engine:
                 task.begun, self._news[task.call] = True, None
             if actions or job.done:
                 self._apply(task, actions)
+
+    def _read(self, claims: list[_Claim]) -> dict[int, Tensor]:
+        found: dict[int, Tensor] = {}
+        for reading in dict.fromkeys(claim.task.job.reads for claim in claims):
+            rows = [claim.row for claim in claims if claim.task.job.reads == reading]
+            read = self.runner.logits if reading == "logits" else self.runner.hidden
+            found.update(zip(rows, read(rows), strict=True))
+            finish_queued(self.runner.backend.device)
+        return found
 
     def _apply(self, task: _Task, actions: list[Action]) -> None:
         scheduler, call = self.scheduler, task.call
@@ -258,11 +278,22 @@ class Engine:
                     self._live[sequence] = None
                     scheduler.add(sequence, task.request)
                 case Borrow(sequence, _) if sequence.released:
-                    task.job.abort()
+                    task.job.abort(sequence)
                 case Borrow(sequence, tokens):
                     call.loans[sequence], sequence.rewinds = tokens, True
                     self.rebase(sequence, tokens)
                     scheduler.add(sequence, task.request)
+                case Follow(leader, sequence, before, tokens, run):
+                    call.loans[sequence], sequence.rewinds = before, True
+                    self._live[sequence] = None
+                    scheduler.rewind(sequence, 0)
+                    sequence.rebase(tokens)
+                    request = task.request if run else None
+                    scheduler.fork(leader, [sequence], tokens.length - 1, request)
+                case Return(sequence):
+                    scheduler.remove(sequence)
+                case Merged(count):
+                    self.tokens_merged += count
                 case Fork(parent, children):
                     self.fork(parent, children, task.request)
                 case Pause(sequence):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 from torch import Tensor
 
@@ -25,6 +26,24 @@ class Borrow:
 
     sequence: TokenSequence
     tokens: Tokens
+
+
+@dataclass(frozen=True, slots=True)
+class Follow:
+    """Borrow a sequence as `before`, and give it `tokens`. `leader` has all of those but the last."""
+
+    leader: TokenSequence
+    sequence: TokenSequence
+    before: Tokens
+    tokens: Tokens
+    run: bool  # Or else it stays idle.
+
+
+@dataclass(frozen=True, slots=True)
+class Return:
+    """A borrowed sequence has had its turn."""
+
+    sequence: TokenSequence
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +79,15 @@ class Emit:
     delta: Delta
 
 
-Action = Run | Borrow | Fork | Pause | Release | Count | Emit
+@dataclass(frozen=True, slots=True)
+class Merged:
+    """The token just computed served this many samples more."""
+
+    tokens: int
+
+
+Action = Run | Borrow | Follow | Return | Fork | Pause | Release | Count | Emit | Merged
+Reading = Literal["logits", "hidden"]
 
 
 class Job:
@@ -71,7 +98,7 @@ class Job:
     """
 
     width = 1  # The sequences that it is going to run side by side.
-    takes_logits = False  # It gets `accept_logits`, in place of `draws` and `accept`.
+    reads: Reading | None = None  # What it gets in `accept_row`, in place of `draws` and `accept`.
     done = False
 
     def start(self) -> list[Action]:
@@ -84,9 +111,10 @@ class Job:
     def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
         raise NotImplementedError
 
-    def accept_logits(self, sequence: TokenSequence, logits: Tensor) -> list[Action]:
+    def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
         raise NotImplementedError
 
-    def abort(self) -> None:
-        """A sequence that it borrowed has been freed, so it ends with what it has."""
+    def abort(self, sequence: TokenSequence) -> list[Action]:
+        """A sequence that it borrowed is being freed."""
         self.done = True
+        return []

@@ -18,6 +18,7 @@ class Limits:
     slots: int
     least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
     shapes: Shapes
+    merge: bool = False  # Samples that have drawn the same tokens run as one.
 
     @property
     def max_length(self) -> int:

@@ -40,7 +40,12 @@ class TokenSequence(sequence.Sequence):
 
     def split(self, tokens: Sequence[int]) -> list["TokenSequence"]:
         """Go on with each of `tokens`: itself with the first, and a new sequence for each other."""
-        if len(tokens) > 1:
-            self.rebase(self.base.plus(self.tail))
+        others = self.children(tokens[1:])
         self.push(tokens[0])
-        return [self, *(TokenSequence(self.base, (token,)) for token in tokens[1:])]
+        return [self, *others]
+
+    def children(self, tokens: Sequence[int]) -> list["TokenSequence"]:
+        """A new sequence for each of `tokens`, which has that after all of this one's."""
+        if tokens:
+            self.rebase(self.base.plus(self.tail))
+        return [TokenSequence(self.base, (token,)) for token in tokens]

@@ -82,6 +82,10 @@ class EngineThread:
 
     def _check_process(self) -> None:
         """`os.fork` leaves the thread behind. One that was at rest can be replaced."""
+        if threading.current_thread() is self._thread and self._process == os.getpid():
+            raise RuntimeError(
+                "this function is called within a step of the LLM, so it cannot wait for that LLM"
+            )
         if self._process != os.getpid():
             if not (self._resting or self._ended):
                 raise RuntimeError(

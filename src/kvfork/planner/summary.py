@@ -209,6 +209,11 @@ def notes(plan: Plan) -> Iterator[str]:
             "takes the time given (--step-ms)."
         )
     yield "Sizes are per device, without weights. The peak counts live blocks, not cached ones."
+    if any(len(request.samples(settings.n)) > 1 for request in traffic.requests):
+        yield (
+            "Samples are taken to differ from their first token on. Where they are merged, as in "
+            "the server and batch jobs, these figures are an upper bound."
+        )
     yield from traffic.notes
     if "cow+prefix" in plan.focus.policies and not traffic.hashed:
         yield "No request has hash ids, so no two prompts are taken to share a prefix."

@@ -1,5 +1,7 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
+from collections.abc import Iterable
+
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.sampling import seeds
 from kvfork.sampling.cursor import Cursor
@@ -148,3 +150,10 @@ class Sample:
         end = len(text) if self.finish_reason else strings.safe_length(text)
         self._held = text[end:]
         return text[:end]
+
+
+def by_last_token(samples: Iterable[Sample]) -> list[list[Sample]]:
+    groups: dict[int, list[Sample]] = {}
+    for sample in samples:
+        groups.setdefault(sample.tokens[-1], []).append(sample)
+    return list(groups.values())

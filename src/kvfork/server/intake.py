@@ -11,6 +11,7 @@ from transformers import PreTrainedTokenizerBase
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.limits import Limits
+from kvfork.engine.origin import Origin
 from kvfork.params import SamplingParams
 from kvfork.sampling.seeds import Numbering
 from kvfork.server.call import ApiCall, Part
@@ -19,7 +20,6 @@ from kvfork.server.protocol import Body, ChatBody, CompletionBody, Message
 from kvfork.server.settings import ServerSettings
 from kvfork.server.spelling import Spelling
 from kvfork.text.codec import TooLongError
-from kvfork.text.tokens import Tokens
 
 # Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
 MAX_ECHO_REPEATS = 1 << 22
@@ -57,7 +57,9 @@ class Intake:
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
                 if body.logprobs is not None:
-                    scores = ScoreJob(Tokens(tokens[:1]), tokens[1:], top_logprobs=body.logprobs)
+                    scores = ScoreJob(
+                        Origin.of(tokens[:1]), [tokens[1:]], top_logprobs=body.logprobs
+                    )
             if body.max_tokens:
                 with _blaming(None):
                     samples = SampleJob(limits, tokens, params, numbering, stream=body.stream)

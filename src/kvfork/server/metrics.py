@@ -45,6 +45,7 @@ class EngineCollector(Collector):
             ("cow_copies", "Shared blocks copied for a write.", stats.cow_copies),
             ("preemptions", "Samples that gave way for lack of blocks.", stats.preemptions),
             ("prefix_hit_tokens", "Tokens found in the prefix cache.", stats.prefix_hit_tokens),
+            ("tokens_merged", "Tokens that merging spared the model.", stats.tokens_merged),
             ("tokens_computed", "Tokens run through the model.", stats.tokens_computed),
         ):
             yield CounterMetricFamily(f"kvfork_{name}", meaning, value)

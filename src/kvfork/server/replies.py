@@ -135,7 +135,7 @@ class CompletionReply(Reply):
         before: Json = {}
         if first and part.scores:
             if part not in self._echoes:
-                self._echoes[part] = self._echo_logprobs(part, part.scores.picks, index)
+                self._echoes[part] = self._echo_logprobs(part, part.scores.picks[0], index)
             before, self._offsets[index] = self._echoes[part], len(echo)
         logprobs = self._logprobs(_scored(new), self._place(index, new.token_ids, ""))
         logprobs = {name: before.get(name, []) + values for name, values in logprobs.items()}

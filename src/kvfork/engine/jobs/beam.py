@@ -9,6 +9,7 @@ from typing import Literal
 
 from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
 from kvfork.engine.limits import Limits
+from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
@@ -17,7 +18,6 @@ from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.masks import flags_of, mask_of
 from kvfork.text.incremental import continue_text, past_the_start
-from kvfork.text.tokens import Tokens
 
 # If each beam listed enough tokens to fill the width, a round would cost the width squared. So the
 # k-th best lists this many, plus `_SPREAD` widths over k; and it runs again if that was too few.
@@ -54,14 +54,15 @@ _Survivor = tuple[TokenSequence, _Beam, Cursor | None]
 class BeamJob(Job):
     """A beam pauses once it has its logits, so the beams need not fit the pool together."""
 
-    def __init__(self, limits: Limits, prompt: list[int], params: BeamSearchParams) -> None:
+    def __init__(self, limits: Limits, origin: Origin, params: BeamSearchParams) -> None:
+        self._origin, prompt = origin, origin.tokens.ids().tolist()
         limits.check_length(len(prompt), params.max_tokens)
         self.width = params.beam_width
         self._prompt = prompt
         self._params = params
         self._codec = limits.codec
         self._stop_tokens = limits.stop_tokens(params)
-        self._shape = limits.shape(params)
+        self._shape = origin.cursor_for(params) or limits.shape(params)
         self._stop_mask = mask_of(self._stop_tokens, limits.codec.vocab)
         # Enough to fill the width from one beam alone, even if every stop token comes first.
         self._enough = min(self.width + len(self._stop_tokens), limits.codec.vocab)
@@ -71,9 +72,9 @@ class BeamJob(Job):
         self._finished: list[tuple[_Beam, Footprint]] = []
 
     def start(self) -> list[Action]:
-        sequence = TokenSequence(Tokens(self._prompt))
+        sequence = TokenSequence(self._origin.tokens)
         self._begin_round([(sequence, _Beam(), self._shape)])
-        return [Run(sequence)]
+        return [self._origin.run(sequence)]
 
     def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
         offer = self._offers[sequence]

@@ -3,47 +3,50 @@
 from dataclasses import replace
 from statistics import fmean
 
-from kvfork.engine.job import Action, Count, Emit, Fork, Job, Release, Run
+from kvfork.engine.job import Action, Count, Emit, Fork, Job, Merged, Release
 from kvfork.engine.limits import Limits
+from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
-from kvfork.outputs import Result
+from kvfork.outputs import Output, Result
 from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
 from kvfork.sampling.draw import Draw, Pick
-from kvfork.sampling.sample import Sample
-from kvfork.text.tokens import Tokens
+from kvfork.sampling.sample import Sample, by_last_token
 
 
 class SampleJob(Job):
-    """One sequence computes the prompt, draws every sample's first token, and forks."""
+    """One sequence computes the prompt, draws every sample's first token, and forks.
+
+    With merging, a sequence runs for all the samples that have drawn its tokens, and forks only
+    where they differ.
+    """
 
     def __init__(
         self,
         limits: Limits,
-        prompt: list[int],
+        prompt: list[int] | Origin,
         params: SamplingParams,
         numbering: seeds.Numbering,
         *,
         stream: bool = False,
     ) -> None:
         self.width = samples_drawn(params)
+        self.begun = False  # Its first tokens are drawn.
         self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
-        room = limits.room(len(prompt), params.max_tokens, params.min_tokens)
+        self._origin = Origin.of(prompt)
+        self._prompt = self._origin.tokens.ids().tolist()
+        room = limits.room(len(self._prompt), params.max_tokens, params.min_tokens)
         self._rules = limits.rules(params, room)
-        self._prompt = prompt
-        self._path = seeds.root_path(prompt)
+        self._cursor = self._origin.cursor_for(params)
+        self._merge = limits.merge
+        self._path = seeds.root_path(self._prompt)
         self._numbers = numbering.take(self._path, params.seed, self.width)
         self._stream = stream
-        self._usage = BlockUsage(len(prompt))
-        self._footprints: list[Footprint] = []
+        self._usage = BlockUsage(len(self._prompt))
+        self._footprints: dict[int, Footprint] = {}  # By the index of a sample that has ended.
         self._samples: list[Sample] = []
-        self._live: dict[TokenSequence, Sample] = {}  # Empty until the fork.
-
-    @property
-    def begun(self) -> bool:
-        """Its first tokens are drawn."""
-        return bool(self._live or self.done)
+        self._live: dict[TokenSequence, list[Sample]] = {}
 
     @property
     def tokens_drawn(self) -> int:
@@ -51,27 +54,33 @@ class SampleJob(Job):
         return sum(len(sample.tokens) for sample in self._samples)
 
     def start(self) -> list[Action]:
-        return [Run(TokenSequence(Tokens(self._prompt)))]
+        return [self._origin.run(TokenSequence(self._origin.tokens))]
 
     def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        if self._live:
-            return [self._live[sequence].draw(rows[0])]
-        self._samples = [
-            Sample(self._rules, sequence.base, seeds.follow(self._path, "child", number), index)
-            for index, number in enumerate(self._numbers)
-        ]
-        return [sample.draw(rows[0]) for sample in self._samples]
+        if not self._samples:
+            paths = (seeds.follow(self._path, "child", number) for number in self._numbers)
+            self._live[sequence] = self._samples = [
+                Sample(self._rules, sequence.base, path, index, self._cursor)
+                for index, path in enumerate(paths)
+            ]
+        return [sample.draw(rows[0]) for sample in self._live[sequence]]
 
     def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
-        if self._live:
+        samples, actions = self._live[sequence], list[Action]()
+        if not self.begun:
+            self.begun, self.cached_tokens = True, min(sequence.hit_tokens, len(self._prompt))
+        elif len(samples) > 1:
+            actions.append(Merged(len(samples) - 1))
+        for sample, pick in zip(samples, picks, strict=True):
+            sample.accept(pick)
+            if self._stream:
+                actions.append(Emit(sample.delta()))
+        if len(samples) == 1 and not samples[0].finish_reason:
             sequence.push(picks[0][0])
-            return self._record(sequence, picks[0])
-        self.cached_tokens = min(sequence.hit_tokens, len(self._prompt))
-        family = sequence.split([token for token, _, _ in picks])
-        self._live = dict(zip(family, self._samples, strict=True))
-        actions: list[Action] = [Fork(sequence, family[1:])]
-        for member, pick in zip(family, picks, strict=True):
-            actions += self._record(member, pick)
+            return actions
+        del self._live[sequence]
+        actions += self._spread(sequence, samples)
+        self.done = not self._live
         return actions
 
     def result(self) -> Result:
@@ -79,16 +88,36 @@ class SampleJob(Job):
         if self._rules.params.best_of is not None:
             outputs.sort(key=lambda output: -fmean(output.token_logprobs))
             outputs = [replace(output, index=index) for index, output in enumerate(outputs[:n])]
-        memory = self._usage.memory(self._footprints)
+        return self._result(outputs, len(self._samples))
+
+    def _result(self, outputs: list[Output], drawn: int) -> Result:
+        memory = self._usage.memory(self._footprints[index] for index in range(drawn))
         return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
 
-    def _record(self, sequence: TokenSequence, pick: Pick) -> list[Action]:
-        sample = self._live[sequence]
-        sample.accept(pick)
-        actions: list[Action] = [Emit(sample.delta())] if self._stream else []
-        if sample.finish_reason:
-            self._footprints.append(Footprint(self._usage))
-            actions += Count(sequence, self._footprints[-1]), Release(sequence)
-            self.done = len(self._live) == 1
-            del self._live[sequence]
+    def _spread(
+        self, sequence: TokenSequence, samples: list[Sample], *, stay: bool = False
+    ) -> list[Action]:
+        """Give a sequence to samples that have each drawn a token after this one's.
+
+        The first gets this one, unless that is to `stay` as it is.
+        """
+        actions: list[Action] = []
+        groups = [[sample] for sample in samples]
+        if self._merge:
+            actions += [self._count(sequence, one) for one in samples if one.finish_reason]
+            groups = by_last_token(one for one in samples if not one.finish_reason)
+        tokens = [group[0].tokens[-1] for group in groups]
+        if not tokens:
+            return actions if stay else [*actions, Release(sequence)]
+        family = sequence.children(tokens) if stay else sequence.split(tokens)
+        if children := family if stay else family[1:]:
+            actions.append(Fork(sequence, children))
+        for member, group in zip(family, groups, strict=True):
+            if group[0].finish_reason:
+                actions += self._count(member, group[0]), Release(member)
+            else:
+                self._live[member] = group
         return actions
+
+    def _count(self, sequence: TokenSequence, sample: Sample) -> Count:
+        return Count(sequence, self._footprints.setdefault(sample.index, Footprint(self._usage)))

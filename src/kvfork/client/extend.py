@@ -1,0 +1,111 @@
+"""The call that grows branches."""
+
+from dataclasses import replace
+from typing import Any
+
+from kvfork.client import inputs
+from kvfork.client.calls import ResultCall
+from kvfork.client.forest import BranchState, Forest, Node, descendants_first
+from kvfork.engine.call import Call
+from kvfork.engine.jobs.extend import ExtendJob, Growth
+from kvfork.outputs import Output
+from kvfork.params import SamplingParams, samples_drawn
+from kvfork.sampling import seeds
+from kvfork.sampling.sample import Sample
+
+
+class ExtendCall(ResultCall[list[Output]]):
+    """Its branches are locked while it runs, and get their new tokens only when it returns."""
+
+    def __init__(self, forest: Forest, nodes: list[Node], params: Any) -> None:
+        if len(set(nodes)) < len(nodes):
+            raise ValueError("a branch appears twice in the call: fork it to extend it twice")
+        Call.__init__(self, ())
+        self._forest = forest
+        self._nodes = nodes
+        self._params = inputs.one_each(params, len(nodes), SamplingParams)
+        # Now, since `begin` may run on an event loop.
+        self._shapes = inputs.each("branch", forest.limits.shape, self._params)
+        self._numbering = seeds.Numbering()
+        self._parts: list[tuple[Growth, seeds.Path]] = []
+        self._replaced: list[tuple[Node, BranchState]] = []
+
+    def begin(self) -> None:
+        nodes = self._nodes
+        self._parts = inputs.each("branch", self._prepare, nodes, self._params, range(len(nodes)))
+        growths = [self._parts[index][0] for index in descendants_first(nodes)]
+        growths = [growth for growth in growths if not growth.sample.finish_reason]
+        groups = _alike(growths) if self._forest.limits.merge else [[one] for one in growths]
+        self.jobs = [ExtendJob(group) for group in groups]
+
+    def result(self) -> list[Output]:
+        outputs, eos = [], self._forest.limits.eos_token_ids
+        for node, params, (growth, path) in zip(
+            self._nodes, self._params, self._parts, strict=True
+        ):
+            if node.freed:
+                growth.sample.abort()
+            elif growth.after:
+                finished = not params.ignore_eos and growth.sample.tokens[-1] in eos
+                constraint = node.state.constraint
+                if constraint and constraint.cursor:
+                    constraint = constraint.moved(growth.sample.cursor)
+                    finished = finished and not constraint.cursor
+                self._replaced.append((node, node.state))
+                node.state = replace(
+                    node.state,
+                    tokens=growth.after,
+                    path=path,
+                    finished=finished,
+                    constraint=constraint,
+                )
+            outputs.append(growth.sample.output())
+        self._unlock()
+        return outputs
+
+    def undo(self) -> None:
+        for node, state in self._replaced:
+            node.state = state
+        self._unlock()
+
+    def _unlock(self) -> None:
+        for node in self._nodes:
+            self._forest.unlock(node, self)
+
+    def _prepare(self, node: Node, params: SamplingParams, index: int) -> tuple[Growth, seeds.Path]:
+        if samples_drawn(params) != 1:
+            raise ValueError("n and best_of must be 1 here: fork the branch for more samples")
+        self._forest.lock(node, self)
+        limits, state = self._forest.limits, node.state
+        length = state.tokens.length
+        if state.finished:
+            room = 0
+        elif params.max_tokens is None:
+            room = limits.max_length - length
+        else:
+            room = min(params.max_tokens, limits.context - length)
+            limits.check_length(length, room)
+        [repeats] = self._numbering.take(state.path, params.seed)  # As of two roots of one prompt.
+        path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
+        rules = limits.rules(params, room, self._shapes[index])
+        sample = Sample(rules, state.tokens, path, index, node.origin().cursor_for(params))
+        if not room:
+            sample.finish_reason = "stop" if state.finished else "length"
+        return Growth(node.sequence, state.tokens, sample), path
+
+
+def _alike(growths: list[Growth]) -> list[list[Growth]]:
+    """Grouped by their tokens, of which only those are read that are not shared by descent."""
+    by_end: dict[tuple[int, bytes], list[Growth]] = {}
+    for growth in growths:
+        length = growth.before.length
+        by_end.setdefault((length, growth.before.ids(length - 1).tobytes()), []).append(growth)
+    keys: dict[Growth, object] = {}
+    for end, some in by_end.items():
+        start = min(some[0].before.common(growth.before) for growth in some)
+        rests = {tokens: tokens.ids(start).tobytes() for tokens in {one.before for one in some}}
+        keys |= {growth: (end, rests[growth.before]) for growth in some}
+    groups: dict[object, list[Growth]] = {}
+    for growth in growths:
+        groups.setdefault(keys[growth], []).append(growth)
+    return list(groups.values())

@@ -1,0 +1,28 @@
+"""What the model gives for a branch's last token."""
+
+from torch import Tensor
+
+from kvfork.engine.job import Action, Borrow, Job, Reading
+from kvfork.engine.origin import Origin
+from kvfork.engine.sequence import TokenSequence
+
+
+class ReadJob(Job):
+    """It runs on a fork. A branch that nobody else uses may be borrowed, which spares a copy."""
+
+    row: Tensor
+
+    def __init__(self, origin: Origin, reads: Reading, *, borrow: bool = False) -> None:
+        self.reads = reads
+        self._origin = origin
+        self._borrow = borrow
+
+    def start(self) -> list[Action]:
+        tokens, parent, _ = self._origin
+        if self._borrow and parent:
+            return [Borrow(parent, tokens)]
+        return [self._origin.run(TokenSequence(tokens))]
+
+    def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
+        self.row, self.done = row, True
+        return []

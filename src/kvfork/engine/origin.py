@@ -1,0 +1,30 @@
+"""What a job goes on from."""
+
+from typing import NamedTuple
+
+from kvfork.engine.job import Action, Fork, Run
+from kvfork.engine.sequence import TokenSequence
+from kvfork.params import BeamSearchParams, SamplingParams
+from kvfork.sampling.cursor import Cursor
+from kvfork.text.tokens import Tokens
+
+
+class Origin(NamedTuple):
+    """Some tokens, and the sequence of the branch that has them, if any. That does not grow."""
+
+    tokens: Tokens
+    parent: TokenSequence | None = None
+    cursor: Cursor | None = None  # Of the branch's constraint.
+
+    @staticmethod
+    def of(prompt: "list[int] | Origin") -> "Origin":
+        return prompt if isinstance(prompt, Origin) else Origin(Tokens(prompt))
+
+    def cursor_for(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
+        if self.cursor and params.structured_outputs:
+            raise ValueError("the branch has a constraint, so structured_outputs must be None")
+        return self.cursor
+
+    def run(self, sequence: TokenSequence) -> Action:
+        """For a new sequence that begins with the tokens."""
+        return Fork(self.parent, [sequence]) if self.parent else Run(sequence)
