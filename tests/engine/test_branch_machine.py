@@ -34,9 +34,11 @@ class Trees(RuleBasedStateMachine):
     def agree(self, before, tokens, logprobs):
         assert logprobs == pytest.approx(reference_logprobs(self.model, before, tokens), abs=1e-3)
 
-    @initialize(tokens=TOKENS, cache=st.booleans(), budget=st.sampled_from([7, 512]))
-    def start(self, tokens, cache, budget):
-        self.llm = self.make_llm(prefix_cache=cache, max_batch_tokens=budget)
+    @initialize(
+        tokens=TOKENS, cache=st.booleans(), budget=st.sampled_from([7, 512]), merge=st.booleans()
+    )
+    def start(self, tokens, cache, budget, merge):
+        self.llm = self.make_llm(prefix_cache=cache, max_batch_tokens=budget, merge=merge)
         self.root(tokens)
 
     @rule(tokens=TOKENS)
@@ -66,11 +68,18 @@ class Trees(RuleBasedStateMachine):
     def extend(self, indices, new):
         branches = dict.fromkeys(map(self.pick, indices))
         branches = [b for b in branches if len(self.tokens[b]) + new <= LONGEST]
-        params = SamplingParams(max_tokens=new, seed=0, ignore_eos=True)
+        # Siblings often draw alike, so that they merge.
+        params = SamplingParams(max_tokens=new, seed=0, ignore_eos=True, logit_bias={5: 30, 6: 28})
         for branch, output in zip(branches, self.llm.extend(branches, params), strict=True):
             self.agree(self.tokens[branch], output.token_ids, output.token_logprobs)
             assert branch.token_logprobs[-new:] == output.token_logprobs
             self.tokens[branch] = self.tokens[branch] + output.token_ids
+
+    @rule(index=INDEX, n=st.integers(2, 4), new=st.integers(1, 18))
+    def fork_and_extend(self, index, n, new):
+        first = len(self.tokens)
+        self.fork(index, n)
+        self.extend(range(first, first + n), new)
 
     @rule(indices=st.lists(INDEX, min_size=1, max_size=3), tokens=TOKENS)
     def score(self, indices, tokens):

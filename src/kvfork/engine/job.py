@@ -30,7 +30,7 @@ class Borrow:
 
 @dataclass(frozen=True, slots=True)
 class Follow:
-    """Borrow a sequence as `before`, and give it `tokens`. `leader` has all of those but the last."""
+    """Borrow a sequence as `before`, and give it `tokens`, all but one of them from `leader`."""
 
     leader: TokenSequence
     sequence: TokenSequence

@@ -63,7 +63,7 @@ class VoteJob(SampleJob):
         return Vote(answer=answer, counts=counts, confidence=confidence, result=self.result())
 
     def _count_votes(self) -> bool:
-        """Those of the next samples in order, as far as they have ended. True once it is decided."""
+        """Of the next samples in order, as far as they have ended. True once it is decided."""
         ballot, self.done = self._ballot, False
         while not self.done and ballot.cast in self._footprints:
             self._outputs.append(output := self._samples[ballot.cast].output())

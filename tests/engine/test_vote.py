@@ -1,0 +1,129 @@
+import asyncio
+import json
+import random
+from dataclasses import asdict, replace
+
+import pytest
+import torch
+from families import saved
+from tiny import EOS, prompt_of
+
+from kvfork import AsyncLLM, SamplingParams
+from kvfork.sampling.ballot import Ballot, chance_of_leading
+
+PROMPTS = [prompt_of(30, seed) for seed in range(6)]
+PARAMS = SamplingParams(n=40, seed=1, max_tokens=6, logit_bias={5: 30, 6: 29, EOS: 28.5})
+
+
+def first_token(output):
+    return None if output.token_ids[0] == EOS else output.token_ids[0]
+
+
+def beta_mass_above_a_half(first, second):
+    points = torch.linspace(0.5, 1, 200_001, dtype=torch.float64)
+    shape = torch.tensor([first + 1.0, second + 1.0], dtype=torch.float64)
+    return torch.trapezoid(torch.distributions.Beta(*shape).log_prob(points).exp(), points).item()
+
+
+def one_at_a_time(answers, confidence):
+    """How many of the answers the rule reads."""
+    for count in range(1, len(answers) + 1):
+        given = [answer for answer in answers[:count] if answer is not None]
+        first, second, *_ = *sorted(map(given.count, set(given)), reverse=True), 0, 0
+        if first and chance_of_leading(first, second) >= confidence:
+            break
+    return count
+
+
+@pytest.mark.parametrize(("first", "second"), [(1, 0), (4, 0), (3, 3), (9, 2), (25, 15)])
+def test_the_chance_is_that_of_the_beta_distribution(first, second):
+    assert chance_of_leading(first, second) == pytest.approx(beta_mass_above_a_half(first, second))
+
+
+@pytest.mark.parametrize(
+    ("shares", "right", "samples"),
+    [([0.9, 0.1], 0.995, 7), ([0.7, 0.3], 0.97, 18), ([0.5, 0.2, 0.2, 0.1], 0.95, 24)],
+)
+def test_the_rule_finds_a_known_leader_with_few_samples(shares, right, samples):
+    rng, ballots = random.Random(0), [Ballot(40, 0.95) for _ in range(1000)]
+    for ballot in ballots:
+        while not ballot.closed:
+            ballot.add(rng.choices(range(len(shares)), shares)[0])
+    assert sum(ballot.counts.most_common(1)[0][0] == 0 for ballot in ballots) >= right * 1000
+    assert sum(ballot.cast for ballot in ballots) <= samples * 1000
+
+
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen3_5"])
+def test_a_vote_reads_the_samples_of_generate_in_order_whatever_the_load(make_llm, name):
+    llm = make_llm(saved(name))
+    votes = llm.vote(PROMPTS, first_token, PARAMS)
+    for vote, result in zip(votes, llm.generate(PROMPTS, PARAMS), strict=True):
+        count = one_at_a_time([first_token(output) for output in result.outputs], 0.95)
+        assert vote.result.outputs == result.outputs[:count]
+        assert vote.counts.total() == sum(map(bool, map(first_token, vote.result.outputs)))
+        assert vote.counts[vote.answer] == max(vote.counts.values())
+        assert vote.confidence >= 0.95 or count == 40
+    assert len({len(vote.result.outputs) for vote in votes}) > 1
+    for options in ({"num_blocks": 3}, {"max_batch_tokens": 3, "prefix_cache": False}):
+        for merge in (True, False):
+            other = make_llm(saved(name), **options)
+            again = other.vote(PROMPTS, first_token, PARAMS, merge=merge)
+            assert [one.result.outputs for one in again] == [one.result.outputs for one in votes]
+            assert other.stats().bytes_used == 0
+
+
+@pytest.mark.parametrize("name", ["llama2", "lfm2"])
+def test_the_prompt_is_computed_once_for_all_rounds(make_llm, name):
+    llm, answers = make_llm(saved(name), prefix_cache=False), iter("ab" * 20)
+    [vote] = llm.vote(PROMPTS[0], lambda _: next(answers), PARAMS, merge=False)
+    assert (vote.counts, vote.answer, vote.confidence) == ({"a": 20, "b": 20}, "a", 0.5)
+    drawn = sum(len(output.token_ids) - 1 for output in vote.result.outputs)
+    assert llm.stats().tokens_computed == 30 + drawn
+
+
+def test_a_unanimous_vote_draws_four_samples(make_llm):
+    llm, chat = make_llm(), [{"role": "user", "content": "abc"}]
+    greedy = SamplingParams(n=40, temperature=0, max_tokens=8, ignore_eos=True)
+    [vote] = llm.vote(chat, r"(?s).", greedy)
+    assert (len(vote.result.outputs), vote.confidence) == (4, 31 / 32)
+    assert vote.counts == vote.result.vote(r"(?s).")
+    assert llm.stats().tokens_computed == len(vote.result.prompt_token_ids) + 7
+    assert json.loads(json.dumps(asdict(vote)))["counts"] == {vote.answer: 4}
+    assert len(llm.vote([chat, chat], "(?s).", greedy, confidence=1)[1].result.outputs) == 40
+
+
+@pytest.mark.parametrize("max_tokens", [1, 6])
+def test_a_vote_with_no_answers_ends_at_n(make_llm, max_tokens):
+    llm = make_llm(kind=AsyncLLM)
+    [vote] = asyncio.run(llm.vote(PROMPTS[0], "never", replace(PARAMS, max_tokens=max_tokens)))
+    assert (vote.answer, vote.counts, vote.confidence) == (None, {}, 0)
+    assert (len(vote.result.outputs), llm.stats().blocks_used) == (40, 0)
+
+
+def test_an_answer_function_that_fails_ends_its_call_cleanly(make_llm):
+    llm = make_llm()
+    for answer, error in [
+        (lambda output: 1 / (output.index - 2), ZeroDivisionError),
+        (lambda output: output.token_ids, TypeError),
+        (lambda output: llm.generate("abc"), RuntimeError),
+        (lambda output: llm.stats(), RuntimeError),
+    ]:
+        with pytest.raises(error):
+            llm.vote(PROMPTS, answer, PARAMS)
+        assert llm.stats().blocks_used == 0
+    assert len(llm.vote(PROMPTS, first_token, PARAMS)) == 6
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({"confidence": 0}, "confidence"),
+        ({"confidence": 95}, "confidence"),
+        ({"answer": "("}, "regular expression"),
+        ({"answer": 3}, "pattern or a function"),
+        ({"params": SamplingParams(n=2, best_of=4)}, "best_of"),
+    ],
+)
+def test_a_bad_vote_is_refused_by_name(make_llm, arguments, cause):
+    with pytest.raises((TypeError, ValueError), match=cause):
+        make_llm().vote("abc", **{"answer": "a", **arguments})
