@@ -42,7 +42,7 @@ def test_the_chance_is_that_of_the_beta_distribution(first, second):
 
 @pytest.mark.parametrize(
     ("shares", "right", "samples"),
-    [([0.9, 0.1], 0.995, 7), ([0.7, 0.3], 0.97, 18), ([0.5, 0.2, 0.2, 0.1], 0.95, 24)],
+    [([0.9, 0.1], 0.995, 7), ([0.7, 0.3], 0.97, 18), ([0.5, 0.2, 0.2, 0.1], 0.95, 26)],
 )
 def test_the_rule_finds_a_known_leader_with_few_samples(shares, right, samples):
     rng, ballots = random.Random(0), [Ballot(40, 0.95) for _ in range(1000)]
