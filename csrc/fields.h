@@ -92,7 +92,7 @@ inline void take(Fields& from, ShortConvSpec& to) {
 inline void take(Fields& from, DeltaRuleSpec& to) {
   from.SIZE(key_heads).SIZE(value_heads).SIZE(key_size).SIZE(value_size).FIELD(query_key_value);
   from.FIELD(gate).FIELD(beta).FIELD(decay).FIELD(convolution).FIELD(log_rate).FIELD(decay_bias);
-  from.FIELD(norm).FIELD(output);
+  from.FIELD(norm).FIELD(output).FIELD(tiled);
 }
 
 inline void take(Fields& from, MixerSpec& to) {

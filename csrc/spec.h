@@ -68,6 +68,7 @@ struct DeltaRuleSpec {
   WeightId log_rate, decay_bias;
   NormSpec norm;
   LinearSpec output;
+  bool tiled = false;
 };
 
 using MixerSpec = std::variant<AttentionSpec, ShortConvSpec, DeltaRuleSpec>;

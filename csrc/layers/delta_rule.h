@@ -62,6 +62,10 @@ class DeltaRuleMixer final : public Mixer {
     return spec;
   }
 
+  int value_head(int key_head, int nth) const {
+    return spec_.tiled ? nth * spec_.key_heads + key_head : key_head * group_ + nth;
+  }
+
   size_t state_offset(int head) const {
     return convolution_.state_values() + size_t(head) * spec_.key_size * spec_.value_size;
   }
@@ -69,7 +73,7 @@ class DeltaRuleMixer final : public Mixer {
   void mix(Workspace& work, const Segment& segment, int key_head, int thread) const {
     const int keys = spec_.key_size, values = spec_.value_size;
     const int query_channel = key_head * keys, key_channel = query_channel + spec_.key_heads * keys;
-    const int first_value = 2 * spec_.key_heads * keys, first_head = key_head * group_;
+    const int first_value = 2 * spec_.key_heads * keys;
     const int key_room = round_up(keys, kPanel), value_room = round_up(values, kBandColumns);
     const int token_room = 2 * key_room + value_room;
     float* const scratch = work.scratch(thread, kTokens * token_room + keys * kBandColumns);
@@ -88,7 +92,8 @@ class DeltaRuleMixer final : public Mixer {
         set_length(key, 1);
         tokens[t] = {query, key, dot(query, key, keys), 0, 0, key + key_room};
       }
-      for (int head = first_head; head < first_head + group_; head++) {
+      for (int nth = 0; nth < group_; nth++) {
+        const int head = value_head(key_head, nth);
         for (int t = 0; t < count; t++) {
           convolve(inputs, done + t, first_value + head * values, values, tokens[t].values);
           set_gates(work.projected[row + t], head, tokens[t]);
@@ -101,7 +106,8 @@ class DeltaRuleMixer final : public Mixer {
     }
     convolution_.keep(inputs, states, query_channel, keys);
     convolution_.keep(inputs, states, key_channel, keys);
-    convolution_.keep(inputs, states, first_value + first_head * values, group_ * values);
+    for (int nth = 0; nth < group_; nth++)
+      convolution_.keep(inputs, states, first_value + value_head(key_head, nth) * values, values);
   }
 
   void convolve(const Convolution::Inputs& inputs, int index, int first, int count,

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 import torch
 from decoder_cases import expected_logprobs, pieces_of, spec_of_case
-from families import BEYOND_LLAMA
-from tiny import VOCAB, prompt_of
+from families import BEYOND_LLAMA, saved
+from tiny import VOCAB, prompt_of, reference
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.platform import NativePlatform
@@ -17,7 +17,7 @@ from kvfork.backends.layout import CacheShape
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.pieces import Piece
-from kvfork.models.spec import Activation, MlpSpec
+from kvfork.models.spec import Activation, MlpSpec, weights_in
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PROMPT, LENGTH = 240, 290  # A whole number of blocks of each size; past the first span of keys.
@@ -106,7 +106,7 @@ def test_no_bit_depends_on_batch_chunk_segment_block_size_or_threads(isa, name):
 
 
 def decoder_of(isa, spec):
-    shape = CacheShape(caches_of(spec), 8, 16, torch.float32)
+    shape = CacheShape(caches_of(spec), 32, 16, torch.float32)
     return NativePlatform(isa, 1).open_tuned(spec, shape).model
 
 
@@ -123,6 +123,22 @@ def test_a_step_reads_only_the_experts_that_its_rows_chose(isa):
     assert decoder.experts_used == 3 + 3
     decoder.forward(one_chunk(prompt_of(16)))
     assert 3 + 3 < decoder.experts_used <= 7 + 3  # The last layer has only the output row.
+
+
+def test_tiled_value_heads_are_the_same_heads_in_another_order(isa):
+    spec, tokens = spec_of_case("qwen3_5"), prompt_of(16)
+    mixer, tensors = spec.layers[0].mixer, reference(saved("qwen3_5")).state_dict()
+    for weight in weights_in(replace(mixer, norm=None)):
+        tensor = tensors[weight.name] = tensors[weight.name].clone()
+        outputs = tensor.T if weight == mixer.output.weight else tensor
+        heads = outputs[-mixer.gate.outputs :].unflatten(0, (mixer.value_heads, -1))
+        heads[[1, 2]] = heads[[2, 1]]
+    first = replace(spec.layers[0], mixer=replace(mixer, tiled=True))
+    decoder = decoder_of(isa, replace(spec, layers=(first, *spec.layers[1:])))
+    decoder.load(Piece(name, tensors[name]) for name in spec.weights)
+    decoder.forward(one_chunk(tokens, [(9, 1, 2), (7, 2, 2)]))
+    expected = expected_logprobs("qwen3_5", tuple(tokens))[-1]
+    assert (decoder.logits(0, 1).log_softmax(1) - expected).abs().max() < 1e-3
 
 
 def test_the_decoder_checks_what_it_is_handed(isa):

@@ -162,6 +162,7 @@ class DeltaRuleSpec:
     decay_bias: Weight
     norm: NormSpec
     output: LinearSpec
+    tiled: bool = False  # Value head h uses key head h % key_heads instead.
 
     @property
     def state_values(self) -> int:
