@@ -61,9 +61,8 @@ class Cache {
     for (const std::optional<LayerCache>& layer : layout_.layers) {
       if (!layer) continue;
       require(layer->head_size <= kMaxHeadSize, "head size must be from 1 to 512");
-      const double keys = 2.0 * layer->kv_heads * layer->width() * block_size;
-      const double bytes =
-          keys * stored_bytes(format) + double(layer->state_values) * sizeof(float);
+      const double bytes = double(token_bytes(*layer)) * layer->kv_heads * block_size +
+                           double(layer->state_values) * sizeof(float);
       require(layer->offset + bytes <= layout_.regions[layer->kind].stride,
               "a layer's cache lies outside its slot");
     }
@@ -77,6 +76,18 @@ class Cache {
     require(index >= 0 && index < int(layout_.layers.size()) && layout_.layers[index],
             "no layer with this index has a cache");
     return *layout_.layers[index];
+  }
+
+  std::vector<int> layers_of(Kind kind) const {
+    std::vector<int> found;
+    for (size_t i = 0; i < layout_.layers.size(); i++)
+      if (layout_.layers[i] && layout_.layers[i]->kind == kind) found.push_back(int(i));
+    return found;
+  }
+
+  // Of one head's key and value.
+  size_t token_bytes(const LayerCache& layer) const {
+    return 2 * layer.width() * stored_bytes(format);
   }
 
   // Until the next `release`.

@@ -29,6 +29,7 @@ class Decoder {
   Weights weights;
 
   int vocab() const { return head_->outputs; }
+  int hidden_size() const { return work_.hidden; }
   int experts_used() const { return work_.experts_used; }
 
   // Writes the batch's cache, and keeps the final states of its output rows for `logits`.
@@ -51,11 +52,23 @@ class Decoder {
 
   // The logits of `count` output rows of the last batch, from `first` on.
   void logits(int first, int count, float* out) {
-    require(first >= 0 && count >= 0 && count <= outputs_ - first, "no such output rows");
+    check_outputs(first, count);
     head_->run(work_.threads, work_.normed, first, count, LogitSink{out, first, vocab(), softcap_});
   }
 
+  // Their states after the final norm, before any rounding for the head.
+  void hidden(int first, int count, float* out) const {
+    check_outputs(first, count);
+    const int size = work_.hidden;
+    for (int row = first; row < first + count; row++, out += size)
+      norm_.apply(work_.x[row], [&](int i, Vec values) { store_up_to(out + i, values, size - i); });
+  }
+
  private:
+  void check_outputs(int first, int count) const {
+    require(first >= 0 && count >= 0 && count <= outputs_ - first, "no such output rows");
+  }
+
   struct LogitSink {
     float* out;
     int first_row, vocab;

@@ -7,6 +7,7 @@
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "attention/records.h"
 #include "attention/standalone.h"
 #include "decoder.h"
 #include "fields.h"
@@ -35,6 +36,14 @@ std::vector<int32_t> to_vector(const A& array) {
   return {array.data(), array.data() + array.size()};
 }
 
+template <class A>
+Records::Places places_of(const Records& all, const Ids& slots, const Ids& offsets, const A& some) {
+  require(length(offsets) == length(slots) && length(some) == length(slots) &&
+              some.shape(1) == all.bytes(),
+          "the records do not match the slots and the cache");
+  return {slots.data(), offsets.data(), length(slots)};
+}
+
 void bind_cache(nb::module_ m) {
   nb::class_<Cache>(m, "Cache")
       .def("__init__",
@@ -46,6 +55,26 @@ void bind_cache(nb::module_ m) {
           "copy",
           [](Cache& cache, Threads& threads, const Triples& copies) {
             cache.copy(threads, copies.data(), length(copies));
+          },
+          Unlocked());
+
+  nb::class_<Records>(m, "Records")
+      .def(nb::init<const Cache&, int>(), nb::keep_alive<1, 2>())
+      .def_prop_ro("bytes", &Records::bytes)
+      .def(
+          "read",
+          [](const Records& self, Threads& threads, const Ids& slots, const Ids& offsets,
+             const Array<uint8_t, -1, -1>& out) {
+            self.read(threads, places_of(self, slots, offsets, out),
+                      reinterpret_cast<char*>(out.data()));
+          },
+          Unlocked())
+      .def(
+          "write",
+          [](const Records& self, Threads& threads, const Ids& slots, const Ids& offsets,
+             const Array<const uint8_t, -1, -1>& records) {
+            self.write(threads, places_of(self, slots, offsets, records),
+                       reinterpret_cast<const char*>(records.data()));
           },
           Unlocked());
 
@@ -124,7 +153,11 @@ void bind_decoder(nb::module_ m) {
             require(length(out, 1) == self.vocab(), "the logits do not match the vocabulary");
             self.logits(first, length(out), out.data());
           },
-          Unlocked());
+          Unlocked())
+      .def("hidden", [](const Decoder& self, int first, const Array<float, -1, -1>& out) {
+        require(length(out, 1) == self.hidden_size(), "the states do not match the hidden size");
+        self.hidden(first, length(out), out.data());
+      });
 }
 
 using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;

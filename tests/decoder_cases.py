@@ -41,6 +41,11 @@ def expected_logprobs(name, tokens):
         return reference(saved(name))(torch.tensor([tokens])).logits[0].log_softmax(1)
 
 
+def expected_states(model, tokens):
+    with torch.no_grad():
+        return model(torch.tensor([tokens]), output_hidden_states=True).hidden_states[-1][0]
+
+
 @dataclass
 class Line:
     tokens: list = field(default_factory=list)
@@ -127,8 +132,22 @@ class Tree:
             np.int32(segments) if self.bytes.state else None,
         )
 
+    def move(self, line):
+        """A line with the same cache in fresh slots, by way of records."""
+        moved = Line(line.tokens.copy(), [next(self.blocks) for _ in line.blocks])
+        moved.state = next(self.states)
+        for kind in self.regions:
+            at = np.arange(1 if kind is Kind.STATE else len(line.tokens), dtype=np.int32)
+            old, new = (
+                np.int32([one.state] if kind is Kind.STATE else one.blocks)[at // BLOCK]
+                for one in (line, moved)
+            )
+            records = self.runner.read(kind, self.slot(kind, old), at % BLOCK)
+            self.runner.write(kind, self.slot(kind, new), at % BLOCK, records)
+        return moved
+
     def grow(self, long=75):
-        """The largest error of any logprob, which is NaN if one is."""
+        """The largest error of any logprob or final state, which is NaN if one is."""
         self.runner.model.load(pieces_of(self.name, self.spec))
         root, other = Line(), Line()
         self.step((root, 2, 1, 3), (other, 1), outputs=False)
@@ -136,5 +155,8 @@ class Tree:
         self.step((root, long, 5, 1), (other, 3))
         a, b = self.fork(root), self.fork(root)
         self.step((a, 1), (early, 4), (b, 3), (root, 1))
+        other = self.move(other)
         self.step((b, 1), (other, 1), (a, 1), (early, 1), (root, 1), in_place=True)
+        states = expected_states(reference(saved(self.name)), early.tokens)[-1]
+        self.errors.append((self.runner.hidden([3])[0].cpu() - states).abs().max())
         return torch.stack(self.errors).max().item()

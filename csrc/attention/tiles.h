@@ -36,9 +36,27 @@ class Tiles {
       F::narrow(token + i, load(key + i));
       F::narrow(token + width_ + i, load(value + i));
     }
-    const int32_t* slots = batch.slots(kind_, chunk);
+    put(batch.slots(kind_, chunk), position, head, token, last);
+  }
+
+  // A token is one head's key and then its value, as they are stored.
+  void put(const int32_t* slots, int position, int head, const void* token, bool last) const {
     if (in_place()) place(tile(slots, position / kTile, head), position % kTile, token, last);
     else std::memcpy(at(slots, position, head), token, 2 * width_ * sizeof(Stored));
+  }
+
+  void get(const int32_t* slots, int position, int head, void* token) const {
+    const int width = width_, index = position % kTile;
+    if (!in_place())
+      return void(std::memcpy(token, at(slots, position, head), 2 * width * sizeof(Stored)));
+    const Stored* from = tile(slots, position / kTile, head);
+    Stored* to = static_cast<Stored*>(token);
+    for (int d = 0; d < width; d += F::kPair)
+      std::memcpy(to + d, from + d * kTile + index * F::kPair, F::kPair * sizeof(Stored));
+    for (int d0 = width; d0 < 2 * width; d0 += kPanel) {
+      const Stored* row = from + d0 * kTile + panel_index<F>(index, 0);
+      for (int d = 0; d < kPanel; d++) store(to + d0 + d, row[d * F::kPair]);
+    }
   }
 
   Stored* tile(const int32_t* slots, int index, int head) const {
@@ -62,12 +80,14 @@ class Tiles {
   }
 
   // `last` says that no token after this one is written.
-  void place(Stored* tile, int index, const Stored* token, bool last) const {
-    for (int d = 0; d < width_; d += F::kPair)
-      std::memcpy(tile + panel_index<F>(d, index), token + d, F::kPair * sizeof(Stored));
-    for (int d0 = 0; d0 < width_; d0 += kPanel) {
-      Stored* panel = tile + (width_ + d0) * kTile;
-      const Stored* values = token + width_ + d0;
+  void place(Stored* tile, int index, const void* bytes, bool last) const {
+    const Stored* token = static_cast<const Stored*>(bytes);
+    const int width = width_;
+    for (int d = 0; d < width; d += F::kPair)
+      std::memcpy(tile + d * kTile + index * F::kPair, token + d, F::kPair * sizeof(Stored));
+    for (int d0 = 0; d0 < width; d0 += kPanel) {
+      Stored* panel = tile + (width + d0) * kTile;
+      const Stored* values = token + width + d0;
 #if defined(__AVX512BW__)
       if constexpr (F::kPair == 2) {  // Masked, since another thread may write the other token.
         const Bits pairs = __builtin_convertvector(load<Halves>(values), Bits) << index % 2 * 16;
@@ -76,7 +96,7 @@ class Tiles {
         continue;
       }
 #endif
-      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(index, d)] = values[d];
+      for (int d = 0; d < kPanel; d++) panel[panel_index<F>(index, d)] = load<Stored>(values + d);
       // Products take two tokens at a time. The unwritten one has weight 0, but 0 x NaN is NaN.
       if (last && index % 2 == 0)
         for (int d = 0; d < kPanel; d++) panel[panel_index<F>(index + 1, d)] = 0;

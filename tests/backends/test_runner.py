@@ -1,9 +1,11 @@
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from tiny import prompt_of, reference_logits, save_tiny
+from decoder_cases import expected_states
+from tiny import prompt_of, reference, reference_logits, save_tiny
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.runner import CPU_LOGIT_ROWS
@@ -36,6 +38,15 @@ def test_logits_are_those_of_the_rows_asked_for(model, backend):
     expected = reference_logits(model, TOKENS[:1], [*TOKENS[1:], 0])[rows]
     torch.testing.assert_close(torch.stack(found), expected, atol=1e-3, rtol=0)
     assert runner.logits([]) == []
+
+
+def test_states_are_those_of_the_rows_asked_for(model, backend):
+    runner, rows = runner_of(model, backend), [3, 4, 130, 199]
+    runner.run([], BATCH, [Draw(0)])
+    found = runner.hidden(rows)
+    runner.run([], replace(BATCH, tokens=BATCH.tokens[::-1].copy()), [])
+    expected = expected_states(reference(model), TOKENS)[rows]
+    torch.testing.assert_close(torch.stack(found), expected, atol=1e-4, rtol=0)
 
 
 def test_draws_and_logits_are_made_a_few_rows_at_a_time(tiny_model, backend):

@@ -6,7 +6,8 @@ import re
 import numpy as np
 import pytest
 import torch
-from tiny import assert_exact, prompt_of, reference_logits, runner_of
+from decoder_cases import expected_states
+from tiny import assert_exact, prompt_of, reference, reference_logits, runner_of
 
 from kvfork import BeamSearchParams, SamplingParams, StructuredOutputsParams
 from kvfork.backends.batch import Batch
@@ -14,6 +15,7 @@ from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.triton import lookahead, platform
 from kvfork.backends.triton.graphs import GraphedDecoder
+from kvfork.core.cache.kinds import Kind
 from kvfork.sampling.draw import Draw
 
 
@@ -71,15 +73,42 @@ def test_a_step_with_too_few_spare_blocks_waits_its_turn(make, tiny_model, monke
     assert passes == ["own"] * 4 + ["ahead"] + ["own", "ahead", "ahead", "ahead"] + passes[9:]
 
 
-@pytest.mark.parametrize("steps", [3, 5])
-def test_logits_come_from_the_last_batch_and_not_from_a_guess(make, tiny_model, steps):
-    llm, passes = make(block_size=4)
-    runner, tokens = runner_of(llm), [5]
-    for at in range(steps):
+def decode(runner, tokens, steps):
+    for _ in range(steps):
+        at = len(tokens) - 1
         batch = Batch(
             np.int32(tokens[-1:]), np.int32([(at, 1, 1)]), np.int32([0, 1][: at // 4 + 1])
         )
         tokens.append(runner.run([], batch, [Draw(0)])[0][0])
+    return tokens
+
+
+def test_states_come_from_the_last_batch_and_not_from_a_guess(make, tiny_model):
+    llm, passes = make(block_size=4)
+    tokens = decode(runner_of(llm), [5], 5)
+    assert passes[-1] == "ahead"
+    expected = expected_states(reference(tiny_model), tokens[:-1])[-1]
+    torch.testing.assert_close(runner_of(llm).hidden([0])[0].cpu(), expected, atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("change", ["write", "copy"])
+def test_a_change_to_the_cache_voids_the_guess(make, change):
+    llm, passes = make(block_size=4)
+    runner, first = runner_of(llm), np.int32([0])
+    tokens = decode(runner, [5], 5)
+    if change == "write":
+        runner.write(Kind.FULL, first, first, runner.read(Kind.FULL, first, first + 1))
+    else:
+        runner.copy([(Kind.FULL, 0, 1)])
+    decode(runner, tokens, 1)
+    assert passes[-2:] == ["ahead", "own"]
+
+
+@pytest.mark.parametrize("steps", [3, 5])
+def test_logits_come_from_the_last_batch_and_not_from_a_guess(make, tiny_model, steps):
+    llm, passes = make(block_size=4)
+    runner = runner_of(llm)
+    tokens = decode(runner, [5], steps)
     assert passes[-1] == "ahead"
     expected = reference_logits(tiny_model, tokens[:-1], tokens[-1:])[0]
     torch.testing.assert_close(runner.logits([0])[0].cpu(), expected, atol=1e-3, rtol=0)

@@ -1,8 +1,10 @@
 import pytest
 import torch
 from architectures import TOLERANCE, build_tiny, fork_error, logprob_error
+from attention_cases import batch_of
 from checkpoints import rewrite
-from tiny import assert_exact, prompt_of, save_tiny
+from decoder_cases import expected_states
+from tiny import assert_exact, prompt_of, runner_of, save_tiny
 from transformers import GPT2LMHeadModel
 
 from kvfork import LLM, BeamSearchParams, SamplingParams
@@ -31,6 +33,9 @@ def test_forks_match_transformers(make_llm, backend, kind):
     llm = make_llm(model, backend=backend, max_batch_tokens=24)
     assert llm.implementation == "transformers"
     assert fork_error(llm, model) < TOLERANCE
+    runner_of(llm).run([], batch_of([([2047], 0, 5)], 16), [])
+    [states] = runner_of(llm).hidden([0])
+    assert (states - expected_states(model, [0] * 5)[-1]).abs().max() < TOLERANCE
 
 
 def test_distilgpt2(make_llm):

@@ -6,8 +6,10 @@ from typing import Protocol
 
 import torch
 
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.layout import CacheShape
+from kvfork.backends.records import Records
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.step import Copy
 from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
@@ -31,6 +33,14 @@ class Backend(Protocol):
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         """Make the copies as if in order."""
+
+    def record_bytes(self, kind: Kind) -> int:
+        """It does not depend on the block size. It is 0 for a kind that no layer has."""
+
+    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+        """Of the token at each offset of the block in each slot. A state's offset is ignored."""
+
+    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None: ...
 
     def release(self) -> None:
         """Give the cache's memory back until the next step. What the blocks held is gone."""
@@ -56,3 +66,6 @@ class Model(Protocol):
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         """Of some output rows of the last batch. The next call may overwrite them."""
+
+    def hidden(self, first: int, count: int) -> torch.Tensor:
+        """The same rows' states after the final norm, in float32."""

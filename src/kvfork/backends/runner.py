@@ -10,8 +10,10 @@ import torch
 from torch import Tensor
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.devices import selected, upload, use_threads
+from kvfork.backends.records import Records
+from kvfork.core.cache.kinds import Kind
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick
 
@@ -46,6 +48,24 @@ class Runner:
                 places = upload(np.array([draw.row for draw in some], np.int64), logits.device)
                 found += logits.index_select(0, places).float().unbind()
         return found
+
+    def hidden(self, rows: list[int]) -> list[Tensor]:
+        """Float32 copies of the same rows' states after the final norm."""
+        with self._on_this_thread():
+            return [self.model.hidden(row, 1)[0].clone() for row in rows]
+
+    def copy(self, copies: list[Copy]) -> None:
+        if copies:
+            with self._on_this_thread():
+                self.backend.copy_blocks(copies)
+
+    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+        with self._on_this_thread():
+            return self.backend.read(kind, slots, offsets)
+
+    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
+        with self._on_this_thread():
+            self.backend.write(kind, slots, offsets, records)
 
     @contextmanager
     def _on_this_thread(self) -> Iterator[None]:

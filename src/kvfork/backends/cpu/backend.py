@@ -8,10 +8,11 @@ import numpy as np
 import torch
 
 from kvfork.backends.base import AttentionParams
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.fields import layout_fields
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
+from kvfork.backends.records import Records, check_records
 from kvfork.core.cache.kinds import Kind
 from kvfork.core.step import Copy
 from kvfork.sampling.draw import Draw, Pick
@@ -52,6 +53,18 @@ class NativeBackend:
     def copy_blocks(self, copies: list[Copy]) -> None:
         self.cache.copy(self.threads, np.array(copies, np.int32))
 
+    def record_bytes(self, kind: Kind) -> int:
+        return int(self._records(kind).bytes)
+
+    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+        records = np.empty((len(slots), self.record_bytes(kind)), np.uint8)
+        self._records(kind).read(self.threads, slots, offsets, records)
+        return records
+
+    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
+        check_records(records, len(slots), self.record_bytes(kind))
+        self._records(kind).write(self.threads, slots, offsets, records)
+
     def release(self) -> None:
         self.cache.release()
 
@@ -87,3 +100,6 @@ class NativeBackend:
             self._samplers = self.kernels.Samplers(self.threads, logits.shape[1])
         picks: list[Pick] = self._samplers.pick(as_floats(logits), draws)
         return picks
+
+    def _records(self, kind: Kind) -> Any:
+        return self.kernels.Records(self.cache, kind.value)

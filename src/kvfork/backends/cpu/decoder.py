@@ -47,6 +47,11 @@ class NativeDecoder:
         self._decoder.logits(first, logits.numpy())
         return logits
 
+    def hidden(self, first: int, count: int) -> torch.Tensor:
+        states = torch.empty(count, self._spec.hidden, dtype=torch.float32, device="cpu")
+        self._decoder.hidden(first, states.numpy())
+        return states
+
     def _pack(self, number: int, expert: int, first: int, matrix: torch.Tensor) -> None:
         for rows in matrix.split(max(1, PACKED_VALUES // matrix.shape[1])):
             values = rows.to("cpu", self._backend.shape.dtype).contiguous()

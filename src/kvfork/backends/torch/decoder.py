@@ -99,6 +99,9 @@ class TorchDecoder:
         logits, cap = self._head(self._final[first : first + count]), self._spec.softcap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
+    def hidden(self, first: int, count: int) -> Tensor:
+        return self._final[first : first + count]
+
     def _decode(
         self,
         tokens: Tensor,
@@ -120,7 +123,7 @@ class TorchDecoder:
                 if not len(outputs):
                     return x
             added = layer.feed_forward(x, mixed, inputs, operators)
-        return operators.norm(x, self._norm, added)
+        return operators.post_norm(x if added is None else x.add_(added), self._norm)
 
     def _angles(self, rotary: RotarySpec, positions: Tensor) -> Angles:
         angles = positions[:, None, None].float() * self._frequencies[rotary]

@@ -2,6 +2,7 @@
 
 import mmap
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from itertools import groupby
 from operator import itemgetter
 
@@ -10,9 +11,10 @@ import torch
 from torch import Tensor
 
 from kvfork.backends.base import AttentionParams
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
+from kvfork.backends.records import Records, check_places, check_records
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.operators import Operators
 from kvfork.core.cache.kinds import Kind
@@ -97,11 +99,38 @@ class TensorCache(ABC):
                 targets, sources = upload(pairs, self.device).unbind()
                 slots[targets] = slots[sources]
 
+    def record_bytes(self, kind: Kind) -> int:
+        return self.shape.bytes.of(kind) // (1 if kind is Kind.STATE else self.shape.block_size)
+
+    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+        records = np.empty((len(slots), self.record_bytes(kind)), np.uint8)
+        for part, places, columns in self._record_parts(kind, slots, offsets):
+            records[:, columns] = part[places].view(torch.uint8).cpu().numpy()
+        return records
+
+    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
+        check_records(records, len(slots), self.record_bytes(kind))
+        for part, places, columns in self._record_parts(kind, slots, offsets):
+            part[places] = upload(records[:, columns].copy(), self.device).view(part.dtype)
+
     def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
         return sampler.collect(self.launch(logits, draws), draws)
 
     def launch(self, logits: Tensor, draws: list[Draw]) -> list[Tensor]:
         return sampler.launch(logits, draws)
+
+    def _record_parts(
+        self, kind: Kind, slots: Ints, offsets: Ints
+    ) -> Iterator[tuple[Tensor, tuple[Tensor, ...], slice]]:
+        """Each layer's keys, values or states, the records' places there, and their bytes of it."""
+        check_places(self.layout, self.shape.block_size, kind, slots, offsets)
+        places, start = upload(np.array([slots, offsets], np.int64), self.device).unbind(), 0
+        for layer, cache in enumerate(self.shape.layers):
+            if cache and cache.kind is kind and len(slots):
+                both = [self.states(layer)] if kind is Kind.STATE else self.keys_values(layer)
+                for part in (one.flatten(2) if one.ndim > 2 else one for one in both):
+                    columns = slice(start, start := start + part.shape[-1] * part.itemsize)
+                    yield part, places[: part.ndim - 1], columns
 
     def _kinds_are_apart(self, copies: list[Copy]) -> bool:
         """Whether every full block that they touch lies below every slot of the other kind."""

@@ -114,7 +114,7 @@ class GraphedDecoder(TorchDecoder):
             torch.zeros((2, rows), dtype=torch.int32, device=backend.device),
             torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
             {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
-            backend.cache.new_zeros((rows, self._spec.hidden)),
+            torch.zeros((rows, self._spec.hidden), dtype=torch.float32, device=backend.device),
         )
 
     def _graph(self, rows: int) -> Action:

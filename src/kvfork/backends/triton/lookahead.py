@@ -16,7 +16,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
+from kvfork.backends.records import Records
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.runner import DeviceRunner
 from kvfork.backends.triton.graphs import GraphedDecoder
@@ -53,9 +54,8 @@ class LookaheadRunner(DeviceRunner):
     def run(self, copies: list[Copy], batch: Batch, draws: list[Draw]) -> list[Pick]:
         guess, self._guess = self._guess, None
         self._displaced = None
+        self._wait()
         with self._on_this_thread():
-            if self._queued:  # The caller's stream may not be the one that has the last guess.
-                self._queued.wait()
             if not (batch.decodes and len(draws) == len(batch.tokens)):
                 return super().run(copies, batch, draws)
             found = self._match(guess, batch) if guess and not copies else None
@@ -77,9 +77,40 @@ class LookaheadRunner(DeviceRunner):
         return picks
 
     def logits(self, rows: list[int]) -> list[Tensor]:
+        self._restore(rows)
+        return super().logits(rows)
+
+    def hidden(self, rows: list[int]) -> list[Tensor]:
+        self._restore(rows)
+        return super().hidden(rows)
+
+    def copy(self, copies: list[Copy]) -> None:
+        if copies:
+            self._forget()
+        super().copy(copies)
+
+    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+        self._wait()
+        return super().read(kind, slots, offsets)
+
+    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
+        self._forget()
+        super().write(kind, slots, offsets, records)
+
+    def _restore(self, rows: list[int]) -> None:
         if rows and self._displaced:
             self.run([], self._displaced, [])  # With no draws, nothing runs ahead of it.
-        return super().logits(rows)
+
+    def _forget(self) -> None:
+        """The cache is about to change, and a guess knows its blocks only by their numbers."""
+        self._guess = None
+        self._wait()
+
+    def _wait(self) -> None:
+        """The caller's stream may not be the one that has the last guess."""
+        if self._queued:
+            with self._on_this_thread():
+                self._queued.wait()
 
     def _match(self, guess: _Guess, batch: Batch) -> tuple[list[int], list[Copy]] | None:
         """The guess's row for each of the batch's, and the spare blocks to move into the pool."""

@@ -24,6 +24,7 @@ class Adapter:
         self._network = network
         self._backend = backend
         self._logits = torch.empty(0)
+        self._states: Tensor | None = None
 
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece]) -> None:
@@ -37,10 +38,16 @@ class Adapter:
         arrays = batch.tokens, batch.positions(), outputs if len(outputs) else np.zeros(1)
         inputs = (upload(array.astype(np.int64), self._network.device) for array in arrays)
         handler = _BackendHandler(self._backend, self._network)
-        self._logits = self._network.run(handler, *inputs)
+        self._logits, self._states = self._network.run(handler, *inputs)
 
     def logits(self, first: int, count: int) -> Tensor:
         return self._logits[first : first + count].float()
+
+    def hidden(self, first: int, count: int) -> Tensor:
+        if self._states is None:
+            name = type(self._network.module).__name__
+            raise ValueError(f"{name} has no base model that gives its hidden states")
+        return self._states[first : first + count].float()
 
 
 class _BackendHandler:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import PreTrainedModel
 
 from kvfork.models.adapter import attention
 from kvfork.models.adapter.probe import AttentionProbe, LongCache, context_of
@@ -25,6 +26,8 @@ class Network:
         self.dtype = torch.float32 if device.type == "cpu" else dtype
         self.context = context_of(live.config)
         self.module = _copy(live, device, self.dtype)
+        decoder = self.module.get_decoder()  # In some models that is the name of the head.
+        self._body = decoder if isinstance(decoder, PreTrainedModel) else self.module.base_model
         self._arguments = inspect.signature(self.module.forward).parameters
         vocab = len(self.module.get_input_embeddings().weight)
         self.trial_tokens = torch.arange(3, 3 + 2 * TRIAL_TOKENS, device=device).view(2, -1) % vocab
@@ -50,10 +53,14 @@ class Network:
         positions: Tensor,
         rows: Tensor,
         **more: Any,
-    ) -> Tensor:
-        """The logits of `rows`."""
-        chooses = "logits_to_keep" in self._arguments
-        with attention.handled_by(handler), torch.autocast(self.device.type, enabled=False):
+    ) -> tuple[Tensor, Tensor | None]:
+        """The logits of `rows`, and their final states if the model has a body that gives them."""
+        chooses, states = "logits_to_keep" in self._arguments, list[Tensor]()
+        with (
+            attention.handled_by(handler),
+            torch.autocast(self.device.type, enabled=False),
+            self._body.register_forward_hook(lambda _, __, out: states.append(out[0][0])),
+        ):
             logits: Tensor = self.module(
                 input_ids=tokens[None],
                 position_ids=positions[None],
@@ -64,7 +71,8 @@ class Network:
                 **({"logits_to_keep": rows} if chooses else {}),
                 **more,
             ).logits[0, :, : self.vocab]
-        return logits if chooses else logits[rows]
+        found = states and self._body is not self.module
+        return logits if chooses else logits[rows], states[-1][rows] if found else None
 
     @torch.inference_mode()
     def _probe(self, **more: Any) -> AttentionProbe:
