@@ -30,7 +30,7 @@ import triton  # noqa: E402
 from attention_cases import batch_of, check_random_tree, dense, shape_of  # noqa: E402
 from limit import Costs, Group  # noqa: E402
 from torch.nn.functional import scaled_dot_product_attention  # noqa: E402
-from transformers import AutoModelForCausalLM, LlamaConfig  # noqa: E402
+from transformers import AutoConfig, AutoModelForCausalLM, LlamaConfig  # noqa: E402
 from workloads import TEMPERATURE, TOP_K, TOP_P  # noqa: E402
 
 from kvfork import LLM, SamplingParams  # noqa: E402
@@ -48,11 +48,34 @@ SHAPES = {
     "8B": (4096, 14336, 32, 32, 8, 128_256, False),
     "tiny": (32, 48, 1, 2, 1, 100, False),
 }
+SLIDING, FULL_LAYER, LINEAR = "sliding_attention", "full_attention", "linear_attention"
+# Each kind of layer that a family has, at the widths that are its defaults in transformers.
+FAMILIES = {
+    "gemma2": {"sliding_window": 512},
+    "gemma3_text": {"layer_types": [SLIDING, FULL_LAYER], "sliding_window": 512},
+    "gemma4_text": {
+        "num_hidden_layers": 4, "layer_types": [SLIDING, FULL_LAYER] * 2, "num_kv_shared_layers": 2,
+        "attention_k_eq_v": True, "num_global_key_value_heads": 2, "enable_moe_block": True,
+        "num_experts": 32, "top_k_experts": 4, "moe_intermediate_size": 704,
+    },
+    "gpt_oss": {"num_local_experts": 32},
+    "lfm2": {"full_attn_idxs": [1]},
+    "phi3": {},
+    "qwen3_5_text": {"layer_types": [LINEAR, FULL_LAYER]},
+    "qwen3_5_moe_text": {"layer_types": [LINEAR, FULL_LAYER]},
+    "qwen3_moe": {},
+    "smollm3": {"no_rope_layer_interval": 2},
+}  # fmt: skip
+TINY_FAMILY = {
+    "hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2, "num_key_value_heads": 1,
+    "vocab_size": 100,
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
 class Sizes:
     models: tuple[str, ...]  # Accuracy is checked on the first, and the targets are the last's.
+    families: tuple[str, ...]
     trees: int
     kernel: tuple[tuple[int, int], ...]  # Prompt and samples. The targets are the last's.
     checked: tuple[int, int, int]  # Prompt, samples and new tokens.
@@ -63,6 +86,7 @@ class Sizes:
 
 FULL = Sizes(
     ("1B", "8B"),
+    tuple(FAMILIES),
     12,
     ((512, 16), (4096, 64), (4096, 256)),
     (1203, 11, 24),
@@ -70,10 +94,13 @@ FULL = Sizes(
     8,
     1 << 31,
 )
-TINY = Sizes(("tiny",), 1, ((32, 2),), (3, 2, 2), (3, 2, 3), 1, 1 << 16)
+TINY = Sizes(("tiny",), ("tiny lfm2",), 1, ((32, 2),), (3, 2, 2), (3, 2, 3), 1, 1 << 16)
 
 
-def config_of(name: str) -> LlamaConfig:
+def config_of(name: str) -> transformers.PreTrainedConfig:
+    if (family := name.removeprefix("tiny ")) in FAMILIES:
+        sizes = {"num_hidden_layers": 2, **({} if family == name else TINY_FAMILY)}
+        return AutoConfig.for_model(family, **sizes | FAMILIES[family])
     hidden, intermediate, layers, heads, kv_heads, vocab, tied = SHAPES[name]
     return LlamaConfig(
         hidden_size=hidden, intermediate_size=intermediate, num_hidden_layers=layers,
@@ -109,25 +136,12 @@ class Bench:
 
     def accuracy(self) -> None:
         """Logprobs against transformers on the same device, and synchronisations."""
-        name, (length, samples, new) = self.sizes.models[0], self.sizes.checked
-        prompt, exact = self._prompt(name, length), self._model(name, torch.float32)
-        for dtype in torch.float32, torch.bfloat16:
-            theirs = self._model(name, dtype)
-            for backend in BACKENDS if self.on_gpu or dtype == torch.float32 else BACKENDS[:1]:
-                with self._llm(theirs, backend, self.sizes.checked) as llm:
-                    [result] = llm.generate([prompt], _params(samples, new))
-                    drawn = [output.token_ids for output in result.outputs]
-                    expected = self._logprobs(exact, prompt, drawn)
-                    found = torch.tensor([output.token_logprobs for output in result.outputs])
-                    error = (found - expected).abs().max().item()
-                    # In 16 bits, the measure is how far transformers itself is from float32.
-                    own = (self._logprobs(theirs, prompt, drawn) - expected).abs().max().item()
-                    limit = 1e-3 + 2 * own
-                    label = f"{name}, {backend}, {dtype}"
-                    self.check(f"{label}: off by {error:.1e}, limit {limit:.1e}", error <= limit)
-                    if self.on_gpu:
-                        waits = _synchronisations(llm, prompt[:100], _params(samples, new))
-                        self.check(f"{label}: {waits} waits in {new} steps", waits == new)
+        self._compare(self.sizes.models[0])
+
+    def families(self) -> None:
+        """The same, on a few layers of each other family."""
+        for name in self.sizes.families:
+            self.attempt(name, partial(self._compare, name))
 
     def engine(self) -> None:
         """End to end, against `share=False` and `transformers.generate`."""
@@ -160,6 +174,14 @@ class Bench:
                 figures = f"{step * 1e3:.2f} ms, {step / reading:.2f}x reading everything once"
                 self.report(f"{ours}, a step", figures, step / reading <= 1.5 if judged else None)
 
+    def attempt(self, name: str, action) -> None:
+        try:
+            action()
+        except Exception:  # Time on a GPU is scarce, so the rest still runs.
+            traceback.print_exc()
+            self.check(f"{name} ran to its end", False)
+        self.tidy()
+
     def check(self, label: str, passed: bool) -> None:
         self.failures += not passed
         print(f"  {'ok' if passed else 'FAILED'}: {label}", flush=True)
@@ -171,6 +193,29 @@ class Bench:
     def tidy(self) -> None:
         gc.collect()
         torch.cuda.empty_cache()
+
+    def _compare(self, name: str) -> None:
+        length, samples, new = self.sizes.checked
+        prompt, exact = self._prompt(name, length), self._model(name, torch.float32)
+        routes = any("experts" in key for key in exact.state_dict())
+        for dtype in torch.float32, torch.bfloat16:
+            theirs, wide = self._model(name, dtype), dtype == torch.float32
+            share = 0.9 if routes and not wide else 1.0  # Rounding sends some to another expert.
+            for backend in BACKENDS if self.on_gpu or wide else BACKENDS[:1]:
+                with self._llm(theirs, backend, self.sizes.checked) as llm:
+                    [result] = llm.generate([prompt], _params(samples, new))
+                    drawn = [output.token_ids for output in result.outputs]
+                    expected = self._logprobs(exact, prompt, drawn)
+                    found = torch.tensor([output.token_logprobs for output in result.outputs])
+                    error = (found - expected).abs().quantile(share).item()
+                    # In 16 bits, the measure is how far transformers itself is from float32.
+                    own = (self._logprobs(theirs, prompt, drawn) - expected).abs().quantile(share)
+                    limit, label = 1e-3 + 2 * own.item(), f"{name}, {backend}, {dtype}"
+                    passed = error <= limit and llm.implementation == "tuned"
+                    self.check(f"{label}: off by {error:.1e}, limit {limit:.1e}", passed)
+                    if self.on_gpu and not (routes and wide and backend == "torch"):
+                        waits = _synchronisations(llm, prompt[:100], _params(samples, new))
+                        self.check(f"{label}: {waits} waits in {new} steps", waits == new)
 
     def _best(self, action, repeats: int = 1) -> float:
         """Seconds a call, the best of two rounds that follow one for warming up."""
@@ -262,8 +307,12 @@ class Bench:
     def _model(self, name: str, dtype: torch.dtype):
         """The same random weights in every dtype."""
         torch.manual_seed(0)
+        plain = {"attn_implementation": "eager", "experts_implementation": "eager"}
         with self.device:
-            model = AutoModelForCausalLM.from_config(config_of(name), dtype=torch.bfloat16)
+            options = {} if name in SHAPES else plain  # Fused attention has no caps or sinks.
+            model = AutoModelForCausalLM.from_config(
+                config_of(name), dtype=torch.bfloat16, **options
+            )
         return (model.float() if dtype == torch.float32 else model).eval()
 
     def _llm(self, model, backend: str, job: tuple[int, int, int], **options) -> LLM:
@@ -307,7 +356,8 @@ def _synchronisations(llm: LLM, prompt: list[int], params: SamplingParams) -> in
 
 def main() -> int:
     parts = {
-        part.__name__: part for part in (Bench.trees, Bench.kernel, Bench.accuracy, Bench.engine)
+        part.__name__: part
+        for part in (Bench.trees, Bench.kernel, Bench.accuracy, Bench.families, Bench.engine)
     }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter, allow_abbrev=False
@@ -329,12 +379,7 @@ def main() -> int:
     bench = Bench(sizes, torch.device(device))
     for name in arguments.parts or parts:
         print(f"{name}: {parts[name].__doc__}", flush=True)
-        try:
-            parts[name](bench)
-        except Exception:  # Time on a GPU is scarce, so the other parts still run.
-            traceback.print_exc()
-            bench.check(f"{name} ran to its end", False)
-        bench.tidy()
+        bench.attempt(name, partial(parts[name], bench))
     print(f"{bench.failures} checks failed" if bench.failures else "All checks passed")
     return int(bench.failures > 0)
 

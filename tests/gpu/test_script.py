@@ -20,5 +20,6 @@ def test_the_gpu_script_runs_from_a_plain_copy_of_the_tree(tmp_path):
     )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "ok: tiny, triton-graphs" in done.stdout
+    assert "ok: tiny lfm2, triton-graphs" in done.stdout
     assert done.stdout.endswith("All checks passed\n")
     assert "GB/s" not in done.stdout
