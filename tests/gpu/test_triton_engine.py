@@ -7,6 +7,7 @@ import pytest
 import torch
 from attention_cases import batch_of
 from decoder_cases import Line, Tree
+from families import saved
 from tiny import assert_exact, prompt_of, reference, reference_logprobs, runner_of, save_tiny
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -62,6 +63,14 @@ def test_padded_steps_are_exact_as_the_batch_shrinks(make_llm, tiny_model, devic
     for result in llm.generate([prompt_of(7), prompt_of(2)], [params(2, 3), params(1, 4)]):
         assert_exact(tiny_model, result)
     assert list(map(len, replays)) == [2, 2]  # Three rows padded to eight; one row, and a guess.
+
+
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_windows_and_states_replay_and_do_not_run_ahead(make_llm, device, replays, name):
+    llm = make_llm(saved(name), backend="triton-graphs", device=device, block_size=4)
+    runner_of(llm).backend.cache.fill_(torch.nan)
+    assert_exact(saved(name), llm.generate([prompt_of(14)], params(2, 5))[0])
+    assert list(map(len, replays)) == [4]
 
 
 def test_a_step_too_large_for_the_buffers_runs_without(
