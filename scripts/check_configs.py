@@ -24,7 +24,6 @@ from kvfork.models.families import FAMILIES, WRAPPERS, spec_of, spec_of_loaded
 from kvfork.models.spec import AttentionSpec
 
 TOLERANCE = 1e-3
-PARAMETERS = 1_100_000_000  # One copy is in memory at a time, in float32.
 SHORT, LONG, NEW = 150, 2100, 16
 LEAST_VOCAB = 8192
 
@@ -37,7 +36,7 @@ def config_of(values: dict):
     return AutoConfig.for_model(**deepcopy(values))
 
 
-def cut(values: dict) -> tuple[dict, list[str]]:
+def cut(values: dict, parameters: float) -> tuple[dict, list[str]]:
     """The config of a few layers, and what else had to shrink."""
     kinds = getattr(config_of(values).get_text_config(), "layer_types", None) or [None]
     kinds, values = list(dict.fromkeys(kinds)), deepcopy(values)
@@ -54,7 +53,7 @@ def cut(values: dict) -> tuple[dict, list[str]]:
         tower.update({key: 1 for key in ("depth", "num_hidden_layers") if key in tower})
 
     shrunk = {}
-    while (spec := spec_of(values)).parameters > PARAMETERS:
+    while (spec := spec_of(values)).parameters > parameters:
         if spec.vocab > 2 * LEAST_VOCAB:
             keys = {"vocab_size", *text.keys() & {"vocab_size_per_layer_input"}}
             shrunk |= dict.fromkeys(keys, spec.vocab // 2)
@@ -96,10 +95,12 @@ def sample(folder: Path, backend: str, prompt: list[int]):
 
 
 @torch.inference_mode()
-def check(values: dict, backends: list[str], tokens: int | None) -> tuple[bool, str]:
+def check(
+    values: dict, backends: list[str], tokens: int | None, parameters: float
+) -> tuple[bool, str]:
     if spec_of_loaded(config_of(values)) != spec_of(values):
         return False, "transformers reads the config otherwise"
-    values, shrunk = cut(values)
+    values, shrunk = cut(values, parameters)
     spec = spec_of(values)
     auto = AutoModelForImageTextToText if "text_config" in values else AutoModelForCausalLM
     prompt = random.Random(0).choices(range(3, LEAST_VOCAB), k=tokens or prompt_length(spec))
@@ -135,7 +136,14 @@ def main() -> int:
     parser.add_argument("names", nargs="*", metavar="NAME")
     parser.add_argument("--backend", action="append", help="may be given more than once")
     parser.add_argument("--tokens", type=int, help="the prompt's length")
+    parser.add_argument(
+        "--parameters",
+        type=float,
+        default=1.1e9,
+        help="above this many, the vocabulary and then the experts shrink; each takes 4 bytes",
+    )
     arguments = parser.parse_args()
+    backends = arguments.backend or ["auto"]
     paths = {path.stem: path for path in sorted(arguments.folder.glob("*.json"))}
     if not paths:
         parser.error(f"{arguments.folder} has no .json file")
@@ -151,7 +159,7 @@ def main() -> int:
             print(f"{name}: skipped, since {values.get('model_type')} has no family", flush=True)
             continue
         try:
-            passed, facts = check(values, arguments.backend or ["auto"], arguments.tokens)
+            passed, facts = check(values, backends, arguments.tokens, arguments.parameters)
         except ValueError as error:
             passed, facts = False, str(error)
         print(f"{name}: {'ok' if passed else 'FAILED'}: {facts}", flush=True)

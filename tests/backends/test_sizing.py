@@ -1,11 +1,11 @@
 import psutil
 import pytest
 import torch
+from attention_cases import shape_of
 from tiny import save_tiny
 
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.platform import NativePlatform
-from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import free_memory
 from kvfork.loader import LoadOptions, load
 
@@ -14,12 +14,12 @@ from kvfork.loader import LoadOptions, load
 @pytest.mark.parametrize("block_size", [5, 16])
 def test_a_native_block_takes_what_its_platform_says(isa, head_size, block_size):
     """By the address space that the kernels reserve, in a pool that dwarfs all else."""
-    shape = CacheShape(4, 2, head_size, 1 << 17, block_size, torch.float16)
+    shape = shape_of(4, 2, head_size, 1 << 17, block_size, torch.float16)
     backend, process = NativeBackend(shape, isa, 1), psutil.Process()
     held = process.memory_info().vms
     del backend
     taken = held - process.memory_info().vms
-    assert taken / shape.num_blocks == pytest.approx(NativePlatform(isa).block_bytes(shape), 0.02)
+    assert taken == pytest.approx(NativePlatform(isa).layout(shape).size, 0.02)
 
 
 @pytest.mark.parametrize("kind", ["llama", "gemma"])  # The second runs in the adapter.
