@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <cfloat>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -172,7 +173,7 @@ class alignas(64) Sampler {
     double total = 0;
     for (int g = 0, count = groups(); g < count; g++) {
       sums_[g] = 0;
-      if (tops_[g] < floor) continue;
+      if (tops_[g] < floor || tops_[g] == -INFINITY) continue;
       const float* logits = logits_ + g * kGroup;
       float* weights = weights_ + g * kGroup;
       Vec sum{};
@@ -201,24 +202,27 @@ class alignas(64) Sampler {
     }
   }
 
-  // Leaves the best `count` tokens first among the candidates, the worst of them last.
-  void select(int count) {
-    float floor = -INFINITY;
+  // Leaves the best `count` tokens first among the candidates, the worst of them last. Returns how
+  // many there are: under a mask, fewer may have a finite logit.
+  int select(int count) {
+    float floor = -FLT_MAX;
     if (count <= groups()) {  // That many groups have a token this good.
       order_ = tops_;
       std::nth_element(order_.begin(), order_.begin() + count - 1, order_.end(), std::greater<>());
-      floor = order_[count - 1];
+      floor = std::max(floor, order_[count - 1]);
     }
     collect(floor);
+    count = std::min(count, int(candidates_.size()));
     std::nth_element(candidates_.begin(), candidates_.begin() + count - 1, candidates_.end());
+    return count;
   }
 
   // The least logit that top-k, then top-p, then min-p leave. Ties with it stay too.
   float find_floor(const Draw& draw, float scale) {
     float floor = -INFINITY;
     if (draw.top_k && draw.top_k < vocab_) {
-      select(draw.top_k);
-      floor = candidates_[draw.top_k - 1].logit;
+      const int count = select(draw.top_k);
+      if (count == draw.top_k || draw.mask) floor = candidates_[count - 1].logit;
     }
     if (draw.top_p < 1) floor = find_nucleus(draw.top_p, scale, floor);
     if (draw.min_p > 0) floor = std::max(floor, top_ + std::log(draw.min_p) / scale);
@@ -287,7 +291,7 @@ class alignas(64) Sampler {
   void list_top(int count, float scale, float log_sum, float floor, Pick& pick) {
     count = std::min(count, vocab_);
     if (!count) return;
-    select(count);
+    count = select(count);
     std::sort(candidates_.begin(), candidates_.begin() + count);
     for (int i = 0; i < count; i++) {
       const auto [logit, token] = candidates_[i];
