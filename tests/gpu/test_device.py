@@ -24,6 +24,7 @@ from kvfork.backends.triton.backend import TritonBackend
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import KeysValues
 from kvfork.sampling.draw import Draw, Edits
+from kvfork.sampling.masks import mask_of
 
 SHAPE = shape_of(2, 2, 12, 8, 16, torch.bfloat16)
 
@@ -40,11 +41,14 @@ def mixed_draws(count, rows, vocab):
         values[2, 0] = -np.inf
         return Edits(tokens, values)
 
+    def mask():
+        return mask_of(rng.choice(vocab, one_of(1, 5, 60, 600), replace=False), vocab)
+
     return [
         Draw(
             i * rows // count, rng.random(), one_of(0, 0.6, 1.4), one_of(0, 0, 1, 30, vocab + 5),
             one_of(1, 1, 0.3, 0.9), one_of(0, 0, 0.05), one_of(0, 3, 20), one_of(True, False),
-            one_of(None, None, None, 7), one_of(None, edits()),
+            one_of(None, None, None, 7), one_of(None, edits()), one_of(None, mask()),
         )
         for i in range(count)
     ]  # fmt: skip
@@ -58,7 +62,9 @@ def sample(request, device, monkeypatch):
     return lambda logits, draws: backend.sample(logits.to(device), draws)
 
 
-@pytest.mark.parametrize("left_out", [{}, {"top_logprobs": 0}, {"top_logprobs": 0, "edits": None}])
+@pytest.mark.parametrize(
+    "left_out", [{}, {"top_logprobs": 0}, {"top_logprobs": 0, "edits": None, "mask": None}]
+)
 def test_a_batch_of_unlike_draws_matches_the_native_sampler(sample, device, left_out):
     """Logits of 16 bits have many ties. The interpreter is too slow for many draws."""
     dtype = torch.bfloat16 if "edits" in left_out else torch.float32

@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from weakref import WeakValueDictionary
+from weakref import ref
 
+import numpy as np
 from llguidance import LLMatcher
 
 from kvfork.sampling.vocabulary import Vocabulary
@@ -35,10 +36,10 @@ class Cursor:
         self.wear = wear
         self.accepting = matcher.is_accepting()  # The text so far fits the shape.
         self.mask = vocabulary.mask(matcher)  # The tokens that can follow.
-        self.complete = not self.mask.any()
+        self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
         self._matcher = matcher  # From here on it is only copied.
-        self._next = WeakValueDictionary[int, Cursor]()
+        self._next: dict[int, ref[Cursor]] = {}  # For as long as somebody is there.
         wear.masks += 1
         problem = matcher.get_error().partition("\n")[0][:300]
         if self.complete and not self.accepting and problem in ("", "NoExtensionBias"):
@@ -49,11 +50,12 @@ class Cursor:
 
     def after(self, token: int) -> "Cursor | None":
         """None if the shape does not go on with that token."""
-        if (found := self._next.get(token)) is None:
+        known = self._next.get(token)
+        if (found := known() if known else None) is None:
             taken, found = self.follow([token])
             if not taken:
                 return None
-            self._next[token] = found
+            self._next[token] = ref(found)
         return found
 
     def follow(self, tokens: Sequence[int]) -> tuple[int, "Cursor"]:
