@@ -66,3 +66,9 @@ def make_llm(tiny_model):
     for llm in made:
         check_pool(llm)
         llm.close()
+
+
+@pytest.fixture(scope="session")
+def chat_model(tmp_path_factory):
+    """A tiny model with room for the markers of `formats.tokenizer_of`."""
+    return save_tiny(tmp_path_factory.mktemp("chat"), vocab_size=336, max_position_embeddings=1024)

@@ -18,3 +18,13 @@ def test_an_example_runs(name, tiny_model, tmp_path, monkeypatch, capsys):
     out = capsys.readouterr().out
     assert out.startswith("expected 2, ")
     assert out.endswith(" of 1 right\n")
+
+
+def test_the_agent_forks_at_its_calls(tiny_model, monkeypatch, capsys):
+    arguments = ["1 + 1?", "--model", tiny_model, "--n=2", "--calls=1", "--max-tokens=300"]
+    monkeypatch.setattr(sys, "argv", ["forking_agent.py", *arguments])
+    runpy.run_path(str(EXAMPLES / "forking_agent.py"))
+    *calls, answers, cached = capsys.readouterr().out.splitlines()
+    assert [call.startswith("{'a': ") for call in calls] == [True, True]
+    assert answers.startswith("4 answers; ")
+    assert int(cached.split()[0]) > 0

@@ -15,6 +15,7 @@ from kvfork.client.extend import ExtendCall
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
+from kvfork.text.tools import tool_use
 
 
 class AsyncLLM(BaseLLM):
@@ -36,14 +37,18 @@ class AsyncLLM(BaseLLM):
         params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> list[Result]:
         """`generate`, on one conversation or a list of them in the model's chat template."""
         options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
-        prompts = inputs.encode_conversations(self.client.codec, conversations, options)
-        return await self.generate(prompts, params, progress=progress)
+        use = tool_use(options.get("tools"), tool_choice, parallel_tool_calls)
+        make = partial(calls.chat, self.client.limits, conversations, params, options, use)
+        call = await (asyncio.to_thread(make) if use.enforced else awaiting.make(params, make))
+        return await awaiting.run(self.client, call, progress)
 
     def stream(
         self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None

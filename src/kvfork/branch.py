@@ -15,6 +15,8 @@ from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, optional_shape
 from kvfork.sampling import seeds
 from kvfork.text.codec import Message, Prompt, as_list, is_conversation
 from kvfork.text.incremental import continue_text
+from kvfork.text.reader import chat_prompt
+from kvfork.text.tools import ToolUse
 
 
 class Branch:
@@ -156,9 +158,9 @@ def origin_of(client: Client, prompt: Any, *, chats: bool = True) -> Origin:
     if isinstance(prompt, Branch):
         return nodes_of(client, prompt)[0].origin()
     codec = client.codec
-    return Origin.of(
-        inputs.encode(codec, prompt, {}) if chats else codec.encode(prompt, start=True)
-    )
+    if chats and is_conversation(prompt):
+        return Origin.of(chat_prompt(codec, prompt, {}, ToolUse({})))
+    return Origin.of(codec.encode(prompt, start=True))
 
 
 def origins_of(client: Client, prompts: Any, *, chats: bool = False) -> list[Origin]:

@@ -13,6 +13,7 @@ from kvfork.client.extend import ExtendCall
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
+from kvfork.text.tools import tool_use
 
 
 class LLM(BaseLLM):
@@ -31,14 +32,17 @@ class LLM(BaseLLM):
         params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[Result]:
         """`generate`, on one conversation or a list of them in the model's chat template."""
         options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
-        prompts = inputs.encode_conversations(self.client.codec, conversations, options)
-        return self.generate(prompts, params, progress=progress)
+        use = tool_use(options.get("tools"), tool_choice, parallel_tool_calls)
+        call = calls.chat(self.client.limits, conversations, params, options, use)
+        return blocking.run(self.client, call, progress)
 
     def stream(
         self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None

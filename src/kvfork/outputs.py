@@ -25,6 +25,7 @@ class Output:
     finish_reason: FinishReason
     stop_reason: str | int | None = None
     score: float | None = None  # Of a beam.
+    message: dict[str, Any] | None = None  # Of a chat: the text, read as the assistant's message.
 
     @property
     def cumulative_logprob(self) -> float:

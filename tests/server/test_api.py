@@ -6,6 +6,7 @@ import openai
 import pytest
 from pydantic import ValidationError
 from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_logprobs
+from transformers import LlamaTokenizer
 
 from kvfork import SamplingParams
 from kvfork.backends.runner import Runner
@@ -197,13 +198,14 @@ def test_messages_as_clients_send_them(served, alone):
 @pytest.mark.parametrize(
     ("fields", "named"),
     [
-        ({"tools": [{"type": "function", "function": {"name": "f"}}]}, "tools"),
+        ({"tools": [{"type": "custom", "custom": {"name": "f"}}]}, "type 'custom'"),
+        ({"tools": [{"type": "function", "function": {}}]}, "tool 0"),
         ({"tool_choice": "required"}, "tool_choice"),
         ({"response_format": {"type": "json_schema", "json_schema": {}}}, "response_format"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
         ({"guided_regex": "a+"}, "guided_regex"),
         ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, "image_url"),
-        ({"messages": [{"role": "tool", "content": "1"}]}, "tool messages"),
+        ({"messages": [{"role": "function", "content": "1"}]}, "function messages"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"messages": []}, "messages"),
         ({"messages": HI * 40_000}, "40000 messages"),
@@ -279,3 +281,22 @@ def test_the_engines_template_and_context_are_the_servers(serve):
     assert served.client.models.retrieve("tiny").max_model_len == 9
     with pytest.raises(openai.BadRequestError, match=r"\b9\b"):
         served.chat(max_tokens=8)
+
+
+def test_sentencepiece_offsets_and_tokens_spelled_alike(serve):
+    words = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    words += ["▁", *"abcd", "▁b", "▁c"]
+    vocab = {word: number for number, word in enumerate(words)}
+    tokenizer = LlamaTokenizer(vocab=vocab, merges=[("▁", "b"), ("▁", "c")], add_bos_token=True)
+    served = serve({"tokenizer": tokenizer})
+    for prompt in ("bad cab", tokenizer.encode("bad cab", add_special_tokens=False)):
+        [choice] = served.complete(prompt, echo=True, logprobs=0, max_tokens=0).choices
+        assert choice.logprobs.text_offset[-6:] == [0, 1, 2, 3, 5, 6]
+    alike = [vocab["a"], vocab["<0x61>"]]
+    fields = {"logprobs": 2, "max_tokens": 1}
+    run = Runner.run
+    with pytest.MonkeyPatch.context() as patch:
+        top = list(zip(alike, (-1.0, -2.0), strict=True))
+        patch.setattr(Runner, "run", lambda *a: [(alike[1], -2.0, top) for _ in run(*a)])
+        [choice] = served.complete("b", **fields).choices
+    assert choice.logprobs.top_logprobs == [{f"token_id:{alike[0]}": -1.0, "a": -2.0}]

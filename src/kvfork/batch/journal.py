@@ -104,4 +104,6 @@ def open_journal(path: Path, job: Mapping[str, Any]) -> Iterator[Journal]:
 
 def _output(output: Output) -> dict[str, Any]:
     fields = {name: value for name, value in vars(output).items() if name != "score"}
+    if not output.message:
+        del fields["message"]
     return fields | {"cumulative_logprob": output.cumulative_logprob}

@@ -2,10 +2,12 @@
 
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from dataclasses import replace
 
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.rows import PromptRow
 from kvfork.client import blocking, inputs
+from kvfork.client.response_format import shape_of
 from kvfork.engine.call import Call
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.vote import VoteJob
@@ -14,6 +16,9 @@ from kvfork.llm import LLM
 from kvfork.outputs import answer_of
 from kvfork.params import samples_drawn
 from kvfork.sampling.seeds import Numbering
+from kvfork.text.codec import Codec, is_conversation
+from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.tools import tool_use
 
 # Rows in memory: those that run, and finished ones that wait for an earlier one.
 MAX_ROWS = 1024
@@ -30,7 +35,7 @@ class _RowCall(Call):
         numbering = Numbering(row.index * samples_drawn(batch.params))
         try:
             if not row.error:
-                self._jobs = [_job(limits, batch, _encode(limits, batch, row), numbering)]
+                self._jobs = [_job(limits, batch, row, numbering)]
         except (ValueError, TypeError) as error:
             self._refusal = str(error)
         super().__init__(self._jobs)
@@ -51,21 +56,31 @@ def run_rows(
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
     limits = llm.client.limits
-    _job(limits, batch, [0], Numbering())  # Settings that no row could meet fail here.
+    # Settings that no row could meet fail here.
+    _job(limits, batch, PromptRow(0, {}, [0]), Numbering())
     calls = (_RowCall(limits, batch, row) for row in rows)
     with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
         yield from map(_RowCall.outcome, ended)
 
 
-def _job(limits: Limits, batch: BatchJob, prompt: list[int], numbering: Numbering) -> SampleJob:
+def _job(limits: Limits, batch: BatchJob, row: PromptRow, numbering: Numbering) -> SampleJob:
+    request, params = row.request, batch.params
+    if shape := shape_of(request.get("response_format"), request.get("structured_outputs")):
+        params = replace(params, structured_outputs=shape)
+    prompt = _prompt(limits.codec, batch, row)
     if batch.vote is None:
-        return SampleJob(limits, prompt, batch.params, numbering)
-    rule = answer_of(batch.vote), batch.confidence or 1
-    return VoteJob(limits, prompt, batch.params, numbering, *rule)
+        return SampleJob(limits, prompt, params, numbering)
+    return VoteJob(limits, prompt, params, numbering, answer_of(batch.vote), batch.confidence or 1)
 
 
-def _encode(limits: Limits, batch: BatchJob, row: PromptRow) -> list[int]:
-    prompt, tokenizer = row.prompt, limits.codec.tokenizer
+def _prompt(codec: Codec, batch: BatchJob, row: PromptRow) -> list[int] | ChatPrompt:
+    prompt, request, tokenizer = row.prompt, row.request, codec.tokenizer
     if isinstance(prompt, str) and not batch.raw and tokenizer and tokenizer.chat_template:
         prompt = [{"role": "user", "content": prompt}]
-    return inputs.encode(limits.codec, prompt, {})
+    tools = request.get("tools")
+    use = tool_use(tools, request.get("tool_choice"), request.get("parallel_tool_calls", True))
+    if is_conversation(prompt):
+        return chat_prompt(codec, prompt, inputs.chat_options(tools, None), use)
+    if tools:
+        raise ValueError("tools need messages, or text that is put in the chat template")
+    return codec.encode(prompt, start=True)

@@ -4,11 +4,12 @@ import hashlib
 import json
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvfork.batch.echo import echoed
+from kvfork.batch.fields import request_fields
 from kvfork.tabular import Header, NoHeaderError, Record, read_records, text_format_of
 
 PROMPT_FIELDS = ("messages", "prompt", "question")
@@ -20,6 +21,7 @@ class PromptRow:
     fields: Any
     prompt: Any = None  # Text, token ids or messages.
     error: str | None = None
+    request: dict[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
     names = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
     for index, record in enumerate(_records(path, names)):
         try:
-            yield PromptRow(index, record.fields, _prompt(record, names))
+            prompt, request = _prompt(record, names), request_fields(_folded(record))
+            yield PromptRow(index, record.fields, prompt, request=request)
         except ValueError as error:
             yield PromptRow(index, record.fields, error=str(error))
 
@@ -79,10 +82,14 @@ def _fold(name: str) -> str:
     return name.strip().casefold()
 
 
+def _folded(record: Record) -> dict[str, Any]:
+    return {_fold(name): value for name, value in record.fields.items()} | dict(record.fields)
+
+
 def _prompt(record: Record, names: tuple[str, ...]) -> Any:
     if record.error:
         raise ValueError(record.error)
-    fields = {_fold(name): value for name, value in record.fields.items()} | record.fields
+    fields = _folded(record)
     present = [name if name in fields else _fold(name) for name in names]
     present = [name for name in present if name in fields]
     if not present:

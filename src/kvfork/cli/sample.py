@@ -6,16 +6,13 @@ import sys
 import time
 from dataclasses import asdict
 from textwrap import indent
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import kvfork
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.outputs import Result
 from kvfork.params import BeamSearchParams, SamplingParams
-
-if TYPE_CHECKING:
-    from kvfork.llm import LLM
 
 FORMAT_VERSION = 1
 
@@ -45,15 +42,17 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("the prompt is empty")
 
     with options.open_llm(args, kvfork.LLM) as llm:
-        tokens = args.token_ids or _encode(llm, prompt, raw=args.raw)
+        chat = not (args.raw or args.token_ids) and llm.tokenizer and llm.tokenizer.chat_template
+        given: Any = args.token_ids or ([{"role": "user", "content": prompt}] if chat else prompt)
         start = time.perf_counter()
         if isinstance(params, BeamSearchParams):
-            [result] = llm.beam_search([tokens], params)
+            with llm.branch(given) as root:
+                [result] = llm.beam_search([root.token_ids], params)
         elif args.confidence is not None:
-            [vote] = llm.vote([tokens], args.vote, params, args.confidence, merge=args.merge)
+            [vote] = llm.vote([given], args.vote, params, args.confidence, merge=args.merge)
             result, sureness = vote.result, {"confidence": vote.confidence}
         else:
-            [result] = llm.generate([tokens], params)
+            [result] = llm.chat(given, params) if chat else llm.generate([given], params)
         seconds = time.perf_counter() - start
     report: dict[str, Any] = {
         "format_version": FORMAT_VERSION,
@@ -77,12 +76,6 @@ def _params(args: argparse.Namespace) -> SamplingParams | BeamSearchParams:
         relation = "does not go with" if searching else "needs"
         raise ValueError(f"--{name.replace('_', '-')} {relation} --beam-width")
     return BeamSearchParams(**beams) if searching else SamplingParams(**sampling)
-
-
-def _encode(llm: "LLM", prompt: str, *, raw: bool) -> list[int]:
-    chat = not raw and llm.tokenizer is not None and llm.tokenizer.chat_template
-    with llm.branch([{"role": "user", "content": prompt}] if chat else prompt) as root:
-        return root.token_ids
 
 
 def _lines(result: Result, report: dict[str, Any]) -> list[str]:

@@ -20,6 +20,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--port", type=int, default=8000, help="default 8000; 0 takes a free one")
     parser.add_argument("--api-key", metavar="KEY", help=f"ask for it (default ${KEY_VARIABLE})")
     parser.add_argument("--served-model-name", metavar="NAME", help="in the API (default MODEL)")
+    parser.add_argument(
+        "--parse-reasoning", action="store_true", help="take <think> out of every chat's content"
+    )
     defaults = ServerSettings()
     add = parser.add_argument_group("limits", argument_default=argparse.SUPPRESS).add_argument
     add("--max-body-size", metavar="SIZE", help=f"default {defaults.max_body_size >> 20}MiB")

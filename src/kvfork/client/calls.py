@@ -1,7 +1,7 @@
 """From the arguments of a public method to a call that the engine can run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar
@@ -30,6 +30,8 @@ from kvfork.params import (
     samples_drawn,
 )
 from kvfork.sampling import seeds
+from kvfork.text.reader import chat_prompt
+from kvfork.text.tools import ToolUse
 
 T = TypeVar("T")
 
@@ -48,6 +50,19 @@ class ResultCall(Call, Generic[T]):
 def generate(limits: Limits, origins: list[Origin], params: Any) -> ResultCall[list[Result]]:
     each, numbering = inputs.one_each(params, len(origins), SamplingParams), seeds.Numbering()
     jobs = inputs.each("prompt", lambda p, one: SampleJob(limits, p, one, numbering), origins, each)
+    return ResultCall(jobs, lambda: [job.result() for job in jobs])
+
+
+def chat(
+    limits: Limits, conversations: Any, params: Any, options: Mapping[str, Any], use: ToolUse
+) -> ResultCall[list[Result]]:
+    batch, numbering = inputs.conversations(conversations), seeds.Numbering()
+
+    def job(messages: Any, one: SamplingParams) -> SampleJob:
+        return SampleJob(limits, chat_prompt(limits.codec, messages, options, use), one, numbering)
+
+    each = inputs.one_each(params, len(batch), SamplingParams)
+    jobs = inputs.each("conversation", job, batch, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 

@@ -50,11 +50,11 @@ def encode(codec: Codec, prompt: Any, options: Mapping[str, Any]) -> list[int]:
     return codec.encode(prompt, start=True)
 
 
-def encode_conversations(codec: Codec, given: Any, options: Mapping[str, Any]) -> list[list[int]]:
+def conversations(given: Any) -> Sequence[Any]:
     batch = [given] if is_conversation(given) else given
     if not isinstance(batch, list | tuple):
         raise TypeError(f"a conversation is a list of messages, not {type(batch).__name__}")
-    return each("conversation", lambda one: codec.encode_chat(one, options), batch)
+    return batch
 
 
 def encode_continuations(codec: Codec, given: Any) -> list[list[int]]:

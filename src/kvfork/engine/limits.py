@@ -1,13 +1,16 @@
 """What one model and one pool allow."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.rules import Rules
 from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec, TooLongError
+from kvfork.text.reader import ChatPrompt
+from kvfork.text.replies.shape import reply_shape
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,18 @@ class Limits:
         """It may have to be compiled, so this is not for an event loop or the engine's thread."""
         shape = params.structured_outputs
         return self.shapes.compile(shape) if shape else None
+
+    def for_reply(self, chat: ChatPrompt, params: SamplingParams) -> SamplingParams:
+        """With the shape of a whole reply: its reasoning, and then its answer or its calls."""
+        if not (chat.use.enforced or params.structured_outputs):
+            return params
+        given, spelling = params.structured_outputs, self.shapes.prepare()
+        write = partial(reply_shape, chat.form, chat.stage, chat.use, given, spelling)
+        try:
+            self.shapes.compile(shape := write())
+        except ValueError:  # Perhaps for the schema of a tool that is not strict.
+            shape = write(loose=True)
+        return replace(params, structured_outputs=shape)
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:

@@ -6,6 +6,7 @@ from kvfork.engine.job import Action, Fork, Run
 from kvfork.engine.sequence import TokenSequence
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.cursor import Cursor
+from kvfork.text.reader import ChatPrompt
 from kvfork.text.tokens import Tokens
 
 
@@ -15,9 +16,12 @@ class Origin(NamedTuple):
     tokens: Tokens
     parent: TokenSequence | None = None
     cursor: Cursor | None = None  # Of the branch's constraint.
+    chat: ChatPrompt | None = None  # If the tokens are a conversation's.
 
     @staticmethod
-    def of(prompt: "list[int] | Origin") -> "Origin":
+    def of(prompt: "list[int] | ChatPrompt | Origin") -> "Origin":
+        if isinstance(prompt, ChatPrompt):
+            return Origin(Tokens(prompt.tokens), chat=prompt)
         return prompt if isinstance(prompt, Origin) else Origin(Tokens(prompt))
 
     def cursor_for(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:

@@ -2,25 +2,28 @@
 
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
+from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
 from kvfork.async_llm import AsyncLLM
+from kvfork.server import tokenizing
 from kvfork.server.answers import Answers
-from kvfork.server.call import ApiCall
+from kvfork.server.chat_reply import ChatReply
+from kvfork.server.completion_reply import CompletionReply
 from kvfork.server.errors import ApiError, respond
 from kvfork.server.gate import Gate
 from kvfork.server.intake import Intake
 from kvfork.server.metrics import EngineCollector, first_token_histogram
-from kvfork.server.protocol import Body, ChatBody, CompletionBody
-from kvfork.server.replies import ChatReply, CompletionReply, Json, Reply
+from kvfork.server.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvfork.server.replies import Json
 from kvfork.server.settings import ServerSettings
 from kvfork.server.spelling import Spelling
 
@@ -32,6 +35,8 @@ _ANSWERS: dict[int | str, dict[str, Any]] = {
 
 def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     client, registry = llm.client, CollectorRegistry()
+    with suppress(ValueError):  # Such a tokenizer is refused only to requests with a shape.
+        client.limits.shapes.prepare()  # Later, it would hold up every client.
     intake = Intake(client.limits, Spelling(client.codec), settings, model)
     answers = Answers(llm, first_token_histogram(registry).observe)
     registry.register(EngineCollector(client))
@@ -53,18 +58,23 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     for kind in (HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, respond)
 
-    async def answer(request: Request, body: Body, call: ApiCall, kind: type[Reply]) -> Response:
-        include_usage = bool(body.stream_options and body.stream_options.include_usage)
-        return await answers.answer(request, kind(call, intake.spelling, model, include_usage))
-
     @app.post("/v1/completions", responses=_ANSWERS)
     async def completions(body: CompletionBody, request: Request) -> Response:
         call = await run_in_threadpool(intake.completion, body)
-        return await answer(request, body, call, CompletionReply)
+        return await answers.answer(request, CompletionReply(call, body, intake.spelling, model))
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        return await answer(request, body, await run_in_threadpool(intake.chat, body), ChatReply)
+        call = await run_in_threadpool(intake.chat, body)
+        return await answers.answer(request, ChatReply(call, body, intake.spelling, model))
+
+    @app.post("/tokenize", responses={"4XX": _ANSWERS["4XX"]})
+    def tokenize(body: TokenizeBody) -> JSONResponse:
+        return JSONResponse(tokenizing.tokenize(intake, body))
+
+    @app.post("/detokenize", responses={"4XX": _ANSWERS["4XX"]})
+    def detokenize(body: DetokenizeBody) -> JSONResponse:
+        return JSONResponse(tokenizing.detokenize(intake, body))
 
     @app.get("/v1/models")
     async def models() -> Json:

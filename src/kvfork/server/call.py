@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from kvfork.engine.call import Call
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
+from kvfork.params import SamplingParams
+from kvfork.text.reader import ChatPrompt
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,13 +19,16 @@ class Part:
     echo: str | None  # The prompt's text, if the choices begin with it.
     scores: ScoreJob | None  # For the logprobs of an echo.
     samples: SampleJob | None  # None with max_tokens=0.
+    chat: ChatPrompt | None = None  # If the samples are read as messages.
 
 
 class ApiCall(Call):
-    def __init__(self, parts: list[Part], n: int, top_logprobs: int | None, stream: bool) -> None:
+    def __init__(
+        self, parts: list[Part], params: SamplingParams, top_logprobs: int | None, stream: bool
+    ) -> None:
         super().__init__([job for part in parts for job in (part.scores, part.samples) if job])
         self.parts = parts
-        self.n = n
+        self.params = params
         self.top_logprobs = top_logprobs  # None for no logprobs at all.
         self.stream = stream
         self.arrived: float | None = time.monotonic()  # None from its first token on.

@@ -1,12 +1,16 @@
 """The API's error objects."""
 
 import json
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
+
+from kvfork.text.codec import TooLongError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
 _HEADERS = {
@@ -32,6 +36,22 @@ class ApiError(HTTPException):
 
     def response(self) -> Response:
         return Response(json.dumps(self.body()), self.status_code, self.headers, "application/json")
+
+
+@contextmanager
+def blaming(param: str | None, max_length: int, params: Container[str] = ()) -> Iterator[None]:
+    """Turn the library's refusals into a 400. Those of other `params` begin with the name."""
+    try:
+        yield
+    except TooLongError as error:
+        # Clients look for these words, to know that they must shorten the conversation.
+        message = f"This model's maximum context length is {max_length} tokens. However, "
+        message += f"{param or 'the request'}: {error}"
+        raise ApiError(400, message, param, "context_length_exceeded") from None
+    except (ValueError, TypeError) as error:
+        if (name := str(error).partition(" ")[0].rstrip(":")) in params:
+            raise ApiError(400, str(error), name) from None
+        raise ApiError(400, f"{param}: {error}" if param else str(error), param) from None
 
 
 async def respond(_: Request, error: Exception) -> Response:

@@ -1,13 +1,10 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
-import inspect
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
-from transformers import PreTrainedTokenizerBase
-
+from kvfork.client.response_format import shape_of
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.limits import Limits
@@ -15,11 +12,13 @@ from kvfork.engine.origin import Origin
 from kvfork.params import SamplingParams
 from kvfork.sampling.seeds import Numbering
 from kvfork.server.call import ApiCall, Part
-from kvfork.server.errors import ApiError
-from kvfork.server.protocol import Body, ChatBody, CompletionBody, Message
+from kvfork.server.errors import ApiError, blaming
+from kvfork.server.protocol import Body, ChatBody, CompletionBody
 from kvfork.server.settings import ServerSettings
 from kvfork.server.spelling import Spelling
-from kvfork.text.codec import TooLongError
+from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.replies.format import THINK
+from kvfork.text.tools import tool_use
 
 # Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
 MAX_ECHO_REPEATS = 1 << 22
@@ -27,7 +26,7 @@ MAX_ECHO_REPEATS = 1 << 22
 _AS_GIVEN = {
     "n", "temperature", "seed", "stop", "presence_penalty", "frequency_penalty", "min_p",
     "ignore_eos", "min_tokens", "repetition_penalty", "stop_token_ids",
-    "include_stop_str_in_output",
+    "include_stop_str_in_output", "skip_special_tokens", "allowed_token_ids",
 }  # fmt: skip
 
 
@@ -50,7 +49,7 @@ class Intake:
         params = self._params(body, len(prompts), body.max_tokens, body.logprobs or 0)
         limits, parts, numbering = self.limits, [], Numbering()
         for index, prompt in enumerate(prompts):
-            with _blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
+            with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
                 tokens = limits.codec.encode(prompt, start=True)
                 limits.check_length(len(tokens), body.max_tokens or 0)
             echo = scores = samples = None
@@ -61,29 +60,38 @@ class Intake:
                         Origin.of(tokens[:1]), [tokens[1:]], top_logprobs=body.logprobs
                     )
             if body.max_tokens:
-                with _blaming(None):
+                with self._blaming(None, _shaping(body)):
                     samples = SampleJob(limits, tokens, params, numbering, stream=body.stream)
             parts.append(Part(index, tokens, echo, scores, samples))
-        repeats = (body.n - 1) * (1 + (body.logprobs or 0)) * body.echo
+        repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
         if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
-            message = (
-                f"echo would repeat {size} tokens and logprobs; the limit is {MAX_ECHO_REPEATS}"
-            )
-            raise ApiError(400, message, "echo")
-        return ApiCall(parts, body.n, body.logprobs, body.stream)
+            param = "echo" if body.echo else "return_token_ids"
+            message = f"{param} would repeat {size} tokens and logprobs"
+            raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
+        return ApiCall(parts, params, body.logprobs, body.stream)
 
     def chat(self, body: ChatBody) -> ApiCall:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         max_tokens = body.max_completion_tokens or body.max_tokens
         params = self._params(body, 1, max_tokens, body.top_logprobs)
-        with _blaming("messages"):
-            tokens = self.limits.codec.encode_chat(list(map(_plain, body.messages)), _options(body))
-            self.limits.check_length(len(tokens), max_tokens or 1)
-        with _blaming(None):
-            samples = SampleJob(self.limits, tokens, params, Numbering(), stream=body.stream)
-        top_logprobs = body.top_logprobs if body.logprobs else None
-        return ApiCall([Part(0, tokens, None, None, samples)], body.n, top_logprobs, body.stream)
+        with self._blaming(None):
+            use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
+        with self._blaming("messages"):
+            messages = [message.plain() for message in body.messages]
+            prompt = chat_prompt(self.limits.codec, messages, body.options(), use)
+            self.limits.check_length(len(prompt.tokens), max_tokens or 1)
+        with self._blaming(None, _shaping(body)):
+            samples = SampleJob(self.limits, prompt, params, Numbering(), stream=body.stream)
+        part = Part(
+            0,
+            prompt.tokens,
+            None,
+            None,
+            samples,
+            samples.chat if self._is_read(body, prompt, params) else None,
+        )
+        return ApiCall([part], params, body.top_logprobs if body.logprobs else None, body.stream)
 
     def _params(
         self, body: Body, prompts: int, max_tokens: int | None, top_logprobs: int
@@ -102,7 +110,7 @@ class Intake:
             raise ApiError(400, "best_of above n cannot be streamed", "best_of")
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
-        with _blaming(None):
+        with self._blaming(None):
             return SamplingParams(
                 **body.model_dump(include=_AS_GIVEN),
                 best_of=None if best_of == body.n else best_of,
@@ -111,35 +119,22 @@ class Intake:
                 top_p=body.top_p or 1,
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
                 top_logprobs=top_logprobs,
+                structured_outputs=shape_of(body.response_format, body.structured_outputs),
             )
 
+    def _blaming(self, param: str | None, other: str | None = None) -> AbstractContextManager[None]:
+        """With no `param`, the one that the refusal begins with, or else the `other`."""
+        named = () if param else ChatBody.model_fields
+        return blaming(param or other, self.limits.max_length, named)
 
-@contextmanager
-def _blaming(param: str | None) -> Iterator[None]:
-    """Turn the library's refusals into a 400. Those of parameters begin with the name."""
-    try:
-        yield
-    except (ValueError, TypeError) as error:
-        if param:
-            code = "context_length_exceeded" if isinstance(error, TooLongError) else None
-            raise ApiError(400, f"{param}: {error}", param, code) from None
-        name = str(error).partition(" ")[0].rstrip(":")
-        raise ApiError(400, str(error), name if name in Body.model_fields else None) from None
+    def _is_read(self, body: ChatBody, prompt: ChatPrompt, params: SamplingParams) -> bool:
+        """A client that asks for nothing that needs it goes on finding `<think>` in the content."""
+        asks = body.tools, params.structured_outputs, body.reasoning_effort
+        always = self.settings.parse_reasoning or prompt.form.reasoning != THINK
+        return always or any(asks) or body.include_reasoning is not None
 
 
-def _plain(message: Message) -> dict[str, str]:
-    content = message.content
-    return {
-        "role": "system" if message.role == "developer" else message.role,
-        "content": content if isinstance(content, str) else "\n".join(p.text for p in content),
-        **({} if message.name is None else {"name": message.name}),
-    }
-
-
-def _options(body: ChatBody) -> dict[str, Any]:
-    # A client may set a template's variables, but not bring a template, or tools.
-    reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-    for name in body.chat_template_kwargs.keys() & reserved:
-        param = f"chat_template_kwargs.{name}"
-        raise ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
-    return {**body.chat_template_kwargs, "continue_final_message": body.continue_final_message}
+def _shaping(body: Body) -> str | None:
+    """The field that a shape comes from."""
+    names = "response_format", "structured_outputs", "tools"
+    return next((name for name in names if getattr(body, name, None)), None)

@@ -11,6 +11,7 @@ from kvfork.params import MAX_SAMPLES
 class ServerSettings:
     served_model_name: str | None = None
     api_key: str | None = field(default=None, repr=False)
+    parse_reasoning: bool = False
     max_body_size: int = 16 << 20
     max_n: int = 1024
     max_prompts: int = 2048

@@ -24,6 +24,10 @@ class Spelling:
         """The text of tokens, the special ones too."""
         return str(self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False))
 
+    def pieces(self, tokens: Iterable[int]) -> list[str]:
+        """As the vocabulary has them."""
+        return list(self._tokenizer.convert_ids_to_tokens(list(tokens)))
+
     def bytes_of(self, token: int) -> bytes:
         if token not in self._known:
             self._known[token] = self._spell(token)

@@ -1,12 +1,16 @@
 """What a chat template adds to a branch for more messages."""
 
 from collections.abc import Mapping, Sequence
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from typing import Any
 from uuid import uuid4
 
-from kvfork.text.codec import Codec, Message, check_messages
+from kvfork.text.codec import Codec, Message
+from kvfork.text.messages import check_messages
+from kvfork.text.reader import chat_prompt
 from kvfork.text.tokens import Tokens
+from kvfork.text.tools import tool_use
 
 
 @dataclass(frozen=True)
@@ -51,23 +55,46 @@ class Chat:
         history, earlier = last.history, self.turns
         if last.stop < tokens.length:
             start = keep = tokens.length
-            added = self._after_reply(codec, history, messages, next(reversed(tokens)))
-            history += ({"role": "assistant", "content": codec.decode(tokens.ids(last.stop))},)
+            said, closing = list(tokens.ids(last.stop)), next(reversed(tokens))
+            reply = self._reply(codec, history, said, messages)
+            added = self._after_reply(codec, [*history, reply], messages, closing)
+            history += (reply,)
         else:
             start, earlier = last.start, earlier[:-1]
             keep, added = self._instead_of_reply(codec, history, messages, tokens)
         turn = Turn(start, keep + len(added), (*history, *map(dict, messages)))
         return keep, added, replace(self, turns=(*earlier, turn))
 
+    def _reply(
+        self, codec: Codec, history: Sequence[Message], said: list[int], after: Sequence[Message]
+    ) -> Message:
+        """With its calls, where the template needs them in order to show their results."""
+        form, plain = codec.reply_format(self.options), {"content": codec.decode(said)}
+        if form.call.close not in codec.special_tokens or not self.options.get("tools"):
+            return {"role": "assistant", **plain}
+        prompt = chat_prompt(codec, history, self.options, tool_use(self.options["tools"]))
+        message = prompt.message_of(said)
+        # Some templates name a result by its call's id, which the branch's user has not seen.
+        ids = (one.get("tool_call_id") for one in after if one["role"] == "tool")
+        for call, identifier in zip(message.get("tool_calls", ()), ids, strict=False):
+            call["id"] = identifier
+        return message
+
     def _after_reply(
         self, codec: Codec, history: Sequence[Message], messages: Sequence[Message], last: int
     ) -> list[int]:
         # A marker stands for the reply, which the template might trim or respell.
-        marker = uuid4().hex
-        reply = {"role": "assistant", "content": marker}
-        _, found, after = codec.render([*history, reply, *messages], self.options).partition(marker)
+        marker, reply = uuid4().hex, deepcopy(dict(history[-1]))
+        if calls := reply.get("tool_calls"):
+            calls[-1]["function"]["arguments"], reply["content"] = {"marker": marker}, ""
+        else:
+            reply = {"role": "assistant", "content": marker}
+        text = codec.render([*history[:-1], reply, *messages], self.options)
+        _, found, after = text.partition(marker)
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
+        if calls:
+            after = after[after.index(codec.reply_format(self.options).call.close) :]
         added = codec.encode(after, start=False)
         if last in codec.special_ids and last in added[:2]:  # It closed its own turn.
             return added[added.index(last) + 1 :]

@@ -7,9 +7,12 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.core.checks import integer
+from kvfork.text.messages import Message as Message
+from kvfork.text.messages import check_messages, for_template
+from kvfork.text.replies.choice import format_of
+from kvfork.text.replies.format import ReplyFormat
 
 Prompt = str | Sequence[int]
-Message = Mapping[str, Any]
 
 _CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
 
@@ -42,7 +45,7 @@ class Codec:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
         tokens = as_list(prompt)
         if isinstance(tokens, str):
-            tokens = self._tokenize(tokens, bos=True) if start else self._tokenize_more(tokens)
+            tokens = self._tokenize_start(tokens) if start else self._tokenize_more(tokens)
         elif not isinstance(tokens, list | tuple | range):
             raise TypeError(f"expected text or a list of token ids, not {type(prompt).__name__}")
         if start and not tokens:
@@ -59,21 +62,29 @@ class Codec:
     def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
         """A conversation in the chat template, ready for the assistant unless `options` differ."""
         check_messages(messages)
-        tokenizer = self._need_tokenizer()
-        if not (tokenizer.chat_template or "chat_template" in options):
-            raise ValueError("the model has no chat template")
+        tokenizer, plain = (
+            self._need_tokenizer(),
+            for_template(messages, self.reply_format(options)),
+        )
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
-            text = tokenizer.apply_chat_template(
-                list(map(dict, messages)), tokenize=False, **arguments
-            )
+            text = tokenizer.apply_chat_template(plain, tokenize=False, **arguments)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
         return str(text)
 
+    def reply_format(self, options: Mapping[str, Any]) -> ReplyFormat:
+        tokenizer, given = self._need_tokenizer(), options.get("chat_template")
+        if not (tokenizer.chat_template or given):
+            raise ValueError("the model has no chat template")
+        return format_of(tokenizer.get_chat_template(given, options.get("tools")))
+
     def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
-        # The template writes the BOS itself.
-        return self.encode(self._tokenize(self.render(messages, options)), start=True)
+        return self.encode_rendered(self.render(messages, options))
+
+    def encode_rendered(self, text: str) -> list[int]:
+        """With no BOS but the one that it spells out, as a template's text does."""
+        return self.encode(self._tokenize(text), start=True)
 
     def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
         """Nothing has text without a tokenizer."""
@@ -84,11 +95,11 @@ class Codec:
         )
         return str(text)
 
-    def _tokenize(self, text: str, *, bos: bool = False) -> list[int]:
+    def _tokenize(self, text: str) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
         if not text:
             return []
-        encode = partial(self._need_tokenizer().encode, add_special_tokens=bos, verbose=False)
+        encode = partial(self._need_tokenizer().encode, add_special_tokens=False, verbose=False)
         if self._context:
             # Megabytes of text take seconds and gigabytes to tokenise, only to be refused. What
             # follows a beginning can change its last few tokens, but not halve their number.
@@ -101,6 +112,16 @@ class Codec:
                     )
                 size *= 2
         return list(encode(text))
+
+    def _tokenize_start(self, text: str) -> list[int]:
+        tokens = self._tokenize(text)
+        return tokens if not tokens or tokens[: len(self._bos)] == self._bos else self._bos + tokens
+
+    @cached_property
+    def _bos(self) -> list[int]:
+        """What the tokenizer puts before a text. An EOS that it puts after would end the prompt."""
+        bare, whole = self._tokenize("a"), list(self._need_tokenizer().encode("a"))
+        return next((whole[:at] for at in range(len(whole)) if whole[at:][: len(bare)] == bare), [])
 
     def _tokenize_more(self, text: str) -> list[int]:
         """SentencePiece puts a space before any text; here a line break takes it instead."""
@@ -118,15 +139,3 @@ class Codec:
         if self.tokenizer is None:
             raise ValueError("the model has no tokenizer: pass one, or use token ids")
         return self.tokenizer
-
-
-def check_messages(messages: object) -> None:
-    if not isinstance(messages, list | tuple):
-        raise TypeError(f"a conversation is a list of messages, not {type(messages).__name__}")
-    if not messages:
-        raise ValueError("the conversation is empty")
-    for index, message in enumerate(messages):
-        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
-            raise TypeError(f'message {index} must be a dict with a "role"')
-        if message.get("content") is None and not message.get("tool_calls"):
-            raise ValueError(f'message {index} has no "content"')

@@ -13,19 +13,20 @@ from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.sample import Sample, by_last_token
+from kvfork.text.reader import ChatPrompt
 
 
 class SampleJob(Job):
     """One sequence computes the prompt, draws every sample's first token, and forks.
 
     With merging, a sequence runs for all the samples that have drawn its tokens, and forks only
-    where they differ.
+    where they differ. It may compile a shape, so it is then not to be made on an event loop.
     """
 
     def __init__(
         self,
         limits: Limits,
-        prompt: list[int] | Origin,
+        prompt: list[int] | ChatPrompt | Origin,
         params: SamplingParams,
         numbering: seeds.Numbering,
         *,
@@ -36,6 +37,10 @@ class SampleJob(Job):
         self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
         self._origin = Origin.of(prompt)
         self._prompt = self._origin.tokens.ids().tolist()
+        if chat := self._origin.chat:
+            params = limits.for_reply(chat, params)
+            chat = replace(chat, skip_special_tokens=params.skip_special_tokens)
+        self.chat = chat
         room = limits.room(len(self._prompt), params.max_tokens, params.min_tokens)
         self._rules = limits.rules(params, room)
         self._cursor = self._origin.cursor_for(params)
@@ -84,11 +89,15 @@ class SampleJob(Job):
         return actions
 
     def result(self) -> Result:
-        outputs, n = [sample.output() for sample in self._samples], self._rules.params.n
+        outputs, n = [self._output(sample) for sample in self._samples], self._rules.params.n
         if self._rules.params.best_of is not None:
             outputs.sort(key=lambda output: -fmean(output.token_logprobs))
             outputs = [replace(output, index=index) for index, output in enumerate(outputs[:n])]
         return self._result(outputs, len(self._samples))
+
+    def _output(self, sample: Sample) -> Output:
+        output = sample.output()
+        return replace(output, message=self.chat.message(output)) if self.chat else output
 
     def _result(self, outputs: list[Output], drawn: int) -> Result:
         memory = self._usage.memory(self._footprints[index] for index in range(drawn))

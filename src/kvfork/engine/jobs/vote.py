@@ -12,6 +12,7 @@ from kvfork.params import SamplingParams
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
 from kvfork.sampling.draw import Pick
+from kvfork.text.reader import ChatPrompt
 
 Answer = Callable[[Output], Hashable | None]
 
@@ -25,7 +26,7 @@ class VoteJob(SampleJob):
     def __init__(
         self,
         limits: Limits,
-        prompt: list[int] | Origin,
+        prompt: list[int] | ChatPrompt | Origin,
         params: SamplingParams,
         numbering: seeds.Numbering,
         answer: Answer,
@@ -66,7 +67,7 @@ class VoteJob(SampleJob):
         """Of the next samples in order, as far as they have ended. True once it is decided."""
         ballot, self.done = self._ballot, False
         while not self.done and ballot.cast in self._footprints:
-            self._outputs.append(output := self._samples[ballot.cast].output())
+            self._outputs.append(output := self._output(self._samples[ballot.cast]))
             ballot.add(self._answer(output))
             self.done = ballot.closed
         return self.done

@@ -1,0 +1,103 @@
+"""Messages as users write them, to messages as chat templates read them."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from kvfork.text.replies.format import ReplyFormat
+from kvfork.text.tools import Json, load_json
+
+Message = Mapping[str, Any]
+
+TEXT_PARTS = ("text", "input_text", "output_text")
+
+
+def check_messages(messages: object) -> None:
+    if not isinstance(messages, list | tuple):
+        raise TypeError(f"a conversation is a list of messages, not {type(messages).__name__}")
+    if not messages:
+        raise ValueError("the conversation is empty")
+    for index, message in enumerate(messages):
+        if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
+            raise TypeError(f'message {index} must be a dict with a "role"')
+
+
+def for_template(messages: Any, form: ReplyFormat) -> list[Json]:
+    check_messages(messages)
+    plain = []
+    for index, message in enumerate(messages):
+        try:
+            plain.append(_plain(message, form))
+        except (ValueError, TypeError) as error:
+            raise ValueError(f"message {index} {error}") from None
+    return plain
+
+
+def _plain(message: Message, form: ReplyFormat) -> Json:
+    # Some templates take an empty list of calls for a call.
+    plain = {name: value for name, value in message.items() if name != "tool_calls"}
+    calls, content = message.get("tool_calls"), message.get("content")
+    if content is None and not (calls or message.get("reasoning_content")):
+        raise ValueError('has no "content"')
+    if message["role"] == "tool" and not isinstance(content, str) and not _is_parts(content):
+        plain["content"] = content if form.takes_data else _as_json(content)
+    else:
+        plain["content"] = "" if content is None or (calls and content == []) else _text(content)
+    if calls:
+        if not isinstance(calls, list | tuple):
+            raise ValueError('must have a list as its "tool_calls"')
+        plain["tool_calls"] = list(map(_call, calls))
+    return form.adapt(plain) if message["role"] == "assistant" else plain
+
+
+def _is_parts(content: object) -> bool:
+    parts = content if isinstance(content, list | tuple) else ()
+    kinds = (*TEXT_PARTS, "image", "image_url")
+    return any(isinstance(part, Mapping) and part.get("type") in kinds for part in parts)
+
+
+def _as_json(result: object) -> str:
+    try:
+        return json.dumps(result, ensure_ascii=False)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f'has a "content" that is neither text nor JSON: {error}') from None
+
+
+def _text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if not isinstance(content, list | tuple):
+        raise ValueError(f'must have text as its "content", not {type(content).__name__}')
+    if not content:
+        raise ValueError('has no "content"')
+    return "\n".join(map(_part, content))
+
+
+def _part(part: object) -> str:
+    if isinstance(part, str):
+        return part
+    if not isinstance(part, Mapping):
+        raise ValueError(f"has a part that is {type(part).__name__}, not text")
+    if (kind := part.get("type", "text")) not in TEXT_PARTS:
+        raise ValueError(f"has a part of type {kind!r}, and only text is supported")
+    if not isinstance(text := part.get("text"), str):
+        raise ValueError('has a part with no "text"')
+    return text
+
+
+def _call(call: Any) -> Json:
+    """The API has arguments as JSON text, and templates want the object."""
+    call = call.model_dump() if hasattr(call, "model_dump") else call
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise ValueError('has a tool call with no "name"')
+    arguments = function.get("arguments") or {}
+    if isinstance(arguments, str):
+        try:
+            arguments = load_json(arguments)
+        except ValueError as error:
+            raise ValueError(f"has a tool call whose arguments are not JSON: {error}") from None
+    if not isinstance(arguments, Mapping):
+        raise ValueError("has a tool call whose arguments are not a JSON object")
+    function = {**function, "arguments": arguments}
+    return {**call, **(function if "function" not in call else {}), "function": function}

@@ -1,0 +1,1 @@
+"""How models write their replies: reasoning, an answer, and calls of tools."""

@@ -1,0 +1,91 @@
+"""What a family's way of writing a reply has to supply."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import ClassVar, Literal, NamedTuple
+
+from kvfork.text.replies.lark import Lark
+from kvfork.text.tools import Json, Tool, ToolUse
+
+# Where a prompt leaves the reply: free to think first, within the reasoning, or past it.
+Stage = Literal["start", "reasoning", "answer"]
+
+
+class Markers(NamedTuple):
+    open: str
+    close: str
+
+
+class ToolCall(NamedTuple):
+    name: str
+    arguments: Json
+
+
+THINK = Markers("<think>", "</think>")
+
+
+@dataclass(frozen=True)
+class ReplyFormat(ABC):
+    template: str  # Its source.
+
+    call: ClassVar[Markers]
+    tokens: ClassVar[tuple[str, ...]]  # The parts of its markers that a tokenizer may have added.
+    after_reasoning: ClassVar[str] = "\n\n"
+    between_calls: ClassVar[str] = "\n"
+    takes_data: ClassVar[bool] = False  # Its templates spell out a tool's result that is no text.
+
+    @property
+    def reasoning(self) -> Markers | None:
+        return THINK if THINK.open in self.template or THINK.close in self.template else None
+
+    @abstractmethod
+    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
+        """From what stands between the markers. A malformed one is a `ValueError`."""
+
+    @abstractmethod
+    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+        """What follows the opening marker in a call of this tool, with the closing one."""
+
+    def reply_rule(
+        self, lark: Lark, stage: Stage, use: ToolUse, call: str | None, answer: str | None
+    ) -> str:
+        """With no `answer`, any text may stand before the calls, or in their place."""
+        if not call:
+            return f"{self._reasoning_rule(lark, stage)} {answer}"
+        # A model that was never taught to call would not know when to stop.
+        if use.parallel and self.call.open in self.template:
+            call += f" ({lark.text(self.between_calls + self.call.open)} {call})*"
+        ways = [f"{lark.text(self.call.open)} {call}", *([answer] if answer else [])]
+        if not (use.required or answer):
+            ways = [f"{lark.up_to(self.call.open)} {call}", lark.without(self.call.open)]
+        return f"{self._reasoning_rule(lark, stage)} {lark.either(ways)}"
+
+    def _reasoning_rule(self, lark: Lark, stage: Stage) -> str:
+        if stage == "answer" or not (markers := self.reasoning):
+            return ""
+        rest = f"{lark.up_to(markers.close)} {lark.text(self.after_reasoning)}"
+        return rest if stage == "reasoning" else f"({lark.text(markers.open)} {rest})?"
+
+    def adapt(self, message: Json) -> Json:
+        """An assistant's message, in the fields that the template reads."""
+        thought = message.get("reasoning_content")
+        reads = "reasoning_content" in self.template or ".thinking" in self.template
+        if thought and self.reasoning == THINK and not reads:
+            return message | {"content": f"<think>\n{thought}\n</think>\n\n{message['content']}"}
+        return message
+
+    def stage(self, prompt: str, begun: str | None) -> Stage:
+        """`begun` is the content of the message that the reply goes on with, if it does."""
+        if not (markers := self.reasoning):
+            return "answer"
+        opening, end = markers.open.rstrip(), prompt.rstrip()
+        if end.endswith(opening) or (begun and begun.rfind(opening) > begun.rfind(markers.close)):
+            return "reasoning"
+        return "answer" if begun or end.endswith(markers.close) else "start"
+
+
+def checked_call(name: object, arguments: object, tools: Mapping[str, Tool]) -> ToolCall:
+    if not isinstance(name, str) or name not in tools or not isinstance(arguments, dict):
+        raise ValueError("not a call of one of the tools")
+    return ToolCall(name, arguments)

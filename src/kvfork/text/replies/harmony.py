@@ -1,0 +1,65 @@
+"""gpt-oss, whose reply is a row of messages. Each one's header says what it is.
+
+<|channel|>analysis<|message|>…<|end|>
+<|start|>assistant to=functions.add<|channel|>commentary json<|message|>{"a": 1}<|call|>
+"""
+
+import re
+from collections.abc import Mapping
+
+from kvfork.text.replies.format import Markers, ReplyFormat, Stage, ToolCall, checked_call
+from kvfork.text.replies.lark import ANY_TEXT, Lark
+from kvfork.text.tools import Json, Tool, ToolUse, load_json
+
+START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
+ENDS = (END, "<|call|>", "<|return|>")
+ANALYSIS = f"{CHANNEL}analysis"
+CONSTRAIN = "<|constrain|>"
+RECIPIENT = " to="
+_FUNCTION = re.compile(r" to=functions\.([^\s<]+)")
+
+
+class Harmony(ReplyFormat):
+    call = Markers(RECIPIENT, ENDS[1])
+    tokens = (START, CHANNEL, MESSAGE, CONSTRAIN, *ENDS)
+    takes_data = True
+
+    @property
+    def reasoning(self) -> Markers:
+        return Markers(ANALYSIS + MESSAGE, END)
+
+    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
+        """From a message with its header, where the recipient may follow the channel."""
+        header, _, body = text.partition(MESSAGE)
+        function = _FUNCTION.search(header)
+        return checked_call(function and function[1], load_json(body), tools)
+
+    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+        to, channel = f"{RECIPIENT}functions.{name}", f"{CHANNEL}commentary"
+        headers = f"{to}{channel} json{MESSAGE}", f"{channel}{to} {CONSTRAIN}json{MESSAGE}"
+        header = lark.either(map(lark.text, headers))
+        return f"{header} {lark.json(schema)} {lark.text(self.call.close)}"
+
+    def reply_rule(
+        self, lark: Lark, stage: Stage, use: ToolUse, call: str | None, answer: str | None
+    ) -> str:
+        if stage == "answer":
+            if use.required:
+                raise ValueError("tool_choice: this model cannot go on from an answer to a call")
+            return answer or ANY_TEXT
+        final = f"{lark.text(f'{CHANNEL}final{MESSAGE}')} {answer or ANY_TEXT}"
+        ways = [*([call] if call else []), *([] if use.required else [final])]
+        thought = (
+            f"{lark.text(ANALYSIS + MESSAGE)} {lark.up_to(END)} {lark.text(f'{START}assistant')}"
+        )
+        return f"({thought})? {lark.either(ways)}"
+
+    def adapt(self, message: Json) -> Json:
+        # Before a call the template has one place for text, and refuses a message with two.
+        if "tool_calls" in message and message["content"] and message.get("reasoning_content"):
+            thought = f"{message['reasoning_content']}\n{message['content']}"
+            return message | {"content": "", "reasoning_content": thought}
+        return message
+
+    def stage(self, prompt: str, begun: str | None) -> Stage:
+        return "start" if begun is None else "answer"

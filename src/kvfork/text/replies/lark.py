@@ -1,0 +1,64 @@
+"""Writes a grammar in llguidance's Lark, a rule at a time."""
+
+import json
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any, Protocol
+
+ANY_TEXT = "/(?s:.*)/"
+
+
+class Spelling(Protocol):
+    """A marker that is a token of its own is matched as that token, and never by text."""
+
+    def literal(self, text: str) -> str: ...
+    def has_special(self, text: str) -> bool: ...
+
+
+class Lark:
+    """Each method returns an expression, to be joined to others by spaces."""
+
+    def __init__(self, spelling: Spelling) -> None:
+        self.text = spelling.literal
+        self._is_token = spelling.has_special
+        self._rules: list[str] = []
+
+    def grammar(self, start: str) -> str:
+        return "\n".join([f"start: {start}", *self._rules])
+
+    def either(self, alternatives: Iterable[str]) -> str:
+        return self._rule(" | ".join(alternatives))
+
+    def json(self, schema: Any) -> str:
+        return self._rule(f"%json {json.dumps(schema)}")
+
+    def through(self, marker: str) -> str:
+        """Any text, up to and with the marker."""
+        body = f"{ANY_TEXT} {self.text(marker)}"
+        return self._rule(body, "" if self._is_token(marker) else "[lazy]")
+
+    def without(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text in which the marker is not spelt out."""
+        name = f"TEXT{len(self._rules)}"
+        escaped = re.sub(r"[|/]", r"\\\g<0>", marker)
+        self._rules.append(f"{name}: {text} & ~/(?s:.*){escaped}(?s:.*)/")
+        return name
+
+    def up_to(self, marker: str) -> str:
+        """As `through`, where the text cannot pass for the marker's token."""
+        if self._is_token(marker):
+            return f"{self.without(marker)} {self.text(marker)}"
+        return self.through(marker)
+
+    def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
+        """In order. Those that are not required may be left out."""
+        between, first, rest = self.text(separator) if separator else "", '""', '""'
+        for member, required in reversed(members):
+            first = self.either([f"{member} {rest}", *([] if required else [first])])
+            rest = self._rule(f"({between} {member}){'' if required else '?'} {rest}")
+        return first
+
+    def _rule(self, body: str, option: str = "") -> str:
+        name = f"rule{len(self._rules)}"
+        self._rules.append(f"{name}{option}: {body}")
+        return name

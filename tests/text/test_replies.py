@@ -1,0 +1,178 @@
+"""Replies in each family's format, read with no model."""
+
+import itertools
+
+import pytest
+from formats import FAMILIES, HI, TOOLS, VOCAB, functions, tokenizer_of
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from kvfork.outputs import Delta
+from kvfork.text.codec import Codec
+from kvfork.text.incremental import Detokenizer
+from kvfork.text.reader import Reader, chat_prompt
+from kvfork.text.replies.parser import parser_of
+from kvfork.text.tools import tool_use
+
+CALL = ("weather", {"city": "75001", "days": 2})
+every_family = pytest.mark.parametrize("name", FAMILIES)
+
+
+def prompt_of(name, messages=HI, tools=TOOLS, choice="auto", parallel=True, **options):
+    codec = Codec(tokenizer_of(name), VOCAB)
+    return chat_prompt(
+        codec, messages, {"tools": tools, **options}, tool_use(tools, choice, parallel)
+    )
+
+
+def read(name, text, reason="stop", **options):
+    """A token at a time, which must come to the same as all at once."""
+    prompt = prompt_of(name, **options)
+    tokens, message = prompt.codec.encode(text, start=False), {"role": "assistant", "content": ""}
+    reader, detokenizer, whole = Reader(prompt), Detokenizer(prompt.codec, prompt.tokens), ""
+    rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
+    for count, token in enumerate(tokens, 1):
+        new, last = detokenizer.push(token), count == len(tokens)
+        whole += new
+        delta = Delta(text=new, token_ids=[token], finish_reason=reason if last else None, **rest)
+        for field, gain in reader.read(delta).items():
+            message[field] = message.get(field, gain[:0]) + gain
+    assert message == prompt.message(
+        Delta(text=whole, token_ids=tokens, finish_reason=reason, **rest)
+    )
+    return message
+
+
+def thought(name):
+    return FAMILIES[name].thought and FAMILIES[name].thought % "Hm, é.\n\nSo."
+
+
+@every_family
+@pytest.mark.parametrize("calls", [False, True])
+def test_a_reply_is_read_and_renders_to_the_same_text(name, calls):
+    family = FAMILIES[name]
+    text = thought(name) + (family.call if calls else family.answer % "Sunny 🌞")
+    message = read(name, text)
+    assert message["content"] == ("" if calls else "Sunny 🌞")
+    assert message.get("reasoning_content") == ("Hm, é.\n\nSo." if family.thought else None)
+    assert functions(message) == [CALL] * calls
+    codec, options = prompt_of(name).codec, {"tools": TOOLS}
+    sent_back = codec.render([*HI, message], options | {"add_generation_prompt": False})
+    assert sent_back == codec.render(HI, options) + text + "<end>"
+
+
+@pytest.mark.parametrize("name", ["qwen3", "smollm3", "qwen3.5", "gemma4"])
+def test_content_and_several_calls(name):
+    call = FAMILIES[name].call
+    text = f"{thought(name)}Let me see.\n{call}\n{call}\n"
+    message = read(name, text)
+    assert (message["content"], functions(message)) == ("Let me see.", [CALL, CALL])
+    assert len({call["id"] for call in message["tool_calls"]}) == 2
+    assert functions(read(name, text, parallel=False)) == [CALL]
+    assert read(name, f"{thought(name)}{call}\nDone.")["content"] == "Done."
+
+    broken = call.replace("</function>", "").replace("2}", "2,}")
+    message = read(name, f"{thought(name)}{broken}\n{call}")
+    assert (message["content"], functions(message)) == (broken, [CALL])
+    odd = read(name, thought(name) + call.replace("75001", call[call.rindex("<") :]))
+    assert functions(odd) == [("weather", {"city": call[call.rindex("<") :], "days": 2})]
+
+
+@every_family
+def test_what_is_no_whole_call_of_an_offered_tool_is_content(name):
+    call = FAMILIES[name].call
+    for text, options in (
+        (call[: call.index("days")], {"reason": "length"}),
+        (call[: call.index("days")], {}),
+        (call.replace("weather", "climate"), {}),
+        (call.replace("</function>", "").replace("2}", "2,}"), {}),
+        (call, {"choice": "none"}),
+        (call, {"tools": None}),
+    ):
+        message = read(name, thought(name) + text, **options)
+        assert "tool_calls" not in message
+        if name == "gpt-oss":
+            assert message["content"].startswith("to=functions.")
+            assert text.partition("<|message|>")[2].removesuffix("<|call|>") in message["content"]
+        else:
+            assert message["content"] == text
+        assert prompt_of(name, [*HI, message, *HI]).tokens
+
+
+@pytest.mark.parametrize(
+    "arguments", ['{"a": NaN}', '{"a": 1e999}', '{"a": "\\ud800"}', "[" * 5000, "[]"]
+)
+def test_arguments_that_could_not_be_sent_on(arguments):
+    text = f'<tool_call>{{"name": "ping", "arguments": {arguments}}}</tool_call>'
+    prompt = prompt_of("qwen3")
+    assert prompt.message_of(prompt.codec.encode(text, start=False))["content"] == text
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("llama3", "<|python_tag|>" + FAMILIES["llama3"].call),
+        ("qwen3", FAMILIES["qwen3"].call.removesuffix("</tool_call>")),
+        ("gemma4", '<|tool_call>call:weather{ <|"|>city<|"|>: "75001", days : 2}<tool_call|>'),
+        (
+            "gpt-oss",
+            "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+            '{"city":"75001","days":2}',
+        ),
+    ],
+)
+def test_other_ways_that_models_write_a_call(name, text):
+    message = read(name, text)
+    assert (message["content"], functions(message)) == ("", [CALL])
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"type": "string"}, "  true\n", "  true\n"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "integer"}, "many", "many"),
+        ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "None", None),
+        ({"type": ["string", "null"]}, "7", "7"),
+        ({"$ref": "#/$defs/code"}, "7", "7"),
+        ({"$ref": "#/properties/a"}, "[1]", [1]),
+        ({"type": "object"}, '{"b": "</parameter>"}', {"b": "</parameter>"}),
+    ],
+)
+def test_a_bare_value_gets_its_type_from_the_schema(schema, text, value):
+    parameters = {"properties": {"a": schema}, "$defs": {"code": {"enum": ["7", "8"]}}}
+    tools = [{"type": "function", "function": {"name": "f", "parameters": parameters}}]
+    call = (
+        f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"
+    )
+    assert functions(read("qwen3.5", f"</think>{call}", tools=tools)) == [("f", {"a": value})]
+
+
+def test_reasoning_is_only_where_a_reply_begins():
+    for text in (" a <think>b</think> ", '{"name": "ping"}', "\n\n<thin"):
+        for name in ("qwen3", "llama3", "gemma4", "gpt-oss"):
+            assert read(name, text) == {"role": "assistant", "content": text}
+    assert read("qwen3", "<think>\nHm", "length")["reasoning_content"] == "Hm"
+    for begun, content in (("<think>\nHm", "b"), ("Well", "a</think>b")):
+        messages = [*HI, {"role": "assistant", "content": begun}]
+        message = read("qwen3", "a</think>b", messages=messages, continue_final_message=True)
+        assert message["content"] == content
+
+
+@every_family
+@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@given(data=st.data())
+def test_the_pieces_add_up_however_the_text_is_cut(name, data):
+    family, prompt = FAMILIES[name], prompt_of(name)
+    whole = [family.call, thought(name), family.answer % "a", *prompt.form.tokens, "\n", " ", "{"]
+    fragment = st.builds(lambda s, a, b: s[a:b], st.sampled_from(whole), *[st.integers(0, 99)] * 2)
+    text = "".join(data.draw(st.lists(st.sampled_from(whole) | fragment, max_size=8)))
+    cuts = data.draw(st.lists(st.integers(0, len(text))) | st.just(range(len(text))))
+    cut_off, bounds = data.draw(st.booleans()), [0, *sorted(cuts), len(text)]
+    one, many = (parser_of(prompt.form, prompt.use, prompt.stage) for _ in range(2))
+    expected = one.push(text, ended=True, cut_off=cut_off)
+    parts = [many.push(text[a:b]) for a, b in itertools.pairwise(bounds)]
+    parts.append(many.push("", ended=True, cut_off=cut_off))
+    assert "".join(part.content for part in parts) == expected.content
+    assert "".join(part.reasoning for part in parts) == expected.reasoning
+    assert [call for part in parts for call in part.calls] == expected.calls
