@@ -8,8 +8,8 @@ namespace kvfork {
 class Decoder {
  public:
   Decoder(Threads& threads, const Cache& cache, const ModelSpec& spec, Format format)
-      : weights(format),
-        work_(threads, cache, format, spec.hidden()),
+      : weights(format, spec.has_formats),
+        work_(threads, cache, weights.operands(), spec.hidden()),
         embedding_scale_(spec.embedding_scale),
         softcap_(spec.softcap),
         norm_(weights, spec.norm, spec.hidden()) {
@@ -21,9 +21,9 @@ class Decoder {
       layers_.emplace_back(weights, work_, layer, int(layers_.size()), inputs_);
     }
     LinearSpec head = spec.head;
-    if (spec.tied) head.weight = spec.embedding.weight;
+    if (spec.tied) head.weight = spec.embedding.weight, head.format = spec.embedding.format;
     head_ = &weights.linear(head, spec.vocab(), spec.hidden());
-    embedding_ = spec.tied ? head_ : &weights.linear(spec.embedding, spec.vocab(), spec.hidden());
+    embedding_ = spec.tied ? head_ : &weights.table(spec.embedding, spec.hidden());
   }
 
   Weights weights;

@@ -61,7 +61,7 @@ inline Format format_of(const std::string& dtype) {
 #define FIELD(name) operator()(#name, to.name)
 #define SIZE(name) size(#name, to.name)
 
-inline void take(Fields& from, LinearSpec& to) { from.FIELD(weight).FIELD(bias).SIZE(outputs); }
+inline void take(Fields& from, LinearSpec& to) { from.FIELD(weight).FIELD(bias).SIZE(outputs).FIELD(format); }
 
 inline void take(Fields& from, NormSpec& to) {
   from.FIELD(weight).SIZE(size).FIELD(epsilon).FIELD(offset).FIELD(scale);
@@ -134,7 +134,7 @@ inline void take(Fields& from, LayerInputsSpec& to) {
 
 inline void take(Fields& from, ModelSpec& to) {
   from.FIELD(embedding).FIELD(layers).FIELD(norm).FIELD(head).FIELD(tied).FIELD(embedding_scale);
-  from.FIELD(softcap).FIELD(layer_inputs);
+  from.FIELD(softcap).FIELD(layer_inputs).FIELD(has_formats);
 }
 
 inline void take(Fields& from, Region& to) { from.FIELD(start).FIELD(stride).FIELD(slots); }

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <optional>
+#include <string>
 #include <utility>
 #include <variant>
 #include <vector>
@@ -15,6 +16,7 @@ struct LinearSpec {
   WeightId weight;
   std::optional<WeightId> bias;
   int outputs;
+  std::optional<std::string> format = {};  // Its weight's.
 };
 
 struct NormSpec {
@@ -127,6 +129,7 @@ struct ModelSpec {
   float embedding_scale = 1;
   std::optional<float> softcap;
   std::optional<LayerInputsSpec> layer_inputs;
+  bool has_formats = false;  // Some matrix has one.
 
   int vocab() const { return embedding.outputs; }
   int hidden() const { return norm.size; }

@@ -8,41 +8,39 @@
 #include <vector>
 
 #include "matmul/float_linear.h"
+#include "matmul/integer_linear.h"
+#include "matmul/mixed_linear.h"
 #include "spec.h"
 
 namespace kvfork {
 
 class Weights {
  public:
-  // Where one of the spec's matrices goes among the outputs of a layer that fuses several.
+  // One of the spec's matrices, in a layer that fuses several.
   struct Part {
     LinearSpec spec;
     int offset = 0;
-    bool alternating = false;  // It takes every other panel.
+    bool alternating = false;
 
-    int output(int row) const { return offset + row + (alternating ? row / kPanel * kPanel : 0); }
+    Placement place() const { return {offset, alternating}; }
+    int output(int row) const { return place().output(row); }
   };
 
   // Turns a vector's values into what its layer works with.
   using Arrange = std::function<void(const float* values, float* to)>;
 
-  explicit Weights(Format format) : format(format) {}
+  explicit Weights(Format dtype, bool has_formats = false)
+      : dtype_(dtype), int16_(takes_int16(dtype, has_formats)), any_integers_(int16_ || has_formats) {}
   Weights(const Weights&) = delete;
 
-  const Format format;
+  // What `Operands` are to be made for.
+  Format operands() const { return any_integers_ ? Format::kFloat32 : dtype_; }
 
   // One layer for each expert.
   std::vector<Linear*> stacked(const std::vector<Part>& parts, int inputs, int count) {
-    int outputs = 0;
-    for (const Part& part : parts)
-      outputs = std::max(outputs, part.output(part.spec.outputs - 1) + 1);
     std::vector<Linear*> linears;
-    for (int i = 0; i < count; i++) {
-      with_format(format, [&](auto f) {
-        linears_.push_back(std::make_unique<FloatLinear<decltype(f)>>(arena_, outputs, inputs));
-      });
-      linears.push_back(linears_.back().get());
-    }
+    for (int i = 0; i < count; i++)
+      linears.push_back(linears_.emplace_back(make_fused(parts, inputs)).get());
     for (const Part& part : parts) {
       matrices_.emplace(part.spec.weight, MatrixTarget{part, linears});
       if (!part.spec.bias) continue;
@@ -65,6 +63,13 @@ class Weights {
     return fused({{spec}}, inputs);
   }
 
+  // A matrix whose rows are only looked up, so that it gains nothing by int16.
+  const Linear& table(const LinearSpec& spec, int inputs) {
+    Linear* linear = linears_.emplace_back(make(spec.format, false, spec.outputs, inputs)).get();
+    matrices_.emplace(spec.weight, MatrixTarget{{spec}, {linear}});
+    return *linear;
+  }
+
   // Room for `count` values and a vector of zeros. They are `initial` until they are set.
   const float* vector(std::optional<WeightId> id, int count, Arrange arrange = {},
                       float initial = 0) {
@@ -78,14 +83,14 @@ class Weights {
     return to;
   }
 
-  // Packs rows `first` and on of a matrix, or of one expert's. They have the model's dtype.
+  // Packs rows `first` and on of a matrix, or of one expert's. They are GGUF's blocks, or floats.
   void set_matrix(Threads& threads, WeightId id, int expert, int first, const uint8_t* values,
                   int rows, size_t row_bytes) {
     each_target(matrices_, id, [&](const MatrixTarget& target) {
       require(expert >= 0 && expert < int(target.linears.size()), "no expert has this index");
       Linear& linear = *target.linears[expert];
       require(first >= 0 && rows <= target.part.spec.outputs - first &&
-                  row_bytes == linear.inputs * stored_bytes(format),
+                  row_bytes == linear.source_bytes(target.part.output(0)),
               "a weight matrix has the wrong shape");
       threads.run(ceil_div(rows, kPanel), [&](int task, int) {
         for (int row = task * kPanel; row < std::min(rows, (task + 1) * kPanel); row++)
@@ -112,6 +117,37 @@ class Weights {
     std::function<void(const float*)> set;
   };
 
+  // For 16-bit matrices, wherever that is faster. Products in bfloat16 are as fast, but their
+  // operands would not do for the model's other formats.
+  static bool takes_int16(Format dtype, bool has_formats) {
+    if (dtype == Format::kBFloat16 && sizeof(BFloat16::Operand) == 2) return has_formats;
+    return dtype != Format::kFloat32 && kWordsBeatFloats;
+  }
+
+  std::unique_ptr<Linear> make(const std::optional<std::string>& format, bool int16, int outputs,
+                               int inputs) {
+    if (format ? *format != "float32" : int16)
+      return std::make_unique<IntegerLinear>(arena_, integer_format(format.value_or("int16")), dtype_, outputs, inputs);
+    return with_format(format ? Format::kFloat32 : dtype_, [&](auto f) -> std::unique_ptr<Linear> {
+      return std::make_unique<FloatLinear<decltype(f)>>(arena_, outputs, inputs);
+    });
+  }
+
+  std::unique_ptr<Linear> make_fused(const std::vector<Part>& parts, int inputs) {
+    int outputs = 0;
+    bool mixed = false;
+    for (const Part& part : parts) {
+      require(any_integers_ || !part.spec.format, "a matrix has a format, and its model has none");
+      outputs = std::max(outputs, part.output(part.spec.outputs - 1) + 1);
+      mixed |= part.spec.format != parts[0].spec.format;
+    }
+    if (!mixed) return make(parts[0].spec.format, int16_, outputs, inputs);
+    std::vector<MixedLinear::Part> apart;
+    for (const Part& part : parts)
+      apart.push_back({make(part.spec.format, int16_, part.spec.outputs, inputs), part.place()});
+    return std::make_unique<MixedLinear>(std::move(apart), outputs, inputs);
+  }
+
   template <class Targets, class Action>
   static void each_target(const Targets& targets, WeightId id, const Action& action) {
     const auto [first, end] = targets.equal_range(id);
@@ -119,6 +155,8 @@ class Weights {
     for (auto at = first; at != end; ++at) action(at->second);
   }
 
+  const Format dtype_;
+  const bool int16_, any_integers_;
   Arena arena_;
   std::vector<std::unique_ptr<Linear>> linears_;
   std::deque<std::vector<float>> values_;

@@ -65,6 +65,19 @@ inline size_t stored_bytes(Format format) {
   return with_format(format, [](auto f) { return sizeof(typename decltype(f)::Stored); });
 }
 
+// `count` values in order, as float32. `to` has room for whole vectors.
+inline void widen_row(Format format, const void* from, int count, float* to) {
+  if (format == Format::kFloat32) return void(std::memcpy(to, from, count * sizeof(float)));
+  for (int i = 0; i < count; i += kLanes) {
+    const char* at = static_cast<const char*>(from) + 2 * i;
+    uint16_t end[kLanes] = {};
+    if (count - i < kLanes) copy_end(end, at, 2 * (count - i));
+    const Halves some = count - i < kLanes ? load<Halves>(end) : load<Halves>(at);
+    store(to + i, format == Format::kFloat16 ? from_float16(some)
+                                             : first_of_pair(__builtin_convertvector(some, Bits)));
+  }
+}
+
 template <class F>
 constexpr int panel_index(int row, int column) {
   return (row / F::kPair * kPanel + column) * F::kPair + row % F::kPair;

@@ -10,7 +10,7 @@ class LayerInputs {
  public:
   LayerInputs(Weights& weights, const LayerInputsSpec& spec, const ModelSpec& model)
       : spec_(spec),
-        embedding_(weights.fused({{spec.embedding}}, spec.projection.outputs)),
+        embedding_(weights.table(spec.embedding, spec.projection.outputs)),
         projection_(weights.fused({{spec.projection}}, model.hidden())),
         norm_(weights, spec.norm, size()) {
     require(spec.embedding.outputs >= model.vocab() &&

@@ -15,10 +15,12 @@ class FloatLinear final : public Linear {
 
   // `arena` outlives the layer.
   FloatLinear(Arena& arena, int outputs, int inputs)
-      : Linear(outputs, inputs),
+      : Linear(outputs, inputs, detail::kMaxRows, inputs * sizeof(Operand)),
         depth_(round_up(inputs, 2)),
         slice_(round_up(ceil_div(depth_, ceil_div(depth_, kMaxSlice)), 4)),
         weights_(arena.take<Stored>(size_t(round_up(outputs, kStrip)) * depth_)) {}
+
+  size_t source_bytes(int) const override { return inputs * sizeof(Stored); }
 
   void pack(int output, const void* values) override {
     const Stored* weights = static_cast<const Stored*>(values);

@@ -26,24 +26,34 @@ class Linear {
     int tasks() const { return ceil_div(rows, band) * groups(); }
   };
 
-  Linear(int outputs, int inputs) : outputs(outputs), inputs(inputs) {}
+  // `row_bytes` is what a product reads of each row of activations.
+  Linear(int outputs, int inputs, int tile_rows, size_t row_bytes)
+      : outputs(outputs), inputs(inputs), tile_rows_(tile_rows), row_bytes_(row_bytes) {}
   virtual ~Linear() = default;
 
   const int outputs, inputs;
 
-  // Takes one output's weights, in the model's dtype.
+  // Takes one output's weights, which are this many bytes of floats or of blocks.
+  virtual size_t source_bytes(int output) const = 0;
   virtual void pack(int output, const void* values) = 0;
 
   // One output's weights, as float32: an embedding that is tied to the head needs no copy.
   virtual void unpack(int output, float* weights) const = 0;
+
+  // Comes before the tasks of a product, with the rows and the outputs that they will have.
+  virtual void prepare(Threads&, const Operands&, int /*first_row*/, int /*rows*/, int /*begin*/,
+                       int /*end*/) const {}
+
+  // Whether that serves other layers of the same format and shape.
+  virtual bool prepares_for_others() const { return true; }
 
   void set_bias(int output, float bias) {
     bias_.resize(round_up(outputs, kStrip));
     bias_[output] = bias;
   }
 
-  // Of some rows of `x`, and of the outputs from `begin`, which starts a strip, to `end`.
-  Cut cut(int threads, const Operands& x, int first_row, int rows, int begin = 0,
+  // Of some rows, and of the outputs from `begin`, which starts a strip, to `end`.
+  Cut cut(int threads, int first_row, int rows, int begin = 0,
           int end = INT_MAX) const {
     const int first_strip = begin / kStrip;
     const int strips = ceil_div(std::min(end, outputs), kStrip) - first_strip;
@@ -53,9 +63,9 @@ class Linear {
     int bands = ceil_div(rows, kMaxBand);
     if (bands * strips < wanted / 4)
       bands = std::min(ceil_div(rows, 6), ceil_div(wanted / 4, strips));
-    const int band = std::min(rows, round_up(ceil_div(rows, bands), detail::kMaxRows));
+    const int band = std::min(rows, round_up(ceil_div(rows, bands), tile_rows_));
     bands = ceil_div(rows, band);
-    const bool large = size_t(band) * inputs * x.value_bytes() > kBandBytes;
+    const bool large = band * row_bytes_ > kBandBytes;
     const int width = large ? std::clamp(bands * strips / wanted, 1, kMaxWidth) : 1;
     return {first_row, rows, band, first_strip, strips, width};
   }
@@ -85,7 +95,8 @@ class Linear {
   void run(Threads& threads, const Operands& x, int first_row, int rows, const Sink& sink,
            int begin = 0, int end = INT_MAX) const {
     if (!rows) return;
-    const Cut all = cut(threads.count(), x, first_row, rows, begin, end);
+    prepare(threads, x, first_row, rows, begin, end);
+    const Cut all = cut(threads.count(), first_row, rows, begin, end);
     threads.run(all.tasks(), [&](int task, int) { run_task(all, task, x, sink); });
   }
 
@@ -98,6 +109,8 @@ class Linear {
   virtual void multiply(const Operands& x, int row, int rows, int first, int last,
                         float* sums) const = 0;
 
+  const int tile_rows_;
+  const size_t row_bytes_;
   std::vector<float> bias_;
 };
 
@@ -106,11 +119,17 @@ class Linear {
 template <class Sink>
 void run_each(Threads& threads, const std::vector<Linear*>& linears, const std::vector<int>& starts,
               const Operands& x, const Sink& sink) {
+  if (!linears[0]->prepares_for_others()) {
+    for (size_t i = 0; i < linears.size(); i++)
+      linears[i]->run(threads, x, starts[i], starts[i + 1] - starts[i], sink);
+    return;
+  }
+  linears[0]->prepare(threads, x, starts[0], starts.back() - starts[0], 0, INT_MAX);
   std::vector<std::pair<const Linear*, Linear::Cut>> used;
   std::vector<int> first_tasks{0};
   for (size_t i = 0; i < linears.size(); i++)
     if (const int rows = starts[i + 1] - starts[i]) {
-      used.emplace_back(linears[i], linears[i]->cut(threads.count(), x, starts[i], rows));
+      used.emplace_back(linears[i], linears[i]->cut(threads.count(), starts[i], rows));
       first_tasks.push_back(first_tasks.back() + used.back().second.tasks());
     }
   threads.run(first_tasks.back(), [&](int task, int) {

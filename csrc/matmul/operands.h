@@ -38,6 +38,14 @@ class Operands {
   ptrdiff_t stride() const { return stride_; }
   int value_bytes() const { return kAllFloat32 ? sizeof(float) : value_bytes_; }
 
+  // What `Linear::prepare` leaves for the tasks of one product.
+  struct Prepared {
+    Buffer<char> codes;
+    int first_row = 0, rows = 0;  // Those that `codes` holds.
+    Matrix results;
+  };
+  mutable Prepared prepared;
+
  private:
   static constexpr bool kAllFloat32 = sizeof(BFloat16::Operand) == sizeof(float);
 

@@ -19,7 +19,7 @@ SLICE = 256
 
 @dataclass(frozen=True)
 class Format:
-    """What the native kernels keep of one output's weights, as in `csrc/formats/quantised.h`."""
+    """What the native kernels keep of one output's weights, as in `csrc/formats/scales.h`."""
 
     group_bytes: int  # For each `GROUP` inputs.
     slice_bytes: int = 0  # Besides, for each `SLICE` inputs or part of one.
@@ -29,21 +29,20 @@ class Format:
 
 FORMATS = {
     "float32": Format(128),
-    "int8": Format(32, 8),
-    "int6": Format(26, 2),
-    "int5": Format(22, 4),
-    "int4": Format(18, 4),
+    "int8": Format(32, 4),
+    "int5": Format(20, 16),
+    "int4": Format(16, 16),
     "Q8_0": Format(34, 0, (32, 34)),
     "Q4_0": Format(18, 0, (32, 18)),
     "Q4_1": Format(20, 0, (32, 20)),
     "Q5_0": Format(22, 0, (32, 22)),
     "Q5_1": Format(24, 0, (32, 24)),
-    "Q4_K": Format(18, 4, (256, 144)),
-    "Q5_K": Format(22, 4, (256, 176)),
-    "Q6_K": Format(26, 2, (256, 210)),
+    "Q4_K": Format(16, 16, (256, 144)),
+    "Q5_K": Format(20, 16, (256, 176)),
+    "Q6_K": Format(24, 18, (256, 210)),
     "IQ4_NL": Format(18, 0, (32, 18)),
-    "IQ4_XS": Format(17, 2, (256, 136)),
-    "MXFP4": Format(17, 0, (32, 17)),
+    "IQ4_XS": Format(16, 10, (256, 136)),
+    "MXFP4": Format(16, 8, (32, 17)),
 }
 
 

@@ -7,8 +7,9 @@ import torch
 from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
 from kvfork.backends.cpu.fields import dtype_name, spec_fields
+from kvfork.models.formats import FORMATS
 from kvfork.models.pieces import Piece, parts_of
-from kvfork.models.spec import ModelSpec, weights_in
+from kvfork.models.spec import ModelSpec, Weight, weights_in
 
 PACKED_VALUES = 1 << 22  # At a time, so that a change of dtype never doubles a large matrix.
 
@@ -23,14 +24,13 @@ class NativeDecoder:
 
     def load(self, pieces: Iterable[Piece]) -> None:
         for weight, first, tensor in parts_of(self._spec, pieces):
-            number = self._numbers[weight]
             if not weight.matrix:
-                self._decoder.set_vector(number, as_floats(tensor).ravel())
+                self._decoder.set_vector(self._numbers[weight], as_floats(tensor).ravel())
             elif tensor.ndim == 2:
-                self._pack(number, 0, first, tensor)
+                self._pack(weight, 0, first, tensor)
             else:
                 for expert, matrix in enumerate(tensor, first):
-                    self._pack(number, expert, 0, matrix)
+                    self._pack(weight, expert, 0, matrix)
 
     def forward(self, batch: Batch) -> None:
         self._decoder.forward(self._backend.convert(batch), batch.tokens)
@@ -52,9 +52,15 @@ class NativeDecoder:
         self._decoder.hidden(first, states.numpy())
         return states
 
-    def _pack(self, number: int, expert: int, first: int, matrix: torch.Tensor) -> None:
+    def _pack(self, weight: Weight, expert: int, first: int, matrix: torch.Tensor) -> None:
+        number = self._numbers[weight]
+        dtype = torch.float32 if weight.format == "float32" else self._backend.shape.dtype
+        if weight.format and FORMATS[weight.format].block:
+            dtype = torch.uint8
+        if (matrix.dtype == torch.uint8) != (dtype == torch.uint8):
+            raise ValueError(f"{weight.name} is kept in {weight.format or dtype}, and cannot take {matrix.dtype}")
         for rows in matrix.split(max(1, PACKED_VALUES // matrix.shape[1])):
-            values = rows.to("cpu", self._backend.shape.dtype).contiguous()
+            values = rows.to("cpu", dtype).contiguous()
             bits = values.flatten().view(torch.uint8).view(len(rows), -1).numpy()
             self._decoder.set_matrix(self._backend.threads, number, expert, first, bits)
             first += len(rows)

@@ -30,13 +30,14 @@ def spec_fields(part: object, numbers: Mapping[Weight, int]) -> Any:
         return part
     found = {one.name: spec_fields(getattr(part, one.name), numbers) for one in fields(part)}
     if isinstance(part, LinearSpec):
-        found["outputs"] = part.outputs
+        found |= {"outputs": part.outputs, "format": part.weight.format}
     elif isinstance(part, ConvolutionSpec):
         found["taps"] = part.taps
     elif isinstance(part, MixerSpec):
         found["type"] = type(part).__name__
     elif isinstance(part, ModelSpec):
         del found["context"], found["unused"]  # No arithmetic depends on them.
+        found["has_formats"] = any(weight.format for weight in numbers)
     return found
 
 

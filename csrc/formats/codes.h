@@ -1,0 +1,112 @@
+// How the integer codes of weights lie in memory.
+//
+// A *unit* is two vectors of outputs by a *slice* of up to 256 inputs. A slice has *groups* of 32
+// inputs, and a group has 8 *steps* of 4. Each output keeps to its own lane:
+//
+//   unit:   | 16-bit fields of the scales | 32-bit fields | group 0 | group 1 | ...
+//   group:  | plane 0 | plane 1 | ...     as many planes as a code has bits
+//   plane:  | 32 bits of output 0 | of output 1 | ...
+//
+// Each byte of a plane holds bits of the codes that have that place in their steps.
+#pragma once
+
+#include <array>
+
+#include "simd/integers.h"
+
+namespace kvfork {
+
+constexpr int kSlice = 256, kGroup = 32, kGroups = kSlice / kGroup, kSteps = kGroup / 4;
+constexpr int kUnit = 2 * kLanes;  // Outputs.
+
+using Plane = std::array<Bits, 2>;
+
+// Calls `field(plane, its lowest bit, bits, their place in the code)` for each part of a step's
+// codes. Most steps lie whole at the bottom of a plane, and the others fill what is left.
+template <int kBits, class Field>
+KVFORK_INLINE void each_field(int step, const Field& field) {
+  if constexpr (kBits == 8) {
+    field(step, 0, 8, 0);
+  } else if constexpr (kBits == 4) {
+    field(step / 2, step % 2 * 4, 4, 0);
+  } else if constexpr (kBits == 6) {
+    const int first = step / 4 * 3;
+    if (step % 4 < 3) return field(first + step % 4, 0, 6, 0);
+    field(first, 6, 2, 0), field(first + 1, 6, 2, 2), field(first + 2, 6, 2, 4);
+  } else {
+    static_assert(kBits == 5);
+    if (step < 5) return field(step, 0, 5, 0);
+    field(step - 5, 5, 3, 0);
+    if (step < 7) field(step - 2, 5, 2, 3);
+    else field(3, 7, 1, 3), field(4, 7, 1, 4);
+  }
+}
+
+constexpr uint32_t byte_mask(int bits) { return ((1u << bits) - 1) * 0x01010101u; }
+
+// Codes of up to 8 bits, which stand for themselves.
+template <int kWidth>
+struct Packed {
+  static constexpr int kBits = kWidth;
+
+  static KVFORK_INLINE Bits step(const Plane* group, int step, int vector) {
+    Bits codes{};
+    each_field<kBits>(step, [&](int plane, int low, int bits, int place) {
+      codes |= group[plane][vector] >> (low - place) & byte_mask(bits) << place;
+    });
+    return codes;
+  }
+};
+
+// Codes of 4 bits, which stand for `Table::kValues`. It gives those, plus `kZero`.
+template <class Table, int kZero>
+struct LookedUp {
+  static constexpr int kBits = 4;
+
+  static KVFORK_INLINE Bits step(const Plane* group, int step, int vector) {
+    static constexpr auto kTable = [] {
+      std::array<uint8_t, sizeof(Bits)> table{};
+      for (size_t i = 0; i < table.size(); i++) table[i] = uint8_t(Table::kValues[i % 16] + kZero);
+      return table;
+    }();
+    return choose_bytes(load<Bits>(&kTable), Packed<4>::step(group, step, vector));
+  }
+};
+
+// A step is two planes, of its first two words and its last two.
+struct Sixteen {
+  static constexpr int kBits = 16;
+};
+
+// One output's slice, on its way into a unit.
+struct PlainSlice {
+  union {
+    alignas(64) uint8_t bytes[kSlice];
+    int16_t words[kSlice];  // For `Sixteen`.
+  };
+  uint16_t short_fields[2 * kGroups];
+  uint32_t long_fields[4];
+};
+
+// Writes one output's lane of the planes. With `kSplit`, bytes will be read as even and odd ones.
+template <int kBits, bool kSplit>
+void pack_codes(const PlainSlice& slice, int groups, uint32_t* lane) {
+  for (int group = 0; group < groups; group++, lane += kBits * kUnit) {
+    uint32_t planes[kBits] = {};
+    if constexpr (kBits == 16) {
+      std::memcpy(planes, slice.words + group * kGroup, sizeof planes);
+    } else {
+#pragma GCC unroll 8
+      for (int step = 0; step < kSteps; step++) {
+        uint32_t codes = load<uint32_t>(slice.bytes + group * kGroup + 4 * step);
+        if (kSplit) codes = (codes & 0xff0000ff) | (codes >> 8 & 0xff00) | (codes & 0xff00) << 8;
+        each_field<kBits>(step, [&](int plane, int low, int bits, int place) {
+          planes[plane] |= (codes >> place & byte_mask(bits)) << low;
+        });
+      }
+    }
+    for (int plane = 0; plane < kBits; plane++) store(lane + plane * kUnit, planes[plane]);
+  }
+}
+
+}  // namespace kvfork

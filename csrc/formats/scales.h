@@ -1,0 +1,133 @@
+// What turns a unit's codes into weights, and how each format stores it.
+#pragma once
+
+#include "formats/codes.h"
+
+namespace kvfork {
+
+// With c a code less its format's zero, in group g or half-group h, a weight is:
+enum class Scaling {
+  kSlice,       // scale[0] * c
+  kGroup,       // scale[g] * c
+  kGroupOffset, // scale[g] * c + offset[g]
+  kNested,      // scale[0] * multiplier[g] * c + offset[0] * minimum[g]
+  kNestedHalves // scale[0] * multiplier[h] * c
+};
+
+// Those of one unit, ready for its products.
+struct Scales {
+  std::array<Vec, 2> scale[kGroups], offset[kGroups];
+  Plane multiplier[2 * kGroups];  // See `times`.
+  Plane minimum[kGroups / 2];     // A word for each group.
+  Plane start[kGroups];           // The weights' part of Winograd's correction.
+};
+
+// The fields at the head of a unit, for one of its two vectors.
+struct Head {
+  const char *shorts, *longs;
+
+  Halves bits(int field) const { return load<Halves>(shorts + field * sizeof(Bits)); }
+  Vec float16(int field) const { return from_float16(bits(field)); }
+  Vec bfloat16(int field) const { return first_of_pair(__builtin_convertvector(bits(field), Bits)); }
+  Bits word(int field) const { return load<Bits>(longs + field * sizeof(Plane)); }
+};
+
+// Each way to store them says how many fields it has, and reads those of vector `v`.
+template <int kShorts, int kShortsOfGroup, int kLongs>
+struct FieldCounts {
+  static constexpr int kShortFields = kShorts, kGroupFields = kShortsOfGroup, kLongFields = kLongs;
+};
+
+// A float32, and for words their `start`.
+template <bool kStart>
+struct SliceScale : FieldCounts<0, 0, 1 + kStart> {
+  static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
+    to.scale[0][v] = Vec(head.word(0));
+    if (kStart) to.start[0][v] = head.word(1);
+  }
+};
+
+struct GroupScales : FieldCounts<0, 1, 0> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    for (int g = 0; g < groups; g++) to.scale[g][v] = head.float16(g);
+  }
+};
+
+// The stored offset is that of code 0, and not of code `kZero`.
+template <int kZero>
+struct GroupScalesAndOffsets : FieldCounts<0, 2, 0> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    for (int g = 0; g < groups; g++) {
+      to.scale[g][v] = head.float16(2 * g);
+      to.offset[g][v] = head.float16(2 * g + 1) + to.scale[g][v] * float(kZero);
+    }
+  }
+};
+
+// MXFP4: a byte e for each group, which stands for 2^(e - 128), since the table's values are doubled.
+struct GroupExponents : FieldCounts<0, 0, 2> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    for (int g = 0; g < groups; g++) {
+      const Bits e = head.word(g / 4) >> (g % 4 * 8) & 255;
+      to.scale[g][v] = Vec(Ints(e) < 2 ? (e + 1) << 21 : (e - 1) << 23);
+    }
+  }
+};
+
+// IQ4_XS: a float16, and a signed byte for each group.
+struct GroupMultiples : FieldCounts<1, 0, 2> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    const Vec scale = head.float16(0);
+    for (int g = 0; g < groups; g++)
+      to.scale[g][v] = scale * to_floats(Bits(Ints(head.word(g / 4) << (24 - g % 4 * 8)) >> 24));
+  }
+};
+
+// Two 16-bit floats, and a multiplier and a minimum of 6 bits for each group, as in Q4_K. Byte i of
+// the three fields has:
+//   | top of multiplier i + 4 (2) | multiplier i (6) |
+//   | top of minimum i + 4 (2)    | minimum i (6)    |
+//   | rest of minimum i + 4 (4) | rest of multiplier i + 4 (4) |
+template <bool kBFloat16>
+struct NestedScales : FieldCounts<2, 0, 3> {
+  static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
+    to.scale[0][v] = kBFloat16 ? head.bfloat16(0) : head.float16(0);
+    to.offset[0][v] = -(kBFloat16 ? head.bfloat16(1) : head.float16(1));
+    const auto four = [&](int field, int half) {
+      const Bits own = head.word(field), rest = head.word(2) >> 4 * field & byte_mask(4);
+      return half ? rest | (own >> 2 & byte_mask(2) << 4) : own & byte_mask(6);
+    };
+#pragma GCC unroll 2
+    for (int half = 0; half < 2; half++) {
+      const Bits multipliers = four(0, half), minimums = four(1, half);
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; i++) to.multiplier[4 * half + i][v] = multiplier(multipliers, i);
+      to.minimum[2 * half][v] = minimums & 0x00ff00ffu;
+      to.minimum[2 * half + 1][v] = odd_bytes(minimums);
+    }
+  }
+
+  static void write(const int* multipliers, const int* minimums, uint32_t* fields) {
+    fields[0] = fields[1] = fields[2] = 0;
+    for (int field = 0; field < 2; field++)
+      for (int i = 0; i < 4; i++) {
+        const int* from = field ? minimums : multipliers;
+        fields[field] |= uint32_t(from[i] | from[i + 4] >> 4 << 6) << 8 * i;
+        fields[2] |= uint32_t(from[i + 4] & 15) << (8 * i + 4 * field);
+      }
+  }
+};
+
+// Where a group's word is among the words of `Scales::minimum`.
+constexpr int minimum_place(int group) { return group / 4 * 4 + group % 2 * 2 + group % 4 / 2; }
+
+// Q6_K: a float16, and a signed byte for each half of a group.
+struct NestedHalfScales : FieldCounts<1, 0, 4> {
+  static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
+    to.scale[0][v] = head.float16(0);
+#pragma GCC unroll 16
+    for (int h = 0; h < 2 * kGroups; h++) to.multiplier[h][v] = multiplier(head.word(h / 4), h % 4);
+  }
+};
+
+}  // namespace kvfork

@@ -1,0 +1,199 @@
+// The register tile of an integer product: a few rows against one unit of weights.
+//
+// Integer sums are exact, and each output takes its scales in the order of the depth. So its bits
+// depend neither on the tile nor on the instruction set, wherever that has a fused multiply-add.
+//
+// Where words are multiplied and added by separate instructions, the multiplier is what limits
+// them. Winograd's form halves its work: x0 w0 + x1 w1 = (x0 + w1) (x1 + w0) - x0 x1 - w0 w1, and
+// the last two terms are summed once for a row and once for an output.
+#pragma once
+
+#include "matmul/integer_operands.h"
+#include "matmul/product.h"
+
+namespace kvfork {
+
+constexpr int kTileRows = kAccumulators >= 16 ? 8 : 4;
+
+// One unit against some rows. Tiles move `rows`, `sums` and `ahead` on.
+struct IntegerProduct {
+  const Plane* codes;
+  const Scales* scales;
+  int groups;
+  const void* rows;
+  float* sums;  // It adds to them. Rows are `kSumsStride` apart.
+  uintptr_t ahead;
+  int lines;  // It fetches this many from `ahead` for each group.
+};
+
+constexpr int kSumsStride = 2 * kPanel;
+
+// The codes that an arithmetic takes with no unpacking.
+template <class A>
+using Unpacked = std::conditional_t<A::kWords, Sixteen, Packed<8>>;
+
+namespace detail {
+
+#define KVFORK_EACH(r, v)                                        \
+  _Pragma("GCC unroll 8") for (int r = 0; r < kRows; r++) \
+      _Pragma("GCC unroll 2") for (int v = 0; v < 2; v++)
+
+KVFORK_INLINE Bits broadcast(const void* from) { return Bits{} + load<uint32_t>(from); }
+
+// The two vectors of words that make a step.
+template <class C>
+KVFORK_INLINE Plane words_of(const Plane* group, int step, int v) {
+  if constexpr (C::kBits == 16) {
+    return {group[2 * step][v], group[2 * step + 1][v]};
+  } else {
+    const Bits bytes = C::step(group, step, v);
+    return {even_bytes(bytes), odd_bytes(bytes)};
+  }
+}
+
+template <class A, class C, int kRows>
+class IntegerTile {
+ public:
+  static void run(IntegerProduct& p, int count) {
+    const Row* rows = static_cast<const Row*>(p.rows);
+    const Scales& scales = *p.scales;
+    const int groups = p.groups, lines = p.lines;
+    uintptr_t ahead = p.ahead;
+    float* out = p.sums;
+    for (; count; count--, rows += kRows, out += kRows * kSumsStride) {
+      Sums sums, nested;
+      Plane* const totals = opaque(nested);  // There are no registers to spare for them.
+      if (kNested) KVFORK_EACH(r, v) totals[r][v] = Bits{};
+      if (kScaling == Scaling::kSlice) begin(sums, rows, scales, 0);
+      const Plane* group = p.codes;
+      for (int g = 0; g < groups; g++, group += C::kBits) {
+        for (int line = 0; line < lines; line++, ahead += 64)
+          __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+#pragma GCC unroll 2
+        for (int first = 0; first < kSteps; first += A::kChain) {
+          const int chain = g * (kSteps / A::kChain) + first / A::kChain;
+          if (kScaling != Scaling::kSlice) begin(sums, rows, scales, chain);
+          const typename A::Code* x = opaque(rows->codes + g * kGroup);
+#pragma GCC unroll 8
+          for (int s = first; s < first + A::kChain; s++)
+            step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first);
+          if (A::kByGroup) add_scaled(sums, rows, scales, g, opaque(out));
+          const Plane& multiplier = scales.multiplier[kScaling == Scaling::kNested ? g : chain];
+          if (kNested) KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], multiplier[v]);
+        }
+      }
+      if (kScaling == Scaling::kSlice) add_scaled(sums, rows, scales, 0, out);
+      if (kNested) add_nested(totals, rows, scales, out);
+    }
+    p.rows = rows, p.sums = out, p.ahead = ahead;
+  }
+
+ private:
+  using Row = typename A::Row;
+  using Sums = Plane[kRows];
+  static constexpr Scaling kScaling = A::kScaling;
+  static constexpr bool kNested = kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
+  static constexpr bool kWinograd = kHalfSums && C::kBits == 16;
+
+  static KVFORK_INLINE void begin(Sums& sums, const Row* rows, const Scales& scales, int chain) {
+    KVFORK_EACH(r, v) {
+      if (kWinograd) sums[r][v] = broadcast(&rows[r].start[chain]) + scales.start[chain][v];
+      else if (A::kWords || kScaling == Scaling::kNested) sums[r][v] = Bits{};
+      else sums[r][v] = broadcast(&rows[r].start[chain]);
+    }
+  }
+
+  static KVFORK_INLINE void step(Sums& sums, const Plane* group, int s, const typename A::Code* x,
+                                 bool first) {
+    constexpr int kStride = sizeof(Row) / sizeof(*x);
+    if constexpr (A::kWords) {
+      const Plane left = words_of<C>(group, s, 0), right = words_of<C>(group, s, 1);
+#pragma GCC unroll 8
+      for (int r = 0; r < kRows; r++) {
+        Bits &a = sums[r][0], &b = sums[r][1];
+        const Bits x0 = broadcast(x + r * kStride), x1 = broadcast(x + r * kStride + 2);
+        if (kWinograd) {
+          const Bits one = word_products(add_words(x0, left[1]), add_words(x1, left[0]));
+          const Bits two = word_products(add_words(x0, right[1]), add_words(x1, right[0]));
+          a = add_in_place(a, one), b = add_in_place(b, two);
+        } else {
+          a = dot_words(a, x0, left[0]), b = dot_words(b, x0, right[0]);
+          a = dot_words(a, x1, left[1]), b = dot_words(b, x1, right[1]);
+        }
+      }
+    } else {
+      const Plane codes = {C::step(group, s, 0), C::step(group, s, 1)};
+      KVFORK_EACH(r, v) {
+        const Bits four = broadcast(x + r * kStride);
+        sums[r][v] = first && kScaling == Scaling::kNested ? byte_products(codes[v], four)
+                                                           : dot_bytes(sums[r][v], codes[v], four);
+      }
+    }
+  }
+
+  static KVFORK_INLINE void add_scaled(const Sums& sums, const Row* rows, const Scales& scales,
+                                       int g, float* out) {
+    const std::array<Vec, 2> scale = scales.scale[g];
+    KVFORK_EACH(r, v) {
+      float* to = out + r * kSumsStride + v * kLanes;
+      const Vec exact = to_floats(A::kWords ? sums[r][v] : whole(sums[r][v]));
+      Vec sum = fma(exact, scale[v] * rows[r].scale[g], load(to));
+      if (kScaling == Scaling::kGroupOffset)
+        sum = fma(scales.offset[g][v], splat(rows[r].sum[g]), sum);
+      store(to, sum);
+    }
+  }
+
+  static KVFORK_INLINE void add_nested(const Plane* totals, const Row* rows, const Scales& scales,
+                                       float* out) {
+    KVFORK_EACH(r, v) {
+      Vec sum = to_floats(totals[r][v]) * scales.scale[0][v];
+      if (kScaling == Scaling::kNested) {
+        Bits least = word_products(scales.minimum[0][v], broadcast(rows[r].code_sum));
+#pragma GCC unroll 4
+        for (int i = 1; i < kGroups / 2; i++)
+          least = dot_words(least, scales.minimum[i][v], broadcast(rows[r].code_sum + 2 * i));
+        sum = fma(to_floats(least), scales.offset[0][v], sum);
+      }
+      float* to = out + r * kSumsStride + v * kLanes;
+      store(to, fma(sum, splat(rows[r].scale[0]), load(to)));
+    }
+  }
+};
+
+#undef KVFORK_EACH
+
+}  // namespace detail
+
+// How many tiles `multiply_unit` runs.
+inline int tiles_for(int rows) { return rows / kTileRows + __builtin_popcount(rows % kTileRows); }
+
+template <class A, class C, int kRows = kTileRows>
+void multiply_unit(IntegerProduct& p, int rows) {
+  if (rows >= kRows) detail::IntegerTile<A, C, kRows>::run(p, rows / kRows);
+  if constexpr (kRows > 1) multiply_unit<A, C, kRows / 2>(p, rows % kRows);
+}
+
+// Turns a unit's codes into `Unpacked<A>`, once for many rows.
+template <class A, class C>
+void unpack_unit(const Plane* group, int groups, Plane* __restrict to, Scales& scales) {
+  Plane start{};
+  for (int g = 0; g < groups; g++, group += C::kBits) {
+    if (A::kByGroup) start = {};
+#pragma GCC unroll 8
+    for (int s = 0; s < kSteps; s++, to += A::kWords ? 2 : 1)
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; v++) {
+        if constexpr (A::kWords) {
+          const Plane words = detail::words_of<C>(group, s, v);
+          to[0][v] = words[0], to[1][v] = words[1];
+          start[v] = dot_words(start[v], words[0], words[1]);
+        } else {
+          to[0][v] = C::step(group, s, v);
+        }
+      }
+    if (A::kWords) scales.start[A::kByGroup ? g : 0] = {-start[0], -start[1]};
+  }
+}
+
+}  // namespace kvfork
