@@ -102,7 +102,11 @@ class Operators:
         qkv, keys = functional.silu(segments.gather(qkv)), 2 * spec.key_heads * spec.key_size
         qk = qkv[..., :keys].unflatten(2, (-1, spec.key_size))
         qk = qk * (qk.square().sum(3, keepdim=True) + HEAD_EPSILON).rsqrt()
-        q, k = qk.repeat_interleave(spec.value_heads // spec.key_heads, 2).chunk(2, 2)
+        group = spec.value_heads // spec.key_heads
+        q, k = (
+            x.repeat(1, 1, group, 1) if spec.tiled else x.repeat_interleave(group, 2)
+            for x in qk.chunk(2, 2)
+        )
         v = qkv[..., keys:].unflatten(2, (-1, spec.value_size))
         inputs = q * spec.key_size**-0.5, k, v, segments.gather(decay), segments.gather(beta)
         state = segments.read(states)

@@ -109,7 +109,7 @@ class TritonOperators(Operators):
         recurrent_kernels.delta_rule[grid](
             out, qkv, decay.contiguous(), beta.contiguous(), states, *_fields(segments),
             states.stride(0), spec.key_heads, spec.value_heads, spec.key_size, spec.value_size,
-            spec.key_size**-0.5, HEAD_EPSILON, padded, tile, **OPTIONS,
+            spec.key_size**-0.5, HEAD_EPSILON, padded, tile, spec.tiled, **OPTIONS,
         )  # fmt: skip
 
 

@@ -57,13 +57,15 @@ def delta_rule(
     out, qkv, decay, beta, states, firsts, lengths, positions, sources, targets, state_stride,
     key_heads: tl.constexpr, heads: tl.constexpr, key_size: tl.constexpr, size: tl.constexpr,
     scale: tl.constexpr, epsilon: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
+    tiled: tl.constexpr,
 ):  # fmt: skip
     """A tile of the columns of one head's state, which do not depend on each other."""
     segment, head = tl.program_id(0), tl.program_id(1)
     key, column = tl.arange(0, padded), tl.program_id(2) * tile + tl.arange(0, tile)
     row, keys = tl.load(firsts + segment), key_heads * key_size
     inputs = qkv + row * (2 * keys + heads * size)
-    query = inputs + head // (heads // key_heads) * key_size + key
+    key_head = head % key_heads if tiled else head // (heads // key_heads)
+    query = inputs + key_head * key_size + key
     q, k = _silu_of(query, key < key_size), _silu_of(query + keys, key < key_size)
     q = q * scale / tl.sqrt(sum_of(q * q, 0) + epsilon)
     k = k / tl.sqrt(sum_of(k * k, 0) + epsilon)
