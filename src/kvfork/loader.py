@@ -63,7 +63,7 @@ class LoadedModel:
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
-    """`model` is a hub id, a folder or a transformers model."""
+    """`model` is a hub id, a folder, a GGUF file or a transformers model."""
     if options.dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
     if options.quantization not in (None, *QUANTIZATIONS):
@@ -72,7 +72,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         )
     platform = choose_platform(options.device, options.backend, options.threads)
     source = open_source(model, options.revision)
-    check_unquantised(source.config)
+    check_unquantised(source.config, but_mxfp4=source.model_class is None)
     tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
     if tokenizer is not None and tokenizer.eos_token_id is not None:
         eos |= {tokenizer.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
@@ -90,7 +90,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
 def _tokenizer(
     model: object, source: WeightSource, options: LoadOptions
 ) -> PreTrainedTokenizerBase | None:
-    given = options.tokenizer
+    given = None if source.spec and options.tokenizer == model else options.tokenizer
     if isinstance(given, str | os.PathLike):
         revision = options.revision if given == model else None
         repository = Repository(os.fspath(given), revision, "tokenizer")
@@ -108,7 +108,7 @@ def _tokenizer(
 def _tuned_spec(source: WeightSource) -> ModelSpec | None:
     if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
         return None  # A subclass may have a forward pass of its own.
-    return spec_of_loaded(source.config)
+    return source.spec or spec_of_loaded(source.config)
 
 
 def _load_tuned(
@@ -123,7 +123,8 @@ def _load_tuned(
     runner = platform.open_tuned(spec, shape)
     runner.model.load(weights.pieces)
 
-    checker = WeightChecker(spec.shapes(), spec.ties(), settings_of(source.config), Names(spec))
+    settings = settings_of(source.config)
+    checker = WeightChecker(spec.shapes(), spec.ties(), settings, Names(spec), weights.fixed)
     size = partial(pool_bytes, platform, shape)
     return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, size, "tuned")
 

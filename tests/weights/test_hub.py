@@ -9,12 +9,13 @@ from pathlib import Path
 import httpx2
 import pytest
 from checkpoints import assert_runs_as, rewrite
+from gguf_files import converted, live
 from huggingface_hub import constants, set_client_factory
 from huggingface_hub.utils._http import default_client_factory
 from tiny import reference, save_tiny
 from wrappers import build_wrapper
 
-from kvfork import LLM
+from kvfork import LLM, plan
 from kvfork.cli import main
 
 NAME = "owner/tiny"
@@ -169,3 +170,24 @@ def test_a_gated_or_private_repository(hub, tiny_model, capsys, refusal, message
         LLM(tiny_model, NAME)
     assert main(["sample", "hi", "--model", NAME]) == 1
     assert re.search(f"error: model '{NAME}' .*{message}.*HF_TOKEN", capsys.readouterr().err)
+
+
+def test_a_gguf_type_fetches_that_file_alone(hub, make_llm, folder, monkeypatch):
+    (folder / "Q8_0").mkdir()
+    converted().write(folder / "Q8_0/tiny-Q8_0.gguf", split_max_tensors=12)
+    converted().write(folder / "tiny.F16.gguf")
+    for name in ("mmproj-F16", "tiny-BF16", "tiny-Q4_0", "other-Q4_0"):
+        (folder / f"{name}.gguf").write_text(name)
+    hub.publish(folder)
+    assert_runs_as(make_llm(f"{NAME}:f16"), live("llama3"))
+    assert hub.downloads == ["tiny.F16.gguf"]
+    assert plan(model=f"{NAME}:Q8_0", prompt_length=1, output_length=1)["weight_bytes"]
+    assert_runs_as(make_llm(f"{NAME}:Q8_0"), live("llama3"))
+    assert sorted(hub.downloads[1:]) == [f"Q8_0/tiny-Q8_0-0000{at}-of-00002.gguf" for at in (1, 2)]
+    with pytest.raises(ValueError, match=r"no GGUF file of Q6_K; it has .*tiny-BF16\.gguf"):
+        LLM(f"{NAME}:Q6_K")
+    with pytest.raises(ValueError, match=r"several files of Q4_0: .*other-Q4_0\.gguf, tiny-Q4_0"):
+        LLM(f"{NAME}:Q4_0")
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.refusal = 418, "", (None, "revision", "tree", "resolve")
+    assert_runs_as(make_llm(f"{NAME}:tiny.F16.gguf"), live("llama3"))

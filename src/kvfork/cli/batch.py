@@ -88,8 +88,10 @@ def _make_portable(args: argparse.Namespace) -> None:
     given = vars(args)
     given.setdefault("model", DEFAULT_MODEL)
     for name in ("model", "tokenizer"):
-        if given.get(name) and (folder := Path(given[name]).expanduser()).is_dir():
-            given[name] = str(folder.resolve())
+        if given.get(name) and (path := Path(given[name]).expanduser()).exists():
+            # A file keeps its name, which finds its other parts, even if it is a link.
+            whole = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
+            given[name] = str(whole)
     if "chat_template" in given:
         given["chat_template"] = read_template(given["chat_template"])
 

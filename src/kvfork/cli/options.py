@@ -23,7 +23,11 @@ _ENGINE = (
 def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) -> None:
     group = parser.add_argument_group("engine", argument_default=argparse.SUPPRESS)
     add = group.add_argument
-    add("--model", help="a hub id or a folder (default HuggingFaceTB/SmolLM2-135M-Instruct)")
+    add(
+        "--model",
+        help="a hub id, a folder, a GGUF file or owner/repo:Q4_K_M "
+        "(default HuggingFaceTB/SmolLM2-135M-Instruct)",
+    )
     add("--tokenizer", help="a hub id or a folder (default: the model's)")
     add("--revision", help="a branch, a tag or a commit of the model on the hub")
     add("--max-model-len", type=int, help="a shorter context than the model's")

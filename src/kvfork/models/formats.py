@@ -10,6 +10,7 @@ from kvfork.models.spec import (
     ModelSpec,
     Weight,
     map_weights,
+    weights_in,
 )
 
 QUANTIZATIONS = ("int8", "int4")
@@ -59,6 +60,20 @@ def packed_bytes(weight: Weight, itemsize: int) -> int:
 def weight_bytes(spec: ModelSpec, itemsize: int) -> int:
     """Of all the weights."""
     return sum(packed_bytes(one, itemsize) for parts in spec.weights.values() for one in parts)
+
+
+def block_formats(spec: ModelSpec) -> str:
+    """The quantised formats that its weights are stored in, for a message."""
+    names = {weight.format for weight in weights_in(spec)}
+    return ", ".join(sorted(name for name in names if name and FORMATS[name].block))
+
+
+def check_quantizable(spec: ModelSpec, quantization: str) -> None:
+    if stored := block_formats(spec):
+        raise ValueError(
+            f"quantization={quantization!r} is for 16- or 32-bit weights, and these are already "
+            f"{stored}: leave it out"
+        )
 
 
 def quantised(spec: ModelSpec, quantization: str) -> ModelSpec:

@@ -9,6 +9,7 @@ from typing import Any, TypeGuard, TypeVar
 from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.checks import flag, integer, number
 from kvfork.core.sizes import parse_bytes
+from kvfork.models.formats import QUANTIZATIONS
 from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize
 from kvfork.planner.cells import TIME_UNITS
 from kvfork.planner.configs import cache_size
@@ -42,6 +43,7 @@ def plan(
     kv_memory: int | str | Iterable[int | str] | None = None,
     num_blocks: int | Iterable[int] | None = None,
     kv_dtype: str = "bfloat16",
+    quantization: str | None = None,
     tensor_parallel_size: int = 1,
     kv_bytes_per_token: int | None = None,
     step_ms: float | Iterable[float] = 25,
@@ -66,15 +68,15 @@ def plan(
 
     `trace` is a CSV, JSON Lines or Parquet file, or a list of dicts with the same columns. Without
     one, `prompt_length`, `output_length` and `requests` describe the traffic. `model` is a hub id,
-    a folder or a config.json. Lists for `n`, `block_size`, `kv_memory`, `num_blocks` and `step_ms`
-    give a run for each combination. The other arguments are the flags of `kvfork plan`.
+    a folder, a config.json or a GGUF file. Lists for `n`, `block_size`, `kv_memory`, `num_blocks`
+    and `step_ms` give a run for each combination. The others are the flags of `kvfork plan`.
 
     Returns the dict that `kvfork plan --json` prints; `str` of it is the command's table.
     """
     flag("progress", progress)
     policies = _each("policy", policy, lambda name, value: _choice(name, value, POLICIES))
     target = None if report is None else _report_path(report, trace, model)
-    cache = _cache(model, kv_dtype, tensor_parallel_size, kv_bytes_per_token)
+    cache = _cache(model, kv_dtype, tensor_parallel_size, kv_bytes_per_token, quantization)
     batch = integer("max_batch_tokens", max_batch_tokens, 1)
     seats = None if max_num_seqs is None else integer("max_num_seqs", max_num_seqs, 1)
     rate = None if request_rate is None else number("request_rate", request_rate, 1e-9)
@@ -134,9 +136,17 @@ def _traffic(
     return describe(prompt_length, output_length, 1 if requests is None else requests)
 
 
-def _cache(model: object, dtype: object, devices: object, per_token: object) -> CacheSize:
+def _cache(
+    model: object, dtype: object, devices: object, per_token: object, quantization: str | None
+) -> CacheSize:
     dtype = _choice("kv_dtype", dtype, DTYPE_BYTES)
     devices = integer("tensor_parallel_size", devices, 1)
+    if quantization is not None:
+        quantization = _choice("quantization", quantization, QUANTIZATIONS)
+        if per_token is not None:
+            raise ValueError(
+                "quantization sizes a model's weights, so leave kv_bytes_per_token out"
+            )
     if per_token is not None:
         note = "The bytes per token are as given, whatever the model, dtype and number of devices."
         return CacheSize(integer("kv_bytes_per_token", per_token, 1, 2**40), notes=(note,))
@@ -144,7 +154,7 @@ def _cache(model: object, dtype: object, devices: object, per_token: object) -> 
         raise ValueError("give --model or --kv-bytes-per-token, to size the cache")
     if not _is_path(model):
         raise TypeError(f"model must be a hub id, a folder or a config.json, not {model!r}")
-    return cache_size(model, dtype, devices)
+    return cache_size(model, dtype, devices, quantization)
 
 
 def _pools(kv_memory: object, num_blocks: object, cache: CacheBytes) -> Iterable[int | None]:

@@ -21,6 +21,7 @@ class CacheSize:
     window_bytes_per_token: int = 0  # The part of that which a window gives back.
     window: int = 0
     state_bytes: int = 0
+    weight_bytes: int | None = None  # Beside the cache, and on all devices together.
 
     def of_blocks(self, block_size: int) -> CacheBytes:
         window_block = self.window_bytes_per_token * block_size

@@ -1,4 +1,4 @@
-"""Finds and reads a model's config, and sizes its cache."""
+"""Finds and reads a model's config, and sizes its cache and its weights."""
 
 import json
 import os
@@ -7,14 +7,26 @@ from dataclasses import replace
 from pathlib import Path
 
 from kvfork.models.families import spec_of
+from kvfork.models.gguf.paths import choose, is_gguf, on_hub
+from kvfork.models.spec import ModelSpec
 from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize, size_of_spec
 from kvfork.planner.generic import Config, guess_size
+from kvfork.planner.weights import weights_of_config, weights_of_spec
 
 _MAX_CONFIG_BYTES = 2**24
 
 
-def cache_size(model: str | os.PathLike[str], dtype: str, devices: int) -> CacheSize:
+def cache_size(
+    model: str | os.PathLike[str], dtype: str, devices: int, quantization: str | None = None
+) -> CacheSize:
     name = os.fspath(model)
+    if is_gguf(name):
+        from kvfork.models.gguf.model import GgufModel  # The `gguf` package is slow to import.
+
+        file = GgufModel(_locate_gguf(name))
+        weights = weights_of_spec(file.binding.spec, file.binding.dtype, quantization)
+        size = _size(file.config, file.binding.spec, DTYPE_BYTES[dtype], devices)
+        return replace(size, weight_bytes=weights)
     path = _locate(name)
     try:
         with path.open("rb") as file:
@@ -24,7 +36,12 @@ def cache_size(model: str | os.PathLike[str], dtype: str, devices: int) -> Cache
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a config.json: it holds no JSON object")
     try:
-        return _size(config, DTYPE_BYTES[dtype], devices)
+        spec = spec_of(config)
+    except (ValueError, TypeError):  # The engine would not run it from a spec either.
+        spec = None
+    known = weights_of_config(config, spec, quantization)
+    try:
+        return replace(_size(config, spec, DTYPE_BYTES[dtype], devices), weight_bytes=known)
     except (ValueError, TypeError) as error:
         kind = config.get("model_type", "unknown")
         raise ValueError(
@@ -49,11 +66,21 @@ def _locate(name: str) -> Path:
         ) from None
 
 
-def _size(config: Config, value_bytes: int, devices: int) -> CacheSize:
+def _locate_gguf(name: str) -> Path:
+    if not (found := on_hub(name)):
+        return Path(name).expanduser()
+    from huggingface_hub import hf_hub_download, list_repo_files
+
+    repository, wanted = found
     try:
-        spec = spec_of(config)
-    except ValueError:  # The engine would not run it from a spec either.
-        spec = None
+        files = choose(list_repo_files(repository), wanted, repository)
+        paths = [Path(hf_hub_download(repository, file)) for file in files]
+    except Exception as error:
+        raise OSError(f"{name} is no file, and could not be fetched: {error}") from None
+    return paths[0]
+
+
+def _size(config: Config, spec: ModelSpec | None, value_bytes: int, devices: int) -> CacheSize:
     if spec:
         size = size_of_spec(spec, value_bytes, devices)
     else:

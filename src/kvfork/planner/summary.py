@@ -71,6 +71,7 @@ def as_dict(plan: Plan) -> dict[str, Any]:
         "window": plan.cache.window or None,
         "window_bytes_per_token": plan.cache.window_bytes_per_token,
         "state_bytes_per_sample": plan.cache.state_bytes,
+        "weight_bytes": plan.cache.weight_bytes,
         "notes": list(notes(plan)),
         "runs": [_run_as_dict(plan, run) for run in plan.runs],
     }
@@ -209,6 +210,8 @@ def notes(plan: Plan) -> Iterator[str]:
             "takes the time given (--step-ms)."
         )
     yield "Sizes are per device, without weights. The peak counts live blocks, not cached ones."
+    if weights := plan.cache.weight_bytes:
+        yield f"The weights take {_size(weights)} more, on all devices together."
     if any(len(request.samples(settings.n)) > 1 for request in traffic.requests):
         yield (
             "Samples are taken to differ from their first token on. Where they are merged, as in "

@@ -21,6 +21,7 @@ class SpecWeights:
     spec: ModelSpec  # Tied as the tensors are, whatever the config said.
     pieces: Iterator[Piece]  # Read as they are asked for, so that they are never all in memory.
     dtype: torch.dtype  # What `dtype="auto"` means for them.
+    fixed: str | None = None  # What they came from, if `load_weights` cannot replace them.
 
 
 class WeightSource(Protocol):
@@ -28,6 +29,7 @@ class WeightSource(Protocol):
 
     config: PreTrainedConfig
     model_class: type | None  # The class that the weights came in. Files have none.
+    spec: ModelSpec | None  # Only if no config gives it.
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None: ...
 

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING, Any
 
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
+from kvfork.models.gguf.paths import models_among
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import SpecWeights, eos_in
+from kvfork.weights.checks import check_unquantised
 from kvfork.weights.mapped import Format, MappedTensors
 from kvfork.weights.names import Names
 from kvfork.weights.pytorch_bin import PYTORCH_BIN
@@ -26,11 +28,12 @@ class Checkpoint:
     """Weights are fetched only when they are asked for."""
 
     model_class: type | None = None
+    spec: ModelSpec | None = None
 
     def __init__(self, repository: Repository) -> None:
         self._repository = repository
         if not repository.has(CONFIG):
-            raise ValueError(f"{repository} has no {CONFIG}")
+            raise ValueError(f"{repository} has no {CONFIG}{self._gguf_hint()}")
         with reading(repository.folder / CONFIG):
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 repository.folder, trust_remote_code=False
@@ -56,6 +59,7 @@ class Checkpoint:
 
     def build(self, model_class: Any) -> Any:
         """As transformers loads it, which knows each architecture's older tensor names."""
+        check_unquantised(self.config)
         tensors = dict(self._tensors(lambda name: True))
         with reading(f"the weights of {self._repository}"):
             # Given the folder, it would apply a PEFT adapter there and report only on that.
@@ -89,11 +93,20 @@ class Checkpoint:
                 return kind, name
         return None
 
+    def _gguf_hint(self) -> str:
+        repository = self._repository
+        if not (models := models_among(repository.files())):
+            return ""
+        how = f"its type, as in {repository.name}:Q4_K_M" if repository.on_hub else "its path"
+        return f". For a GGUF file, give {how}. There are {', '.join(models)}"
+
     def _tensors(self, wanted: Callable[[str], bool]) -> MappedTensors:
         """A shard with no tensor that is wanted is neither fetched nor opened."""
         repository = self._repository
         if not (found := self.find_weights()):
-            raise ValueError(f"{repository} has no {SAFETENSORS.file} or {PYTORCH_BIN.file}")
+            raise ValueError(
+                f"{repository} has no {SAFETENSORS.file} or {PYTORCH_BIN.file}{self._gguf_hint()}"
+            )
         kind, name = found
         files = [name]
         if name.endswith(_INDEX):

@@ -7,14 +7,18 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 
-def check_unquantised(config: PreTrainedConfig) -> None:
+def check_unquantised(config: PreTrainedConfig, but_mxfp4: bool = False) -> None:
     for part in (config, config.get_text_config(decoder=True)):
         if given := getattr(part, "quantization_config", None):
             method = (given if isinstance(given, Mapping) else vars(given)).get("quant_method")
-            which = f" ({getattr(method, 'value', method)})" if method else ""
+            method = getattr(method, "value", method)
+            if but_mxfp4 and (config.model_type, method) == ("gpt_oss", "mxfp4"):
+                continue
+            which = f" ({method})" if method else ""
             raise ValueError(
                 f"quantization_config{which} is not supported: use a checkpoint of this model "
-                "in bfloat16, float16 or float32"
+                "in bfloat16, float16 or float32, perhaps with quantization='int8' or 'int4', "
+                "or a GGUF file"
             )
 
 

@@ -31,6 +31,7 @@ class LiveModel(Mapping[str, Tensor]):
         self.model: Any = _unwrap(model)
         self.config = self.model.config
         self.model_class: type | None = type(self.model)
+        self.spec: ModelSpec | None = None
         self.stored: dict[str, Tensor] = {}  # As the model holds them, without adapters.
         self.constants: dict[str, Tensor] = {}  # Buffers that no checkpoint has.
         self._adapted: dict[str, tuple[nn.Module, str]] = {}

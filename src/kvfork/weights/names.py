@@ -8,6 +8,7 @@ import re
 from collections.abc import Iterable
 
 from kvfork.models.spec import ModelSpec
+from kvfork.weights.mxfp4 import Mxfp4
 
 _PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
 # For a tensor of stacked experts, the modules of one expert whose rows it joins.
@@ -23,7 +24,9 @@ class Names:
             if parts[0].matrix and len(parts[0].stored) == 3 and not parts[0].transposed
         }
         one_by_one = (name for stack in self._experts.values() for one in stack for name in one)
-        names = *spec.shapes(), spec.head.weight.name, *one_by_one
+        transposed = (name for name, parts in spec.weights.items() if parts[0].transposed)
+        packed = (part for name in transposed for part in Mxfp4.names(name))
+        names = *spec.shapes(), spec.head.weight.name, *one_by_one, *packed
         self._own = {_PREFIX.sub("", name): name for name in names}
 
     def own(self, stored: str) -> str | None:

@@ -32,6 +32,7 @@ class PeftCheckpoint:
     """transformers and PEFT build the whole model, which is then read like any live one."""
 
     model_class: type | None = None
+    spec: ModelSpec | None = None
 
     def __init__(self, repository: Repository) -> None:
         if find_spec("peft") is None:

@@ -6,28 +6,19 @@ from dataclasses import replace
 
 import torch
 
-from kvfork.models.formats import FORMATS, quantised
+from kvfork.models.formats import FORMATS, block_formats, check_quantizable, quantised
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import map_weights, weights_in
 from kvfork.weights.base import SpecWeights
-
-
-def block_formats(weights: SpecWeights) -> list[str]:
-    """The quantised formats that they are stored in."""
-    names = {weight.format for weight in weights_in(weights.spec)}
-    return sorted(name for name in names if name and FORMATS[name].block)
 
 
 def with_precision(
     weights: SpecWeights, quantization: str | None, dtype: str, runs_quantised: bool
 ) -> SpecWeights:
     """`dtype` is the user's. `runs_quantised` is whether the backend has integer kernels."""
-    stored = ", ".join(block_formats(weights))
-    if stored and quantization:
-        raise ValueError(
-            f"quantization={quantization!r} is for 16- or 32-bit weights, and these are already "
-            f"{stored}: leave it out"
-        )
+    stored = block_formats(weights.spec)
+    if quantization:
+        check_quantizable(weights.spec, quantization)
     if dtype == "float32" and not quantization:
         return _as_floats(weights)
     if runs_quantised:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import snapshot_download
+from huggingface_hub import list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -23,8 +23,11 @@ _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
 class Repository:
     """A folder, or one commit on the hub. Opening it fetches only its configs."""
 
-    def __init__(self, name: str, revision: str | None = None, role: str = "model") -> None:
+    def __init__(
+        self, name: str, revision: str | None = None, role: str = "model", configs: bool = True
+    ) -> None:
         self.name = name
+        self._configs = [CONFIG, GENERATION_CONFIG, PEFT_CONFIG] if configs else []
         self._label = f"{role} {name!r}"
         self._revision = revision
         self.folder = Path(name).expanduser()
@@ -42,12 +45,21 @@ class Repository:
         """Have the files that match in `folder`, if there are any. A `*` matches `/` too."""
         if not self.on_hub:
             return
-        wanted = [CONFIG, GENERATION_CONFIG, PEFT_CONFIG, *patterns]
+        wanted = [*self._configs, *patterns]
         try:
             found = snapshot_download(self.name, revision=self._revision, allow_patterns=wanted)
         except Exception as error:  # The hub's client has errors of several families.
             raise ValueError(f"{self} {self._explain(error)}") from error
         self.folder = Path(found)
+
+    def files(self) -> list[str]:
+        """If the hub does not answer, those fetched before. In a folder, those at its top."""
+        if not self.on_hub:
+            return [path.name for path in self.folder.iterdir()]
+        try:
+            return list_repo_files(self.name, revision=self._revision)
+        except Exception:  # As in `fetch`.
+            return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")]
 
     def has(self, name: str) -> bool:
         """Of the files fetched so far."""

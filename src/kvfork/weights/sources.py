@@ -2,6 +2,7 @@
 
 import os
 
+from kvfork.models.gguf.paths import is_gguf
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checkpoint import Checkpoint
 from kvfork.weights.peft_checkpoint import PeftCheckpoint
@@ -10,6 +11,10 @@ from kvfork.weights.repository import PEFT_CONFIG, Repository
 
 def open_source(model: object, revision: str | None = None) -> WeightSource:
     if isinstance(model, str | os.PathLike):
+        if is_gguf(os.fspath(model)):
+            from kvfork.weights.gguf import GgufFile  # The `gguf` package is slow to import.
+
+            return GgufFile(os.fspath(model), revision)
         repository = Repository(os.fspath(model), revision)
         return PeftCheckpoint(repository) if repository.has(PEFT_CONFIG) else Checkpoint(repository)
     if revision is not None:

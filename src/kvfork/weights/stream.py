@@ -7,14 +7,15 @@ from dataclasses import replace
 import torch
 
 from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec, Shape
+from kvfork.models.spec import ModelSpec, Shape, Weight, map_weights
 from kvfork.weights.base import SpecWeights
 from kvfork.weights.checks import check_tensor, equal
 from kvfork.weights.mapped import MappedTensors
+from kvfork.weights.mxfp4 import Mxfp4
 from kvfork.weights.names import Names
 
-# A stored name, or for each expert the stored names of its matrices.
-_Source = str | list[list[str]]
+# A stored name, two of them, or for each expert the stored names of its matrices.
+_Source = str | Mxfp4 | list[list[str]]
 
 
 def stream(spec: ModelSpec, names: Names, tensors: MappedTensors) -> SpecWeights:
@@ -37,7 +38,13 @@ def stream(spec: ModelSpec, names: Names, tensors: MappedTensors) -> SpecWeights
         )  # fmt: skip
     # A layer's matrix, since some checkpoints keep norms and embeddings wider.
     dtype = tensors[found[spec.layers[0].mixer.output.weight.name]].dtype
-    return SpecWeights(spec, _pieces(spec, sources, tensors), dtype)
+    packed = {name for name, source in sources.items() if isinstance(source, Mxfp4)}
+
+    def with_format(weight: Weight) -> Weight:
+        return replace(weight, format="MXFP4") if weight.name in packed else weight
+
+    spec, fixed = (map_weights(spec, with_format), "a model in MXFP4") if packed else (spec, None)
+    return SpecWeights(spec, _pieces(spec, sources, tensors), dtype, fixed)
 
 
 def _locate(
@@ -49,6 +56,8 @@ def _locate(
         check_tensor(found[name], tensors[found[name]], shape)
         return found[name]
 
+    if name not in found and any(part in found for part in Mxfp4.names(name)):
+        return Mxfp4.checked(name, shape, found, tensors)
     experts = names.experts(name)
     if name in found or not any(part in found for one in experts for part in one):
         return checked(name, shape)
@@ -59,7 +68,9 @@ def _pieces(
     spec: ModelSpec, sources: Mapping[str, _Source], tensors: MappedTensors
 ) -> Iterator[Piece]:
     for name, source in sources.items():
-        if not isinstance(source, str):
+        if isinstance(source, Mxfp4):
+            yield from source.pieces(name, tensors)
+        elif not isinstance(source, str):
             for index, parts in enumerate(source):
                 yield Piece(name, torch.cat([tensors.read(part) for part in parts])[None], index)
         elif spec.weights[name][0].matrix:

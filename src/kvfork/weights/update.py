@@ -43,9 +43,15 @@ class WeightChecker:
     ties: Mapping[str, str]  # Other names of tensors in `shapes`.
     settings: Mapping[str, Any]
     names: Names | None = None  # Of a tuned model, whose tensors may come under other names.
+    fixed: str | None = None  # As in `SpecWeights`.
 
     def check(self, weights: nn.Module | NamedTensors) -> WeightUpdate:
         """A model must have every tensor; named tensors may be any of them."""
+        if self.fixed:
+            raise ValueError(
+                f"load_weights cannot replace the weights of {self.fixed}: make the LLM from a "
+                "checkpoint in 16 or 32 bits, perhaps with quantization='int8' or 'int4'"
+            )
         if not isinstance(weights, nn.Module):
             tensors = _as_dict(weights)
             return self._match(tensors, tensors)
