@@ -41,7 +41,9 @@ def started(engine: str, model: str, workload: str, vocab: int) -> Iterator[Call
     ]
     with (
         TemporaryFile("w+") as log,
-        Popen(command, stdin=PIPE, stdout=PIPE, stderr=log, text=True) as process,
+        Popen(
+            command, stdin=PIPE, stdout=PIPE, stderr=log, text=True, env=peers.environment()
+        ) as process,
     ):
 
         def run() -> dict:
@@ -65,22 +67,25 @@ def measure(model: str, costs: Costs, workload: str, engines: list[str], runs: i
     results: dict[str, dict] = {}
     measured, experts = [], {}
     with ExitStack() as stack:
-        runners = {}
-        for _ in range(runs):
+        runners, stacks = {}, {engine: stack.enter_context(ExitStack()) for engine in engines}
+        for left in reversed(range(runs)):
             measured.append(machine.measure())
             for engine in engines:
                 if engine not in runners:
-                    runners[engine] = stack.enter_context(
+                    runners[engine] = stacks[engine].enter_context(
                         started(engine, model, workload, costs.spec.vocab)
                     )
                 times = results.get(engine, {}).get("times", [])
-                if engine != "kvfork" and min(times, default=0) > HOPELESS * fastest_peer(results):
+                ours = engine.partition(":")[0] == "kvfork"
+                if not ours and min(times, default=0) > HOPELESS * fastest_peer(results):
                     continue
                 run = runners[engine]()
                 results[engine] = {"times": [*times, run["seconds"]], "peak_mib": run["peak_mib"]}
                 if engine == "kvfork":
                     experts[run["seconds"]] = run["experts"]
                 print(workload, engine, run, file=sys.stderr, flush=True)
+                if not left:  # Its memory is free for the next.
+                    stacks[engine].close()
     rates = {name: max(one[name] for one in measured) for name in measured[0]}
     limit = costs.limit(rates, Workload.parse(workload), experts[min(experts)] if experts else ())
     return {"workload": workload, "rates": rates, "limit": limit, "engines": results}

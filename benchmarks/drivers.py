@@ -7,12 +7,16 @@ and for kvfork on a model with experts, how many of them each step used.
 
 import itertools
 import json
+import os
 import random
+import resource
+import subprocess
 import sys
 import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 from workloads import TEMPERATURE, TOP_K, TOP_P, Workload, random_prompt
 
@@ -20,11 +24,16 @@ from workloads import TEMPERATURE, TOP_K, TOP_P, Workload, random_prompt
 Generate = Callable[[list[list[int]], int, int], int]
 
 
-def kvfork(model: str, threads: int, _: Workload, share: bool = True) -> Generate:
+def kvfork_options(precision: str) -> dict[str, str]:
+    """A GGUF type is not one: the model is then that file."""
+    return {"quantization": precision} if precision.islower() else {}
+
+
+def kvfork(model: str, threads: int, _: Workload, **options) -> Generate:
     from kvfork import LLM, SamplingParams
 
     # No prompt comes twice, and no peer keeps a prefix cache here either.
-    llm = LLM(model, threads=threads, share=share, prefix_cache=False, kv_memory="16GiB")
+    llm = LLM(model, threads=threads, prefix_cache=False, kv_memory="16GiB", **options)
     decoder = llm.client.ask(lambda engine: engine.runner.model)
 
     def counted(batch, forward=decoder.forward):
@@ -171,6 +180,22 @@ ENGINES = {
 }
 
 
+def ik_llama_cpp(gguf: str, threads: str, workload: Workload, flash: bool) -> dict:
+    """One run of its own benchmark, which warms up first and leaves sampling out."""
+    [prompt], steps = workload.lengths, workload.new - 1  # The prompt gives the first token.
+    options = {
+        "-m": gguf, "-t": threads, "-npp": prompt, "-npl": workload.n, "-ntg": steps,
+        "-c": prompt + workload.n * workload.new + 256, "-fa": "on" if flash else "off",
+    }  # fmt: skip
+    command = [os.environ["IK_BATCHED_BENCH"], "-rtr", "-pps"]
+    command += [str(part) for pair in options.items() for part in pair]
+    with TemporaryDirectory() as folder:  # It writes a log where it runs.
+        text = subprocess.check_output(command, stderr=subprocess.STDOUT, text=True, cwd=folder)
+    row = [line for line in text.splitlines() if line.startswith("|")][-1]
+    peak = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss // 1024
+    return {"seconds": float(row.split("|")[9]), "peak_mib": peak}
+
+
 def peak_mib() -> int:
     """Not `ru_maxrss`, which starts from the peak of the parent process."""
     words = Path("/proc/self/status").read_text().split()
@@ -179,7 +204,14 @@ def peak_mib() -> int:
 
 def main(engine: str, model: str, job: str, vocab: str, threads: str) -> None:
     workload, rng = Workload.parse(job), random.Random(0)
-    generate = ENGINES[engine](model, int(threads), workload)
+    name, _, precision = engine.partition(":")
+    if name.startswith("ik_llama.cpp"):
+        for _ in sys.stdin:
+            run = ik_llama_cpp(model, threads, workload, name.endswith("-flash"))
+            print(json.dumps(run), flush=True)
+        return
+    options = kvfork_options(precision) if name.startswith("kvfork") else {}
+    generate = ENGINES[name](model, int(threads), workload, **options)
     for _ in sys.stdin:
         generate([random_prompt(rng, 32, int(vocab))], 4, 4)
         prompts = [random_prompt(rng, length, int(vocab)) for length in workload.lengths]

@@ -1,4 +1,4 @@
-"""The least time that a machine could take, for any spec with 16-bit weights and cache."""
+"""The least time that a machine could take, for any spec with a 16-bit cache."""
 
 import math
 from collections.abc import Sequence
@@ -42,6 +42,7 @@ class Costs:
 
     spec: ModelSpec
     every_row: bool = False
+    weight_bytes: float = VALUE_BYTES  # Of each, on average.
 
     @classmethod
     def of(cls, config, every_row: bool = False) -> "Costs":
@@ -55,14 +56,14 @@ class Costs:
         head = matrix_values(spec.head)
         inputs = matrix_values(spec.layer_inputs and spec.layer_inputs.projection)
         products = outputs * head + tokens * inputs
-        read = VALUE_BYTES * (head + inputs + experts * max(map(expert_values, spec.layers)))
+        read = self.weight_bytes * (head + inputs + experts * max(map(expert_values, spec.layers)))
         last_writer = max(index for index, cache in enumerate(caches_of(spec)) if cache)
         for index, layer in enumerate(spec.layers):
             whole = self.every_row or index < last_writer
             mixer, expert = layer.mixer, expert_values(layer)
             count, chosen = (layer.experts.count, layer.experts.chosen) if expert else (0, 0)
             dense = matrix_values(layer) - count * expert
-            read += VALUE_BYTES * dense
+            read += self.weight_bytes * dense
             if isinstance(mixer, AttentionSpec):
                 writing = matrix_values(mixer.key, mixer.value)
                 for group in groups:

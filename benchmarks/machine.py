@@ -6,6 +6,8 @@ import subprocess
 import sys
 import time
 from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import torch
@@ -39,6 +41,15 @@ def measure() -> dict[str, float]:
     rates = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
     time.sleep(SETTLING_SECONDS)  # A virtual machine hands freed memory back to its host.
     return rates
+
+
+def integer_rates() -> dict[int, float]:
+    """Operations a second of AVX2's register tiles, by the bits of a weight: see tiles.cpp."""
+    with TemporaryDirectory() as folder:
+        program, source = Path(folder, "tiles"), Path(__file__).with_name("tiles.cpp")
+        subprocess.run(["c++", "-O3", "-mavx2", "-pthread", source, "-o", program], check=True)
+        rates = subprocess.check_output([program, str(default_threads())]).split()
+    return dict(zip((16, 8, 4), map(float, rates), strict=True))
 
 
 def _measure() -> dict[str, float]:

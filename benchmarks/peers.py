@@ -4,10 +4,12 @@ import os
 import subprocess
 import sys
 import tarfile
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from huggingface_hub import snapshot_download
-from machine import has_bf16, held_to_avx2
+from machine import AVX2_ONLY, has_bf16, held_to_avx2
 
 HOME = Path(__file__).parent / ".peers"
 PACKAGES = {
@@ -18,23 +20,56 @@ PACKAGES = {
 AVX2_BUILD = "-DGGML_NATIVE=OFF " + " ".join(
     f"-DGGML_{feature}=ON" for feature in ("AVX", "AVX2", "FMA", "F16C", "BMI2")
 )
+QUANTISE = """
+import ctypes, sys, llama_cpp
+kind, source, target = sys.argv[1:]
+settings = llama_cpp.llama_model_quantize_default_params()
+settings.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+sys.exit(llama_cpp.llama_model_quantize(source.encode(), target.encode(), ctypes.byref(settings)))
+"""
 
 
 def prepare(engine: str, model: str) -> tuple[str, str]:
-    """The Python that runs `engine`, and the model in the form that it takes."""
-    peer = engine.removesuffix("-flash")
-    if peer not in PACKAGES:
+    """The Python that runs `engine`, and the model in the form that it takes.
+
+    An engine may end in a precision: `:int8` or `:int4` for its own, or a GGUF type as `:Q4_K_M`.
+    """
+    name, _, precision = engine.partition(":")
+    peer = name.removesuffix("-flash")
+    if peer == "openvino":
+        home = _installed(peer)
+        export = partial(_export_openvino, home, model, precision or "fp16")
+        return str(home / "bin/python"), _converted(home, model, precision, export)
+    if peer not in ("llama.cpp", "ik_llama.cpp") and not precision.isupper():
         return sys.executable, model
+    home = _installed("llama.cpp")
+    file = _converted(home, model, "", partial(_export_gguf, home, model))
+    if precision:
+        quantise = partial(_call, home / "bin/python", "-c", QUANTISE, precision, file)
+        file = _converted(home, model, f"{precision}.gguf", quantise)
+    return str(home / "bin/python") if peer == "llama.cpp" else sys.executable, file
+
+
+def environment() -> dict[str, str]:
+    """For an engine's process."""
+    return os.environ | (AVX2_ONLY if held_to_avx2() else {})
+
+
+def _installed(peer: str) -> Path:
     home = HOME / (f"{peer}-avx2" if peer == "llama.cpp" and held_to_avx2() else peer)
     if not (home / "ready").exists():
         _install(peer, home)
-    converted = home / "models" / Path(model).name
+    return home
+
+
+def _converted(home: Path, model: str, ending: str, write: Callable[[Path], None]) -> str:
+    converted = home / "models" / "-".join(filter(None, [Path(model).name, ending]))
     if not converted.exists():
         converted.parent.mkdir(exist_ok=True)
         unfinished = converted.with_name("unfinished")
-        (_export_openvino if peer == "openvino" else _export_gguf)(home, model, unfinished)
+        write(unfinished)
         unfinished.rename(converted)
-    return str(home / "bin/python"), str(converted)
+    return str(converted)
 
 
 def _call(*command: str | Path, **variables: str) -> None:
@@ -59,8 +94,8 @@ def _install(peer: str, home: Path) -> None:
     (home / "ready").touch()
 
 
-def _export_openvino(home: Path, model: str, target: Path) -> None:
-    options = ["--weight-format=fp16", "--task=text-generation-with-past"]
+def _export_openvino(home: Path, model: str, precision: str, target: Path) -> None:
+    options = [f"--weight-format={precision}", "--task=text-generation-with-past"]
     _call(home / "bin/optimum-cli", "export", "openvino", "--model", model, *options, target)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 TEMPERATURE, TOP_K, TOP_P = 0.8, 50, 0.95
 STANDARD = ["128/1/128", "128/8/128", "2048/32/64", "4096/64/64", "mixed/8/64"]
-MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")}
+MODELS = {size: f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M", "1.7B")}
 
 
 def best_time(action: Callable[[], object], runs: int = 5) -> float:

@@ -1,0 +1,57 @@
+// The most operations a second that AVX2 gives integer products of 16-, 8- and 4-bit weights.
+// The operands are in the first-level cache, nothing is unpacked or scaled, and sums may wrap, so
+// no real kernel is faster.
+#include <immintrin.h>
+
+#include <algorithm>
+#include <chrono>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+#include <vector>
+
+constexpr int kRows = 4, kVectors = 2, kDepth = 128, kRepeats = 20000;
+
+template <int bits>
+__m256i multiply_add(__m256i sum, __m256i weights, __m256i inputs) {
+  if (bits == 16) return _mm256_add_epi32(sum, _mm256_madd_epi16(weights, inputs));
+  const __m256i pairs = _mm256_maddubs_epi16(weights, inputs);
+  if (bits == 4) return _mm256_add_epi16(sum, pairs);  // Several such products fit in 16 bits.
+  return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+}
+
+template <int bits>
+void run_tile() {
+  __m256i weights[kDepth][kVectors] = {}, sums[kRows][kVectors] = {};
+  int inputs[kDepth][kRows] = {};
+  for (int repeat = 0; repeat < kRepeats; repeat++) {
+    asm volatile("" : : "r"(weights), "r"(inputs) : "memory");  // Their values are unknown.
+#pragma GCC unroll 4
+    for (int k = 0; k < kDepth; k++)
+      for (int row = 0; row < kRows; row++)
+        for (int v = 0; v < kVectors; v++) {
+          const __m256i input = _mm256_set1_epi32(inputs[k][row]);
+          sums[row][v] = multiply_add<bits>(sums[row][v], weights[k][v], input);
+          asm volatile("" : "+x"(sums[row][v]));
+        }
+  }
+}
+
+template <int bits>
+double rate(int threads) {
+  double best = 1e9;
+  for (int run = 0; run < 15; run++) {
+    const auto start = std::chrono::steady_clock::now();
+    std::vector<std::thread> workers;
+    for (int thread = 0; thread < threads; thread++) workers.emplace_back(run_tile<bits>);
+    for (auto& worker : workers) worker.join();
+    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+    best = std::min(best, taken.count());
+  }
+  return 2.0 * (bits == 16 ? 16 : 32) * kRows * kVectors * kDepth * kRepeats * threads / best;
+}
+
+int main(int, char** arguments) {
+  const int threads = std::atoi(arguments[1]);
+  std::printf("%g %g %g\n", rate<16>(threads), rate<8>(threads), rate<4>(threads));
+}
