@@ -1,6 +1,7 @@
 """`LLM` for coroutines."""
 
 import asyncio
+import os
 import re
 from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
 from functools import partial
@@ -12,6 +13,7 @@ from kvfork.base_llm import BaseLLM, Params, Prompts
 from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall
+from kvfork.client.saving.calls import SaveCall, load
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
@@ -123,6 +125,16 @@ class AsyncLLM(BaseLLM):
     async def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
         """Of each branch's last token, after the final norm: float32, branches x hidden size."""
         return await awaiting.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
+
+    async def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
+        """Write branches to a file with their cache, which is first computed where it is lacking."""
+        call = SaveCall(self.client, nodes_of(self.client, branches), path)
+        await awaiting.run(self.client, call)
+        await asyncio.to_thread(call.write)
+
+    async def load(self, path: str | os.PathLike[str]) -> list[Branch]:
+        """The branches that `save` wrote, in their order."""
+        return await asyncio.to_thread(load, self.client, path, partial(Branch, self.client))
 
     async def __aenter__(self) -> Self:
         return self

@@ -1,7 +1,9 @@
 """The sampling engine's public face."""
 
+import os
 import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -10,6 +12,7 @@ from kvfork.base_llm import BaseLLM, Params, Prompts
 from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
+from kvfork.client.saving.calls import SaveCall, load
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
@@ -108,3 +111,13 @@ class LLM(BaseLLM):
     def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
         """Of each branch's last token, after the final norm: float32, branches x hidden size."""
         return blocking.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
+
+    def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
+        """Write branches to a file with their cache, which is first computed where it is lacking."""
+        call = SaveCall(self.client, nodes_of(self.client, branches), path)
+        blocking.run(self.client, call)
+        call.write()
+
+    def load(self, path: str | os.PathLike[str]) -> list[Branch]:
+        """The branches that `save` wrote, in their order."""
+        return load(self.client, path, partial(Branch, self.client))

@@ -1,9 +1,12 @@
 """From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
 
 import os
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from hashlib import sha256
+from importlib.metadata import version
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -17,10 +20,12 @@ from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on, po
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.formats import QUANTIZATIONS, weight_bytes
+from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 from kvfork.text.template import with_template
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checks import check_unquantised
+from kvfork.weights.fingerprint import Fingerprint
 from kvfork.weights.names import Names
 from kvfork.weights.precision import with_precision
 from kvfork.weights.repository import Repository
@@ -58,6 +63,8 @@ class LoadedModel:
     num_blocks: int
     pool_bytes: Callable[[int], int]  # What another number of blocks would take.
     implementation: str
+    fingerprint: Fingerprint
+    arithmetic: str  # Equal where one engine's cache serves another with the same weights.
     tokenizer: PreTrainedTokenizerBase | None = None
     eos_token_ids: frozenset[int] = frozenset()
 
@@ -115,6 +122,8 @@ def _load_tuned(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> LoadedModel:
     weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
+    fingerprint = Fingerprint()
+    weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
     weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
@@ -126,7 +135,17 @@ def _load_tuned(
     settings = settings_of(source.config)
     checker = WeightChecker(spec.shapes(), spec.ties(), settings, Names(spec), weights.fixed)
     size = partial(pool_bytes, platform, shape)
-    return LoadedModel(runner, checker, spec.vocab, spec.context, shape.num_blocks, size, "tuned")
+    return LoadedModel(
+        runner,
+        checker,
+        spec.vocab,
+        spec.context,
+        shape.num_blocks,
+        size,
+        "tuned",
+        fingerprint,
+        _arithmetic(runner, replace(spec, context=0)),
+    )
 
 
 def _load_adapted(
@@ -159,9 +178,28 @@ def _load_adapted(
     runner = platform.open_adapted(partial(Adapter, network), shape)
 
     checker = WeightChecker(live.shapes(), live.ties(), settings_of(live.config))
+    fingerprint = Fingerprint()
+    deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
     vocab, context = network.vocab, _context(options, network.context)
     size = partial(pool_bytes, platform, shape)
-    return LoadedModel(runner, checker, vocab, context, shape.num_blocks, size, "transformers")
+    return LoadedModel(
+        runner,
+        checker,
+        vocab,
+        context,
+        shape.num_blocks,
+        size,
+        "transformers",
+        fingerprint,
+        _arithmetic(runner, checker.settings),
+    )
+
+
+def _arithmetic(runner: Runner, model: object) -> str:
+    """It changes with the release too, since its kernels may round or store values otherwise."""
+    shape = replace(runner.backend.shape, num_blocks=0, block_size=0)
+    described = version("kvfork"), runner.backend.name, shape, model
+    return sha256(repr(described).encode()).hexdigest()[:32]
 
 
 def _context(options: LoadOptions, longest: int) -> int:

@@ -37,10 +37,11 @@ class Client:
             Shapes(self.codec),
             merge,
         )
+        self.arithmetic = model.arithmetic
         self._checker = model.checker
         self._device = model.runner.backend.device
         finish_queued(self._device)
-        self._thread = EngineThread(Engine(model.runner, scheduler))
+        self._thread = EngineThread(Engine(model.runner, scheduler, model.fingerprint))
         self._stop = weakref.finalize(self, self._thread.stop)
         self.forest = Forest(self._thread, self.limits)
 

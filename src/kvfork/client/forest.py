@@ -6,7 +6,7 @@ engine is told the tokens with each command, so a command that is lost or late c
 
 import weakref
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
 from typing import Any, TypeVar
@@ -99,11 +99,16 @@ class Node:
     state: BranchState
     place: Place
     sequence: TokenSequence  # Only the engine's thread looks into it.
-    child_numbers: Iterator[int] = field(default_factory=count)
+    child_numbers: Iterator[int]
     freed: bool = False
 
-    def origin(self) -> Origin:
-        state = self.state
+    @property
+    def forks(self) -> int:
+        """How many it has had. A count tells that in no other way without going on."""
+        return int(repr(self.child_numbers).removeprefix("count(").removesuffix(")"))
+
+    def origin(self, state: BranchState | None = None) -> Origin:
+        state = state or self.state
         return Origin(state.tokens, self.sequence, state.cursor)
 
 
@@ -155,7 +160,10 @@ class Forest:
         self.limits.check_length(len(tokens))
         self._thread.tidy()
         state = BranchState(Tokens(tokens), seeds.root_path(tokens), len(tokens), chat)
-        return self._adopt(state, Place(None, next(self._root_numbers)), handle)[1]
+        return self.adopt(state, self.new_root(), handle)[1]
+
+    def new_root(self) -> Place:
+        return Place(None, next(self._root_numbers))
 
     def fork(self, node: Node, n: int, handle: Callable[[Node], T]) -> list[T]:
         self._thread.tidy()
@@ -163,7 +171,7 @@ class Forest:
         try:
             numbers.extend(islice(node.child_numbers, n))
             born = [
-                self._adopt(
+                self.adopt(
                     replace(state, path=seeds.follow(state.path, "child", number)),
                     place.child(number),
                     handle,
@@ -227,17 +235,17 @@ class Forest:
         if self._writers.get(node) is writer:
             del self._writers[node]
 
-    def _handle(self, place: Place) -> object:
-        node = place.node and place.node()
-        command = self.nodes.get(node) if node and not node.freed else None
-        return command and weakref.ref.__call__(command)
-
-    def _adopt(
-        self, state: BranchState, place: Place, handle: Callable[[Node], T]
+    def adopt(
+        self, state: BranchState, place: Place, handle: Callable[[Node], T], forks: int = 0
     ) -> tuple[Node, T]:
-        node = Node(state, place, TokenSequence(state.tokens))
+        node = Node(state, place, TokenSequence(state.tokens), count(forks))
         made, place.node = handle(node), weakref.ref(node)
         command = _Freeing(made, self._thread.inbox.append)
         command.node, command.nodes = node, self.nodes
         self.nodes[node] = command
         return node, made
+
+    def _handle(self, place: Place) -> object:
+        node = place.node and place.node()
+        command = self.nodes.get(node) if node and not node.freed else None
+        return command and weakref.ref.__call__(command)

@@ -144,6 +144,19 @@ class Scheduler:
             request.held += self.cache.used - used
             self._allocator.guards.offer(request)
 
+    def restore(
+        self, sequence: Sequence, last: int | None, shared: int, tokens: int, known: int
+    ) -> bool:
+        """Give a new idle sequence room for a cache that the caller writes: see `Cache.restore`."""
+        restored = self.cache.restore(sequence, last, shared, tokens, known)
+        self._allocator.idle.add(sequence)
+        return restored
+
+    def share(self, source: Table, sequence: Sequence) -> None:
+        """Give a new idle sequence all the cache of one with the same tokens."""
+        self.cache.fork(source, sequence, source.computed)
+        self._allocator.idle.add(sequence)
+
     def gather(self, sequence: Sequence) -> None:
         """Have an idle sequence take the cache that relatives have computed for it."""
         if sequence.claim:

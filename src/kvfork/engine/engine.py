@@ -37,6 +37,7 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.text.tokens import Tokens
+from kvfork.weights.fingerprint import Fingerprint
 from kvfork.weights.update import WeightUpdate
 
 CLOSED = "this LLM is closed"
@@ -62,7 +63,8 @@ class _Claim(NamedTuple):
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+    def __init__(self, runner: Runner, scheduler: Scheduler, fingerprint: Fingerprint) -> None:
+        self.fingerprint = fingerprint  # Of its weights.
         self.scheduler = scheduler
         self.calls: dict[Call, dict[_Task, None]] = {}
         self.tokens_merged = 0
@@ -175,6 +177,22 @@ class Engine:
             for child in children:
                 self.scheduler.add(child, request)
 
+    def enrol(self, sequences: list[TokenSequence]) -> None:
+        """Know of new idle sequences that are no forks."""
+        self._live.update(dict.fromkeys(sequences))
+
+    def relate(self, sequences: list[TokenSequence]) -> None:
+        """Have new ones with no cache fork from others, so that what they share is computed once."""
+        by_run: dict[int, TokenSequence] = {}
+        for sequence in sorted(sequences, key=lambda one: (not one.computed, -one.length)):
+            run: Tokens | None = sequence.base
+            while run and by_run.setdefault(id(run.own()[0]), sequence) is sequence:
+                run = run.parent
+            if run and not sequence.computed:
+                relative = by_run[id(run.own()[0])]
+                shared = min(relative.base.common(sequence.base), sequence.reusable)
+                self.scheduler.fork(relative, [sequence], shared)
+
     def rebase(self, sequence: TokenSequence, tokens: Tokens) -> None:
         """Give an idle sequence other tokens. It keeps the cache of those in common."""
         if not (sequence.released or sequence.request):
@@ -196,7 +214,8 @@ class Engine:
         model = self.runner.model
         self.drop_cache()
         self._half_loaded.update(update.sources)
-        model.load(Piece(name, update.tensors[source]) for name, source in update.sources.items())
+        pieces = (Piece(name, update.tensors[source]) for name, source in update.sources.items())
+        model.load(self.fingerprint.taking(pieces))
         finish_queued(self.runner.backend.device)
         self._half_loaded.difference_update(update.sources)
 

@@ -67,6 +67,10 @@ class Tokens:
             found += [None] * count if run._logprobs is None else run._logprobs[:count]
         return found
 
+    def own(self) -> "tuple[array[int], array[float] | None]":
+        """The ids and logprobs of its run, which may go on past its end. All its cuts have these."""
+        return self._ids, self._logprobs
+
     def run_with(self, position: int) -> "Tokens":
         """The ancestor whose own run has the token at `position`."""
         run = self

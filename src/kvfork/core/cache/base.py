@@ -4,7 +4,7 @@ from collections.abc import Sequence as Some
 from typing import Protocol
 
 from kvfork.core.cache.eviction import Groups
-from kvfork.core.cache.kinds import CacheBytes
+from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.sequence import Sequence, Table, Tip
 from kvfork.core.step import Chunk, Step
@@ -90,6 +90,20 @@ class Cache(Protocol):
 
     def slide(self) -> None:
         """Give back what the step's sequences have left behind."""
+
+    def restore(
+        self, sequence: Sequence, last: int | None, shared: int, tokens: int, known: int
+    ) -> bool:
+        """Have an empty table count `tokens` as computed: on `shared` blocks up to `last`, and
+        then on new ones. Its window is there from position `known` on. False if that is too late,
+        or if there is no room.
+        """
+
+    def parts(self, table: Table) -> dict[int, int]:
+        """The ids of its window's blocks or of its state, each with the first offset it has."""
+
+    def slot(self, kind: Kind, owner: int) -> int:
+        """Where a block or a state lies, once the copies of the next `make_step` are made."""
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         """Assert its invariants, given every table that has a block."""

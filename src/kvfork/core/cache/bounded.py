@@ -74,5 +74,14 @@ class Bounded(Dependent, Protocol[Hold]):
 
     def slide(self) -> None: ...
 
+    def parts_at(self, tokens: int, known: int) -> int:
+        """The most that `restore` takes for a table of `tokens`; 0 if it could not resume there."""
+
+    def restore(self, table: Table, known: int) -> Hold:
+        """Pinned parts for a table, which the caller fills from position `known` on."""
+
+    def offsets(self, hold: Hold) -> dict[int, int]:
+        """The id of each part, and the first offset in its block that it has."""
+
     def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
         """Given every tip, with one of its tables."""

@@ -212,6 +212,25 @@ class Coordinator:
     def slide(self) -> None:
         self._bounded.slide()
 
+    def restore(
+        self, sequence: Sequence, last: int | None, shared: int, tokens: int, known: int
+    ) -> bool:
+        parts = self._bounded.parts_at(tokens, known)
+        size = (blocks_for(tokens, self.block_size) - shared) * self.sizes.block
+        if not parts or self.used + size + parts * self._part > self.capacity:
+            return False
+        self._full.restore(sequence, last, shared, tokens, known)
+        sequence.tip = Tip(self._bounded.restore(sequence, known))
+        sequence.tip.refs = 1
+        self._note_peak()
+        return True
+
+    def parts(self, table: Table) -> dict[int, int]:
+        return self._bounded.offsets(table.tip.hold) if table.tip else {}
+
+    def slot(self, kind: Kind, owner: int) -> int:
+        return self._arena.lanes[kind].slot(owner)
+
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         self._full.check(tables, running)
         tips = {table.tip: table for table in tables if table.tip}

@@ -3,7 +3,7 @@
 from collections.abc import Sequence as Some
 
 from kvfork.core.cache.eviction import Groups, choose_losses
-from kvfork.core.cache.kinds import CacheBytes
+from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Sequence, Table, Tip
@@ -166,6 +166,24 @@ class FullCache:
 
     def slide(self) -> None:
         """Full attention leaves nothing behind."""
+
+    def restore(
+        self, sequence: Sequence, last: int | None, shared: int, tokens: int, known: int
+    ) -> bool:
+        if (missing := blocks_for(tokens, self.block_size) - shared) > self.pool.available:
+            return False
+        self._point(sequence, last, shared, shared * self.block_size)
+        sequence.reserved = missing
+        self.pool.reserve(missing)
+        self.grow(sequence, tokens)
+        sequence.computed = tokens
+        return True
+
+    def parts(self, table: Table) -> dict[int, int]:
+        return {}
+
+    def slot(self, kind: Kind, owner: int) -> int:
+        return owner
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         for table in tables:

@@ -189,6 +189,16 @@ class RecurrentCache:
     def forget_node(self, node: int) -> None:
         self._states.forget_node(node)
 
+    def parts_at(self, tokens: int, known: int) -> int:
+        return 1
+
+    def restore(self, table: Table, known: int) -> State:
+        return self.pin(State(self._states.allocate(), table.computed))
+
+    def offsets(self, hold: State) -> dict[int, int]:
+        assert hold.id is not None
+        return {hold.id: 0}
+
     def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
         assert all(tip.hold.position == table.computed for tip, table in tips.items())
         assert self._reserved == reserved

@@ -42,6 +42,7 @@ class WindowCache:
     def clear(self) -> None:
         self.used = 0
         self._pins: dict[Hashable, int] = {}  # 0 for a part that is only cached.
+        self._starts: dict[int, int] = {}  # The first offsets of parts that were restored in part.
         self._grown: list[Sequence] = []
 
     def max_length(self, capacity: int) -> int:
@@ -55,7 +56,8 @@ class WindowCache:
         for at, block in self._pool.backwards(table.last_block, table.num_blocks):
             if tokens <= floor or at < self._first_needed(tokens):
                 break
-            if block not in self._pins:
+            start = at * size + self._starts[block] if block in self._starts else 0
+            if block not in self._pins or start > self._first_seen(tokens):
                 tokens = min(tokens, at * size)
                 hold.clear()
             elif at * size < tokens:
@@ -90,13 +92,11 @@ class WindowCache:
     def duplicate(self, hold: Hold, table: Table) -> Hold:
         copies = Hold(self._last_blocks(table, len(hold)))
         for source, target in zip(hold, copies, strict=True):
-            self._add(target)
-            self._arena.copy(Kind.WINDOW, source, target)
+            self._copy(source, target)
         return copies
 
     def replace_last(self, hold: Hold, block: int) -> None:
-        self._add(block)
-        self._arena.copy(Kind.WINDOW, hold[-1], block)
+        self._copy(hold[-1], block)
         self._unpin(hold.pop())
         hold.append(block)
 
@@ -138,7 +138,6 @@ class WindowCache:
         """Nothing changes until forks of the chunks' earlier tokens have been made."""
 
     def slide(self) -> None:
-        """It keeps enough to resume where its last block begins, as a prefix hit will."""
         size, grown, self._grown = self._block_size, self._grown, []
         for sequence in grown:
             assert sequence.tip
@@ -146,7 +145,7 @@ class WindowCache:
             hold, request = sequence.tip.hold, sequence.request
             # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
             wanted = request.prompt if self._prefix_cache or request.width > 1 else 0
-            first = self._first_needed((sequence.num_blocks - 1) * size)
+            first = self._first_kept(sequence.num_blocks)
             for at in range(sequence.num_blocks - len(hold), first):
                 self._unpin(block := hold.popleft())
                 if not (sequence.rewinds or at * size < wanted or self._pins[block]):
@@ -156,10 +155,30 @@ class WindowCache:
         if block in self._pins:
             pins = self._pins.pop(block)
             assert not pins, "a pinned part outlives its block"
+            self._starts.pop(block, None)
             self._arena.remove(Kind.WINDOW, block)
 
     def forget_node(self, node: int) -> None:
         """Parts go by blocks."""
+
+    def parts_at(self, tokens: int, known: int) -> int:
+        if known > self._first_seen(tokens):
+            return 0
+        blocks = blocks_for(tokens, self._block_size)
+        return blocks - max(known // self._block_size, self._first_kept(blocks))
+
+    def restore(self, table: Table, known: int) -> Hold:
+        hold = Hold(self._last_blocks(table, self.parts_at(table.computed, known)))
+        self.pin(Hold(block for block in hold if block in self._pins))
+        for at, block in enumerate(hold, table.num_blocks - len(hold)):
+            if block not in self._pins:
+                self._add(block)
+                if known > at * self._block_size:
+                    self._starts[block] = known % self._block_size
+        return hold
+
+    def offsets(self, hold: Hold) -> dict[int, int]:
+        return {block: self._starts.get(block, 0) for block in hold}
 
     def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
         pins = Counter[int]()
@@ -174,9 +193,16 @@ class WindowCache:
         assert all(self._pool.refs[block] or block in self._pool.index.keys for block in cached)
         self._arena.check(Kind.WINDOW, set(pins), cached)
 
+    def _first_seen(self, position: int) -> int:
+        """The first key that the query at a position sees, or else the token before it."""
+        return max(0, position - max(1, self._sizes.window - 1))
+
     def _first_needed(self, position: int) -> int:
-        """The first block that the query at a position sees, or that holds the token before."""
-        return max(0, position - max(1, self._sizes.window - 1)) // self._block_size
+        return self._first_seen(position) // self._block_size
+
+    def _first_kept(self, blocks: int) -> int:
+        """A table keeps enough to resume where its last block begins, as a prefix hit will."""
+        return self._first_needed((blocks - 1) * self._block_size)
 
     def _last_blocks(self, table: Table, count: int) -> list[int]:
         blocks = islice(self._pool.backwards(table.last_block, table.num_blocks), count)
@@ -186,6 +212,12 @@ class WindowCache:
         self._arena.place(Kind.WINDOW, block)
         self._pins[block] = 1
         self.used += 1
+
+    def _copy(self, source: int, target: int) -> None:
+        self._add(target)
+        self._arena.copy(Kind.WINDOW, source, target)
+        if source in self._starts:
+            self._starts[target] = self._starts[source]
 
     def _unpin(self, block: int) -> None:
         self._pins[block] -= 1

@@ -26,3 +26,16 @@ class ReadJob(Job):
     def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
         self.row, self.done = row, True
         return []
+
+
+class FillJob(ReadJob):
+    """Computes a branch's tokens, unless it has their cache."""
+
+    def __init__(self, origin: Origin) -> None:
+        super().__init__(origin, "logits")
+
+    def start(self) -> list[Action]:
+        tokens, parent, _ = self._origin
+        assert parent
+        self.done = min(parent.computed, parent.base.common(tokens)) >= tokens.length - 1
+        return [] if self.done else super().start()

@@ -1,0 +1,1 @@
+"""Branches in a file. docs/search.md has its format."""

@@ -1,0 +1,175 @@
+"""Branches as plain data, with whatever they share written once."""
+
+import json
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+from transformers.utils import get_json_schema
+
+from kvfork.client.forest import BranchState, Place
+from kvfork.client.saving.file import Arrays
+from kvfork.core.checks import flag, integer
+from kvfork.engine.limits import Limits
+from kvfork.params import StructuredOutputsParams
+from kvfork.sampling.constraint import Constraint
+from kvfork.text.chat import Chat, Turn
+from kvfork.text.tokens import Tokens
+
+T = TypeVar("T")
+_PATH_BYTES = 16
+
+
+class SavedBranch(NamedTuple):
+    state: BranchState
+    place: Place
+    forks: int  # How many it has had, which numbers the next.
+
+
+class _List(list[Any]):
+    """Entries that refer to earlier ones by their index."""
+
+    def __init__(self) -> None:
+        self._indices: dict[int, int] = {}
+
+    def add(
+        self,
+        item: T | None,
+        entry: Callable[[T, int | None], Any],
+        before: Callable[[T], T | None] = lambda _: None,
+        key: Callable[[T], object] = lambda item: item,
+    ) -> int | None:
+        """The index of an item's entry, which is made if need be, after those before it."""
+        new = []
+        while item is not None and id(key(item)) not in self._indices:
+            new.append(item)
+            item = before(item)
+        index = None if item is None else self._indices[id(key(item))]
+        for one in reversed(new):
+            self.append(entry(one, index))
+            index = self._indices[id(key(one))] = len(self) - 1
+        return index
+
+
+def encode(branches: list[SavedBranch]) -> Arrays:
+    runs, places, chats, shapes, constraints = (_List() for _ in range(5))
+    longest: dict[int, Tokens] = {}  # A run is written only as far as some branch has it.
+
+    def run_of(tokens: Tokens, parent: int | None) -> Any:
+        if tokens.parent and parent is not None:
+            reach(parent, tokens.parent)
+        return {"parent": parent, "start": tokens.start}
+
+    def reach(run: int, tokens: Tokens) -> None:
+        longest[run] = max(longest.get(run, tokens), tokens, key=lambda one: one.length)
+
+    def constraint_of(one: Constraint, earlier: int | None) -> Any:
+        shape = shapes.add(one.shape, lambda shape, _: asdict(shape))
+        return {"shape": shape, "start": one.start, "earlier": earlier}
+
+    entries = []
+    for state, place, forks in branches:
+        run = runs.add(state.tokens, run_of, lambda one: one.parent, lambda one: one.own()[0])
+        assert run is not None
+        reach(run, state.tokens)
+        entries.append({
+            "run": run, "length": state.tokens.length, "prompt_length": state.prompt_length,
+            "path": state.path.hex(), "finished": state.finished, "forks": forks,
+            "place": places.add(place, lambda one, up: [up, one.number], lambda one: one.parent),
+            "chat": chats.add(state.chat, lambda chat, _: asdict(chat)),
+            "constraint": constraints.add(state.constraint, constraint_of, lambda one: one.earlier),
+        })  # fmt: skip
+    ids, logprobs = [np.empty(0, np.int32)], [np.empty(0, np.float64)]
+    for index, entry in enumerate(runs):
+        (own, drawn), count = longest[index].own(), longest[index].length - entry["start"]
+        entry |= {"count": count, "drawn": drawn is not None}
+        ids.append(np.array(own[:count], np.int32))
+        logprobs += [] if drawn is None else [np.array(drawn[:count], np.float64)]
+    tree = {
+        "branches": entries, "runs": runs, "places": places, "chats": chats, "shapes": shapes,
+        "constraints": constraints,
+    }  # fmt: skip
+    return {
+        "tree": np.frombuffer(bytearray(json.dumps(tree, default=_plain).encode()), np.uint8),
+        "token_ids": np.concatenate(ids),
+        "logprobs": np.concatenate(logprobs),
+    }
+
+
+def decode(arrays: Arrays, limits: Limits, new_root: Callable[[], Place]) -> list[SavedBranch]:
+    tree = json.loads(arrays["tree"].tobytes())
+    runs = _runs(tree["runs"], limits.codec.check(arrays["token_ids"].tolist()), arrays["logprobs"])
+    chats, constraints = [_chat(**chat) for chat in tree["chats"]], _constraints(tree, limits)
+    places: list[Place] = []
+    for parent, number in tree["places"]:
+        number = integer("a fork's number", number, 0)
+        places.append(new_root() if parent is None else _at(places, parent).child(number))
+    branches = []
+    for entry in tree["branches"]:
+        tokens, path = _cut(_at(runs, entry["run"]), entry["length"]), bytes.fromhex(entry["path"])
+        limits.check_length(tokens.length)
+        integer("a seed path's length", len(path), _PATH_BYTES, _PATH_BYTES)
+        constraint = None if entry["constraint"] is None else _at(constraints, entry["constraint"])
+        state = BranchState(
+            tokens,
+            path,
+            integer("prompt_length", entry["prompt_length"], 0, tokens.length),
+            _at(chats, entry["chat"]),
+            flag("finished", entry["finished"]),
+            constraint and constraint.at(tokens),
+        )
+        forks = integer("forks", entry["forks"], 0, 2**62)
+        branches.append(SavedBranch(state, _at(places, entry["place"]), forks))
+    if len({branch.place for branch in branches}) < len(branches):
+        raise ValueError("two of its branches have one place in their tree")
+    return branches
+
+
+def _plain(value: Any) -> Any:
+    """A chat's tools may be functions, of which its template sees only the schemas."""
+    if not callable(value):
+        raise TypeError(f"a branch's chat holds a {type(value).__name__}, which cannot be saved")
+    return get_json_schema(value)
+
+
+def _at(items: list[T], index: object) -> T:
+    return items[integer("an index", index, 0, len(items) - 1)]
+
+
+def _cut(run: Tokens, length: object) -> Tokens:
+    return run.cut(integer("a length", length, run.start + 1, run.length))
+
+
+def _runs(entries: list[Any], ids: list[int], logprobs: Any) -> list[Tokens]:
+    runs, at, drawn_at = list[Tokens](), 0, 0
+    for entry in entries:
+        parent = (
+            None if entry["parent"] is None else _cut(_at(runs, entry["parent"]), entry["start"])
+        )
+        most = min(len(ids) - at, len(logprobs) - drawn_at) if entry["drawn"] else len(ids) - at
+        count, drawn = integer("a run's tokens", entry["count"], 1, most), None
+        if entry["drawn"]:
+            drawn, drawn_at = logprobs[drawn_at : drawn_at + count].tolist(), drawn_at + count
+        runs.append(Tokens(ids[at : at + count], parent, drawn))
+        at += count
+    return runs
+
+
+def _chat(options: Any, turns: Any, torn_from: Any) -> Chat:
+    def turn(start: Any, stop: Any, history: Any) -> Turn:
+        return Turn(integer("start", start, 0), integer("stop", stop, 0), tuple(map(dict, history)))
+
+    torn_from = None if torn_from is None else integer("torn_from", torn_from, 0)
+    return Chat(dict(options), tuple(turn(**one) for one in turns), torn_from)
+
+
+def _constraints(tree: Any, limits: Limits) -> list[Constraint]:
+    shapes, constraints = [StructuredOutputsParams(**one) for one in tree["shapes"]], []
+    for entry in tree["constraints"]:
+        shape = None if entry["shape"] is None else _at(shapes, entry["shape"])
+        earlier = None if entry["earlier"] is None else _at(constraints, entry["earlier"])
+        first = shape and limits.shapes.compile(shape)
+        start = integer("a constraint's start", entry["start"], 0)
+        constraints.append(Constraint(shape, start, first, earlier, first))
+    return constraints
