@@ -42,6 +42,7 @@ class BaseLLM:
         chat_template: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
         quantization: str | None = None,
+        kv_dtype: str = "auto",
         device: str = "auto",
         backend: str = "auto",
         threads: int | None = None,
@@ -81,6 +82,7 @@ class BaseLLM:
             chat_template=None if chat_template is None else read_template(chat_template),
             max_model_len=max_model_len,
             quantization=quantization,
+            kv_dtype=kv_dtype,
         )
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)

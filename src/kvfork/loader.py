@@ -52,6 +52,7 @@ class LoadOptions:
     chat_template: str | None = None  # Its text.
     max_model_len: int | None = None
     quantization: str | None = None
+    kv_dtype: str = "auto"
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,13 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
             f"quantization must be None, {' or '.join(QUANTIZATIONS)}, not {options.quantization!r}"
         )
     platform = choose_platform(options.device, options.backend, options.threads)
+    if options.kv_dtype not in ("auto", "int8"):
+        raise ValueError(f"kv_dtype must be auto or int8, not {options.kv_dtype!r}")
+    if options.kv_dtype == "int8" and not platform.quantises_cache:
+        raise ValueError(
+            "kv_dtype='int8' needs the native backend, on a CPU: the torch and triton backends "
+            "keep their cache in the model's dtype"
+        )
     source = open_source(model, options.revision)
     check_unquantised(source.config, but_mxfp4=source.model_class is None)
     tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
@@ -127,7 +135,7 @@ def _load_tuned(
     weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
-    block = CacheShape(caches_of(spec), 1, options.block_size, dtype)
+    block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, weight_bytes(spec, dtype.itemsize))
     runner = platform.open_tuned(spec, shape)
     runner.model.load(weights.pieces)
@@ -173,7 +181,7 @@ def _load_adapted(
         network = Network(live, platform.device, dtype)
         verify(network, platform)
 
-    block = CacheShape(network.caches(), 1, options.block_size, dtype)
+    block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options)
     runner = platform.open_adapted(partial(Adapter, network), shape)
 

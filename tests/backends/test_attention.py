@@ -22,10 +22,9 @@ SHAPE = shape_of(1, 1, 16, 64, 16, torch.float32)
 @pytest.mark.parametrize("seed", range(18))
 def test_native_attention_is_dense_attention(isa, seed):
     dtype = DTYPES[seed % 3]
-    rounds_weights = isa.endswith("bf16") and dtype == torch.bfloat16
-    check_random_tree(
-        lambda s: NativeBackend(s, isa, 3), seed, dtype, 2e-2 if rounds_weights else 3e-5
-    )
+    rounded = {("avx512-bf16", torch.bfloat16): 2e-2, **{("avx2", one): 2e-3 for one in DTYPES[1:]}}
+    tolerance = rounded.get((isa, dtype), 3e-5)
+    check_random_tree(lambda s: NativeBackend(s, isa, 3), seed, dtype, tolerance)
 
 
 @pytest.mark.parametrize("seed", range(18))

@@ -14,14 +14,19 @@ from kvfork.backends.torch.backend import TorchBackend
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import KeysValues, State
 
-DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 
 
 @pytest.fixture(params=["torch", *instruction_sets()])
 def make(request):
-    if request.param == "torch":
-        return lambda shape: TorchBackend(shape, torch.device("cpu"))
-    return lambda shape: NativeBackend(shape, request.param, 2)
+    def make(shape):
+        if shape.dtype == torch.int8:
+            shape = replace(shape, dtype=torch.bfloat16, quantised=request.param != "torch")
+        if request.param == "torch":
+            return TorchBackend(shape, torch.device("cpu"))
+        return NativeBackend(shape, request.param, 2)
+
+    return make
 
 
 def places(table, tokens, size):

@@ -37,6 +37,7 @@ def test_it_refuses_a_file_that_is_not_its_own(batch, jsonl, tmp_path):
         (torn, [source, "--temperature=0.5"], "temperature"),
         (torn, [source, "--raw"], "raw"),
         (torn, [source, "--dtype=bfloat16"], "dtype"),
+        (torn, [source, "--kv-dtype=int8"], "kv_dtype"),
         (torn, [source, "--model=other/model"], "model"),
         (torn, [jsonl([*ROWS[:4], {"prompt": "z"}], "other.jsonl")], "other input"),
         (lines[0][:-1], [source, "--seed=1"], "seed"),

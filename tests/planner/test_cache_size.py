@@ -60,6 +60,8 @@ def test_the_size_is_that_of_a_real_cache(size, model_type, options):
     [
         ({"text_config": LLAMA, "vision_config": {"hidden_size": 8}}, {}, 131_072, ""),
         (LLAMA, {"kv_dtype": "fp8"}, 65_536, "scales"),
+        (LLAMA, {"kv_dtype": "int8"}, 65_536 + 32 * 8 * 4, ""),
+        (LATENT, {"kv_dtype": "int8"}, 35_136 + 61 * 4, ""),
         (LLAMA, {"tensor_parallel_size": 4}, 32_768, ""),
         (LLAMA, {"tensor_parallel_size": 16}, 16_384, "replicated"),
         (LATENT, {"tensor_parallel_size": 8}, 70_272, "replicated"),

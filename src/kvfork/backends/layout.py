@@ -15,7 +15,14 @@ from fractions import Fraction
 import torch
 
 from kvfork.core.cache.kinds import CacheBytes, Kind
-from kvfork.models.cache import STATE_VALUE_BYTES, KeysValues, LayerCache, cache_bytes
+from kvfork.models.cache import (
+    INT8,
+    STATE_VALUE_BYTES,
+    KeysValues,
+    LayerCache,
+    Precision,
+    cache_bytes,
+)
 
 LINE = 64  # Bytes. Each layer's state begins a cache line.
 
@@ -41,12 +48,17 @@ class CacheShape:
     layers: tuple[LayerCache, ...]
     num_blocks: int
     block_size: int
-    dtype: torch.dtype
+    dtype: torch.dtype  # The model's.
+    quantised: bool = False  # Keys and values are int8.
+
+    @property
+    def precision(self) -> Precision:
+        return INT8 if self.quantised else Precision(self.dtype.itemsize)
 
     @property
     def bytes(self) -> CacheBytes:
         """With no padding, as the scheduler counts them."""
-        return cache_bytes(self.layers, self.block_size, self.dtype.itemsize)
+        return cache_bytes(self.layers, self.block_size, self.precision)
 
     def layout(self, head_multiple: int = 1, spare: int = 0) -> Layout:
         """Heads are padded to a multiple. `spare` blocks follow the pool's."""
@@ -54,7 +66,7 @@ class CacheShape:
         for layer in (_padded(layer, head_multiple) for layer in self.layers):
             offsets.append(strides.setdefault(layer.kind, 0) if layer else None)
             if layer:
-                strides[layer.kind] += layer.bytes(self.block_size, self.dtype.itemsize)
+                strides[layer.kind] += layer.bytes(self.block_size, self.precision)
         plain = self.bytes
         pool = plain.pool(self.num_blocks + spare)
         size = math.ceil(pool * max(Fraction(strides[kind], plain.of(kind)) for kind in strides))

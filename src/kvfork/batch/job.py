@@ -31,6 +31,8 @@ class BatchJob:
         for name, value in (("vote", self.vote), ("confidence", self.confidence)):
             if value is not None:
                 changed[name] = value
+        if (kv_dtype := self.engine.get("kv_dtype", "auto")) != "auto":
+            changed["kv_dtype"] = kv_dtype
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.
             changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
         if shape := self.params.structured_outputs:

@@ -16,7 +16,7 @@ T = TypeVar("T")
 _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
-    "prefix_cache", "share", "merge", "quantization",
+    "prefix_cache", "share", "merge", "quantization", "kv_dtype",
 )  # fmt: skip
 
 
@@ -34,6 +34,7 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
     add("--chat-template", help="Jinja text or its file, in place of the tokenizer's")
     add("--dtype", help="auto, bfloat16, float16 or float32")
     add("--quantization", help="int8 or int4: quantise the weights as they load")
+    add("--kv-dtype", help="auto, or int8 for a cache of half the size")
     add("--device", help="auto, cpu, cuda or cuda:N")
     add("--backend", help="auto, native, torch, triton or triton-graphs")
     add("--threads", type=int, help="default: the physical cores that this process may use")

@@ -36,6 +36,7 @@ def hf_generate(
     backend: str = "auto",
     kv_memory: int | str | None = None,
     quantization: str | None = None,
+    kv_dtype: str = "auto",
     **model_kwargs: Any,
 ) -> Any:
     """Pass it to `generate` as `custom_generate`. See docs/migrating.md.
@@ -56,6 +57,7 @@ def hf_generate(
         kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
         num_blocks=None,
         quantization=quantization,
+        kv_dtype=kv_dtype,
         most_blocks=sum(blocks_for(len(prompt), BLOCK_SIZE) for prompt in prompts)
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
         most_states=2 * len(input_ids),  # Beams write theirs while their parents' are held.

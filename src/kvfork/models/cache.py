@@ -10,6 +10,17 @@ STATE_VALUE_BYTES = 4  # A state sums thousands of updates, so it is float32 in 
 
 
 @dataclass(frozen=True)
+class Precision:
+    """Of keys and values."""
+
+    value_bytes: int
+    scale_bytes: int = 0  # For each token and head.
+
+
+INT8 = Precision(1, 4)  # A key and a value have a bfloat16 scale each.
+
+
+@dataclass(frozen=True)
 class KeysValues:
     kv_heads: int
     head_size: int
@@ -19,8 +30,9 @@ class KeysValues:
     def kind(self) -> Kind:
         return Kind.WINDOW if self.window else Kind.FULL
 
-    def bytes(self, block_size: int, value_bytes: int) -> int:
-        return 2 * self.kv_heads * self.head_size * block_size * value_bytes
+    def bytes(self, block_size: int, precision: Precision) -> int:
+        head = 2 * self.head_size * precision.value_bytes + precision.scale_bytes
+        return self.kv_heads * block_size * head
 
 
 @dataclass(frozen=True)
@@ -31,7 +43,7 @@ class State:
     def kind(self) -> Kind:
         return Kind.STATE
 
-    def bytes(self, block_size: int, value_bytes: int) -> int:
+    def bytes(self, block_size: int, precision: Precision) -> int:
         return self.values * STATE_VALUE_BYTES
 
 
@@ -54,10 +66,10 @@ def caches_of(spec: ModelSpec) -> tuple[LayerCache, ...]:
     return tuple(caches)
 
 
-def cache_bytes(layers: Iterable[LayerCache], block_size: int, value_bytes: int) -> CacheBytes:
+def cache_bytes(layers: Iterable[LayerCache], block_size: int, precision: Precision) -> CacheBytes:
     sizes, window = dict.fromkeys(Kind, 0), 0
     for layer in filter(None, layers):
-        sizes[layer.kind] += layer.bytes(block_size, value_bytes)
+        sizes[layer.kind] += layer.bytes(block_size, precision)
         if isinstance(layer, KeysValues):
             window = max(window, layer.window or 0)
     return CacheBytes(sizes[Kind.FULL], sizes[Kind.WINDOW], sizes[Kind.STATE], window)

@@ -10,7 +10,7 @@ from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.checks import flag, integer, number
 from kvfork.core.sizes import parse_bytes
 from kvfork.models.formats import QUANTIZATIONS
-from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize
+from kvfork.planner.cache_size import PRECISIONS, CacheSize
 from kvfork.planner.cells import TIME_UNITS
 from kvfork.planner.configs import cache_size
 from kvfork.planner.curves import make_curves
@@ -139,7 +139,7 @@ def _traffic(
 def _cache(
     model: object, dtype: object, devices: object, per_token: object, quantization: str | None
 ) -> CacheSize:
-    dtype = _choice("kv_dtype", dtype, DTYPE_BYTES)
+    dtype = _choice("kv_dtype", dtype, PRECISIONS)
     devices = integer("tensor_parallel_size", devices, 1)
     if quantization is not None:
         quantization = _choice("quantization", quantization, QUANTIZATIONS)

@@ -3,13 +3,15 @@
 from dataclasses import dataclass, replace
 
 from kvfork.core.cache.kinds import CacheBytes, Kind
-from kvfork.models.cache import KeysValues, LayerCache, cache_bytes, caches_of
+from kvfork.models.cache import INT8, KeysValues, LayerCache, Precision, cache_bytes, caches_of
 from kvfork.models.spec import ModelSpec
 
-DTYPE_BYTES = {
-    "float32": 4,
-    **dict.fromkeys(("bfloat16", "float16"), 2),
-    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2", "int8"), 1),
+FP8 = Precision(1)
+PRECISIONS = {
+    "float32": Precision(4),
+    **dict.fromkeys(("bfloat16", "float16"), Precision(2)),
+    **dict.fromkeys(("fp8", "fp8_e4m3", "fp8_e5m2", "float8_e4m3fn", "float8_e5m2"), FP8),
+    "int8": INT8,
 }
 
 
@@ -29,10 +31,10 @@ class CacheSize:
         return CacheBytes(block, window_block, self.state_bytes, self.window)
 
 
-def size_of_spec(spec: ModelSpec, value_bytes: int, devices: int) -> CacheSize:
+def size_of_spec(spec: ModelSpec, precision: Precision, devices: int) -> CacheSize:
     """By the same rules as the engine's pool."""
     layers = caches_of(spec)
-    token = cache_bytes((_split(layer, devices) for layer in layers), 1, value_bytes)
+    token = cache_bytes((_split(layer, devices) for layer in layers), 1, precision)
     kinds, notes = [layer and layer.kind for layer in layers], []
     if token.window:
         notes.append(

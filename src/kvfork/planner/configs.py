@@ -6,10 +6,11 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from kvfork.models.cache import Precision
 from kvfork.models.families import spec_of
 from kvfork.models.gguf.paths import choose, is_gguf, on_hub
 from kvfork.models.spec import ModelSpec
-from kvfork.planner.cache_size import DTYPE_BYTES, CacheSize, size_of_spec
+from kvfork.planner.cache_size import FP8, PRECISIONS, CacheSize, size_of_spec
 from kvfork.planner.generic import Config, guess_size
 from kvfork.planner.weights import weights_of_config, weights_of_spec
 
@@ -25,7 +26,7 @@ def cache_size(
 
         file = GgufModel(_locate_gguf(name))
         weights = weights_of_spec(file.binding.spec, file.binding.dtype, quantization)
-        size = _size(file.config, file.binding.spec, DTYPE_BYTES[dtype], devices)
+        size = _size(file.config, file.binding.spec, PRECISIONS[dtype], devices)
         return replace(size, weight_bytes=weights)
     path = _locate(name)
     try:
@@ -41,7 +42,7 @@ def cache_size(
         spec = None
     known = weights_of_config(config, spec, quantization)
     try:
-        return replace(_size(config, spec, DTYPE_BYTES[dtype], devices), weight_bytes=known)
+        return replace(_size(config, spec, PRECISIONS[dtype], devices), weight_bytes=known)
     except (ValueError, TypeError) as error:
         kind = config.get("model_type", "unknown")
         raise ValueError(
@@ -80,10 +81,10 @@ def _locate_gguf(name: str) -> Path:
     return paths[0]
 
 
-def _size(config: Config, spec: ModelSpec | None, value_bytes: int, devices: int) -> CacheSize:
+def _size(config: Config, spec: ModelSpec | None, precision: Precision, devices: int) -> CacheSize:
     if spec:
-        size = size_of_spec(spec, value_bytes, devices)
+        size = size_of_spec(spec, precision, devices)
     else:
-        size = guess_size(config, value_bytes, devices)
-    scales = ("The scales of an 8-bit cache are not counted.",) if value_bytes == 1 else ()
+        size = guess_size(config, precision, devices)
+    scales = ("The scales of an 8-bit cache are not counted.",) if precision == FP8 else ()
     return replace(size, notes=size.notes + scales)

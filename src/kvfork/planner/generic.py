@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from kvfork.core.checks import integer
+from kvfork.models.cache import Precision
 from kvfork.planner.cache_size import CacheSize, replication_note
 
 Config = Mapping[str, Any]
@@ -40,7 +41,7 @@ _RECURRENT_KEY = re.compile(r"mamba|^ssm_|^linear_|^lru_|^conv_|^state_size$|^at
 _DEFAULT_HEAD_DIMS = {"gemma": 256, "gemma2": 256, "gemma3_text": 256, "qwen3": 128}
 
 
-def guess_size(config: Config, value_bytes: int, devices: int) -> CacheSize:
+def guess_size(config: Config, precision: Precision, devices: int) -> CacheSize:
     for key in _TEXT_CONFIGS:
         if isinstance(config.get(key), dict):
             config = config[key]
@@ -55,7 +56,7 @@ def guess_size(config: Config, value_bytes: int, devices: int) -> CacheSize:
     layers = kinds["full"] + kinds["windowed"]
     if not layers:
         raise ValueError("none of its layers attends")
-    values, replicated = _values_per_layer(config, devices)
+    heads, values, replicated = _heads_per_layer(config, devices)
     notes = []
     if kinds["windowed"] or (_window(config) and not config.get("layer_types")):
         which = f"{kinds['windowed']} of {kinds.total()}" if kinds["windowed"] else "Some or all"
@@ -71,7 +72,8 @@ def guess_size(config: Config, value_bytes: int, devices: int) -> CacheSize:
     if replicated:
         notes.append(replication_note(replicated, devices))
     context = _optional(config, "max_position_embeddings", "n_positions", "seq_length")
-    return CacheSize(layers * values * value_bytes, context, tuple(notes))
+    head_bytes = values * precision.value_bytes + precision.scale_bytes
+    return CacheSize(layers * heads * head_bytes, context, tuple(notes))
 
 
 def _layer_kinds(config: Config) -> Counter[str]:
@@ -96,11 +98,11 @@ def _layer_kinds(config: Config) -> Counter[str]:
     return Counter(kinds[: len(kinds) - shared])
 
 
-def _values_per_layer(config: Config, devices: int) -> tuple[int, str | None]:
-    """Cached values per token on one device, and what has to be replicated, if anything."""
+def _heads_per_layer(config: Config, devices: int) -> tuple[int, int, str | None]:
+    """The heads on one device, each one's values per token, and what is replicated, if anything."""
     if rank := _optional(config, "kv_lora_rank"):
         rotary = integer("qk_rope_head_dim", config.get("qk_rope_head_dim"), 0)
-        return rank + rotary, "The latent cache" if devices > 1 else None
+        return 1, rank + rotary, "The latent cache" if devices > 1 else None
     heads = _required(config, "num_attention_heads", "n_head", "n_heads", "num_heads")
     if config.get("multi_query") and not config.get("new_decoder_architecture"):
         kv_heads = 1
@@ -117,7 +119,7 @@ def _values_per_layer(config: Config, devices: int) -> tuple[int, str | None]:
     value_dim = _optional(config, "v_head_dim") or head_dim
     per_head = integer("the head size", head_dim, 1) + value_dim
     replicated = f"The cache of {kv_heads} key-value head(s)" if kv_heads % devices else None
-    return -(-kv_heads // devices) * per_head, replicated
+    return -(-kv_heads // devices), per_head, replicated
 
 
 def _window(config: Config) -> object:

@@ -44,6 +44,7 @@ def spec_fields(part: object, numbers: Mapping[Weight, int]) -> Any:
 def layout_fields(shape: CacheShape, layout: Layout) -> dict[str, Any]:
     return {
         "dtype": dtype_name(shape.dtype),
+        "quantised": shape.quantised,
         "block_size": shape.block_size,
         "size": layout.size,
         "regions": [asdict(layout.regions.get(kind, Region(0, 0, 0))) for kind in Kind],

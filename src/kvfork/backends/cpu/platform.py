@@ -19,6 +19,7 @@ class NativePlatform:
     isa: str
     threads: int | None = None
     runs_quantised = False
+    quantises_cache = True
 
     @property
     def device(self) -> torch.device:

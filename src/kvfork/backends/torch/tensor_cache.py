@@ -152,7 +152,7 @@ class TensorCache(ABC):
         """A layer's part of each slot of its kind."""
         offset, size = self.layout.offsets[layer], self.shape.dtype.itemsize
         assert offset is not None
-        length = cache.bytes(self.shape.block_size, size)
+        length = cache.bytes(self.shape.block_size, self.shape.precision)
         return self._slots_of(cache.kind).narrow(1, offset // size, length // size)
 
     def _allocate(self) -> Tensor:

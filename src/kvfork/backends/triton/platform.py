@@ -25,6 +25,7 @@ class TritonPlatform:
     threads: int | None = None
     graphs: bool = False
     runs_quantised = False
+    quantises_cache = False
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(spare=self._spare_blocks(shape))  # Heads are padded in registers only.

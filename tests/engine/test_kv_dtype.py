@@ -1,0 +1,60 @@
+"""`kv_dtype="int8"` through the whole engine."""
+
+import pytest
+from families import BEYOND_LLAMA, saved
+from tiny import prompt_of, reference_logprobs, save_tiny
+
+from kvfork import LLM, SamplingParams, plan
+
+PROMPT = prompt_of(270)  # Past a span of keys.
+PARAMS = SamplingParams(n=3, seed=5, max_tokens=12, ignore_eos=True)
+
+
+def check(make_llm, model):
+    def outputs(**options):
+        return make_llm(model, kv_dtype="int8", **options).generate([PROMPT], PARAMS)[0].outputs
+
+    expected = outputs()
+    assert outputs(block_size=3, max_batch_tokens=77, threads=3, share=False) == expected
+    assert outputs(num_blocks=19, threads=1) == expected
+    errors = [
+        abs(found - exact)
+        for one in expected
+        for found, exact in zip(
+            one.token_logprobs, reference_logprobs(model, PROMPT, one.token_ids), strict=True
+        )
+    ]
+    assert 1e-5 < sorted(errors)[len(errors) // 2] < 0.1  # Rounding may change an expert.
+
+
+@pytest.mark.parametrize("name", ["llama2", *BEYOND_LLAMA])
+def test_each_family_comes_close_and_nothing_changes_a_bit(make_llm, name):
+    check(make_llm, saved(name))
+
+
+def test_so_does_the_adapter(make_llm, tmp_path):
+    check(make_llm, save_tiny(tmp_path, "gemma", head_dim=12))
+
+
+def test_kv_memory_holds_the_scales(make_llm, tmp_path):
+    model = save_tiny(tmp_path, head_dim=64, num_hidden_layers=2, num_key_value_heads=1)
+    stats = make_llm(model, kv_dtype="int8", num_blocks=None, kv_memory="1MiB").stats()
+    block = 2 * 16 * (2 * 64 + 4)
+    assert (stats.blocks_total, stats.bytes_total) == (2**20 // block, 2**20 // block * block)
+
+
+@pytest.mark.parametrize("name", ["llama2", "gemma4", "qwen3_5"])
+def test_the_planner_counts_the_same_bytes(make_llm, name):
+    llm = make_llm(saved(name), kv_dtype="int8", num_blocks=40)
+    llm.generate([PROMPT], PARAMS)
+    trace = [{"prompt_length": len(PROMPT), "output_length": 12, "n": 3}]
+    [run] = plan(trace, saved(name), kv_dtype="int8", num_blocks=40, max_batch_tokens=512)["runs"]
+    assert run["settings"]["kv_memory"] == llm.stats().bytes_total
+    assert run["policies"]["cow+prefix"]["peak_bytes"] == llm.stats().peak_bytes_used
+
+
+def test_what_is_not_there_is_refused_by_name(tiny_model):
+    with pytest.raises(ValueError, match="kv_dtype must be auto or int8, not 'fp8'"):
+        LLM(tiny_model, kv_dtype="fp8")
+    with pytest.raises(ValueError, match="kv_dtype='int8' needs the native backend"):
+        LLM(tiny_model, kv_dtype="int8", backend="torch")
