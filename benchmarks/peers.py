@@ -79,7 +79,7 @@ def _call(*command: str | Path, **variables: str) -> None:
 def _install(peer: str, home: Path) -> None:
     pip = home / "bin/pip"
     _call(sys.executable, "-m", "venv", home)
-    build = {"CMAKE_ARGS": AVX2_BUILD} if held_to_avx2() else {}
+    build = {"CMAKE_ARGS": "-DLLAVA_BUILD=OFF " + AVX2_BUILD * held_to_avx2()}
     # pip would take a wheel that it once built with other flags for the same.
     _call(pip, "install", "--quiet", "--no-cache-dir", "torch==2.13.0", *PACKAGES[peer], **build)
     if peer == "openvino":

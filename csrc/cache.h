@@ -5,11 +5,10 @@
 #include <optional>
 #include <vector>
 
+#include "formats/tokens.h"
 #include "threads.h"
 
 namespace kvfork {
-
-constexpr int kMaxHeadSize = 512;
 
 enum Kind { kFull, kWindow, kState, kKinds };
 
@@ -29,7 +28,8 @@ struct LayerCache {
 };
 
 struct Layout {
-  Format format;  // Of keys and values. States are float32.
+  Format format;   // The model's. States are float32.
+  bool quantised;  // Keys and values are int8.
   int block_size;
   size_t size;
   std::array<Region, kKinds> regions;
@@ -50,8 +50,7 @@ struct Slots {
 // Kinds lie over one another, so whatever a slot's holder has not written may be any bits.
 class Cache {
  public:
-  explicit Cache(Layout layout)
-      : format(layout.format), block_size(layout.block_size), layout_(std::move(layout)) {
+  explicit Cache(Layout layout) : block_size(layout.block_size), layout_(std::move(layout)) {
     require(block_size > 0 && block_size <= 1 << 24, "the block size is out of range");
     require(layout_.size < size_t(1) << 48, "the cache is too large to address");
     for (const Region& region : layout_.regions)
@@ -69,8 +68,12 @@ class Cache {
     release();
   }
 
-  const Format format;
   const int block_size;
+
+  template <class Action>
+  auto with_tokens(const Action& action) const {
+    return kvfork::with_tokens(layout_.format, layout_.quantised, action);
+  }
 
   const LayerCache& layer(int index) const {
     require(index >= 0 && index < int(layout_.layers.size()) && layout_.layers[index],
@@ -87,7 +90,9 @@ class Cache {
 
   // Of one head's key and value.
   size_t token_bytes(const LayerCache& layer) const {
-    return 2 * layer.width() * stored_bytes(format);
+    return with_tokens([&](auto t) {
+      return (2 * layer.width() + t.kScaleValues) * sizeof(typename decltype(t)::Stored);
+    });
   }
 
   // Until the next `release`.

@@ -61,7 +61,9 @@ inline Format format_of(const std::string& dtype) {
 #define FIELD(name) operator()(#name, to.name)
 #define SIZE(name) size(#name, to.name)
 
-inline void take(Fields& from, LinearSpec& to) { from.FIELD(weight).FIELD(bias).SIZE(outputs).FIELD(format); }
+inline void take(Fields& from, LinearSpec& to) {
+  from.FIELD(weight).FIELD(bias).SIZE(outputs).FIELD(format);
+}
 
 inline void take(Fields& from, NormSpec& to) {
   from.FIELD(weight).SIZE(size).FIELD(epsilon).FIELD(offset).FIELD(scale);
@@ -151,6 +153,7 @@ inline void take(Fields& from, Layout& to) {
   std::string dtype;
   std::vector<Region> regions;
   from("dtype", dtype)("regions", regions).FIELD(block_size).FIELD(size).FIELD(layers);
+  from.FIELD(quantised);
   to.format = format_of(dtype);
   require(regions.size() == kKinds, "there must be a region for each kind");
   std::copy(regions.begin(), regions.end(), to.regions.begin());

@@ -1,6 +1,10 @@
 // Which of the kernel modules this processor can run. Built with no special instructions.
 #include <nanobind/nanobind.h>
 
+#if defined(__aarch64__) && defined(__linux__)
+#include <sys/auxv.h>
+#endif
+
 namespace nb = nanobind;
 
 NB_MODULE(processor, m) {
@@ -12,9 +16,15 @@ NB_MODULE(processor, m) {
     const bool avx512 = avx2 && __builtin_cpu_supports("avx512f") &&
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
-    if (avx512 && __builtin_cpu_supports("avx512bf16")) best_first.append("avx512-bf16");
+    const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
+    if (vnni && __builtin_cpu_supports("avx512bf16")) best_first.append("avx512-bf16");
+    if (vnni) best_first.append("avx512-vnni");
     if (avx512) best_first.append("avx512");
     if (avx2) best_first.append("avx2");
+#elif defined(__aarch64__) && defined(__linux__)
+    if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) best_first.append("dotprod");
+#elif defined(__aarch64__)
+    best_first.append("dotprod");  // Every Mac on Arm has it.
 #endif
     best_first.append("plain");
     return best_first;

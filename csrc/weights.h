@@ -30,7 +30,9 @@ class Weights {
   using Arrange = std::function<void(const float* values, float* to)>;
 
   explicit Weights(Format dtype, bool has_formats = false)
-      : dtype_(dtype), int16_(takes_int16(dtype, has_formats)), any_integers_(int16_ || has_formats) {}
+      : dtype_(dtype),
+        int16_(takes_int16(dtype, has_formats)),
+        any_integers_(int16_ || has_formats) {}
   Weights(const Weights&) = delete;
 
   // What `Operands` are to be made for.
@@ -117,17 +119,19 @@ class Weights {
     std::function<void(const float*)> set;
   };
 
-  // For 16-bit matrices, wherever that is faster. Products in bfloat16 are as fast, but their
-  // operands would not do for the model's other formats.
+  // Operands in bfloat16 would not do for a model's other formats.
   static bool takes_int16(Format dtype, bool has_formats) {
-    if (dtype == Format::kBFloat16 && sizeof(BFloat16::Operand) == 2) return has_formats;
-    return dtype != Format::kFloat32 && kWordsBeatFloats;
+    return with_format(dtype, [&](auto f) {
+      using F = decltype(f);
+      return kBetterAsWords<F> || (has_formats && sizeof(typename F::Operand) == 2);
+    });
   }
 
   std::unique_ptr<Linear> make(const std::optional<std::string>& format, bool int16, int outputs,
                                int inputs) {
     if (format ? *format != "float32" : int16)
-      return std::make_unique<IntegerLinear>(arena_, integer_format(format.value_or("int16")), dtype_, outputs, inputs);
+      return std::make_unique<IntegerLinear>(arena_, integer_format(format.value_or("int16")),
+                                             dtype_, outputs, inputs);
     return with_format(format ? Format::kFloat32 : dtype_, [&](auto f) -> std::unique_ptr<Linear> {
       return std::make_unique<FloatLinear<decltype(f)>>(arena_, outputs, inputs);
     });

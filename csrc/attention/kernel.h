@@ -4,19 +4,11 @@
 // so its result has the same bits.
 #pragma once
 
-#include <cmath>
 #include <functional>
 
-#include "attention/plan.h"
-#include "simd/math.h"
+#include "attention/softmax.h"
 
 namespace kvfork {
-
-struct ScoreOptions {
-  float scale;
-  float softcap;                 // 0 for none.
-  const float* sinks = nullptr;  // For each head, a score that has no value.
-};
 
 // For the layers that have one number of heads, of one width.
 class AttentionKernel {
@@ -37,12 +29,12 @@ class AttentionKernel {
 };
 
 template <class F>
-class FloatAttention final : public AttentionKernel {
+class SharedAttention final : public AttentionKernel {
  public:
   using Stored = typename F::Stored;
   using Operand = typename F::Operand;
 
-  FloatAttention(Threads& threads, int heads, int kv_heads, int width)
+  SharedAttention(Threads& threads, int heads, int kv_heads, int width)
       : threads_(threads),
         kv_heads_(kv_heads),
         group_(heads / kv_heads),
@@ -54,20 +46,31 @@ class FloatAttention final : public AttentionKernel {
       scratch.scores.reserve(queries * kScoreStride);
       scratch.partials.reserve(queries * partial_size_);
       scratch.tiles.reserve(kSpanTiles * Tiles<F>::size(width));
-      scratch.queue = FetchQueue(Tiles<F>::size(width) * sizeof(Stored) / 2);
+      scratch.queue = FetchQueue(kTile * width * sizeof(Stored));
+      if (kIntegers) scratch.scales.reserve(std::max(1, kMaxTeamQueries / group_));
     }
   }
 
   void begin(const Plan& plan) override {
     queries_.reserve(plan.places.size() * heads() * width_);
+    if (kIntegers) query_scales_.reserve(plan.places.size() * heads());
     totals_.reserve(plan.places.size() * heads() * partial_size_);
     for (const Plan::Round& round : plan.rounds)
       partials_.reserve(size_t(round.partials) * heads() * partial_size_);
   }
 
   void set_query(const Plan& plan, int row, int head, const float* query) override {
-    Operand* to = query_at(plan, head / group_, plan.place_of[row]) + head % group_ * width_;
-    for (int d = 0; d < width_; d += kLanes) store_operand(to + d, load(query + d));
+    const size_t index = first_query(plan, head / group_, plan.place_of[row]) + head % group_;
+    Operand* to = queries_.data() + index * width_;
+    if constexpr (kIntegers) {
+      PaddedHead padded(query, width_);
+      F::spread(padded.values, width_);
+      int16_t words[kMaxHeadSize];
+      query_scales_.data()[index] = to_words(padded.values, padded.count, words);
+      for (int d = 0; d < width_; d += kLanes) store(to + d, load<Halves>(words + d));
+    } else {
+      for (int d = 0; d < width_; d += kLanes) store_operand(to + d, load(query + d));
+    }
   }
 
   void run(const Plan& plan, const Cache& cache, int layer, ScoreOptions scoring,
@@ -125,13 +128,15 @@ class FloatAttention final : public AttentionKernel {
   }
 
  private:
-  static constexpr int kScoreStride = kSpan + kPanel;
+  static constexpr bool kIntegers = kIntegerTokens<F>;
+  using Multiplied = typename F::Multiplied;
   // Weights overwrite the scores that they come from.
   static constexpr int kWeightStride = kScoreStride * sizeof(float) / sizeof(Operand);
 
   struct alignas(64) Scratch {
     Buffer<float> scores, partials;
     Buffer<Stored> tiles;
+    Buffer<SpanScales> scales;  // For each place of the task.
     FetchQueue queue;
     int queued;   // The task whose tiles are the last in the queue.
     size_t used;  // Of the queue, by the running task.
@@ -148,8 +153,8 @@ class FloatAttention final : public AttentionKernel {
 
   int heads() const { return group_ * kv_heads_; }
 
-  Operand* query_at(const Plan& plan, int kv_head, int place) const {
-    return queries_.data() + (kv_head * plan.places.size() + place) * group_ * width_;
+  size_t first_query(const Plan& plan, int kv_head, int place) const {
+    return (kv_head * plan.places.size() + place) * group_;
   }
 
   // Where a piece's partial results wait if the spans before them are not folded yet.
@@ -159,7 +164,7 @@ class FloatAttention final : public AttentionKernel {
     return partials_.data() + index * group_ * partial_size_;
   }
 
-  // A partial result is the weighted values, then the largest score and the sum of the weights.
+  // A partial result is the weighted values, then its `PartialField`s.
   float* partial_at(float* partials, const Plan::Piece& piece, int place) const {
     return partials + (place - piece.first_place) * group_ * partial_size_;
   }
@@ -176,8 +181,11 @@ class FloatAttention final : public AttentionKernel {
       for (int r = piece.first_run; r < piece.end_run; r++) {
         const Plan::Run& run = plan.runs[r];
         const int32_t* slots = plan.places[run.earliest].slots;
-        for (int tile = run.first_tile; tile * kTile < run.end_key; tile++)
-          queue.push(tiles.tile(slots, tile, kv_head) + half * width_ * kTile);
+        for (int tile = run.first_tile; tile * kTile < run.end_key; tile++) {
+          const Stored* at = tiles.tile(slots, tile, kv_head);
+          queue.push(at + half * width_ * kTile);
+          if (F::kScaleValues && !half) fetch({at + 2 * width_ * kTile, 1});
+        }
       }
   }
 
@@ -196,8 +204,18 @@ class FloatAttention final : public AttentionKernel {
       const Plan::Place& keys = task.plan.places[place];
       const int low = std::max(0, keys.first_key - piece.span * kSpan);
       const int high = std::min(kSpan, keys.end_key - piece.span * kSpan);
-      if (low < high)
-        weigh(scores_at(task, place), low, high, scoring, partial_at(task.partials, piece, place));
+      if (low >= high) continue;
+      const SpanScores span{scores_at(task, place),
+                            group_,
+                            low,
+                            high,
+                            partial_at(task.partials, piece, place),
+                            width_};
+      if constexpr (kIntegers)
+        weigh_words(span, scoring,
+                    query_scales_.data() + first_query(task.plan, task.kv_head, place),
+                    task.scratch.scales.data()[place - piece.first_place], F::kLargestValue);
+      else weigh_floats<Operand>(span, scoring);
     }
     for (const Plan::Run* run = first; run < end; run++) add_values(task, *run);
   }
@@ -222,56 +240,29 @@ class FloatAttention final : public AttentionKernel {
     const Stored* tiles[kSpanTiles];
     const int count = find_tiles(task, run, tiles);
     const int queries = (run.end_place - run.first_place) * group_;
-    const Operand* a = query_at(task.plan, task.kv_head, run.first_place);
+    const Operand* a =
+        queries_.data() + first_query(task.plan, task.kv_head, run.first_place) * width_;
     float* scores = scores_at(task, run.first_place) + run.first_tile % kSpanTiles * kTile;
     // Few queries need two tiles to fill the pipeline.
     const int stride = queries <= detail::kMaxRowsOfTwoPanels || kLanes == kPanel ? 2 : 1;
     for (int i = 0; i < count; i += stride) {
       const int panels = std::min(stride, count - i);
       use(task, panels);
-      multiply<F>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
-                   scores + i * kTile, kScoreStride, false, &task.scratch.queue},
-                  queries, panels);
+      multiply<Multiplied>({a, width_, tiles + i, tiles[i + panels - 1] - tiles[i], width_, width_,
+                            scores + i * kTile, kScoreStride, false, &task.scratch.queue},
+                           queries, panels);
     }
-  }
-
-  // Turns a place's scores from `low` to `high` into weights, and starts its partial results.
-  __attribute__((noinline)) void weigh(float* all_scores, int low, int high, ScoreOptions scoring,
-                                       float* partials) const {
-    constexpr int kVectors = 4, kStep = kVectors * kLanes;
-    const int first = low / kStep * kStep, end = round_up(high, kStep);
-    const int width = width_, size = partial_size_, group = group_;
-    const float scale = (scoring.softcap ? scoring.softcap : scoring.scale) * kLog2e;
-    // All the largest scores come first, so that no exponential waits for its own.
-    for (int q = 0; q < group; q++) {
-      float *scores = all_scores + q * kScoreStride, *partial = partials + q * size;
-      if (scoring.softcap)
-        for (int k = first; k < end; k += kLanes)
-          store(scores + k, tanh(load(scores + k) * (scoring.scale / scoring.softcap)));
-      std::fill(scores + first, scores + low, -INFINITY);
-      std::fill(scores + high, scores + end, -INFINITY);
-      Vec tops = splat(-INFINITY);
-      for (const float* s = scores + first; s < scores + end; s += kStep)
-        tops = max(tops, max(max(load(s), load(s + kLanes)),
-                             max(load(s + 2 * kLanes), load(s + 3 * kLanes))));
-      partial[width] = max_of(tops) * scale;
-    }
-    for (int q = 0; q < group; q++) {
-      float *scores = all_scores + q * kScoreStride, *partial = partials + q * size;
-      Operand* weights = reinterpret_cast<Operand*>(scores);
-      const Vec shift = splat(-partial[width]);
-      Vec sums{};
-      for (int k = first; k < end; k += kStep) {
-        Vec w[kVectors];
-        for (int v = 0; v < kVectors; v++)
-          w[v] = fma(load(scores + k + v * kLanes), splat(scale), shift);
-        exp2_each<sizeof(Operand) == 2>(w);
-        for (int v = 0; v < kVectors; v++) store_operand(weights + k + v * kLanes, w[v]);
-        sums += (w[0] + w[1]) + (w[2] + w[3]);
-      }
-      for (int d = 0; d < width; d += kLanes) store(partial + d, Vec{});
-      partial[width + 1] = sum_of(sums);
-    }
+    if constexpr (kIntegers)
+      for (int i = 0; i < count; i++)
+        for (int token = 0; token < kTile; token += kLanes) {
+          Vec keys, values;
+          F::scales(tiles[i], width_, token, keys, values);
+          const int at = (run.first_tile % kSpanTiles + i) * kTile + token;
+          for (int place = run.first_place; place < run.end_place; place++) {
+            SpanScales& to = task.scratch.scales.data()[place - task.piece.first_place];
+            store(to.keys + at, keys), store(to.values + at, values);
+          }
+        }
   }
 
   void add_values(const Task& task, const Plan::Run& run) {
@@ -284,9 +275,10 @@ class FloatAttention final : public AttentionKernel {
     float* partial = partial_at(task.partials, task.piece, run.first_place);
     for (int d = 0; d < width_; d += 2 * kPanel) {
       for (int i = 0; i < count; i++) panels[i] += (d ? 2 * kPanel : width_) * kTile;
-      multiply<F>({weights, kWeightStride, panels, kPanel * kTile, kTile, depth, partial + d,
-                   partial_size_, true, &task.scratch.queue},
-                  (run.end_place - run.first_place) * group_, std::min(2, (width_ - d) / kPanel));
+      multiply<Multiplied>({weights, kWeightStride, panels, kPanel * kTile, kTile, depth,
+                            partial + d, partial_size_, true, &task.scratch.queue},
+                           (run.end_place - run.first_place) * group_,
+                           std::min(2, (width_ - d) / kPanel));
     }
   }
 
@@ -300,23 +292,28 @@ class FloatAttention final : public AttentionKernel {
     const float* part = partial_at(partials, piece, place);
     float* total = totals_.data() + (size_t(place) * heads() + kv_head * group) * size;
     for (int q = 0; q < group; q++, part += size, total += size) {
+      const float unit = part[width + kUnitOfValues];
+      const auto values = [&](int d) {
+        return kIntegers ? to_floats(load<Bits>(part + d)) * unit : load(part + d);
+      };
       if (piece.span == first_span) {
-        for (int d = 0; d < size; d += kLanes) store(total + d, load(part + d));
+        for (int d = 0; d < width; d += kLanes) store(total + d, values(d));
+        for (int field : {kTop, kSum}) total[width + field] = part[width + field];
       } else {
-        const Vec old_top = splat(total[width]), its_top = splat(part[width]);
+        const Vec old_top = splat(total[width + kTop]), its_top = splat(part[width + kTop]);
         const Vec top = max(old_top, its_top), fade = exp2(-abs(old_top - its_top));
         const Vec old_share = old_top == top ? splat(1) : fade;
         const Vec its_share = old_top == top ? fade : splat(1);
-        const float sum = total[width + 1] * old_share[0] + part[width + 1] * its_share[0];
+        const float sum = total[width + kSum] * old_share[0] + part[width + kSum] * its_share[0];
         for (int d = 0; d < width; d += kLanes)
-          store(total + d, fma(load(part + d), its_share, load(total + d) * old_share));
-        total[width] = top[0];
-        total[width + 1] = sum;
+          store(total + d, fma(values(d), its_share, load(total + d) * old_share));
+        total[width + kTop] = top[0];
+        total[width + kSum] = sum;
       }
       if (piece.span == last_span) {
         const int head = kv_head * group + q;
-        const float sunk = sinks ? std::exp2(sinks[head] * kLog2e - total[width]) : 0;
-        const float inverse = 1 / (total[width + 1] + sunk);
+        const float sunk = sinks ? std::exp2(sinks[head] * kLog2e - total[width + kTop]) : 0;
+        const float inverse = 1 / (total[width + kSum] + sunk);
         for (int d = 0; d < width; d += kLanes) store(total + d, load(total + d) * inverse);
         finish(keys.row, head, total);
       }
@@ -327,7 +324,7 @@ class FloatAttention final : public AttentionKernel {
   const int kv_heads_, group_, width_, partial_size_;
   std::vector<Scratch> scratch_;
   Buffer<Operand> queries_;
-  Buffer<float> partials_, totals_;
+  Buffer<float> query_scales_, partials_, totals_;
 };
 
 }  // namespace kvfork

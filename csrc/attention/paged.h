@@ -40,9 +40,8 @@ class PagedAttention {
 
   // `row` is the batch's. `key` and `value` have the layer's `width` floats.
   void write(int layer, int row, int head, const float* key, const float* value) const {
-    with_format(cache_.format, [&](auto f) {
-      Tiles<decltype(f)>(cache_, layer).write(*batch_, row, head, key, value);
-    });
+    cache_.with_tokens(
+        [&](auto f) { Tiles<decltype(f)>(cache_, layer).write(*batch_, row, head, key, value); });
   }
 
   // `layer` is the one whose cache is read. A window of 0 is no window.
@@ -54,8 +53,8 @@ class PagedAttention {
     require(window >= 0, "the window must not be negative");
     std::unique_ptr<AttentionKernel>& kernel = kernels_[{heads, its.kv_heads, its.width()}];
     if (!kernel)
-      with_format(cache_.format, [&](auto f) {
-        kernel.reset(new FloatAttention<decltype(f)>(threads_, heads, its.kv_heads, its.width()));
+      cache_.with_tokens([&](auto f) {
+        kernel.reset(new SharedAttention<decltype(f)>(threads_, heads, its.kv_heads, its.width()));
       });
     const Plan& plan =
         plans_

@@ -71,7 +71,7 @@ class Records {
   void move_tokens(int index, Places places, char* records, bool writes) const {
     const LayerCache& layer = cache_.layer(index);
     const size_t size = cache_.token_bytes(layer);
-    with_format(cache_.format, [&](auto f) {
+    cache_.with_tokens([&](auto f) {
       const Tiles<decltype(f)> tiles(cache_, index);
       for (int head = 0; head < layer.kv_heads; head++)
         for (int i = 0; i < places.count; i++) {

@@ -42,6 +42,8 @@ struct BFloat16 {
   using Stored = uint16_t;
 #ifdef KVFORK_PAIR_DOT
   using Operand = uint16_t;
+  static KVFORK_INLINE Bits pairs(const Stored* p) { return load<Bits>(p); }
+  static KVFORK_INLINE Vec dot(Bits a, Bits b, Vec sums) { return pair_dot(a, b, sums); }
 #else
   using Operand = float;
 #endif

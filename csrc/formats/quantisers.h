@@ -56,7 +56,8 @@ class LevelSearch {
     Levels best{step, -low, Floats{} + INFINITY};
     for (float below : {-0.15f, 0.15f, 0.45f})
       for (float above : {-0.15f, 0.15f, 0.45f})
-        best.keep_better(refit(step - step * (below + above) / top_, -low - step * below, sum, squares));
+        best.keep_better(
+            refit(step - step * (below + above) / top_, -low - step * below, sum, squares));
     best.keep_better(refit(best.step, best.depth, sum, squares));
     return best;
   }
@@ -77,7 +78,8 @@ class LevelSearch {
     for (int i = 0; i < kGroup; i += 4) {
       Codes four{};
       for (int byte = 0; byte < 4; byte++)
-        four |= __builtin_convertvector(code(values_[i + byte] + depth, inverse), Codes) << 8 * byte;
+        four |= __builtin_convertvector(code(values_[i + byte] + depth, inverse), Codes)
+                << 8 * byte;
       for (int lane = 0; lane < kWidth; lane++) store(to + lane * kGroup + i, four[lane]);
     }
   }
@@ -151,7 +153,8 @@ void quantise_nested(const void* floats, int groups, PlainSlice& to) {
       // The middle of the levels stays where it was.
       const Floats moved = (step * units[0] - ideal[p].step) * (((1 << kBits) - 1) / 2.0f);
       for (float deeper : {-0.5f, 0.5f}) {
-        const Floats depth = LevelSearch::nearest((ideal[p].depth + moved) / units[1] + deeper, top);
+        const Floats depth =
+            LevelSearch::nearest((ideal[p].depth + moved) / units[1] + deeper, top);
         best.keep_better({step, depth, searches[p].error(step * units[0], depth * units[1])});
       }
     }

@@ -12,15 +12,21 @@ namespace kvfork {
 // No sum of a slice's products of words overflows.
 //
 // `to_words` scales a slice x to a length of at most 46,000 (1 + e), where e < 1e-5 is the error of
-// its float arithmetic. Rounding moves each of 256 values by at most 1/2, and so the length by at
-// most 8. Thus |x| < 46,009, and so for the weights w. By Cauchy and Schwarz, the sum of any of
-// the products x[i] w[i] is at most |x| |w| < 2,116,828,081 < 2^31 in size.
+// its float arithmetic. Rounding moves each of up to 512 values (a head may be that wide) by at
+// most 1/2, and so the length by at most 12. Thus |x| < 46,013, and so for the weights w. By Cauchy
+// and Schwarz, the sum of any of the products x[i] w[i] is at most |x| |w| < 2.118e9 < 2^31 in
+// size.
 //
 // Winograd's form adds a weight to an activation in 16 bits, which holds twice 16,383. Its 32-bit
 // sums may wrap on the way, but they end at the true sum modulo 2^32, which is the true sum.
 //
 // Values that are not finite have no length. They give codes of 0 and a scale of NaN.
 constexpr float kLongest = 46000, kLargestWord = 16383, kLargestByte = 127;
+
+// Whether a 16-bit format is multiplied as words. Products in bfloat16 are as fast.
+template <class F>
+constexpr bool kBetterAsWords =
+    kWordsBeatFloats && sizeof(typename F::Stored) < sizeof(typename F::Operand);
 
 // The reciprocal of anything smaller could overflow, so it counts as zero.
 constexpr float kSmallest = 1e-30f;
@@ -69,7 +75,7 @@ KVFORK_INLINE float to_bytes(const float* values, int count, Code* to) {
   return factors.scale;
 }
 
-inline float to_words(const float* values, int count, int16_t* to) {
+inline Factors word_factors(const float* values, int count) {
   const float largest = largest_of(values, count), shrink = factors_for(largest, 1).to_codes;
   // Always 32 sums, whatever the lanes. The largest value is 1, so no square overflows.
   constexpr int kVectors = kGroup / kLanes;
@@ -82,8 +88,11 @@ inline float to_words(const float* values, int count, int16_t* to) {
   for (int half = kVectors / 2; half; half /= 2)
     for (int v = 0; v < half; v++) squares[v] += squares[v + half];
   const float length = std::sqrt(fold<kLanes>(squares[0], [](Vec a, Vec b) { return a + b; })[0]);
-  const Factors factors =
-      factors_for(largest, length * kLargestWord > kLongest ? kLongest / length : kLargestWord);
+  return factors_for(largest, length * kLargestWord > kLongest ? kLongest / length : kLargestWord);
+}
+
+inline float to_words(const float* values, int count, int16_t* to) {
+  const Factors factors = word_factors(values, count);
   store_codes(values, count, factors, to);
   return factors.scale;
 }

@@ -7,11 +7,11 @@ namespace kvfork {
 
 // With c a code less its format's zero, in group g or half-group h, a weight is:
 enum class Scaling {
-  kSlice,       // scale[0] * c
-  kGroup,       // scale[g] * c
-  kGroupOffset, // scale[g] * c + offset[g]
-  kNested,      // scale[0] * multiplier[g] * c + offset[0] * minimum[g]
-  kNestedHalves // scale[0] * multiplier[h] * c
+  kSlice,        // scale[0] * c
+  kGroup,        // scale[g] * c
+  kGroupOffset,  // scale[g] * c + offset[g]
+  kNested,       // scale[0] * multiplier[g] * c + offset[0] * minimum[g]
+  kNestedHalves  // scale[0] * multiplier[h] * c
 };
 
 // Those of one unit, ready for its products.
@@ -28,7 +28,9 @@ struct Head {
 
   Halves bits(int field) const { return load<Halves>(shorts + field * sizeof(Bits)); }
   Vec float16(int field) const { return from_float16(bits(field)); }
-  Vec bfloat16(int field) const { return first_of_pair(__builtin_convertvector(bits(field), Bits)); }
+  Vec bfloat16(int field) const {
+    return first_of_pair(__builtin_convertvector(bits(field), Bits));
+  }
   Bits word(int field) const { return load<Bits>(longs + field * sizeof(Plane)); }
 };
 
@@ -64,7 +66,8 @@ struct GroupScalesAndOffsets : FieldCounts<0, 2, 0> {
   }
 };
 
-// MXFP4: a byte e for each group, which stands for 2^(e - 128), since the table's values are doubled.
+// MXFP4: a byte e for each group, which stands for 2^(e - 128), since the table's values are
+// doubled.
 struct GroupExponents : FieldCounts<0, 0, 2> {
   static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
     for (int g = 0; g < groups; g++) {

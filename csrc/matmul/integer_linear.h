@@ -16,7 +16,8 @@ class IntegerLinear final : public Linear {
         dtype_(dtype),
         slices_(ceil_div(inputs, kSlice)),
         slice_bytes_(kUnits * format.unit_bytes(kGroups)),
-        strip_bytes_((slices_ - 1) * slice_bytes_ + kUnits * format.unit_bytes(groups(slices_ - 1))),
+        strip_bytes_((slices_ - 1) * slice_bytes_ +
+                     kUnits * format.unit_bytes(groups(slices_ - 1))),
         weights_(arena.take<char>(ceil_div(outputs, kStrip) * strip_bytes_)) {
     require(!format.source.bytes || inputs % format.source.values == 0,
             "a matrix's inputs are not a whole number of its format's blocks");
@@ -24,7 +25,8 @@ class IntegerLinear final : public Linear {
 
   size_t source_bytes(int) const override {
     const auto& source = format_.source;
-    return source.bytes ? size_t(inputs) / source.values * source.bytes : inputs * stored_bytes(dtype_);
+    return source.bytes ? size_t(inputs) / source.values * source.bytes
+                        : inputs * stored_bytes(dtype_);
   }
 
   void pack(int output, const void* values) override {
@@ -77,7 +79,8 @@ class IntegerLinear final : public Linear {
           take_slice(x.at(first_row + row, 0), Format::kFloat32, slice, copy);
           values = copy;
         }
-        format_.quantise_row(values, groups(slice), format_.zero, row_of(to, slice, first_row + row));
+        format_.quantise_row(values, groups(slice), format_.zero,
+                             row_of(to, slice, first_row + row));
       }
     });
   }
@@ -87,7 +90,9 @@ class IntegerLinear final : public Linear {
   static constexpr int kLead = 4096;  // Bytes from what a starved tile reads to what it fetches.
   using Room = Plane[kGroups * Sixteen::kBits];
 
-  int groups(int slice) const { return std::min(kGroups, ceil_div(inputs - slice * kSlice, kGroup)); }
+  int groups(int slice) const {
+    return std::min(kGroups, ceil_div(inputs - slice * kSlice, kGroup));
+  }
 
   char* unit(int output, int slice) const {
     return weights_ + output / kStrip * strip_bytes_ + slice * slice_bytes_ +
@@ -101,7 +106,8 @@ class IntegerLinear final : public Linear {
   // A slice of a row of floats, padded to whole groups, and rotated if the format is.
   void take_slice(const void* row, Format dtype, int slice, float* to) const {
     const int count = std::min(kSlice, inputs - slice * kSlice), padded = round_up(count, kGroup);
-    widen_row(dtype, static_cast<const char*>(row) + slice * kSlice * stored_bytes(dtype), count, to);
+    widen_row(dtype, static_cast<const char*>(row) + slice * kSlice * stored_bytes(dtype), count,
+              to);
     std::fill(to + count, to + padded, 0.0f);
     if (format_.source.rotated) rotate(to, padded);
   }
@@ -126,7 +132,8 @@ class IntegerLinear final : public Linear {
     if (scaling == Scaling::kNested) {
       const int place = minimum_place(g);
       scale *= int16_t(scales.multiplier[g][v][at]);
-      offset = scales.offset[0][v][at] * int16_t(scales.minimum[place / 2][v][at] >> place % 2 * 16);
+      offset =
+          scales.offset[0][v][at] * int16_t(scales.minimum[place / 2][v][at] >> place % 2 * 16);
     }
     for (int i = 0, k = half * kGroup / 2; i < kGroup / 2; i++, k++) {
       const int code = format_.words ? int16_t(codes[k / 2][v][at] >> k % 2 * 16)
@@ -149,8 +156,8 @@ class IntegerLinear final : public Linear {
       for (int strip = first; strip < last; strip++) {
         const char* at = unit(strip * kStrip, slice);
         // From these units to the ones that follow them.
-        const ptrdiff_t lead = last - first == 1   ? std::max(kLead, kUnits * bytes)
-                               : strip + 1 < last ? strip_bytes_
+        const ptrdiff_t lead = last - first == 1     ? std::max(kLead, kUnits * bytes)
+                               : strip + 1 < last    ? strip_bytes_
                                : slice + 1 < slices_ ? unit(first * kStrip, slice + 1) - at
                                                      : kUnits * bytes;
         for (int u = 0; u < kUnits; u++, at += bytes) {

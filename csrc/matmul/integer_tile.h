@@ -34,7 +34,7 @@ using Unpacked = std::conditional_t<A::kWords, Sixteen, Packed<8>>;
 
 namespace detail {
 
-#define KVFORK_EACH(r, v)                                        \
+#define KVFORK_EACH(r, v)                                 \
   _Pragma("GCC unroll 8") for (int r = 0; r < kRows; r++) \
       _Pragma("GCC unroll 2") for (int v = 0; v < 2; v++)
 
@@ -92,7 +92,8 @@ class IntegerTile {
   using Row = typename A::Row;
   using Sums = Plane[kRows];
   static constexpr Scaling kScaling = A::kScaling;
-  static constexpr bool kNested = kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
+  static constexpr bool kNested =
+      kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
   static constexpr bool kWinograd = kHalfSums && C::kBits == 16;
 
   static KVFORK_INLINE void begin(Sums& sums, const Row* rows, const Scales& scales, int chain) {

@@ -53,8 +53,7 @@ class Linear {
   }
 
   // Of some rows, and of the outputs from `begin`, which starts a strip, to `end`.
-  Cut cut(int threads, int first_row, int rows, int begin = 0,
-          int end = INT_MAX) const {
+  Cut cut(int threads, int first_row, int rows, int begin = 0, int end = INT_MAX) const {
     const int first_strip = begin / kStrip;
     const int strips = ceil_div(std::min(end, outputs), kStrip) - first_strip;
     // Few rows wait for memory, and want many small tasks. Many rows want a band of activations

@@ -26,7 +26,9 @@ class MixedLinear final : public Linear {
   };
 
   MixedLinear(std::vector<Part> parts, int outputs, int inputs)
-      : Linear(outputs, inputs, 1, 0), parts_(std::move(parts)), sources_(round_up(outputs, kStrip)) {
+      : Linear(outputs, inputs, 1, 0),
+        parts_(std::move(parts)),
+        sources_(round_up(outputs, kStrip)) {
     for (const Part& part : parts_)
       for (int row = 0; row < part.linear->outputs; row++)
         sources_[part.place.output(row)] = {part.linear.get(), row};

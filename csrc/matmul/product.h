@@ -146,15 +146,15 @@ void tile(const Product<F>& p, int count, uintptr_t ahead, size_t ahead_step, fl
             b = opaque(b);
           }
         } else {
-#ifdef KVFORK_PAIR_DOT
+          Bits held[kVectors];
+#pragma GCC unroll 8
+          for (int v = 0; v < kVectors; v++) held[v] = F::pairs(right(v));
 #pragma GCC unroll 8
           for (int r = 0; r < kRows; r++) {
             const Bits pair = Bits{} + load<uint32_t>(left(r, 0));
 #pragma GCC unroll 8
-            for (int v = 0; v < kVectors; v++)
-              sums[r][v] = pair_dot(pair, load<Bits>(right(v)), sums[r][v]);
+            for (int v = 0; v < kVectors; v++) sums[r][v] = F::dot(pair, held[v], sums[r][v]);
           }
-#endif
         }
       }
 #pragma GCC unroll 3
@@ -202,7 +202,7 @@ KVFORK_INLINE void sweep(Product<F> p, int rows, uintptr_t ahead, size_t bytes) 
 // Many rows widen a 16-bit panel once, in their first tile, rather than in every tile.
 template <class F>
 KVFORK_INLINE void sweep_panel(const Product<F>& p, int rows, uintptr_t ahead, size_t bytes) {
-  if constexpr (sizeof(typename F::Stored) < sizeof(typename F::Operand) &&
+  if constexpr (sizeof(typename F::Stored) == 2 && sizeof(typename F::Operand) == 4 &&
                 kMaxRows >= kPanelVectors) {
     if (rows >= 3 * kMaxRows && p.depth <= kMaxDepth) {
       alignas(64) float widened[kMaxDepth * kPanel];

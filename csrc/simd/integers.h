@@ -52,6 +52,18 @@ KVFORK_INLINE Bits add_words(Bits a, Bits b) { return Bits(UnsignedWords(a) + Un
 KVFORK_INLINE Bits odd_bytes(Bits v) { return Bits(Words(v) >> 8); }
 KVFORK_INLINE Bits even_bytes(Bits v) { return odd_bytes(v << 8); }
 
+// Half a vector of bytes.
+KVFORK_INLINE Bits bytes_as_words(const int8_t* from) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_cvtepi8_epi16(load<__m256i>(from)));
+#elif defined(__AVX2__)
+  return Bits(_mm256_cvtepi8_epi16(load<__m128i>(from)));
+#else
+  typedef int8_t Bytes __attribute__((vector_size(kLanes * 2)));
+  return Bits(__builtin_convertvector(load<Bytes>(from), Words));
+#endif
+}
+
 KVFORK_INLINE Bits word_products(Bits a, Bits b) {
 #if defined(KVFORK_X86)
   return KVFORK_X86(madd_epi16, KVFORK_REGISTER(a), KVFORK_REGISTER(b));
@@ -112,7 +124,9 @@ KVFORK_INLINE Bits byte_products(Bits codes, Bits x) {
 }
 
 // A sum from `dot_bytes`, in one piece.
-KVFORK_INLINE Bits whole(Bits sum) { return kHalfSums ? word_products(sum, Bits{} + 0x10001) : sum; }
+KVFORK_INLINE Bits whole(Bits sum) {
+  return kHalfSums ? word_products(sum, Bits{} + 0x10001) : sum;
+}
 
 // Each of `indices`, which are under 16, chooses a byte from its own 16 bytes of `table`.
 KVFORK_INLINE Bits choose_bytes(Bits table, Bits indices) {
@@ -192,7 +206,9 @@ KVFORK_INLINE void store_words(int16_t* to, Ints a, Ints b) {
 // Stores 32 values, which fit bytes.
 KVFORK_INLINE void store_bytes(int8_t* to, const Ints* from) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
-  const auto two = [&](int i) { return _mm256_packs_epi32(__m256i(from[i]), __m256i(from[i + 1])); };
+  const auto two = [&](int i) {
+    return _mm256_packs_epi32(__m256i(from[i]), __m256i(from[i + 1]));
+  };
   store(to, _mm256_permutevar8x32_epi32(_mm256_packs_epi16(two(0), two(2)),
                                         __m256i(Ints{0, 4, 1, 5, 2, 6, 3, 7})));
 #else

@@ -127,7 +127,7 @@ class AsyncLLM(BaseLLM):
         return await awaiting.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
 
     async def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
-        """Write branches to a file with their cache, which is first computed where it is lacking."""
+        """Write branches to a file with their cache. What they lack of it is computed first."""
         call = SaveCall(self.client, nodes_of(self.client, branches), path)
         await awaiting.run(self.client, call)
         await asyncio.to_thread(call.write)

@@ -113,7 +113,7 @@ class LLM(BaseLLM):
         return blocking.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
 
     def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
-        """Write branches to a file with their cache, which is first computed where it is lacking."""
+        """Write branches to a file with their cache. What they lack of it is computed first."""
         call = SaveCall(self.client, nodes_of(self.client, branches), path)
         blocking.run(self.client, call)
         call.write()

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
-from importlib.metadata import version
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -15,6 +14,7 @@ from kvfork.backends.choice import choose_platform
 from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
+from kvfork.backends.records import RECORD_VERSION
 from kvfork.backends.runner import Runner
 from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on, pool_bytes
 from kvfork.models.cache import caches_of
@@ -204,9 +204,8 @@ def _load_adapted(
 
 
 def _arithmetic(runner: Runner, model: object) -> str:
-    """It changes with the release too, since its kernels may round or store values otherwise."""
     shape = replace(runner.backend.shape, num_blocks=0, block_size=0)
-    described = version("kvfork"), runner.backend.name, shape, model
+    described = RECORD_VERSION, runner.backend.name, shape, model
     return sha256(repr(described).encode()).hexdigest()[:32]
 
 

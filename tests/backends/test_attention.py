@@ -22,8 +22,8 @@ SHAPE = shape_of(1, 1, 16, 64, 16, torch.float32)
 @pytest.mark.parametrize("seed", range(18))
 def test_native_attention_is_dense_attention(isa, seed):
     dtype = DTYPES[seed % 3]
-    rounded = {("avx512-bf16", torch.bfloat16): 2e-2, **{("avx2", one): 2e-3 for one in DTYPES[1:]}}
-    tolerance = rounded.get((isa, dtype), 3e-5)
+    words = dtype != torch.float32 and isa in ("avx2", "avx512-vnni", "avx512-bf16")
+    tolerance = 2e-2 if (isa, dtype) == ("avx512-bf16", torch.bfloat16) else 2e-3 if words else 3e-5
     check_random_tree(lambda s: NativeBackend(s, isa, 3), seed, dtype, tolerance)
 
 

@@ -12,7 +12,7 @@ from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.core.cache.kinds import Kind
 
 CACHES = [(isa, True) for isa in instruction_sets()]
-CACHES += [("avx2", False)] if "avx2" in instruction_sets() else []
+CACHES += [(isa, False) for isa in instruction_sets() if isa in ("avx2", "avx512-vnni")]
 OCTAVE = 2 ** np.linspace(0, 1, 17)  # Some scales are powers of two, so the worst size is unknown.
 
 
@@ -71,7 +71,7 @@ def test_equal_weights_on_the_largest_values_do_not_overflow(attention, keys, si
 def test_an_outlier_takes_no_precision_from_other_tokens(attention):
     (q, k, v), params = normal(3, 70, 2, 64), AttentionParams(0.125)
     q[:, :, 0], k[3, :, 0], v[3] = 1, -1e6, 1e6  # No query gives that token any weight.
-    k[5] = v[6] = q[9] = 0
+    k[5] = v[6] = q[2] = 0
     v[7] *= 1e-6
     error = attention(q, k, v, params) - dense(q, k, v, params)
     assert error.abs().max() < 2 * attention.tolerance

@@ -12,6 +12,8 @@ from kvfork.backends.batch import Ints
 from kvfork.backends.layout import Layout
 from kvfork.core.cache.kinds import Kind
 
+# Raise it when a kernel rounds or stores anything otherwise: saved caches are then computed again.
+RECORD_VERSION = 1
 Records = NDArray[np.uint8]  # [record, byte]
 
 

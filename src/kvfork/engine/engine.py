@@ -182,7 +182,7 @@ class Engine:
         self._live.update(dict.fromkeys(sequences))
 
     def relate(self, sequences: list[TokenSequence]) -> None:
-        """Have new ones with no cache fork from others, so that what they share is computed once."""
+        """Have new ones with no cache fork from others, so that each shared token runs once."""
         by_run: dict[int, TokenSequence] = {}
         for sequence in sorted(sequences, key=lambda one: (not one.computed, -one.length)):
             run: Tokens | None = sequence.base

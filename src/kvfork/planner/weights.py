@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from kvfork.models.formats import check_quantizable, quantised, weight_bytes
 from kvfork.models.spec import ModelSpec, map_weights
-from kvfork.planner.cache_size import DTYPE_BYTES
+from kvfork.planner.cache_size import PRECISIONS
 from kvfork.planner.generic import Config
 
 
@@ -12,7 +12,7 @@ def weights_of_spec(spec: ModelSpec, dtype: str, quantization: str | None) -> in
     if quantization:
         check_quantizable(spec, quantization)
         spec = quantised(spec, quantization)
-    return weight_bytes(spec, DTYPE_BYTES[dtype])
+    return weight_bytes(spec, PRECISIONS[dtype].value_bytes)
 
 
 def weights_of_config(

@@ -68,7 +68,7 @@ class Tokens:
         return found
 
     def own(self) -> "tuple[array[int], array[float] | None]":
-        """The ids and logprobs of its run, which may go on past its end. All its cuts have these."""
+        """The ids and logprobs of its run, which may go on past its end. Its cuts share these."""
         return self._ids, self._logprobs
 
     def run_with(self, position: int) -> "Tokens":

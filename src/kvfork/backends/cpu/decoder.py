@@ -58,7 +58,9 @@ class NativeDecoder:
         if weight.format and FORMATS[weight.format].block:
             dtype = torch.uint8
         if (matrix.dtype == torch.uint8) != (dtype == torch.uint8):
-            raise ValueError(f"{weight.name} is kept in {weight.format or dtype}, and cannot take {matrix.dtype}")
+            raise ValueError(
+                f"{weight.name} is kept in {weight.format or dtype}, and cannot take {matrix.dtype}"
+            )
         for rows in matrix.split(max(1, PACKED_VALUES // matrix.shape[1])):
             values = rows.to("cpu", dtype).contiguous()
             bits = values.flatten().view(torch.uint8).view(len(rows), -1).numpy()

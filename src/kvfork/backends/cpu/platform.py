@@ -18,7 +18,7 @@ from kvfork.models.spec import ModelSpec
 class NativePlatform:
     isa: str
     threads: int | None = None
-    runs_quantised = False
+    runs_quantised = True
     quantises_cache = True
 
     @property
