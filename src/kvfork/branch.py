@@ -168,7 +168,10 @@ def origins_of(client: Client, prompts: Any, *, chats: bool = False) -> list[Ori
     prompts = as_list(prompts)
     if not isinstance(prompts, str | list | tuple | Branch):
         raise TypeError(f"prompts must be text, a Branch or a list, not {type(prompts).__name__}")
-    single = isinstance(prompts, str | Branch) or (chats and is_conversation(prompts))
-    if single or (prompts and all(isinstance(prompt, Integral) for prompt in prompts)):
+    if (
+        isinstance(prompts, str | Branch)
+        or (chats and is_conversation(prompts))
+        or (prompts and all(isinstance(prompt, Integral) for prompt in prompts))
+    ):
         prompts = [prompts]
     return inputs.each("prompt", partial(origin_of, client, chats=chats), prompts)

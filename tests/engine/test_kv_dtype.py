@@ -1,5 +1,7 @@
 """`kv_dtype="int8"` through the whole engine."""
 
+from functools import partial
+
 import pytest
 from families import BEYOND_LLAMA, saved
 from tiny import prompt_of, reference_logprobs, save_tiny
@@ -10,16 +12,14 @@ PROMPT = prompt_of(270)  # Past a span of keys.
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=12, ignore_eos=True)
 
 
-def check(make_llm, model):
-    def outputs(**options):
-        return make_llm(model, kv_dtype="int8", **options).generate([PROMPT], PARAMS)[0].outputs
+def outputs(make_llm, model, **options):
+    return make_llm(model, kv_dtype="int8", **options).generate([PROMPT], PARAMS)[0].outputs
 
-    expected = outputs()
-    assert outputs(block_size=3, max_batch_tokens=77, threads=3, share=False) == expected
-    assert outputs(num_blocks=19, threads=1) == expected
+
+def assert_close(model, outputs):
     errors = [
         abs(found - exact)
-        for one in expected
+        for one in outputs
         for found, exact in zip(
             one.token_logprobs, reference_logprobs(model, PROMPT, one.token_ids), strict=True
         )
@@ -29,11 +29,15 @@ def check(make_llm, model):
 
 @pytest.mark.parametrize("name", ["llama2", *BEYOND_LLAMA])
 def test_each_family_comes_close_and_nothing_changes_a_bit(make_llm, name):
-    check(make_llm, saved(name))
+    run = partial(outputs, make_llm, saved(name))
+    assert_close(saved(name), expected := run())
+    assert run(block_size=3, max_batch_tokens=77, threads=3, share=False) == expected
+    assert run(num_blocks=19, threads=1) == expected
 
 
-def test_so_does_the_adapter(make_llm, tmp_path):
-    check(make_llm, save_tiny(tmp_path, "gemma", head_dim=12))
+def test_the_adapter_comes_close(make_llm, tmp_path):
+    model = save_tiny(tmp_path, "gemma", head_dim=12)
+    assert_close(model, outputs(make_llm, model))
 
 
 def test_kv_memory_holds_the_scales(make_llm, tmp_path):

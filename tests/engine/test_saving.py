@@ -160,7 +160,7 @@ def test_a_branch_in_an_extend_is_saved_as_it_was_before(make_llm, path, name):
 def test_other_weights_are_refused(make_llm, tiny_model, tmp_path, path):
     llm = make_llm()
     llm.save(llm.branch("abc"), path)
-    assert make_llm(reference(tiny_model)).load(path)[0].text == "abc"
+    assert make_llm(reference(tiny_model), tokenizer=tiny_model).load(path)[0].text == "abc"
     name, tensor = list(reference(tiny_model).state_dict().items())[3]
     changed = tensor.clone()
     changed[5, 5] += 1e-3

@@ -86,7 +86,9 @@ def vote(
     each = inputs.one_each(params, len(origins), SamplingParams)
     limits, numbering = replace(limits, merge=flag("merge", merge)), seeds.Numbering()
     rule = answer_of(answer), check_confidence(confidence)
-    jobs = inputs.each("prompt", lambda *p: VoteJob(limits, *p, numbering, *rule), origins, each)
+    jobs = inputs.each(
+        "prompt", lambda origin, one: VoteJob(limits, origin, one, numbering, *rule), origins, each
+    )
     return ResultCall(jobs, lambda: [job.vote() for job in jobs])
 
 

@@ -24,9 +24,9 @@ def cache_size(
     if is_gguf(name):
         from kvfork.models.gguf.model import GgufModel  # The `gguf` package is slow to import.
 
-        file = GgufModel(_locate_gguf(name))
-        weights = weights_of_spec(file.binding.spec, file.binding.dtype, quantization)
-        size = _size(file.config, file.binding.spec, PRECISIONS[dtype], devices)
+        gguf = GgufModel(_locate_gguf(name))
+        weights = weights_of_spec(gguf.binding.spec, gguf.binding.dtype, quantization)
+        size = _size(gguf.config, gguf.binding.spec, PRECISIONS[dtype], devices)
         return replace(size, weight_bytes=weights)
     path = _locate(name)
     try:

@@ -89,7 +89,7 @@ def _read(tensor: StoredTensor, first: int = 0, count: int | None = None) -> Ten
 
 
 def _separate_pairs(values: Tensor, heads: Heads) -> None:
-    rows = values[heads.first :][: heads.count * heads.size]
+    rows = values[heads.first :][: heads.heads * heads.size]
     order = np.r_[0 : heads.size : 2, 1 : heads.size : 2].tolist()
     for head in rows.split(heads.size):
         head.copy_(head[order])

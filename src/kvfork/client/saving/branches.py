@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
-from transformers.utils import get_json_schema
+from transformers.utils.chat_template_utils import get_json_schema
 
 from kvfork.client.forest import BranchState, Place
 from kvfork.client.saving.file import Arrays
@@ -165,11 +165,12 @@ def _chat(options: Any, turns: Any, torn_from: Any) -> Chat:
 
 
 def _constraints(tree: Any, limits: Limits) -> list[Constraint]:
-    shapes, constraints = [StructuredOutputsParams(**one) for one in tree["shapes"]], []
+    shapes = [StructuredOutputsParams(**one) for one in tree["shapes"]]
+    constraints: list[Constraint] = []
     for entry in tree["constraints"]:
         shape = None if entry["shape"] is None else _at(shapes, entry["shape"])
         earlier = None if entry["earlier"] is None else _at(constraints, entry["earlier"])
-        first = shape and limits.shapes.compile(shape)
+        first = limits.shapes.compile(shape) if shape else None
         start = integer("a constraint's start", entry["start"], 0)
         constraints.append(Constraint(shape, start, first, earlier, first))
     return constraints

@@ -18,7 +18,7 @@ class ReadJob(Job):
         self._borrow = borrow
 
     def start(self) -> list[Action]:
-        tokens, parent, _ = self._origin
+        tokens, parent = self._origin.tokens, self._origin.parent
         if self._borrow and parent:
             return [Borrow(parent, tokens)]
         return [self._origin.run(TokenSequence(tokens))]
@@ -35,7 +35,7 @@ class FillJob(ReadJob):
         super().__init__(origin, "logits")
 
     def start(self) -> list[Action]:
-        tokens, parent, _ = self._origin
+        tokens, parent = self._origin.tokens, self._origin.parent
         assert parent
         self.done = min(parent.computed, parent.base.common(tokens)) >= tokens.length - 1
         return [] if self.done else super().start()

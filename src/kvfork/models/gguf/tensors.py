@@ -32,7 +32,7 @@ class Heads(NamedTuple):
     """Rows in which pair i of each head is at 2i and 2i + 1, and not at i and i + size / 2."""
 
     first: int
-    count: int
+    heads: int
     size: int
 
 
