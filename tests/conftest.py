@@ -8,7 +8,7 @@ from kvfork.backends.runner import Runner
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # Every test in these is slow. Elsewhere, slow tests are marked one by one.
-SLOW = ("gpu/", "native/", "transformers_interop/", "release/test_routes.py")
+SLOW = ("compat/test_trl.py", "gpu/", "native/", "transformers_interop/", "release/test_routes.py")
 
 
 @pytest.hookimpl(tryfirst=True)

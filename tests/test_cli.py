@@ -8,6 +8,7 @@ from tiny import END_OF_TURN, save_tiny
 
 from kvfork import SamplingParams, cow_memory_simulator
 from kvfork.cli import main
+from kvfork.cli.terminal import printable
 
 
 @pytest.fixture
@@ -75,6 +76,8 @@ def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
         (["hi", "--top-p", "2"], "top_p"),
         (["hi", "--kv-memory", "lots"], "kv_memory"),
         (["hi", "--num-blocks", "1"], "pool holds 16"),
+        (["hi", "--system", "a", "--raw"], "--system needs"),
+        (["hi", "--stream", "--beam-width", "2"], "--stream does not go"),
         (["hi", "--vote", "("], "vote"),
         (["hi", "--beam-width", "2", "--top-k", "3"], "--top-k does not go with"),
         (["hi", "--length-penalty", "2"], "needs --beam-width"),
@@ -113,3 +116,34 @@ def test_help_and_simulate_do_not_import_torch():
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
+
+
+def test_a_system_message_and_streaming(run, make_llm, tiny_model):
+    command = ["sample", "hi", "--model", tiny_model, "--system=be brief", "--n=3", "--seed=1"]
+    command += ["--max-tokens=20", "--stream", "--vote=[a-h]"]
+    messages = [{"role": "system", "content": "be brief"}, {"role": "user", "content": "hi"}]
+    [result] = make_llm().chat(messages, SamplingParams(n=3, seed=1, max_tokens=20))
+    *deltas, report = map(json.loads, run(*command, "--json")[1].splitlines())
+    texts = ["".join(one["text"] for one in deltas if one["index"] == i) for i in range(3)]
+    assert (texts, report["votes"]) == ([o.text for o in result.outputs], result.vote("[a-h]"))
+    shown = (f"[{i}]\n{text}".replace("\n", "\n    ") + "\n\n" for i, text in enumerate(texts))
+    assert run(*command)[1].startswith(printable("".join(shown)) + "votes")
+
+
+def test_a_vote_stops_when_it_is_sure(run, tiny_model):
+    flags = ["--model", tiny_model, "--choice=a", "--vote=a", "--confidence=0.95", "--json"]
+    assert json.loads(run("sample", "hi", *flags)[1])["votes"] == {"a": 4}
+
+
+def test_a_misspelling_gets_its_near_match(run, tiny_model):
+    assert "did you mean 'sample'" in run("smaple")[2]
+    assert "did you mean '--temperature'" in run("sample", "hi", "--temprature=1")[2]
+    assert f"did you mean '{tiny_model}'" in run("sample", "hi", "--model", tiny_model + "x")[2]
+
+
+def test_a_job_runs_where_there_is_no_fcntl(tiny_model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n')
+    program = "import sys; sys.modules['fcntl'] = None; import kvfork.cli; kvfork.cli.main()"
+    arguments = ["batch", "in.jsonl", "out.jsonl", "--model", tiny_model, "--max-tokens=1"]
+    subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, check=True)
+    assert "outputs" in json.loads((tmp_path / "out.jsonl").read_text())

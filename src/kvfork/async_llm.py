@@ -14,12 +14,14 @@ from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import SaveCall, load
+from kvfork.core.names import advised
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
 
 
+@advised
 class AsyncLLM(BaseLLM):
     """All tasks' calls share steps, and cancelling a task undoes its call. See docs/async.md."""
 

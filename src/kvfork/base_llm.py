@@ -14,6 +14,7 @@ from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
 from kvfork.core.checks import flag, integer
+from kvfork.core.names import advised
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sizes import parse_bytes
 from kvfork.engine.engine import Engine
@@ -29,6 +30,7 @@ Prompts = Prompt | Branch | Sequence[Prompt | Branch]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
+@advised
 class BaseLLM:
     """`client` is for kvfork's own front ends. It is no part of the public interface."""
 
@@ -101,6 +103,7 @@ class BaseLLM:
         self.implementation = loaded.implementation
         self.tokenizer = loaded.tokenizer
         self.client = Client(loaded, scheduler, merge=merge)
+        self.max_model_len = self.client.limits.max_length
 
     def branch(
         self,

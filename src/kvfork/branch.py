@@ -165,7 +165,7 @@ def origin_of(client: Client, prompt: Any, *, chats: bool = True) -> Origin:
 
 def origins_of(client: Client, prompts: Any, *, chats: bool = False) -> list[Origin]:
     """Of one prompt, or a list of them."""
-    prompts = as_list(prompts)
+    prompts = [prompts] if isinstance(prompts, dict) else as_list(prompts)
     if not isinstance(prompts, str | list | tuple | Branch):
         raise TypeError(f"prompts must be text, a Branch or a list, not {type(prompts).__name__}")
     if (

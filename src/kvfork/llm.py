@@ -13,12 +13,14 @@ from kvfork.branch import Branch, nodes_of, origin_of, origins_of
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import SaveCall, load
+from kvfork.core.names import advised
 from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
 
 
+@advised
 class LLM(BaseLLM):
     """A model and its pool of blocks. See docs/api.md."""
 

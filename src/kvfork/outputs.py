@@ -9,10 +9,12 @@ from functools import partial
 from typing import Any, Literal
 
 from kvfork.core.closed_form import Memory
+from kvfork.core.names import advised
 
 FinishReason = Literal["stop", "length", "abort"]
 
 
+@advised
 @dataclass(frozen=True, kw_only=True)
 class Output:
     """One continuation. Its tokens include those that stopped it; its text does not."""
@@ -32,6 +34,7 @@ class Output:
         return math.fsum(self.token_logprobs)
 
 
+@advised
 @dataclass(frozen=True, kw_only=True)
 class Result:
     """The continuations of one prompt."""
@@ -45,9 +48,7 @@ class Result:
 
         The commonest answer comes first. An output with no match has no vote.
         """
-        regex = compile_pattern(pattern)
-        votes = Counter(filter(None, (last_match(regex, output) for output in self.outputs)))
-        return Counter(dict(votes.most_common()))
+        return tally(self.outputs, pattern)
 
 
 class Counts(Counter[Hashable]):
@@ -101,6 +102,12 @@ class Stats:
     states_used: int = 0
     peak_states_used: int = 0
     tokens_merged: int = 0
+
+
+def tally(outputs: list[Output], pattern: str | re.Pattern[str]) -> Counter[str]:
+    regex = compile_pattern(pattern)
+    votes = Counter(filter(None, (last_match(regex, output) for output in outputs)))
+    return Counter(dict(votes.most_common()))
 
 
 def answer_of(answer: object) -> Callable[[Output], Hashable | None]:

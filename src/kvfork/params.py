@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
 from kvfork.core.checks import flag, integer, number
+from kvfork.core.names import advised
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -23,6 +24,7 @@ MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 
 
+@advised
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams:
     """The shape that a text must have. See docs/structured-output.md."""
@@ -60,6 +62,7 @@ class StructuredOutputsParams:
         return json.dumps(given)
 
 
+@advised
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """See docs/api.md for each field."""
@@ -93,6 +96,8 @@ class SamplingParams:
             raise ValueError(
                 f'logprobs_mode must be "raw" or "sampling", not {self.logprobs_mode!r}'
             )
+        if self.top_k == -1:
+            raise ValueError("top_k must be at least 0, which keeps every token as vLLM's -1 does")
         n = integer("n", self.n, 1, MAX_SAMPLES)
         max_tokens = _optional("max_tokens", self.max_tokens, 1)
         best_of = _optional("best_of", self.best_of, 1, MAX_SAMPLES)
@@ -129,6 +134,7 @@ class SamplingParams:
         )
 
 
+@advised
 @dataclass(frozen=True, kw_only=True)
 class BeamSearchParams:
     """See docs/api.md for each field."""

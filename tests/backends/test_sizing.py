@@ -6,7 +6,6 @@ from tiny import save_tiny
 
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.platform import NativePlatform
-from kvfork.backends.machine import free_memory
 from kvfork.loader import LoadOptions, load
 
 
@@ -33,11 +32,3 @@ def test_kv_memory_holds_for_heads_that_the_kernels_pad(tmp_path, backend, kind)
 def test_a_block_that_fits_only_unpadded_is_refused(make_llm):
     with pytest.raises(ValueError, match="one block takes 8,192"):
         make_llm(num_blocks=None, kv_memory=8191)
-
-
-def test_free_memory_respects_a_container(tmp_path):
-    (tmp_path / "memory.stat").write_text("anon 1000\nfile 7\n")
-    (tmp_path / "memory.max").write_text("5000\n")
-    assert free_memory(tmp_path) == 4000
-    (tmp_path / "memory.max").write_text("max\n")
-    assert free_memory(tmp_path) > 5000

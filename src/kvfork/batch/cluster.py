@@ -10,7 +10,7 @@ from itertools import islice
 from typing import TYPE_CHECKING, Any
 from unittest.mock import patch
 
-from kvfork.backends.machine import default_threads, free_memory
+from kvfork.backends.machine import cores_among, free_memory, usable_cpus
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.rows import PromptRow
 from kvfork.params import samples_drawn
@@ -26,9 +26,9 @@ MAX_RETRIES = 5  # Of a chunk whose worker died.
 
 
 class Actor:
-    def __init__(self, job: BatchJob, threads: int, neighbours: int) -> None:
+    def __init__(self, job: BatchJob, cpus: int, neighbours: int) -> None:
         self._job = job
-        self._threads = threads
+        self._cpus = cpus
         self._neighbours = neighbours  # Engines that draw on the same memory, this one included.
         self._llm: LLM | None = None
 
@@ -43,7 +43,7 @@ class Actor:
         from kvfork.backends.sizing import DEFAULT_MEMORY_SHARE
         from kvfork.llm import LLM
 
-        arguments = {**self._job.engine, "threads": self._threads}
+        arguments = {"threads": cores_among(self._cpus), **self._job.engine}
         if self._neighbours > 1 and not arguments.keys() & {"kv_memory", "num_blocks"}:
             arguments["kv_memory"] = int(free_memory() * DEFAULT_MEMORY_SHARE / self._neighbours)
         return LLM(**arguments)
@@ -56,6 +56,8 @@ def run_on_ray(
     threads = job.engine.get("threads")
     with _connect(address, (workers or 1) * (threads or 1)) as ray:
         on_gpus = _may_use_gpus(job) and "GPU" in ray.cluster_resources()
+        # Ray reports a Mac's GPU too.
+        on_gpus = on_gpus and ray.get(ray.remote(num_cpus=0, num_gpus=1)(has_cuda).remote())
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         workers, threads, neighbours = lay_out(nodes, workers, threads, on_gpus=on_gpus)
         actor = ray.remote(
@@ -73,7 +75,7 @@ def run_on_ray(
 def lay_out(
     nodes: list[dict[str, float]], workers: int | None, threads: int | None, *, on_gpus: bool
 ) -> tuple[int, int, int]:
-    """Workers, threads for each, and workers that share a memory. One a GPU, or one a machine."""
+    """Workers, CPUs for each, and workers that share a memory. One a GPU, or one a machine."""
     usable = [node for node in nodes if node.get("CPU") and (not on_gpus or node.get("GPU"))]
     if not usable:
         raise ValueError("the Ray cluster has no machine with a CPU")
@@ -116,6 +118,12 @@ def _feed(pool: Any, rows: Iterator[PromptRow], workers: int, samples: int) -> I
             yield finished.pop(unwritten.pop(0))
 
 
+def has_cuda() -> bool:
+    import torch
+
+    return torch.cuda.is_available()
+
+
 def _may_use_gpus(job: BatchJob) -> bool:
     return job.engine.get("device") != "cpu" and "native" not in job.engine.get("backend", "")
 
@@ -136,7 +144,7 @@ def _connect(address: str, cpus: int) -> Iterator[Any]:
             # With the dashboard off, Ray's API server only gathers usage statistics. Even when
             # those are off too it calls cloud metadata addresses, and no setting prevents that.
             with patch("ray._private.node.Node.start_api_server"):
-                cpus = max(cpus, default_threads())
+                cpus = max(cpus, usable_cpus())
                 ray.init(LOCAL, num_cpus=cpus, include_dashboard=False, **quiet)
         else:
             try:

@@ -10,11 +10,16 @@ _MAY_BE_NULL = ("const", "default")
 
 def request_fields(fields: Mapping[str, Any]) -> dict[str, Any]:
     """Those that ask for something."""
-    try:
-        given = {name: _without_nulls(_cell(name, fields.get(name))) for name in _NAMES}
-    except RecursionError:
-        raise ValueError("a field is nested too deeply") from None
+    given = {name: as_data(name, fields.get(name)) for name in _NAMES}
     return {name: value for name, value in given.items() if value not in (None, "", [], {})}
+
+
+def as_data(name: str, value: Any) -> Any:
+    """What a field would be in JSON Lines, whichever format it comes from."""
+    try:
+        return _without_nulls(_cell(name, value))
+    except RecursionError:
+        raise ValueError(f"{name!r} is nested too deeply") from None
 
 
 def _cell(name: str, value: Any) -> Any:

@@ -1,7 +1,8 @@
 """What a job is, and what comes of each of its rows."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from datetime import datetime
 from hashlib import sha256
 from typing import Any
 
@@ -18,6 +19,8 @@ class BatchJob:
     raw: bool  # Text is not put in the chat template.
     vote: str | None = None  # The pattern of an answer.
     confidence: float | None = None
+    openai: bool = False  # Rows are answered in OpenAI's form.
+    date: datetime = field(default_factory=datetime.now)  # Of its first run.
 
     def settings(self) -> dict[str, Any]:
         """What the samples depend on. Defaults are left out, so new options do not change it."""
@@ -31,6 +34,8 @@ class BatchJob:
         for name, value in (("vote", self.vote), ("confidence", self.confidence)):
             if value is not None:
                 changed[name] = value
+        if self.openai:
+            changed["output_format"] = "openai"
         if (kv_dtype := self.engine.get("kv_dtype", "auto")) != "auto":
             changed["kv_dtype"] = kv_dtype
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.
@@ -46,3 +51,6 @@ class RowOutcome:
     result: Result | None = None
     error: str | None = None
     vote: Vote | None = None
+    reply: dict[str, Any] | None = None  # In OpenAI's form, as is an error's `code`.
+    code: str | None = None
+    dated: bool = False  # The template printed the job's date.

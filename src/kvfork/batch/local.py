@@ -1,20 +1,30 @@
 """Rows through one engine."""
 
-from collections.abc import Generator, Iterable
+import json
+from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
+from functools import cached_property
+from typing import Any
 
+from kvfork.api.errors import ApiError
+from kvfork.api.intake import Intake
+from kvfork.api.replies import Reply
+from kvfork.api.settings import ServerSettings
+from kvfork.api.spelling import Spelling
 from kvfork.batch.job import BatchJob, RowOutcome
+from kvfork.batch.requests import reply_for
 from kvfork.batch.rows import PromptRow
 from kvfork.client import blocking, inputs
 from kvfork.client.response_format import shape_of
 from kvfork.engine.call import Call
+from kvfork.engine.job import Job
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.vote import VoteJob
 from kvfork.engine.limits import Limits
 from kvfork.llm import LLM
 from kvfork.outputs import answer_of
-from kvfork.params import samples_drawn
+from kvfork.params import MAX_SAMPLES, SamplingParams, samples_drawn
 from kvfork.sampling.seeds import Numbering
 from kvfork.text.codec import Codec, is_conversation
 from kvfork.text.reader import ChatPrompt, chat_prompt
@@ -25,52 +35,96 @@ MAX_ROWS = 1024
 MAX_WAITING = 128  # Enough to fill the room that two steps free.
 
 
+class _Rows:
+    """Makes the calls of a job's rows."""
+
+    def __init__(self, limits: Limits, batch: BatchJob) -> None:
+        dated = limits.codec.dated(batch.date)
+        self.dated = dated is not None
+        self.batch = batch
+        self._limits = replace(limits, codec=dated or limits.codec)
+
+    def job(self, row: PromptRow) -> SampleJob:
+        request, params = row.request, self.batch.params
+        if shape := shape_of(request.get("response_format"), request.get("structured_outputs")):
+            params = replace(params, structured_outputs=shape)
+        # Samples are numbered on from row to row, so they depend on no other row.
+        numbering = Numbering(row.index * samples_drawn(params))
+        return self._sample(_prompt(self._limits.codec, self.batch, row), params, numbering)
+
+    def reply(self, row: PromptRow) -> Reply:
+        body = row.request["body"]
+        # With a seed of its own, a request gets what the server would give it.
+        numbering = Numbering(row.index * MAX_SAMPLES if body.get("seed") is None else 0)
+
+        def sample(prompt: Any, params: SamplingParams) -> SampleJob:
+            return self._sample(prompt, params, numbering)
+
+        settings = ServerSettings(max_n=MAX_SAMPLES)
+        intake = Intake(self._limits, self._spelling, settings, self.batch.engine["model"], sample)
+        reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
+        [first, *others] = reply.call.parts
+        if not self.batch.openai and (others or first.echo is not None or not first.samples):
+            raise ValueError("several prompts, echo and max_tokens=0 need --output-format openai")
+        return reply
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._limits.codec)
+
+    def _sample(self, prompt: Any, params: SamplingParams, numbering: Numbering) -> SampleJob:
+        if (pattern := self.batch.vote) is None:
+            return SampleJob(self._limits, prompt, params, numbering)
+        confidence = self.batch.confidence or 1
+        return VoteJob(self._limits, prompt, params, numbering, answer_of(pattern), confidence)
+
+
 class _RowCall(Call):
     """It has no job if the row cannot run."""
 
-    def __init__(self, limits: Limits, batch: BatchJob, row: PromptRow) -> None:
-        self.row, self._refusal = row, row.error
-        self._jobs: list[SampleJob] = []
-        # Samples are numbered on from row to row, so they depend on no other row.
-        numbering = Numbering(row.index * samples_drawn(batch.params))
+    def __init__(self, rows: _Rows, row: PromptRow) -> None:
+        self._outcome = RowOutcome(row, error=row.error, dated=rows.dated)
+        self._reply: Reply | None = None
+        jobs: Sequence[Job] = ()
         try:
-            if not row.error:
-                self._jobs = [_job(limits, batch, row, numbering)]
-        except (ValueError, TypeError) as error:
-            self._refusal = str(error)
-        super().__init__(self._jobs)
+            if row.error:
+                pass
+            elif "body" in row.request:
+                reply = rows.reply(row)
+                jobs, self._reply = reply.call.jobs, reply if rows.batch.openai else None
+            elif rows.batch.openai:
+                raise ValueError('--output-format openai is for rows with a request in "body"')
+            else:
+                jobs = [rows.job(row)]
+        except (ValueError, TypeError, ApiError) as error:
+            code = error.code if isinstance(error, ApiError) else None
+            self._outcome = replace(self._outcome, error=str(error), code=code)
+        super().__init__(jobs)
 
     def outcome(self) -> RowOutcome:
+        outcome = self._outcome
         try:
             self.over()
         except FloatingPointError as error:  # Any other is no fault of the row's, and ends the job.
-            return RowOutcome(self.row, error=str(error))
-        for job in self._jobs:
-            vote = job.vote() if isinstance(job, VoteJob) else None
-            return RowOutcome(self.row, job.result(), vote=vote)
-        return RowOutcome(self.row, error=self._refusal)
+            return replace(outcome, error=str(error))
+        if self._reply:
+            outcome = replace(outcome, reply=json.loads("".join(self._reply.whole())))
+        for job in self.jobs:
+            if isinstance(job, SampleJob):
+                vote = job.vote() if isinstance(job, VoteJob) else None
+                return replace(outcome, result=job.result(), vote=vote)
+        return outcome
 
 
 def run_rows(
     llm: LLM, batch: BatchJob, rows: Iterable[PromptRow]
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
-    limits = llm.client.limits
-    # Settings that no row could meet fail here.
-    _job(limits, batch, PromptRow(0, {}, [0]), Numbering())
-    calls = (_RowCall(limits, batch, row) for row in rows)
+    maker = _Rows(llm.client.limits, batch)
+    maker.job(PromptRow(0, {}, [0]))  # Settings that no row could meet fail here.
+    calls = (_RowCall(maker, row) for row in rows)
     with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
         yield from map(_RowCall.outcome, ended)
-
-
-def _job(limits: Limits, batch: BatchJob, row: PromptRow, numbering: Numbering) -> SampleJob:
-    request, params = row.request, batch.params
-    if shape := shape_of(request.get("response_format"), request.get("structured_outputs")):
-        params = replace(params, structured_outputs=shape)
-    prompt = _prompt(limits.codec, batch, row)
-    if batch.vote is None:
-        return SampleJob(limits, prompt, params, numbering)
-    return VoteJob(limits, prompt, params, numbering, answer_of(batch.vote), batch.confidence or 1)
 
 
 def _prompt(codec: Codec, batch: BatchJob, row: PromptRow) -> list[int] | ChatPrompt:

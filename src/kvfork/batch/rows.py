@@ -2,17 +2,20 @@
 
 import hashlib
 import json
+import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from kvfork.batch.echo import echoed
-from kvfork.batch.fields import request_fields
+from kvfork.batch.fields import as_data, request_fields
+from kvfork.batch.sharegpt import from_sharegpt, is_sharegpt
+from kvfork.core.names import suggestion
 from kvfork.tabular import Header, NoHeaderError, Record, read_records, text_format_of
 
-PROMPT_FIELDS = ("messages", "prompt", "question")
+PROMPT_FIELDS = ("messages", "prompt", "question", "conversations")
 
 
 @dataclass(frozen=True)
@@ -34,10 +37,16 @@ def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
     names = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
     for index, record in enumerate(_records(path, names)):
         try:
+            if record.error:
+                raise ValueError(record.error)
+            if request := _openai_request(_folded(record), names):
+                yield PromptRow(index, record.fields, request=request)
+                continue
             prompt, request = _prompt(record, names), request_fields(_folded(record))
             yield PromptRow(index, record.fields, prompt, request=request)
         except ValueError as error:
-            yield PromptRow(index, record.fields, error=str(error))
+            known = {"custom_id": record.fields.get("custom_id")} if not record.error else {}
+            yield PromptRow(index, record.fields, error=str(error), request=known)
 
 
 def check_input(path: Path, prompt_field: str | None) -> InputSummary:
@@ -58,7 +67,7 @@ def check_input(path: Path, prompt_field: str | None) -> InputSummary:
 def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:
     def is_header(header: Header) -> bool:
         columns = [_fold(name) for name in header.names]
-        if set(columns).isdisjoint(map(_fold, names)):
+        if set(columns).isdisjoint(map(_fold, names)) and not {"custom_id", "body"} <= {*columns}:
             return False
         for name, count in Counter(filter(None, columns)).items():
             if count > 1:
@@ -71,7 +80,7 @@ def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:
     except NoHeaderError as error:
         raise ValueError(
             f"{path} has no column named {' or '.join(map(repr, names))}; {error}. "
-            "Name the column with --prompt-field"
+            f"Name the column with --prompt-field{_near(names, error.cells)}"
         ) from None
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
@@ -86,27 +95,47 @@ def _folded(record: Record) -> dict[str, Any]:
     return {_fold(name): value for name, value in record.fields.items()} | dict(record.fields)
 
 
+def _openai_request(fields: dict[str, Any], names: tuple[str, ...]) -> dict[str, Any] | None:
+    """Of a row of an OpenAI batch file."""
+    if not fields.keys() >= {"custom_id", "body"} or fields.keys() & map(_fold, names):
+        return None
+    if not isinstance(body := as_data("body", fields["body"]), dict):
+        raise ValueError("'body' must be a JSON object")
+    return {"custom_id": fields["custom_id"], "url": fields.get("url"), "body": body}
+
+
 def _prompt(record: Record, names: tuple[str, ...]) -> Any:
-    if record.error:
-        raise ValueError(record.error)
     fields = _folded(record)
     present = [name if name in fields else _fold(name) for name in names]
     present = [name for name in present if name in fields]
     if not present:
         raise ValueError(
             f"no field is named {' or '.join(map(repr, names))}: choose one of "
-            f"{list(record.fields)[:20]} with --prompt-field"
+            f"{list(record.fields)[:20]} with --prompt-field{_near(names, record.fields)}"
         )
     for name in present:
         value = fields[name]
         if isinstance(value, str) and value.strip():
-            return _messages(value) if _fold(name) == "messages" else _text(name, value)
+            if not _holds_json(name, value, names):
+                return _text(name, value)
+            value = _messages(name, value)
         if isinstance(value, list) and value:
-            return value
+            return from_sharegpt(value, fields.get("system")) if is_sharegpt(value) else value
         if not isinstance(value, str | list | None):
             kind = type(value).__name__
             raise ValueError(f"{name!r} must be text, token ids or messages, not {kind}")
     raise ValueError(f"{present[0]!r} is empty")
+
+
+def _holds_json(name: str, value: str, names: tuple[str, ...]) -> bool:
+    """A column that the user names may be called "conversations", and hold text."""
+    if _fold(name) == "conversations":
+        return names == PROMPT_FIELDS or bool(re.match(r'\s*\[\s*\{\s*"', value))
+    return _fold(name) == "messages"
+
+
+def _near(names: Iterable[str], columns: Iterable[str]) -> str:
+    return next(filter(None, (suggestion(name, columns) for name in names)), "")
 
 
 def _text(name: str, value: str) -> str:
@@ -117,12 +146,12 @@ def _text(name: str, value: str) -> str:
     return value
 
 
-def _messages(cell: str) -> list[Any]:
+def _messages(name: str, cell: str) -> list[Any]:
     """A table's cell holds them as JSON."""
     try:
         messages = json.loads(cell)
     except (ValueError, RecursionError):
         messages = None
     if not isinstance(messages, list):
-        raise ValueError("'messages' must be a JSON list of messages")
+        raise ValueError(f"{name!r} must be a JSON list of messages")
     return messages

@@ -2,12 +2,14 @@
 
 import argparse
 import os
+import re
 import sys
 from importlib.metadata import version
 from typing import NoReturn
 
 from kvfork.cli import batch, plan, sample, serve, simulate
 from kvfork.cli.terminal import printable
+from kvfork.core.names import suggestion
 
 COMMANDS = {
     "sample": sample,
@@ -29,7 +31,14 @@ def main(argv: list[str] | None = None) -> int:
     commands = parser.add_subparsers(dest="command", required=True)
     for name, module in COMMANDS.items():
         module.configure(commands.add_parser(name, help=module.__doc__, description=module.__doc__))
-    args = parser.parse_args(argv)
+    words = sys.argv[1:] if argv is None else argv
+    if words and words[0] not in COMMANDS and (near := suggestion(words[0], COMMANDS)):
+        parser.error(f"there is no command {words[0]!r}{near}")
+    args, unknown = parser.parse_known_args(words)
+    if unknown:
+        flags = re.findall(r"--[\w-]+", commands.choices[args.command].format_usage())
+        near = next(filter(None, (suggestion(one.split("=")[0], flags) for one in unknown)), "")
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}{near}")
     try:
         status: int | None = COMMANDS[args.command].run(args)
         sys.stdout.flush()

@@ -6,12 +6,14 @@ import time
 from collections import Counter
 from collections.abc import Generator, Iterator
 from contextlib import closing
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 
 import kvfork
 from kvfork.batch.job import BatchJob, RowOutcome
-from kvfork.batch.journal import Journal, open_journal
+from kvfork.batch.journal import Journal, Tally, finished_parquet, is_parquet, open_journal
+from kvfork.batch.lines import openai_form, own_form
 from kvfork.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
@@ -24,8 +26,14 @@ SOME_ROWS_FAILED = 3  # The exit status.
 
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("input", type=Path, metavar="IN", help="JSON Lines, CSV or Parquet")
-    add("output", type=Path, metavar="OUT", help="JSON Lines, a line for each row")
+    add("input", type=Path, metavar="IN", help="JSON Lines, a JSON array, CSV or Parquet")
+    add("output", type=Path, metavar="OUT", help="JSON Lines, or Parquet if it is named so")
+    add(
+        "--output-format",
+        choices=("kvfork", "openai"),
+        default="kvfork",
+        help="openai answers an OpenAI batch file as that service does",
+    )
     add("--prompt-field", metavar="NAME", help=f"default: {', or else '.join(PROMPT_FIELDS)}")
     add("--raw", action="store_true", help="do not apply the chat template to text")
     add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
@@ -37,8 +45,6 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tqdm import tqdm
-
     options.check_vote(args)
     params = SamplingParams(**options.given(args))
     if args.ray is not None:
@@ -49,6 +55,11 @@ def run(args: argparse.Namespace) -> int:
             raise ValueError("--workers needs --ray")
     if "threads" in args:
         integer("threads", args.threads, 1)
+    openai = args.output_format == "openai"
+    if openai and (is_parquet(args.output) or args.vote is not None):
+        raise ValueError("--output-format openai is JSON Lines, and has no place for a --vote")
+    if is_parquet(args.output):
+        options.need_extra("parquet", "pyarrow")
     source = check_input(args.input, args.prompt_field)
     _make_portable(args)
     job = BatchJob(
@@ -58,29 +69,39 @@ def run(args: argparse.Namespace) -> int:
         args.raw,
         args.vote,
         args.confidence,
+        openai,
     )
 
-    with open_journal(args.output, {"input_digest": source.digest, **job.settings()}) as journal:
-        before, totals = journal.rows, Counter[str]()
-        rows = islice(read_rows(args.input, args.prompt_field), before, source.rows)
-        start = time.perf_counter()
-        if before < source.rows:
-            with (
-                tqdm(total=source.rows, initial=before, unit="row", disable=None) as bar,
-                closing(_outcomes(args, job, rows)) as outcomes,
-            ):
-                for outcome in outcomes:
-                    journal.append(outcome)
-                    bar.update()
-                    _count(totals, outcome)
-                    if outcome.error and journal.failed == 1:
-                        bar.write(
-                            printable(f"row {outcome.row.index}: {outcome.error}"), sys.stderr
-                        )
-        if journal.rows < source.rows:
-            raise ValueError(f"{args.input} changed while it was being read")
-    print(_summary(journal, before, totals, time.perf_counter() - start), file=sys.stderr)
-    return SOME_ROWS_FAILED if journal.failed else 0
+    identity, totals = {"input_digest": source.digest, **job.settings()}, Counter[str]()
+    start, tally = time.perf_counter(), finished_parquet(args.output, identity, source.rows)
+    before = source.rows
+    if not tally:
+        with open_journal(args.output, identity) as tally:
+            if (before := tally.rows) < source.rows:
+                totals = _fill(tally, args, replace(job, date=tally.date), source.rows)
+    print(_summary(tally, before, totals, time.perf_counter() - start), file=sys.stderr)
+    return SOME_ROWS_FAILED if tally.failed else 0
+
+
+def _fill(journal: Journal, args: argparse.Namespace, job: BatchJob, total: int) -> Counter[str]:
+    from tqdm import tqdm
+
+    rows = islice(read_rows(args.input, args.prompt_field), journal.rows, total)
+    form, totals = openai_form if job.openai else own_form, Counter[str]()
+    with (
+        tqdm(total=total, initial=journal.rows, unit="row", disable=None) as bar,
+        closing(_outcomes(args, job, rows)) as outcomes,
+    ):
+        for outcome in outcomes:
+            assert outcome.row.index == journal.rows
+            journal.append(form(outcome), dated=outcome.dated)
+            bar.update()
+            _count(totals, outcome)
+            if outcome.error and journal.failed == 1:
+                bar.write(printable(f"row {outcome.row.index}: {outcome.error}"), sys.stderr)
+    if journal.rows < total:
+        raise ValueError(f"{args.input} changed while it was being read")
+    return totals
 
 
 def _make_portable(args: argparse.Namespace) -> None:
@@ -117,7 +138,7 @@ def _count(totals: Counter[str], outcome: RowOutcome) -> None:
         totals["logical"] += result.memory["total_logical_blocks"]
 
 
-def _summary(journal: Journal, before: int, totals: Counter[str], seconds: float) -> str:
+def _summary(journal: Tally, before: int, totals: Counter[str], seconds: float) -> str:
     notes = [f"{journal.rows:,} done"]
     notes += [f"{before:,} of them before this run"] if before else []
     notes += [f'{journal.failed:,} with an "error"'] if journal.failed else []

@@ -6,10 +6,10 @@ import signal
 import sys
 
 import kvfork
+from kvfork.api.settings import ServerSettings
 from kvfork.cli import options
 from kvfork.cli.terminal import printable
 from kvfork.params import DEFAULT_MODEL
-from kvfork.server.settings import ServerSettings
 
 KEY_VARIABLE = "KVFORK_API_KEY"
 

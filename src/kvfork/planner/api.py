@@ -8,6 +8,7 @@ from typing import Any, TypeGuard, TypeVar
 
 from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.checks import flag, integer, number
+from kvfork.core.names import advising
 from kvfork.core.sizes import parse_bytes
 from kvfork.models.formats import QUANTIZATIONS
 from kvfork.planner.cache_size import PRECISIONS, CacheSize
@@ -34,6 +35,7 @@ class PlanResult(dict[str, Any]):
         return self.text
 
 
+@advising
 def plan(
     trace: Trace | None = None,
     model: str | os.PathLike[str] | None = None,

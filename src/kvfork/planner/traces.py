@@ -2,12 +2,13 @@
 
 import os
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
 from kvfork.core.closed_form import blocks_for
+from kvfork.core.names import near_match
 from kvfork.planner.cells import Clock, blank, items, whole_number
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, TraceRequest, Traffic
 from kvfork.tabular import Header, NoHeaderError, Record, read_records
@@ -48,6 +49,7 @@ def read_trace(trace: Trace, schema: TraceSchema) -> Traffic:
         raise ValueError(
             f"{os.fspath(trace)}: found no header with a prompt length and an output length; "
             f"{error}. Name them with --prompt-column and --output-column"
+            + reader.near(("prompt", "output"), error.cells)
         ) from None
     except ValueError as error:
         raise ValueError(f"{os.fspath(trace)}: {error}") from None
@@ -129,6 +131,12 @@ class _TraceReader:
                 f"part of the prompt: {short:,}. The rest of each counts as unique."
             )
 
+    def near(self, roles: Container[str], names: Iterable[str]) -> str:
+        """A suggestion of an unused column that is spelled nearly as one of these roles'."""
+        unused = {_key(name): name for name in names if _key(name) not in self._roles}
+        matches = (near_match(key, unused) for key, role in self._roles.items() if role in roles)
+        return next((f" (did you mean {unused[key]!r}?)" for key in matches if key), "")
+
     def _columns(self, line: int, names: tuple[str, ...]) -> dict[str, str]:
         """The name of the column in each role. JSON objects may differ from line to line."""
         if names in self._found:
@@ -149,7 +157,7 @@ class _TraceReader:
                 name = next(known, self._schema.columns.get(role, f"{role}_length"))
                 raise ValueError(
                     f"line {line}, column {name!r}: missing, among {', '.join(map(str, names))}"
-                    f" (--{role.replace('_', '-')}-column names another)"
+                    f" (--{role.replace('_', '-')}-column names another){self.near([role], names)}"
                 )
         self._found[names] = columns
         return columns

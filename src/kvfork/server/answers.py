@@ -9,14 +9,14 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
+from kvfork.api.call import ApiCall, Part
+from kvfork.api.errors import ApiError
+from kvfork.api.replies import Reply, event
 from kvfork.async_llm import AsyncLLM
 from kvfork.client import awaiting
 from kvfork.engine.call import CallCancelledError
 from kvfork.engine.job import Job
 from kvfork.outputs import Delta
-from kvfork.server.call import ApiCall, Part
-from kvfork.server.errors import ApiError
-from kvfork.server.replies import Reply, event
 
 _LARGE = 1 << 20
 _WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.

@@ -13,19 +13,20 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from kvfork.api.chat_reply import ChatReply
+from kvfork.api.completion_reply import CompletionReply
+from kvfork.api.errors import ApiError
+from kvfork.api.intake import Intake
+from kvfork.api.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
+from kvfork.api.replies import Json
+from kvfork.api.settings import ServerSettings
+from kvfork.api.spelling import Spelling
 from kvfork.async_llm import AsyncLLM
 from kvfork.server import tokenizing
 from kvfork.server.answers import Answers
-from kvfork.server.chat_reply import ChatReply
-from kvfork.server.completion_reply import CompletionReply
-from kvfork.server.errors import ApiError, respond
+from kvfork.server.errors import respond
 from kvfork.server.gate import Gate
-from kvfork.server.intake import Intake
 from kvfork.server.metrics import EngineCollector, first_token_histogram
-from kvfork.server.protocol import ChatBody, CompletionBody, DetokenizeBody, TokenizeBody
-from kvfork.server.replies import Json
-from kvfork.server.settings import ServerSettings
-from kvfork.server.spelling import Spelling
 
 _ANSWERS: dict[int | str, dict[str, Any]] = {
     200: {"content": {"text/event-stream": {}}},
@@ -55,7 +56,7 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
         title="kvfork", version=version("kvfork"), lifespan=lifespan, docs_url=None, redoc_url=None
     )
     app.add_middleware(Gate, settings=settings)
-    for kind in (HTTPException, RequestValidationError, Exception):
+    for kind in (ApiError, HTTPException, RequestValidationError, Exception):
         app.add_exception_handler(kind, respond)
 
     @app.post("/v1/completions", responses=_ANSWERS)

@@ -7,8 +7,9 @@ from secrets import compare_digest
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from kvfork.server.errors import ApiError
-from kvfork.server.settings import ServerSettings
+from kvfork.api.errors import ApiError
+from kvfork.api.settings import ServerSettings
+from kvfork.server.errors import response_to
 
 SLOWEST_RATE = 8192  # Bytes a second. A body gets a second more for each of these that arrives.
 
@@ -31,7 +32,7 @@ class Gate:
                 message = f"the queue is full, at {self._settings.max_queue} requests"
                 raise ApiError(429, message, code="rate_limit_exceeded")
         except ApiError as error:
-            await error.response()(scope, receive, send)
+            await response_to(error)(scope, receive, send)
             return
 
         started, whole = asyncio.get_running_loop().time(), False

@@ -6,8 +6,8 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
+from kvfork.api.settings import ServerSettings
 from kvfork.core.checks import integer
-from kvfork.server.settings import ServerSettings
 
 
 def bind(host: str, port: int) -> socket.socket:

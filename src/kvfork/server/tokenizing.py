@@ -1,8 +1,8 @@
 """`/tokenize` and `/detokenize`, as vLLM has them."""
 
-from kvfork.server.errors import ApiError, blaming
-from kvfork.server.intake import Intake
-from kvfork.server.protocol import DetokenizeBody, TokenizeBody
+from kvfork.api.errors import ApiError, blaming
+from kvfork.api.intake import Intake
+from kvfork.api.protocol import DetokenizeBody, TokenizeBody
 from kvfork.text.tools import Json
 
 

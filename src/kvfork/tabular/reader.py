@@ -2,6 +2,7 @@
 
 import gzip
 import io
+import re
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import chain, islice
@@ -22,8 +23,10 @@ _TITLE_LINES = 100  # The header is among this many lines that are not blank.
 class NoHeaderError(ValueError):
     """Only the caller knows what a header should have named, so it words the message."""
 
-    def __init__(self, first_line: str) -> None:
-        super().__init__(f"the file begins {first_line.strip()[:200]!r}")
+    def __init__(self, lines: list[str]) -> None:
+        super().__init__(f"the file begins {lines[0].strip()[:200]!r}")
+        cells = re.split(f"[{SEPARATORS}\n]", "\n".join(line[:2000] for line in lines[:5]))
+        self.cells = [cell.strip(' "\r') for cell in cells]  # Among which a near match may be.
 
 
 def text_format_of(path: Path) -> TextFormat:
@@ -71,7 +74,7 @@ def _read_text(
             if is_header(header := Header(number, line, separator, above)):
                 return read_delimited(lines, header)
         above += ((number, line),)
-    raise NoHeaderError(above[0][1]) if above else ValueError("the file is empty")
+    raise NoHeaderError([text for _, text in above]) if above else ValueError("the file is empty")
 
 
 def _suffix(path: Path) -> str:

@@ -1,6 +1,8 @@
 """Prompts to checked token ids, and token ids to text."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
+from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
@@ -14,6 +16,7 @@ from kvfork.text.replies.format import ReplyFormat
 
 Prompt = str | Sequence[int]
 
+_NOW = "strftime_now"
 _CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
 
 
@@ -37,15 +40,29 @@ class Codec:
         self.tokenizer = tokenizer
         self.vocab = vocab
         self._context = context
+        self._clock: dict[str, Any] = {}  # In place of a template's own.
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
         self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
         self.special_ids = frozenset(self.special_tokens.values())
+
+    def dated(self, date: datetime) -> "Codec | None":
+        """A copy whose template takes this for the time. None if it never asks."""
+        if self.tokenizer is None or _NOW not in str(self.tokenizer.chat_template):
+            return None
+        dated = copy(self)
+        dated._clock = {_NOW: lambda form: date.strftime(form)}  # Jinja cannot call the method.
+        return dated
 
     def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
         tokens = as_list(prompt)
         if isinstance(tokens, str):
             tokens = self._tokenize_start(tokens) if start else self._tokenize_more(tokens)
+        elif isinstance(tokens, dict) and tokens.keys() & {"prompt", "prompt_token_ids"}:
+            raise TypeError(
+                "a dict is vLLM's form of a prompt: give its text or its ids alone, or import "
+                "from kvfork.compat.vllm"
+            )
         elif not isinstance(tokens, list | tuple | range):
             raise TypeError(f"expected text or a list of token ids, not {type(prompt).__name__}")
         if start and not tokens:
@@ -68,7 +85,7 @@ class Codec:
         )
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
-            text = tokenizer.apply_chat_template(plain, tokenize=False, **arguments)
+            text = tokenizer.apply_chat_template(plain, tokenize=False, **self._clock | arguments)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
         return str(text)

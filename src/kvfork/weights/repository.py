@@ -2,11 +2,11 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import list_repo_files, snapshot_download
+from huggingface_hub import constants, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -14,10 +14,25 @@ from huggingface_hub.errors import (
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
+from huggingface_hub.utils.tqdm import tqdm
+
+from kvfork.core.names import near_match
+from kvfork.params import DEFAULT_MODEL
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
 PEFT_CONFIG = "adapter_config.json"
 _LOG_IN = "log in with `hf auth login`, or set HF_TOKEN"
+
+
+class _DownloadBar(tqdm):
+    """Shown only once there are bytes to fetch."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        hidden = {} if kwargs.get("unit") == "B" else {"disable": True}
+        super().__init__(*args, **kwargs | hidden | {"delay": 0.1})  # type: ignore[no-untyped-call]
+
+    def display(self, *args: Any, **kwargs: Any) -> Any:
+        return bool(self.total) and super().display(*args, **kwargs)
 
 
 class Repository:
@@ -47,7 +62,9 @@ class Repository:
             return
         wanted = [*self._configs, *patterns]
         try:
-            found = snapshot_download(self.name, revision=self._revision, allow_patterns=wanted)
+            found = snapshot_download(
+                self.name, revision=self._revision, allow_patterns=wanted, tqdm_class=_DownloadBar
+            )
         except Exception as error:  # The hub's client has errors of several families.
             raise ValueError(f"{self} {self._explain(error)}") from error
         self.folder = Path(found)
@@ -65,24 +82,37 @@ class Repository:
         """Of the files fetched so far."""
         return (self.folder / name).is_file()
 
+    def _near(self) -> str:
+        """Among the folders beside it, and the models that have been downloaded."""
+        with suppress(OSError, ValueError):
+            cached = (path.name for path in Path(constants.HF_HUB_CACHE).glob("models--*"))
+            known = [DEFAULT_MODEL, *("/".join(name.split("--")[1:]) for name in cached)]
+            # A name may lack its owner.
+            names = {name.split("/")[-1] if "/" not in self.name else name: name for name in known}
+            names |= {str(path): str(path) for path in Path(self.name).parent.glob("*/")}
+            if self.name not in known and (match := near_match(self.name, names)):
+                return f" (did you mean {names[match]!r}?)"
+        return ""
+
     def _explain(self, error: Exception) -> str:
         answer = error if isinstance(error, HfHubHTTPError) else error.__cause__
         match answer or error:
             case HFValidationError():
-                return "is neither a folder nor a hub id"
+                return f"is neither a folder nor a hub id{self._near()}"
             case RevisionNotFoundError():
                 return f"has no revision {self._revision!r}"
             case GatedRepoError():
                 return f"is gated: ask for access on its page on the hub, then {_LOG_IN}"
             case RepositoryNotFoundError():
-                return f"is not a folder, and on the hub it is private or absent: {_LOG_IN}"
+                absent = f"is not a folder, and on the hub it is private or absent{self._near()}"
+                return f"{absent}: {_LOG_IN}"
             case HfHubHTTPError(response=response) if response.status_code in (401, 403):
                 return (
                     f"is not a folder, and the hub denied access ({response.status_code}). If it "
-                    f"is gated or private, {_LOG_IN}, with a token that may read it"
+                    f"is gated or private, {_LOG_IN}, with a token that may read it{self._near()}"
                 )
         cause = " ".join(str(error).split())
-        return f"is not a folder, and the hub did not serve it: {cause}"
+        return f"is not a folder, and the hub did not serve it: {cause}{self._near()}"
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Iterable
 
-from kvfork.server.spelling import Spelling
+from kvfork.api.spelling import Spelling
 
 
 class Offsets:

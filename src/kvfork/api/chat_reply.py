@@ -2,11 +2,11 @@
 
 import json
 
+from kvfork.api.call import ApiCall, Part
+from kvfork.api.protocol import ChatBody
+from kvfork.api.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
+from kvfork.api.spelling import Spelling
 from kvfork.outputs import Delta, Output
-from kvfork.server.call import ApiCall, Part
-from kvfork.server.protocol import ChatBody
-from kvfork.server.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
-from kvfork.server.spelling import Spelling
 from kvfork.text.reader import Reader
 
 

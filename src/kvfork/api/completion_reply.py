@@ -1,12 +1,12 @@
 """The choices of a completion."""
 
+from kvfork.api.call import ApiCall, Part
+from kvfork.api.offsets import Offsets
+from kvfork.api.protocol import Body
+from kvfork.api.replies import LOWEST_LOGPROB, Json, Reply, Scored, scored_tokens
+from kvfork.api.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.draw import Pick
-from kvfork.server.call import ApiCall, Part
-from kvfork.server.offsets import Offsets
-from kvfork.server.protocol import Body
-from kvfork.server.replies import LOWEST_LOGPROB, Json, Reply, Scored, scored_tokens
-from kvfork.server.spelling import Spelling
 
 
 class CompletionReply(Reply):

@@ -6,9 +6,9 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.server.errors import ApiError
-from kvfork.server.messages import Message
-from kvfork.server.objects import Many, Object
+from kvfork.api.errors import ApiError
+from kvfork.api.messages import Message
+from kvfork.api.objects import Many, Object
 from kvfork.text.tools import MAX_TOOLS
 
 MAX_TOP_LOGPROBS = 20

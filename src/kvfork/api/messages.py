@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 from pydantic import Field, field_validator, model_validator
 
-from kvfork.server.objects import Many, Object
+from kvfork.api.objects import Many, Object
 from kvfork.text.messages import TEXT_PARTS
 
 

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import Any
 from uuid import uuid4
 
+from kvfork.api.call import ApiCall, Part
+from kvfork.api.protocol import Body
+from kvfork.api.spelling import Spelling
 from kvfork.outputs import Delta, Output
-from kvfork.server.call import ApiCall, Part
-from kvfork.server.protocol import Body
-from kvfork.server.spelling import Spelling
 
 # JSON has no infinity, and this is the API's own figure for "very unlikely".
 LOWEST_LOGPROB = -9999.0

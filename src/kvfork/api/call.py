@@ -1,4 +1,4 @@
-"""One HTTP request's work."""
+"""One request's work."""
 
 import time
 from dataclasses import dataclass

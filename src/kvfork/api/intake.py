@@ -1,9 +1,15 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any
 
+from kvfork.api.call import ApiCall, Part
+from kvfork.api.errors import ApiError, blaming
+from kvfork.api.protocol import Body, ChatBody, CompletionBody
+from kvfork.api.settings import ServerSettings
+from kvfork.api.spelling import Spelling
 from kvfork.client.response_format import shape_of
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
@@ -11,11 +17,6 @@ from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
 from kvfork.params import SamplingParams
 from kvfork.sampling.seeds import Numbering
-from kvfork.server.call import ApiCall, Part
-from kvfork.server.errors import ApiError, blaming
-from kvfork.server.protocol import Body, ChatBody, CompletionBody
-from kvfork.server.settings import ServerSettings
-from kvfork.server.spelling import Spelling
 from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.replies.format import THINK
 from kvfork.text.tools import tool_use
@@ -36,6 +37,8 @@ class Intake:
     spelling: Spelling
     settings: ServerSettings
     model: str
+    # Makes a prompt's job otherwise: a batch job numbers its samples, and may vote.
+    sample: Callable[[Any, SamplingParams], SampleJob] | None = None
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model):
@@ -61,7 +64,7 @@ class Intake:
                     )
             if body.max_tokens:
                 with self._blaming(None, _shaping(body)):
-                    samples = SampleJob(limits, tokens, params, numbering, stream=body.stream)
+                    samples = self._job(body, tokens, params, numbering)
             parts.append(Part(index, tokens, echo, scores, samples))
         repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
         if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
@@ -82,7 +85,7 @@ class Intake:
             prompt = chat_prompt(self.limits.codec, messages, body.options(), use)
             self.limits.check_length(len(prompt.tokens), max_tokens or 1)
         with self._blaming(None, _shaping(body)):
-            samples = SampleJob(self.limits, prompt, params, Numbering(), stream=body.stream)
+            samples = self._job(body, prompt, params, Numbering())
         part = Part(
             0,
             prompt.tokens,
@@ -92,6 +95,13 @@ class Intake:
             samples.chat if self._is_read(body, prompt, params) else None,
         )
         return ApiCall([part], params, body.top_logprobs if body.logprobs else None, body.stream)
+
+    def _job(
+        self, body: Body, prompt: Any, params: SamplingParams, numbering: Numbering
+    ) -> SampleJob:
+        if self.sample:
+            return self.sample(prompt, params)
+        return SampleJob(self.limits, prompt, params, numbering, stream=body.stream)
 
     def _params(
         self, body: Body, prompts: int, max_tokens: int | None, top_logprobs: int
