@@ -1,0 +1,31 @@
+"""vLLM's offline API, with its arguments, defaults and results. See docs/vllm.md."""
+
+from kvfork.compat.vllm.llm import LLM
+from kvfork.compat.vllm.outputs import (
+    BeamSearchOutput,
+    BeamSearchSequence,
+    CompletionOutput,
+    Logprob,
+    RequestOutput,
+)
+from kvfork.compat.vllm.params import (
+    BeamSearchParams,
+    SamplingParams,
+    StructuredOutputsParams,
+    TextPrompt,
+    TokensPrompt,
+)
+
+__all__ = [
+    "LLM",
+    "BeamSearchOutput",
+    "BeamSearchParams",
+    "BeamSearchSequence",
+    "CompletionOutput",
+    "Logprob",
+    "RequestOutput",
+    "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
+]
