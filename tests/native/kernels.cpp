@@ -33,6 +33,8 @@ std::vector<uint8_t> stored(Format format, Floats values) {
   return bytes;
 }
 
+#include "integers.h"
+
 void test_vector_layer() {
   for (float x = -40; x <= 40; x += 0.01f) {
     const double power = std::exp2(-std::abs(double(x)));
@@ -62,13 +64,14 @@ void test_linears(Format format, int outputs, int inputs, const std::vector<int>
   std::vector<int> starts(rows.size() + 1);
   std::partial_sum(rows.begin(), rows.end(), starts.begin() + 1);
   const Floats x = random_values(starts.back() * inputs);
-  Operands operands(format);
+  Weights weights(format);
+  const bool words = with_format(format, [](auto f) { return kBetterAsWords<decltype(f)>; });
+  Operands operands(weights.operands());
   operands.reshape(starts.back(), inputs);
   for (int r = 0; r < starts.back(); r++)
     for (int k = 0; k < inputs; k += kLanes)
       operands.set(r, k, load_up_to(&x[r * inputs + k], inputs - k), inputs - k);
 
-  Weights weights(format);
   const auto linears = weights.stacked({{{0, {}, outputs}}}, inputs, int(rows.size()));
   std::vector<Floats> matrices;
   for (int i = 0; i < int(rows.size()); i++) {
@@ -77,7 +80,8 @@ void test_linears(Format format, int outputs, int inputs, const std::vector<int>
                        inputs * stored_bytes(format));
     Floats unpacked(inputs);
     linears[i]->unpack(outputs - 1, unpacked.data());
-    CHECK(std::equal(unpacked.begin(), unpacked.end(), matrix.end() - inputs));
+    for (int k = 0; k < inputs; k++)
+      CHECK(std::abs(unpacked[k] - matrix.end()[k - inputs]) <= words * 2e-4);
   }
 
   Matrix results;  // Zeros at first, so a strip that comes twice shows too.
@@ -88,7 +92,7 @@ void test_linears(Format format, int outputs, int inputs, const std::vector<int>
       for (int o = 0; o < outputs; o++) {
         double sum = 0;  // Exact in float32 too, for these values.
         for (int k = 0; k < inputs; k++) sum += x[r * inputs + k] * matrices[i][o * inputs + k];
-        CHECK(results[r][o] == sum);
+        CHECK(std::abs(results[r][o] - sum) <= words * 1e-2);
       }
 }
 
@@ -100,8 +104,8 @@ struct Family {
   };
 
   Family(Format format, int prompt, int block_size, int window,
-         std::vector<std::optional<LayerCache>> layers)
-      : prompt(prompt), window(window), cache(lay_out(format, block_size, layers)) {
+         std::vector<std::optional<LayerCache>> layers, bool quantised = false)
+      : prompt(prompt), window(window), cache(lay_out(format, quantised, block_size, layers)) {
     for (int i = 0; i < int(layers.size()); i++)
       if (layers[i] && !layers[i]->offset)
         std::memset(cache.slots(i).first, 0xff,
@@ -110,14 +114,16 @@ struct Family {
 
   static int slots(Kind kind, int size) { return kind == kState ? kStates : 640 / size + 4; }
 
-  static Layout lay_out(Format format, int size, std::vector<std::optional<LayerCache>>& layers) {
-    Layout layout{format, size, 0};
+  static Layout lay_out(Format format, bool quantised, int size,
+                        std::vector<std::optional<LayerCache>>& layers) {
+    Layout layout{format, quantised, size, 0};
     for (auto& layer : layers) {
       if (!layer) continue;
       size_t& stride = layout.regions[layer->kind].stride;
       layer->offset = stride;
-      stride += 2 * layer->kv_heads * layer->width() * size * stored_bytes(format) +
-                layer->state_values * sizeof(float);
+      const int head =
+          quantised ? 2 * layer->width() + 4 : 2 * layer->width() * stored_bytes(format);
+      stride += layer->kv_heads * size * head + layer->state_values * sizeof(float);
     }
     for (Kind kind : {kFull, kWindow, kState}) {
       Region& region = layout.regions[kind];
@@ -151,9 +157,11 @@ struct Family {
   Cache cache;
 };
 
-void test_attention(Format format, int size, int block_size, int window, float softcap) {
+void test_attention(Format format, int size, int block_size, int window, float softcap,
+                    bool quantised = false) {
   constexpr int kHeads = 3, kPrompt = 288;
-  const Family family(format, kPrompt, block_size, window, {LayerCache{kWindow, 0, 1, size, 0}});
+  const Family family(format, kPrompt, block_size, window, {LayerCache{kWindow, 0, 1, size, 0}},
+                      quantised);
   const Batch batch = family.batch({{0, 0, kPrompt + 5}, {1, kPrompt, 1}, {2, kPrompt, 20}});
   const int rows = int(batch.rows.size());
   const Floats q = random_values(rows * kHeads * size), k = random_values(rows * size),
@@ -164,7 +172,11 @@ void test_attention(Format format, int size, int block_size, int window, float s
       .attend(0, kHeads, q.data(), k.data(), v.data(), {0.5f, softcap, window ? sinks : nullptr},
               window, out.data());
 
-  const double tolerance = Operands(format).value_bytes() == 2 ? 1e-2 : 1e-5;
+  const bool words = family.cache.with_tokens([](auto t) { return kIntegerTokens<decltype(t)>; });
+  const double tolerance = quantised                             ? 5e-2
+                           : Operands(format).value_bytes() == 2 ? 1e-2
+                           : words                               ? 2e-3
+                                                                 : 1e-5;
   for (int query = 0; query < rows * kHeads; query += 5) {
     const int row = query / kHeads, position = batch.rows[row].position;
     std::vector<double> expected(size);
@@ -227,6 +239,8 @@ struct Model {
     return {add({experts, outputs, inputs}), vector(experts * outputs), outputs};
   }
 
+  LinearSpec table(int outputs, int inputs) { return {add({1, outputs, inputs}), {}, outputs}; }
+
   AttentionSpec attention(std::optional<int> window, std::optional<int> reads = {}) {
     AttentionSpec spec{2,
                        1,
@@ -275,7 +289,7 @@ struct Model {
   }
 
   const ModelSpec spec{
-      linear(kVocab),
+      table(kVocab, kHidden),
       {layer(attention(kWindowKeys)),
        layer(ShortConvSpec{
            linear(3 * kHidden), {vector(3 * kHidden), vector(kHidden), 3}, linear(kHidden)}),
@@ -299,7 +313,7 @@ struct Model {
       false,
       2,
       30,
-      LayerInputsSpec{linear(kVocab, 5 * kInput), 2, linear(5 * kInput), 0.5, norm(kInput), 0.7}};
+      LayerInputsSpec{table(kVocab, 5 * kInput), 2, linear(5 * kInput), 0.5, norm(kInput), 0.7}};
 
   static std::vector<std::optional<LayerCache>> caches() {
     return {LayerCache{kWindow, 0, 1, kSize, 0},
@@ -309,15 +323,14 @@ struct Model {
             {}};
   }
 
-  void load(Weights& weights) const {
+  void load(Weights& weights, Format format) const {
     rng.seed(1);
     for (WeightId id = 0; id < int(tensors.size()); id++) {
       const auto [experts, rows, columns] = tensors[id];
       if (!experts) weights.set_vector(id, random_values(columns).data(), columns);
       for (int i = 0; i < experts; i++)
-        weights.set_matrix(threads, id, i, 0,
-                           stored(weights.format, random_values(rows * columns)).data(), rows,
-                           columns * stored_bytes(weights.format));
+        weights.set_matrix(threads, id, i, 0, stored(format, random_values(rows * columns)).data(),
+                           rows, columns * stored_bytes(format));
     }
   }
 };
@@ -329,7 +342,7 @@ void test_decoder(Format format) {
   const auto run = [&](int block_size, const std::vector<std::vector<Family::Piece>>& steps) {
     const Family family(format, 240, block_size, Model::kWindowKeys, Model::caches());
     Decoder decoder(threads, family.cache, model.spec, format);
-    model.load(decoder.weights);
+    model.load(decoder.weights, format);
     for (const auto& pieces : steps) {
       const Batch batch = family.batch(pieces);
       std::vector<int32_t> tokens;
@@ -379,7 +392,10 @@ void test_format(Format format) {
 int main() {
   test_vector_layer();
   for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBFloat16}) test_format(format);
+  test_attention(Format::kFloat32, 40, 3, 70, 2, true);
+  test_attention(Format::kFloat32, 496, 16, 0, 0, true);
   for (int columns : {5, 64, 77}) test_delta_state(columns % 2 ? 9 : 32, columns);
   test_sampler();
-  std::printf("passed with %d lanes\n", kLanes);
+  test_integers();
+  std::printf("passed, with integer products of digest %08x\n", digest);
 }

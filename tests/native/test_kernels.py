@@ -3,6 +3,7 @@
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from itertools import repeat
 from pathlib import Path
 
 import pytest
@@ -12,12 +13,22 @@ from kvfork.backends.cpu.backend import instruction_sets
 HERE = Path(__file__).parent
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-FLAGS = {"plain": [], "avx2": AVX2, "avx512": AVX512, "avx512-bf16": [*AVX512, "-mavx512bf16"]}
-SANITIZE = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+DOTPROD = ["-march=armv8.2-a+dotprod"]
+FLAGS = {
+    "plain": [],
+    "dotprod": DOTPROD,
+    "avx2": AVX2,
+    "avx512": AVX512,
+    "avx512-vnni": [*AVX512, "-mavx512vnni"],
+    "avx512-bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
+}
+SANITIZE = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# AVX2 sums bytes its own way, so it runs beside a better one.
+SANITIZED = [isa for at, isa in enumerate(instruction_sets()) if not at or isa == "avx2"]
 BUILDS = {  # The compiler, its flags, and what runs the program.
-    "sanitized": ("c++", [*SANITIZE, *FLAGS[instruction_sets()[0]]], []),
+    **{isa: ("c++", [*SANITIZE, *FLAGS[isa]], []) for isa in SANITIZED},
     "avx512-emulated": ("c++", ["-DKVFORK_EMULATE_AVX512", "-DKVFORK_EMULATE_BF16"], []),
-    "arm64": ("aarch64-linux-gnu-g++", ["-static"], ["qemu-aarch64"]),
+    "arm64": ("aarch64-linux-gnu-g++", ["-static", *DOTPROD], ["qemu-aarch64"]),
 }
 
 
@@ -31,17 +42,14 @@ def build_and_run(name, folder):
     return subprocess.run([*runner, folder / name], capture_output=True, text=True)
 
 
-@pytest.fixture(scope="module")
-def runs(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("kernels")
+def test_kernels(tmp_path):
     with ThreadPoolExecutor(2) as pool:
-        yield {name: pool.submit(build_and_run, name, folder) for name in BUILDS}
-
-
-@pytest.mark.parametrize("name", BUILDS)
-def test_kernels(runs, name):
-    run = runs[name].result()
-    if run is None:
-        pytest.skip(f"needs {' and '.join([BUILDS[name][0], *BUILDS[name][2]])}")
-    assert run.returncode == 0, run.stdout + run.stderr
-    assert run.stdout.startswith("passed")
+        runs = dict(zip(BUILDS, pool.map(build_and_run, BUILDS, repeat(tmp_path)), strict=True))
+    for name, run in runs.items():
+        assert not run or run.stdout.startswith("passed"), name + run.stdout + run.stderr
+        assert not run or run.returncode == 0, name + run.stderr
+    # Integer products give the same bits wherever there is a fused multiply-add.
+    fused = [run for name, run in runs.items() if run and name not in ("plain", "avx512-emulated")]
+    assert len({run.stdout for run in fused}) <= 1
+    if missing := [BUILDS[name][0] for name, run in runs.items() if not run]:
+        pytest.skip(f"the others passed, but one needs {missing[0]} and qemu")

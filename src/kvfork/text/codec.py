@@ -1,7 +1,6 @@
 """Prompts to checked token ids, and token ids to text."""
 
 from collections.abc import Mapping, Sequence
-from copy import copy
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -13,10 +12,10 @@ from kvfork.text.messages import Message as Message
 from kvfork.text.messages import check_messages, for_template
 from kvfork.text.replies.choice import format_of
 from kvfork.text.replies.format import ReplyFormat
+from kvfork.text.template import with_date
 
 Prompt = str | Sequence[int]
 
-_NOW = "strftime_now"
 _CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
 
 
@@ -40,18 +39,14 @@ class Codec:
         self.tokenizer = tokenizer
         self.vocab = vocab
         self._context = context
-        self._clock: dict[str, Any] = {}  # In place of a template's own.
         added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
         self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
         self.special_ids = frozenset(self.special_tokens.values())
 
     def dated(self, date: datetime) -> "Codec | None":
-        """A copy whose template takes this for the time. None if it never asks."""
-        if self.tokenizer is None or _NOW not in str(self.tokenizer.chat_template):
-            return None
-        dated = copy(self)
-        dated._clock = {_NOW: lambda form: date.strftime(form)}  # Jinja cannot call the method.
-        return dated
+        """One whose template takes this for the time. None if it never asks."""
+        tokenizer = with_date(self.tokenizer, date) if self.tokenizer is not None else None
+        return None if tokenizer is None else Codec(tokenizer, self.vocab, self._context)
 
     def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
@@ -85,7 +80,7 @@ class Codec:
         )
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
         try:
-            text = tokenizer.apply_chat_template(plain, tokenize=False, **self._clock | arguments)
+            text = tokenizer.apply_chat_template(plain, tokenize=False, **arguments)
         except Exception as error:  # A template may raise anything.
             raise ValueError(f"the chat template refused the conversation: {error}") from error
         return str(text)

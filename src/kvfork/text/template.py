@@ -2,12 +2,16 @@
 
 import json
 import os
+import re
 from copy import copy
+from datetime import datetime
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
+
+_NOW = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 
 
 def read_template(given: object) -> str:
@@ -47,6 +51,26 @@ def with_template(tokenizer: "PreTrainedTokenizerBase", text: str) -> "PreTraine
         raise ValueError(f"chat_template, line {error.lineno}: {error.message}") from None
     except Exception:  # A sound template may refuse this conversation.
         pass
+    return tokenizer
+
+
+def with_date(
+    tokenizer: "PreTrainedTokenizerBase", date: datetime
+) -> "PreTrainedTokenizerBase | None":
+    """A copy whose templates spell this date out, since they can be passed no function.
+
+    None if none of them asks for the time.
+    """
+
+    def fixed(text: str) -> str:
+        return _NOW.sub(lambda call: json.dumps(date.strftime(call[2]), ensure_ascii=False), text)
+
+    old: Any = tokenizer.chat_template or ""
+    new: Any = {name: fixed(old[name]) for name in old} if isinstance(old, dict) else fixed(old)
+    if new == old:
+        return None
+    tokenizer = copy(tokenizer)
+    tokenizer.chat_template = new
     return tokenizer
 
 

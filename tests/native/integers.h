@@ -1,0 +1,87 @@
+// Integer products, with the weights and the rows that come nearest to overflowing a sum.
+#pragma once
+
+struct IntegerCase {
+  const char* format;
+  double tolerance;         // As a share of the two sides' lengths.
+  std::vector<int> scales;  // Where a GGUF block has its float16s.
+};
+
+// The rows below round to bytes with no loss, unless they are rotated first.
+const IntegerCase kIntegerCases[] = {
+    {"int16", 2e-4},        {"int8", 1e-2},         {"int5", 1e-2},         {"int4", 1e-2},
+    {"Q8_0", 1e-5, {0}},    {"Q4_0", 1e-5, {0}},    {"Q5_0", 1e-5, {0}},    {"Q4_1", 1e-5, {0, 2}},
+    {"Q5_1", 1e-5, {0, 2}}, {"Q4_K", 1e-5, {0, 2}}, {"Q5_K", 1e-5, {0, 2}}, {"Q6_K", 1e-5, {208}},
+    {"IQ4_NL", 1e-5, {0}},  {"IQ4_XS", 1e-5, {0}},  {"MXFP4", 1e-5}};
+
+uint32_t digest = 0;  // Of all their results.
+
+// The first outputs have the extreme codes, and the others random ones.
+std::vector<uint8_t> source_of(const IntegerCase& one, int output, int inputs) {
+  const auto& source = integer_format(one.format).source;
+  if (!source.bytes) {
+    Floats values = output < 3 ? Floats(inputs, output - 1.0f) : random_values(inputs);
+    if (output == 3) values[5] = 1e4;
+    if (output == 4 && source.rotated)  // All alike once it is rotated.
+      std::fill_n(values.begin(), kSlice, 1.0f), rotate_back(values.data(), kSlice);
+    return stored(Format::kFloat32, values);
+  }
+  std::vector<uint8_t> bytes(inputs / source.values * source.bytes);
+  const uint8_t extremes[] = {0x00, 0xff, 0x80, 0x7f, 0x77};
+  for (uint8_t& byte : bytes) byte = output < 5 ? extremes[output] : rng();
+  for (size_t block = 0; block < bytes.size(); block += source.bytes) {
+    for (int at : one.scales) store(&bytes[block + at], uint16_t(0x3000 + rng() % 0x800));
+    if (one.scales.empty()) bytes[block] = 120 + rng() % 4;
+  }
+  return bytes;
+}
+
+void test_integers(const IntegerCase& one, int inputs) {
+  constexpr int kOutputs = 37, kRows = 21, kFinite = kRows - 3;
+  Arena arena;
+  IntegerLinear linear(arena, integer_format(one.format), Format::kFloat32, kOutputs, inputs);
+  std::vector<Floats> w(kOutputs, Floats(inputs)), x(kRows, Floats(inputs));
+  for (int o = 0; o < kOutputs; o++) {
+    linear.pack(o, source_of(one, o, inputs).data());
+    linear.unpack(o, w[o].data());
+  }
+  for (int r = 0; r < kRows; r++)
+    for (int k = 0; k < inputs; k++)
+      x[r][k] = r < 3        ? 127 * (r - 1)
+                : r < 9      ? (w[r][k] < 0 ? -127 : 127)
+                : k % kGroup ? int(rng() % 255) - 127
+                             : 127;
+  if (!integer_format(one.format).source.bytes) x[9] = w[4], x[10][3] = 1e9;
+  x[kFinite][0] = NAN, x[kFinite + 1][inputs - 1] = INFINITY, x[kFinite + 2][40] = -INFINITY;
+
+  Operands operands(Format::kFloat32);
+  operands.reshape(kRows, inputs);
+  for (int r = 0; r < kRows; r++) std::memcpy(operands.at(r, 0), x[r].data(), 4 * inputs);
+  Matrix all, few;
+  all.reshape(kRows, kOutputs), few.reshape(kRows, kOutputs);
+  linear.run(threads, operands, 0, kRows, StoreSink{all});
+  for (int first = 0, count = 1; first < kRows; first += count++)
+    linear.run(threads, operands, first, count, StoreSink{few});
+
+  for (int r = 0; r < kRows; r++)
+    for (int o = 0; o < kOutputs; o++) {
+      CHECK(std::isfinite(all[r][o]) == (r < kFinite));
+      if (r >= kFinite) continue;
+      double sum = 0, left = 0, right = 0;
+      for (int k = 0; k < inputs; k++) {
+        const double a = x[r][k], b = w[o][k];
+        sum += a * b, left += a * a, right += b * b;
+      }
+      CHECK(std::abs(all[r][o] - sum) <= one.tolerance * std::sqrt(left * right));
+      CHECK(all[r][o] == few[r][o]);
+      digest = digest * 31 + (all[r][o] ? load<uint32_t>(&all[r][o]) : 0);
+    }
+}
+
+void test_integers() {
+  rng.seed(2);
+  for (const IntegerCase& one : kIntegerCases) {
+    const int block = integer_format(one.format).source.values;
+    test_integers(one, block == kSlice ? 2 * kSlice : block ? kSlice + 3 * kGroup : kSlice + 77);
+  }
+}
