@@ -1,5 +1,6 @@
 """From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
 
+import logging
 import os
 from collections import deque
 from collections.abc import Callable
@@ -10,7 +11,7 @@ from hashlib import sha256
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.backends.choice import choose_platform
+from kvfork.backends.choice import choose_platform, faster_than
 from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
@@ -23,6 +24,7 @@ from kvfork.models.formats import QUANTIZATIONS, weight_bytes
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 from kvfork.text.template import with_template
+from kvfork.trial import check_against, pool_for_trial
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checks import check_unquantised
 from kvfork.weights.fingerprint import Fingerprint
@@ -137,8 +139,19 @@ def _load_tuned(
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, weight_bytes(spec, dtype.itemsize))
-    runner = platform.open_tuned(spec, shape)
-    runner.model.load(weights.pieces)
+    if options.backend == "auto" and faster_than(platform, options.threads):
+        trusted = platform.open_tuned(spec, small := pool_for_trial(block))
+        trusted.model.load(weights.pieces)
+
+        def check(one: Platform) -> None:
+            check_against(one.open_tuned(spec, small, trusted.model), trusted, spec.vocab)
+
+        platform = _fastest(platform, options, check)
+        shape = _size_pool(block, platform, options)
+        runner = platform.open_tuned(spec, shape, trusted.model)
+    else:
+        runner = platform.open_tuned(spec, shape)
+        runner.model.load(weights.pieces)
 
     settings = settings_of(source.config)
     checker = WeightChecker(spec.shapes(), spec.ties(), settings, Names(spec), weights.fixed)
@@ -180,6 +193,7 @@ def _load_adapted(
         check_config(live.config, model_class)  # The class may have read the config its own way.
         network = Network(live, platform.device, dtype)
         verify(network, platform)
+    platform = _fastest(platform, options, partial(verify, network))
 
     block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options)
@@ -201,6 +215,23 @@ def _load_adapted(
         fingerprint,
         _arithmetic(runner, checker.settings),
     )
+
+
+def _fastest(
+    platform: Platform, options: LoadOptions, check: Callable[[Platform], None]
+) -> Platform:
+    """On a GPU, "auto" takes the Triton kernels if they pass a check there."""
+    if options.backend != "auto" or not (make := faster_than(platform, options.threads)):
+        return platform
+    try:
+        check(faster := make())
+    except Exception as error:  # A compiler or a driver may raise anything.
+        logging.getLogger("kvfork").warning(
+            "kvfork runs the slower torch backend, since its Triton kernels did not pass their "
+            "check on %s: %s", platform.device, error,
+        )  # fmt: skip
+        return platform
+    return faster
 
 
 def _arithmetic(runner: Runner, model: object) -> str:

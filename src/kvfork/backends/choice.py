@@ -2,6 +2,8 @@
 
 import logging
 import re
+from collections.abc import Callable
+from functools import partial
 from importlib.util import find_spec
 
 import torch
@@ -11,7 +13,6 @@ from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.platform import Platform
 from kvfork.backends.torch.platform import TorchPlatform
 
-# "auto" does not choose them until all of benchmarks/gpu.py has passed on a GPU.
 TRITON_BACKENDS = ("triton", "triton-graphs")
 
 
@@ -32,6 +33,13 @@ def choose_platform(device: str, backend: str, threads: int | None = None) -> Pl
         choices = ", ".join(["auto", "torch", *TRITON_BACKENDS])
         raise ValueError(f"backend {backend!r} does not run on a GPU; choose from {choices}")
     return TorchPlatform(chosen, threads)
+
+
+def faster_than(platform: Platform, threads: int | None) -> Callable[[], Platform] | None:
+    """What makes the one that "auto" tries on a GPU. That raises if it cannot run there."""
+    if platform.device.type == "cpu":
+        return None
+    return partial(choose_platform, str(platform.device), "triton-graphs", threads)
 
 
 def _choose_device(name: str) -> torch.device:

@@ -28,7 +28,8 @@ class NativePlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(PANEL)
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
+        assert twin is None, "packed weights belong to one decoder"
         backend = NativeBackend(shape, self.isa, self.threads)
         return Runner(NativeDecoder(spec, backend), backend, uses_torch=False)
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfork.backends.base import Model
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.rotary import frequencies
@@ -63,10 +64,13 @@ class Layer:
 class TorchDecoder:
     """The residual stream is float32, whatever the weights are."""
 
-    def __init__(self, spec: ModelSpec, backend: TensorCache) -> None:
+    def __init__(self, spec: ModelSpec, backend: TensorCache, twin: Model | None = None) -> None:
+        """It shares the weights of a `twin` on the same device."""
         self._spec = spec
         self._backend = backend
-        self._weights = weights = Weights(spec, backend.shape.dtype, backend.device)
+        own = Weights(spec, backend.shape.dtype, backend.device)
+        self._weights: Weights = twin._weights if isinstance(twin, TorchDecoder) else own
+        weights = self._weights
         self._embedding = weights.linear(spec.embedding)
         self._head = self._embedding if spec.tied else weights.linear(spec.head)
         self._inputs = LayerInputs(spec.layer_inputs, weights) if spec.layer_inputs else None

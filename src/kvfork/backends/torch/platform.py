@@ -26,8 +26,8 @@ class TorchPlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
-        return self._open(partial(TorchDecoder, spec), shape)
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
+        return self._open(partial(TorchDecoder, spec, twin=twin), shape)
 
     def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         return self._open(model, shape)

@@ -42,12 +42,14 @@ class Norm:
 
 
 class Weights:
-    """Each part of a decoder asks for its own, and `load` fills them."""
+    """Each part of a decoder asks for its own, and `load` fills them. Decoders may share them."""
 
     def __init__(self, spec: ModelSpec, dtype: torch.dtype, device: torch.device) -> None:
         self._spec, self._dtype, self._device = spec, dtype, device
         self._tensors = defaultdict[Weight, list[Tensor]](list)
         self._norms = defaultdict[Weight | None, dict[NormSpec, Norm]](dict)
+        self._linears: dict[tuple[LinearSpec, ...], Linear] = {}
+        self._vectors: dict[Weight, Tensor] = {}
 
     @torch.inference_mode()
     def load(self, pieces: Iterable[Piece]) -> None:
@@ -59,7 +61,12 @@ class Weights:
 
     def linear(self, *specs: LinearSpec | None) -> Linear:
         """Projections of one input are stored end to end, and are one product."""
-        parts = [spec for spec in specs if spec]
+        parts = tuple(filter(None, specs))
+        if parts not in self._linears:
+            self._linears[parts] = self._linear(parts)
+        return self._linears[parts]
+
+    def _linear(self, parts: tuple[LinearSpec, ...]) -> Linear:
         rows, (*experts, _, inputs) = [part.outputs for part in parts], parts[0].weight.shape
         weight = torch.empty((*experts, sum(rows), inputs), dtype=self._dtype, device=self._device)
         for part, target in zip(parts, weight.split(rows, -2), strict=True):
@@ -78,6 +85,7 @@ class Weights:
         return self._norms[spec.weight].setdefault(spec, Norm(gain, spec.epsilon))
 
     def vector(self, weight: Weight) -> Tensor:
-        tensor = torch.empty(weight.shape, dtype=torch.float32, device=self._device)
-        self._tensors[weight].append(tensor)
-        return tensor
+        if weight not in self._vectors:
+            tensor = torch.empty(weight.shape, dtype=torch.float32, device=self._device)
+            self._tensors[weight].append(self._vectors.setdefault(weight, tensor))
+        return self._vectors[weight]

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvfork.backends.base import Model
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.torch import segments
@@ -65,8 +66,8 @@ class _Buffers:
 class GraphedDecoder(TorchDecoder):
     """Other steps, and those too large for the buffers, launch their kernels one by one."""
 
-    def __init__(self, spec: ModelSpec, backend: TritonBackend) -> None:
-        super().__init__(spec, backend)
+    def __init__(self, spec: ModelSpec, backend: TritonBackend, twin: Model | None = None) -> None:
+        super().__init__(spec, backend, twin)
         self._triton = backend
         self._patterns = {
             Pattern(backend.attended(index), mixer.heads, mixer.window): None

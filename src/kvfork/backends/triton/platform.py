@@ -30,12 +30,12 @@ class TritonPlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(spare=self._spare_blocks(shape))  # Heads are padded in registers only.
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape) -> Runner:
+    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
         backend = self._open_backend(shape)
         if not self.graphs:
-            return DeviceRunner(TorchDecoder(spec, backend), backend, self.threads)
+            return DeviceRunner(TorchDecoder(spec, backend, twin), backend, self.threads)
         runner = LookaheadRunner if self._looks_ahead(shape) else DeviceRunner
-        return runner(GraphedDecoder(spec, backend), backend, self.threads)
+        return runner(GraphedDecoder(spec, backend, twin), backend, self.threads)
 
     def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         backend = self._open_backend(shape)
