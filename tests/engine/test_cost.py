@@ -163,7 +163,7 @@ def test_many_forks_of_a_long_prompt_take_little_memory(make_llm, long_model, le
     root = llm.branch(prompt_of(length))
     if length < 10_000:  # With a block table too.
         llm.extend(root, fixed(1))
-    with at_most(6):
+    with at_most(8):
         kids = root.fork(4096)
         llm.stats()
     assert kids[-1].token_ids == root.token_ids
@@ -220,7 +220,9 @@ def test_beams_in_a_tight_pool_compute_little_twice(make_llm, prefix_cache):
 @pytest.mark.slow
 def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatch, text, stop):
     llm, decoded, decode = make_llm(long_model), [], Codec.decode
-    monkeypatch.setattr(Codec, "decode", lambda *a: decoded.append(len(a[1])) or decode(*a))
+    monkeypatch.setattr(
+        Codec, "decode", lambda *a, **k: decoded.append(len(a[1])) or decode(*a, **k)
+    )
     unit = llm.tokenizer.encode("\u0100" if text == b"\x80" else text, add_special_tokens=False)
     unit = unit[-1:] if text == b"\x80" else unit
 

@@ -42,7 +42,7 @@ def mixed_draws(count, rows, vocab):
         return Edits(tokens, values)
 
     def mask():
-        return mask_of(rng.choice(vocab, one_of(1, 5, 60, 600), replace=False), vocab)
+        return mask_of(rng.choice(vocab, min(vocab, one_of(1, 5, 60, 600)), replace=False), vocab)
 
     return [
         Draw(

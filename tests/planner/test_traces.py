@@ -126,7 +126,7 @@ def test_a_bad_length_names_its_line_and_column(read, cell):
     [
         ("", "empty"),
         (PLAIN, "no requests"),
-        ("[\n" + MOONCAKE, "line 1 is not valid JSON"),
+        ("[\n" + MOONCAKE, "line 4: the JSON array is broken"),
         (MOONCAKE[5:], "line 1 is not valid JSON"),
         ("a,b\n1,2\n", "--prompt-column"),
         (AZURE.encode("utf-16"), "UTF-8"),

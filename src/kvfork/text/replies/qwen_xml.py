@@ -24,6 +24,8 @@ _FUNCTION = re.compile(r"<function=([^>\n]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(
     r"\s*<parameter=([^>\n]+)>\n?(.*?)\n?</parameter>(?=\s*(?:<parameter=|\Z))", re.DOTALL
 )
+# Its value would otherwise run on into the next call.
+_UNCLOSED = re.compile(r"</parameter>\s*</tool_call>")
 _TYPES = {
     bool: {"boolean"},
     int: {"integer", "number"},
@@ -39,7 +41,7 @@ class QwenXml(ReplyFormat):
     tokens = (*call, *THINK)
 
     def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        if not (function := _FUNCTION.fullmatch(text.strip())):
+        if not (function := _FUNCTION.fullmatch(text.strip())) or _UNCLOSED.search(text):
             raise ValueError("no function")
         name, body = function[1], function[2].strip()
         if body.startswith("{"):
