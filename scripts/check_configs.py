@@ -43,7 +43,7 @@ def cut(values: dict, parameters: float) -> tuple[dict, list[str]]:
     text = text_of(values)
     if text.get("num_kv_shared_layers"):
         text["num_kv_shared_layers"], kinds = len(kinds), kinds * 2
-    text.update(num_hidden_layers=len(kinds), pad_token_id=None)
+    text.update(num_hidden_layers=len(kinds), pad_token_id=0)
     if len(kinds) > 1:
         text["layer_types"] = kinds
     else:
@@ -87,7 +87,8 @@ def prompt_length(spec) -> int:
 
 def sample(folder: Path, backend: str, prompt: list[int]):
     """The first of two, which has to copy what they share."""
-    params = SamplingParams(n=2, max_tokens=NEW, seed=0, ignore_eos=True)
+    # Hot, or a random model with a tied head repeats its token, at a logprob that is always 0.
+    params = SamplingParams(n=2, max_tokens=NEW, seed=0, ignore_eos=True, temperature=1e3)
     with LLM(str(folder), backend=backend, dtype="float32", kv_memory="512MiB") as llm:
         if llm.implementation != "tuned":
             raise ValueError("it ran in the adapter")
