@@ -1,8 +1,7 @@
 """The peak memory of loading a model, against the size of its weights. Linux only.
 
-python benchmarks/loading.py [MODEL]
-
-The model is loaded as it is, as a pytorch_model.bin and under a LoRA, each in a new process.
+The model is loaded as it is, quantised, as a pytorch_model.bin and under a LoRA, each in a new
+process. A GGUF file is loaded as it is.
 """
 
 import argparse
@@ -14,6 +13,10 @@ import time
 from pathlib import Path
 
 from workloads import MODELS
+
+from kvfork.models.formats import QUANTIZATIONS
+from kvfork.models.gguf.paths import is_gguf
+from kvfork.planner.weights import weights_of_spec
 
 
 def status(field: str) -> int:
@@ -27,14 +30,17 @@ def measure(model: str, label: str) -> None:
 
     # Imports and the tokenizer cost the same whatever the weights, so they are left out.
     source = open_source(model)
-    tokenizer, spec = source.tokenizer(), spec_of_loaded(source.config)
+    tokenizer, spec = source.tokenizer(), source.spec or spec_of_loaded(source.config)
+    quantization = label if label in QUANTIZATIONS else None
     if "LoRA" in label:
         import peft  # noqa: F401
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
     before, start = status("VmRSS"), time.perf_counter()
-    with LLM(model, tokenizer, dtype="bfloat16", device="cpu", num_blocks=1):
+    with LLM(
+        model, tokenizer, dtype="bfloat16", device="cpu", num_blocks=1, quantization=quantization
+    ):
         seconds, peak, held = time.perf_counter() - start, status("VmHWM"), status("VmRSS")
-    sizes = 2 * spec.parameters >> 20, held - before, peak - before
+    sizes = weights_of_spec(spec, "bfloat16", quantization) >> 20, held - before, peak - before
     print(f"| {label} | {' | '.join(f'{size:,}' for size in sizes)} | {seconds:.1f} |")
 
 
@@ -53,16 +59,19 @@ def save_others(name: str, folder: Path) -> dict[str, Path]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("model", nargs="?", default=MODELS["135M"], help="of a tuned family")
-    parser.add_argument("--as-it-is", action="store_true", help="leave out the other forms")
+    parser.add_argument("--no-copies", action="store_true", help="leave out the .bin and the LoRA")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()
     if args.measure:
         measure(args.model, args.measure)
         return
     with tempfile.TemporaryDirectory() as folder:
-        others = {} if args.as_it_is else save_others(args.model, Path(folder))
+        forms = {"as it is": args.model}
+        if not is_gguf(args.model):
+            forms |= dict.fromkeys(QUANTIZATIONS, args.model)
+            forms |= {} if args.no_copies else save_others(args.model, Path(folder))
         print("| form | weights, MiB | held | peak | seconds |\n|" + " --- |" * 5, flush=True)
-        for label, model in {"as it is": args.model, **others}.items():
+        for label, model in forms.items():
             subprocess.run([sys.executable, __file__, model, "--measure", label], check=True)
 
 
