@@ -1,4 +1,7 @@
-"""kvfork against its peers and against the machine's limit. Run it on an idle machine."""
+"""kvfork against its peers and the machine's limit, at 16 bits. Run it on an idle machine.
+
+KVFORK_ISA=avx2 holds every engine to AVX2.
+"""
 
 import argparse
 import json
@@ -62,8 +65,13 @@ def fastest_peer(engines: dict) -> float:
     return min(times, default=math.inf)
 
 
-def measure(model: str, costs: Costs, workload: str, engines: list[str], runs: int) -> dict:
-    """The machine's speed drifts, so the engines take turns, and it is measured in each round."""
+def measure(
+    model: str, costs: Costs, workload: str, engines: list[str], runs: int, bits: int | None = None
+) -> dict:
+    """The machine's speed drifts, so the engines take turns, and it is measured in each round.
+
+    With `bits`, the limit on AVX2 is that of integer products with such weights.
+    """
     results: dict[str, dict] = {}
     measured, experts = [], {}
     with ExitStack() as stack:
@@ -87,6 +95,8 @@ def measure(model: str, costs: Costs, workload: str, engines: list[str], runs: i
                 if not left:  # Its memory is free for the next.
                     stacks[engine].close()
     rates = {name: max(one[name] for one in measured) for name in measured[0]}
+    if bits and instruction_sets()[0] == "avx2":
+        rates["flops"] = machine.integer_rates()[bits]
     limit = costs.limit(rates, Workload.parse(workload), experts[min(experts)] if experts else ())
     return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
 
@@ -98,7 +108,7 @@ def table(rows: list[dict]) -> str:
         "| --- | --- | ---: | ---: | ---: | ---: | ---: |",
     ]
     for row in rows:
-        rates = f"{row['rates']['flops'] / 1e9:.0f} GFLOP/s, {row['rates']['bytes'] / 1e9:.1f} GB/s"
+        rates = f"{row['rates']['flops'] / 1e9:.0f} GOP/s, {row['rates']['bytes'] / 1e9:.1f} GB/s"
         lines.append(f"| **{row['workload']}** | limit at {rates} | {row['limit']:.2f} | | | | |")
         for engine, run in row["engines"].items():
             best, peer = min(run["times"]), fastest_peer(row["engines"])
@@ -143,7 +153,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     costs = Costs.of(AutoConfig.from_pretrained(model), every_row=True)
     for workload in args.workloads:
-        rows.append(measure(model, costs, workload, args.engines, args.runs))
+        rows.append(measure(model, costs, workload, args.engines, args.runs, bits=16))
         (args.out / f"{args.model}.json").write_text(
             json.dumps({"format_version": 1, "rows": rows})
         )
