@@ -22,7 +22,7 @@ def words_without_e(completions: list, **_) -> list[float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--steps", type=int, default=12)
+    parser.add_argument("--steps", type=int, default=24)
     parser.add_argument("--output", default="grpo-output", help="the trainer's folder")
     args = parser.parse_args()
     on_gpu = torch.cuda.is_available()
@@ -32,7 +32,8 @@ def main() -> None:
         per_device_train_batch_size=8,
         num_generations=8,
         max_completion_length=12,
-        learning_rate=3e-5,
+        learning_rate=5e-5,
+        gradient_checkpointing=False,
         lr_scheduler_type="constant",
         bf16=on_gpu,
         use_cpu=not on_gpu,

@@ -25,7 +25,8 @@ from kvfork.models.spec import AttentionSpec
 
 TOLERANCE = 1e-3
 SHORT, LONG, NEW = 150, 2100, 16
-LEAST_VOCAB = 8192
+LEAST_VOCAB, LEAST_EXPERTS = 8192, 16
+EXPERTS = "num_experts", "num_local_experts"
 
 
 def text_of(values: dict) -> dict:
@@ -57,7 +58,7 @@ def cut(values: dict, parameters: float) -> tuple[dict, list[str]]:
         if spec.vocab > 2 * LEAST_VOCAB:
             keys = {"vocab_size", *text.keys() & {"vocab_size_per_layer_input"}}
             shrunk |= dict.fromkeys(keys, spec.vocab // 2)
-        elif keys := text.keys() & {"num_experts", "num_local_experts"}:
+        elif keys := {key for key in EXPERTS if (text.get(key) or 0) >= 2 * LEAST_EXPERTS}:
             shrunk |= {key: text[key] // 2 for key in keys}
         else:
             break
