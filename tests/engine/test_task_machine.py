@@ -104,7 +104,9 @@ class Trees:
         return "extended"
 
 
-@pytest.mark.parametrize("block_size", [1, 3, 16])
+@pytest.mark.parametrize(
+    ("backend", "block_size"), [("native", 1), ("native", 3), ("native", 16), ("torch", 3)]
+)
 @pytest.mark.slow
 def test_random_trees_from_several_tasks(make_llm, tiny_model, backend, block_size):
     async def play(trees):

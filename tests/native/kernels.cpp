@@ -35,6 +35,7 @@ std::vector<uint8_t> stored(Format format, Floats values) {
 
 #include "integers.h"
 
+#ifndef ONLY_INTEGERS
 void test_vector_layer() {
   for (float x = -40; x <= 40; x += 0.01f) {
     const double power = std::exp2(-std::abs(double(x)));
@@ -388,14 +389,17 @@ void test_format(Format format) {
   test_attention(format, 512, 32, 40, 0);
   test_decoder(format);
 }
+#endif
 
 int main() {
+#ifndef ONLY_INTEGERS
   test_vector_layer();
   for (Format format : {Format::kFloat32, Format::kFloat16, Format::kBFloat16}) test_format(format);
   test_attention(Format::kFloat32, 40, 3, 70, 2, true);
   test_attention(Format::kFloat32, 496, 16, 0, 0, true);
   for (int columns : {5, 64, 77}) test_delta_state(columns % 2 ? 9 : 32, columns);
   test_sampler();
+#endif
   test_integers();
   std::printf("passed, with integer products of digest %08x\n", digest);
 }

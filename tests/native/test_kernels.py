@@ -23,13 +23,15 @@ FLAGS = {
     "avx512-bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
 }
 SANITIZE = ["-O0", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
-# AVX2 sums bytes its own way, so it runs beside a better one.
-SANITIZED = [isa for at, isa in enumerate(instruction_sets()) if not at or isa == "avx2"]
+BEST = instruction_sets()[0]
 BUILDS = {  # The compiler, its flags, and what runs the program.
-    **{isa: ("c++", [*SANITIZE, *FLAGS[isa]], []) for isa in SANITIZED},
-    "avx512-emulated": ("c++", ["-DKVFORK_EMULATE_AVX512", "-DKVFORK_EMULATE_BF16"], []),
+    BEST: ("c++", [*SANITIZE, *FLAGS[BEST]], []),
     "arm64": ("aarch64-linux-gnu-g++", ["-static", *DOTPROD], ["qemu-aarch64"]),
 }
+if BEST != "avx512-bf16":
+    BUILDS["avx512-emulated"] = ("c++", ["-DKVFORK_EMULATE_AVX512", "-DKVFORK_EMULATE_BF16"], [])
+if "avx2" in instruction_sets()[1:]:  # It sums integers its own way.
+    BUILDS["avx2"] = ("c++", [*SANITIZE, *AVX2, "-DONLY_INTEGERS"], [])
 
 
 def build_and_run(name, folder):
