@@ -2,6 +2,7 @@
 
 An engine is kvfork, llama.cpp or openvino, perhaps with a precision as in kvfork:int4 or
 llama.cpp:Q4_K_M. For a GGUF file it also gives the divergence from the file's own weights.
+kvfork-kv8 has its cache in int8.
 """
 
 import argparse
@@ -21,7 +22,7 @@ from kvfork.backends.machine import default_threads
 
 HERE = Path(__file__).parent
 DEFAULT = [
-    "kvfork", "kvfork:int8", "kvfork:Q8_0", "llama.cpp:Q8_0", "openvino:int8",
+    "kvfork", "kvfork-kv8", "kvfork:int8", "kvfork:Q8_0", "llama.cpp:Q8_0", "openvino:int8",
     "kvfork:int4", "kvfork:Q4_K_M", "llama.cpp:Q4_K_M", "openvino:int4",
 ]  # fmt: skip
 # Of Python's language reference, which comes with it: the topics that are mostly prose.

@@ -5,6 +5,7 @@ Usage: logits.py ENGINE MODEL THREADS PASSAGES.npy TARGET.npy [ORIGINAL MODEL]
 
 import sys
 from collections.abc import Iterable
+from functools import partial
 
 import numpy as np
 
@@ -53,12 +54,12 @@ def _dequantiser(path: str, config):
     return read
 
 
-def kvfork(model: str, precision: str, threads: int, passages) -> Iterable:
+def kvfork(model: str, precision: str, threads: int, passages, **options) -> Iterable:
     from drivers import kvfork_options
 
     from kvfork import LLM
 
-    llm = LLM(model, threads=threads, prefix_cache=False, **kvfork_options(precision))
+    llm = LLM(model, threads=threads, prefix_cache=False, **kvfork_options(precision), **options)
     decoder, rows = llm.client.ask(lambda engine: engine.runner.model), []
 
     def kept(first, count, logits=decoder.logits):
@@ -97,7 +98,13 @@ def openvino(folder: str, _: str, threads: int, passages) -> Iterable:
         yield model.create_infer_request().infer(inputs)[0][0]
 
 
-ENGINES = {"float32": float32, "kvfork": kvfork, "llama.cpp": llama_cpp, "openvino": openvino}
+ENGINES = {
+    "float32": float32,
+    "kvfork": kvfork,
+    "kvfork-kv8": partial(kvfork, kv_dtype="int8"),
+    "llama.cpp": llama_cpp,
+    "openvino": openvino,
+}
 
 
 def main(engine: str, model: str, threads: str, passages: str, target: str, *more: str) -> None:
