@@ -1,0 +1,22 @@
+"""The Python in the docs."""
+
+import re
+from pathlib import Path
+
+ROOT = Path(__file__).parents[1]
+PAGES = {page.stem: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
+
+
+def snippets(page):
+    return re.findall(r"^```python\n(.*?)^```", PAGES[page].read_text("utf-8"), re.M | re.S)
+
+
+def run_page(page, replacements=(), **names):
+    """Runs a page's snippets as one script, which may assume `names`. Returns what it defined."""
+    source = "\n".join(snippets(page))
+    for old, new in dict(replacements).items():
+        assert old in source
+        source = source.replace(old, new)
+    names["__name__"] = "__main__"
+    exec(compile(source, f"<{page}>", "exec"), names)
+    return names
