@@ -8,8 +8,9 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
 from machine import AVX2_ONLY, has_bf16, held_to_avx2
+
+from kvfork.weights.repository import Repository
 
 HOME = Path(__file__).parent / ".peers"
 PACKAGES = {
@@ -106,6 +107,7 @@ def _export_gguf(home: Path, model: str, target: Path) -> None:
         script = Path(__file__).with_name("gguf_of_shape.py")
         _call(home / "bin/python", script, source, model, dtype, target)
         return
-    folder = snapshot_download(model, allow_patterns=["*.json", "*.txt", "*.safetensors"])
-    converter = source / "convert_hf_to_gguf.py"
+    repository = Repository(model)
+    repository.fetch("*.json", "*.txt", "*.safetensors")
+    converter, folder = source / "convert_hf_to_gguf.py", repository.folder
     _call(home / "bin/python", converter, folder, "--outtype", dtype, "--outfile", target)

@@ -123,6 +123,21 @@ def test_a_branch_that_moves_during_a_load(hub, make_llm, folder, tiny_model):
     assert len(hub.commits) == 2
 
 
+def test_a_mirror_that_names_a_commit_it_does_not_hold(hub, make_llm, tiny_model):
+    hub.publish(tiny_model)
+    answer, absent = hub.answer, "f" * 40
+
+    def stale(request):
+        if absent in request.url.path:
+            return httpx2.Response(404)
+        if _ROUTE.fullmatch(request.url.path)[2] in (None, "revision"):
+            return httpx2.Response(200, json={"id": NAME, "sha": absent})
+        return answer(request)
+
+    hub.answer = stale
+    assert_runs_as(make_llm(NAME), reference(tiny_model))
+
+
 def test_offline_from_the_cache(hub, make_llm, tiny_model, monkeypatch):
     hub.publish(tiny_model)
     make_llm(NAME)

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, list_repo_files, snapshot_download
+from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -48,13 +48,32 @@ class Repository:
         self.folder = Path(name).expanduser()
         self.on_hub = not (name and self.folder.is_dir())
         if self.on_hub:
-            self.fetch()
+            self._open()
             self._revision = self.folder.name  # The commit, in case a branch moves meanwhile.
         elif revision is not None:
             raise ValueError(f"revision is for a hub id, but {self} is a folder")
 
     def __str__(self) -> str:
         return self._label
+
+    def _open(self) -> None:
+        try:
+            self.fetch()
+        except ValueError as error:
+            # A mirror may name a commit that it does not hold. Its files say which one it does.
+            if not _is_unlisted(error) or not (commit := self._commit_of_config()):
+                raise
+            self._revision = commit
+            self.fetch()
+
+    def _commit_of_config(self) -> str | None:
+        try:
+            config = hf_hub_download(
+                self.name, CONFIG, revision=self._revision, tqdm_class=_DownloadBar
+            )
+        except Exception:  # As in `fetch`, whose error says more.
+            return None
+        return Path(config).parent.name
 
     def fetch(self, *patterns: str) -> None:
         """Have the files that match in `folder`, if there are any. A `*` matches `/` too."""
@@ -113,6 +132,13 @@ class Repository:
                 )
         cause = " ".join(str(error).split())
         return f"is not a folder, and the hub did not serve it: {cause}{self._near()}"
+
+
+def _is_unlisted(error: BaseException | None) -> bool:
+    """Whether the hub answered the listing of a commit's files with a 404."""
+    while error and not isinstance(error, HfHubHTTPError):
+        error = error.__cause__
+    return bool(error and error.response.status_code == 404 and "/tree/" in str(error.response.url))
 
 
 @contextmanager
