@@ -47,6 +47,8 @@ class Hub:
             return httpx2.Response(200, json=listed)
         if route != "resolve":
             return httpx2.Response(200, json={"id": name, "sha": commit})
+        if file not in files:
+            return httpx2.Response(404, headers={"X-Error-Code": "EntryNotFound"})
         self.downloads += [file] * (request.method == "GET")
         headers = {"X-Repo-Commit": commit, "ETag": sha1(files[file]).hexdigest()}
         return httpx2.Response(200, headers=headers, content=files[file])
@@ -58,7 +60,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(hub.answer)))
+    transport = httpx2.MockTransport(lambda request: hub.answer(request))  # Tests replace it.
+    set_client_factory(lambda: httpx2.Client(transport=transport))
     yield hub
     set_client_factory(default_client_factory)
 
@@ -123,7 +126,8 @@ def test_a_branch_that_moves_during_a_load(hub, make_llm, folder, tiny_model):
     assert len(hub.commits) == 2
 
 
-def test_a_mirror_that_names_a_commit_it_does_not_hold(hub, make_llm, tiny_model):
+@pytest.mark.parametrize("begun", [False, True])
+def test_a_mirror_that_names_a_commit_it_cannot_list(hub, make_llm, tiny_model, begun):
     hub.publish(tiny_model)
     answer, absent = hub.answer, "f" * 40
 
@@ -135,6 +139,10 @@ def test_a_mirror_that_names_a_commit_it_does_not_hold(hub, make_llm, tiny_model
         return answer(request)
 
     hub.answer = stale
+    if begun:  # The client then answers with this folder, as it does offline.
+        partial = Path(constants.HF_HUB_CACHE, "models--owner--tiny/snapshots", absent)
+        partial.mkdir(parents=True)
+        shutil.copy(Path(tiny_model, "config.json"), partial)
     assert_runs_as(make_llm(NAME), reference(tiny_model))
 
 

@@ -6,7 +6,13 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, hf_hub_download, list_repo_files, snapshot_download
+from huggingface_hub import (
+    constants,
+    file_exists,
+    hf_hub_download,
+    list_repo_files,
+    snapshot_download,
+)
 from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
@@ -48,7 +54,9 @@ class Repository:
         self.folder = Path(name).expanduser()
         self.on_hub = not (name and self.folder.is_dir())
         if self.on_hub:
-            self._open()
+            if configs:
+                self._take_commit_of_config()
+            self.fetch()
             self._revision = self.folder.name  # The commit, in case a branch moves meanwhile.
         elif revision is not None:
             raise ValueError(f"revision is for a hub id, but {self} is a folder")
@@ -56,24 +64,15 @@ class Repository:
     def __str__(self) -> str:
         return self._label
 
-    def _open(self) -> None:
-        try:
-            self.fetch()
-        except ValueError as error:
-            # A mirror may name a commit that it does not hold. Its files say which one it does.
-            if not _is_unlisted(error) or not (commit := self._commit_of_config()):
-                raise
-            self._revision = commit
-            self.fetch()
-
-    def _commit_of_config(self) -> str | None:
-        try:
-            config = hf_hub_download(
-                self.name, CONFIG, revision=self._revision, tqdm_class=_DownloadBar
-            )
-        except Exception:  # As in `fetch`, whose error says more.
-            return None
-        return Path(config).parent.name
+    def _take_commit_of_config(self) -> None:
+        """A mirror's index may name a commit that it cannot list. Its files name one it can."""
+        with suppress(Exception):  # `fetch` explains, or does with what is cached.
+            # Asking first spares the download's retries where there is no network.
+            if file_exists(self.name, CONFIG, revision=self._revision):
+                config = hf_hub_download(
+                    self.name, CONFIG, revision=self._revision, tqdm_class=_DownloadBar
+                )
+                self._revision = Path(config).parent.name
 
     def fetch(self, *patterns: str) -> None:
         """Have the files that match in `folder`, if there are any. A `*` matches `/` too."""
@@ -132,13 +131,6 @@ class Repository:
                 )
         cause = " ".join(str(error).split())
         return f"is not a folder, and the hub did not serve it: {cause}{self._near()}"
-
-
-def _is_unlisted(error: BaseException | None) -> bool:
-    """Whether the hub answered the listing of a commit's files with a 404."""
-    while error and not isinstance(error, HfHubHTTPError):
-        error = error.__cause__
-    return bool(error and error.response.status_code == 404 and "/tree/" in str(error.response.url))
 
 
 @contextmanager
