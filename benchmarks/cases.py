@@ -51,7 +51,8 @@ def sampling(text, model=MODEL, exact=True, **options):
         prompts = [random_prompt(rng, length) for length in workload.lengths]
         params = replace(PARAMS, n=workload.n, max_tokens=workload.new, seed=0)
         results = llm.generate(prompts, params, progress=False)
-        return results if exact else None
+        outputs = [one for result in results for one in result.outputs]
+        return [[one.token_ids, one.token_logprobs] for one in outputs] if exact else None
 
     return timed(run)
 
