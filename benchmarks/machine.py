@@ -28,7 +28,7 @@ AVX2_ONLY = {
 
 
 def has_bf16() -> bool:
-    return instruction_sets()[0] == "avx512-bf16"
+    return "avx512-bf16" in instruction_sets() and not held_to_avx2()
 
 
 def held_to_avx2() -> bool:

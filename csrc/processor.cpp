@@ -17,8 +17,12 @@ NB_MODULE(processor, m) {
                         __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
                         __builtin_cpu_supports("avx512vl");
     const bool vnni = avx512 && __builtin_cpu_supports("avx512vnni");
-    if (vnni && __builtin_cpu_supports("avx512bf16")) best_first.append("avx512-bf16");
+    const bool bf16 = vnni && __builtin_cpu_supports("avx512bf16");
+    // Intel's cores take far longer over bfloat16 dot products than over int16 ones.
+    const bool words_first = __builtin_cpu_is("intel");
+    if (bf16 && !words_first) best_first.append("avx512-bf16");
     if (vnni) best_first.append("avx512-vnni");
+    if (bf16 && words_first) best_first.append("avx512-bf16");
     if (avx512) best_first.append("avx512");
     if (avx2) best_first.append("avx2");
 #elif defined(__aarch64__) && defined(__linux__)
