@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from snippets import commands
+
 # Each case, with the kernels that it has beyond the usual.
 CASES = {
     "90:bfloat16:128": set(),
@@ -19,6 +21,7 @@ def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
     environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path)}
     environment.pop("TRITON_INTERPRET", None)
     script = Path(__file__).with_name("compile_kernels.py")
+    assert {words[2] for words in commands(f"python tests/gpu/{script.name}")} <= set(CASES)
     done = subprocess.run(
         [sys.executable, script, *CASES], env=environment, capture_output=True, text=True
     )

@@ -4,6 +4,8 @@ import sys
 import sysconfig
 from pathlib import Path
 
+from snippets import commands
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -12,8 +14,9 @@ def test_the_gpu_script_runs_from_a_plain_copy_of_the_tree(tmp_path):
     for folder in "src", "tests", "benchmarks":
         unbuilt = shutil.ignore_patterns("*.so", "__pycache__", ".*")
         shutil.copytree(ROOT / folder, tmp_path / folder, ignore=unbuilt)
+    [(_, script, *arguments)] = commands("python benchmarks/gpu.py --tiny")
     done = subprocess.run(
-        [sys.executable, "-S", tmp_path / "benchmarks/gpu.py", "--tiny"],
+        [sys.executable, "-S", tmp_path / script, *arguments],
         env={"PYTHONPATH": sysconfig.get_path("purelib"), "HOME": str(tmp_path)},
         capture_output=True,
         text=True,
