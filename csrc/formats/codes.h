@@ -88,8 +88,8 @@ struct PlainSlice {
   uint32_t long_fields[4];
 };
 
-// Writes one output's lane of the planes. With `kSplit`, bytes will be read as even and odd ones.
-template <int kBits, bool kSplit>
+// Writes one output's lane of the planes.
+template <int kBits>
 void pack_codes(const PlainSlice& slice, int groups, uint32_t* lane) {
   for (int group = 0; group < groups; group++, lane += kBits * kUnit) {
     uint32_t planes[kBits] = {};
@@ -98,8 +98,7 @@ void pack_codes(const PlainSlice& slice, int groups, uint32_t* lane) {
     } else {
 #pragma GCC unroll 8
       for (int step = 0; step < kSteps; step++) {
-        uint32_t codes = load<uint32_t>(slice.bytes + group * kGroup + 4 * step);
-        if (kSplit) codes = (codes & 0xff0000ff) | (codes >> 8 & 0xff00) | (codes & 0xff00) << 8;
+        const uint32_t codes = load<uint32_t>(slice.bytes + group * kGroup + 4 * step);
         each_field<kBits>(step, [&](int plane, int low, int bits, int place) {
           planes[plane] |= (codes >> place & byte_mask(bits)) << low;
         });

@@ -19,7 +19,7 @@ struct Scales {
   std::array<Vec, 2> scale[kGroups], offset[kGroups];
   Plane multiplier[2 * kGroups];  // See `times`.
   Plane minimum[kGroups / 2];     // A word for each group.
-  Plane start[kGroups];           // The weights' part of Winograd's correction.
+  Plane start;                    // The weights' part of Winograd's correction.
 };
 
 // The fields at the head of a unit, for one of its two vectors.
@@ -45,7 +45,7 @@ template <bool kStart>
 struct SliceScale : FieldCounts<0, 0, 1 + kStart> {
   static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
     to.scale[0][v] = Vec(head.word(0));
-    if (kStart) to.start[0][v] = head.word(1);
+    if (kStart) to.start[v] = head.word(1);
   }
 };
 

@@ -29,7 +29,7 @@ struct IntegerFormat {
   void (*read_scales)(const char* unit, int groups, Scales& to);
   void (*quantise_row)(const float* values, int groups, int zero, void* row);
   void (*multiply_packed)(IntegerProduct&, int rows);
-  void (*unpack)(const Plane* codes, int groups, Plane* to, Scales&);  // Null if there is no need.
+  void (*unpack)(const Plane* codes, int groups, Plane* to);  // Null if there is no need.
   void (*multiply_unpacked)(IntegerProduct&, int rows);
 
   int short_fields(int groups) const { return slice_fields + groups * group_fields; }
@@ -59,13 +59,13 @@ constexpr IntegerFormat describe(std::string_view name, IntegerFormat::Source so
                        S::kGroupFields,
                        S::kLongFields,
                        sizeof(typename A::Row),
-                       pack_codes<C::kBits, A::kWords>,
+                       pack_codes<C::kBits>,
                        read_scales<S>,
-                       quantise_row<A, C::kBits == 16>,
+                       quantise_row<A>,
                        multiply_unit<A, C>,
                        nullptr,
                        multiply_unit<A, Unpacked<A>>};
-  if constexpr (!std::is_same_v<C, Unpacked<A>>) format.unpack = unpack_unit<A, C>;
+  if constexpr (!std::is_same_v<C, Unpacked<A>>) format.unpack = unpack_unit<C>;
   return format;
 }
 
@@ -74,14 +74,14 @@ constexpr IntegerFormat describe(std::string_view name, IntegerFormat::Source so
 inline const IntegerFormat& integer_format(std::string_view name) {
   using detail::describe;
   using namespace gguf;
-  using Int16 = Arithmetic<Scaling::kSlice, 8, true>;
-  using Int8 = Arithmetic<Scaling::kSlice, 8, kHalfSums>;
-  using Large = Arithmetic<Scaling::kGroup, 8, kHalfSums>;
-  using Small = Arithmetic<Scaling::kGroup, 8, false>;
-  using Offset = Arithmetic<Scaling::kGroupOffset, 8, false>;
-  using Nested4 = Arithmetic<Scaling::kNested, 8, false>;
-  using Nested5 = Arithmetic<Scaling::kNested, kHalfSums ? 4 : 8, false>;
-  using Nested6 = Arithmetic<Scaling::kNestedHalves, 4, false>;
+  using Int16 = Arithmetic<Scaling::kSlice, 8, Codes::kWords>;
+  using Int8 = Arithmetic<Scaling::kSlice, 8, Codes::kLarge>;
+  using Large = Arithmetic<Scaling::kGroup, 8, Codes::kLarge>;
+  using Small = Arithmetic<Scaling::kGroup, 8, Codes::kSmall>;
+  using Offset = Arithmetic<Scaling::kGroupOffset, 8, Codes::kSmall>;
+  using Nested4 = Arithmetic<Scaling::kNested, 8, Codes::kSmall>;
+  using Nested5 = Arithmetic<Scaling::kNested, kHalfSums ? 4 : 8, Codes::kSmall>;
+  using Nested6 = Arithmetic<Scaling::kNestedHalves, 4, Codes::kSmall>;
   using Table = LookedUp<NonLinear, kByteZero>;
   static constexpr IntegerFormat kFormats[] = {
       describe<Sixteen, SliceScale<true>, Int16>("int16", {quantise_int16}, 0),

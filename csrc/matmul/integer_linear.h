@@ -88,7 +88,7 @@ class IntegerLinear final : public Linear {
  private:
   static constexpr int kUnits = kStrip / kUnit;  // In a strip.
   static constexpr int kLead = 4096;  // Bytes from what a starved tile reads to what it fetches.
-  using Room = Plane[kGroups * Sixteen::kBits];
+  using Room = Plane[kGroups * kSteps];
 
   int groups(int slice) const {
     return std::min(kGroups, ceil_div(inputs - slice * kSlice, kGroup));
@@ -117,7 +117,7 @@ class IntegerLinear final : public Linear {
     format_.read_scales(unit, groups, scales);
     const Plane* codes = reinterpret_cast<const Plane*>(unit + format_.head_bytes(groups));
     if (!room || !format_.unpack) return codes;
-    format_.unpack(codes, groups, *room, scales);
+    format_.unpack(codes, groups, *room);
     return *room;
   }
 

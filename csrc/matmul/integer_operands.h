@@ -8,17 +8,21 @@
 
 namespace kvfork {
 
+enum class Codes { kSmall, kLarge, kWords };
+
 // How a product is summed. Formats that differ only in how they are stored have the same one.
 //
 // A *chain* is the steps that are summed before a scale is applied. Where sums are in halves, each
 // half gets two products a step, of a code less its zero and at most 127, and must end within
 // ±32,767. So chains of 8 steps take codes within ±16, and chains of 4 within ±32. Larger codes
-// are multiplied as words there.
-template <Scaling kHow, int kChainSteps, bool kOfWords>
+// leave the halves after each step, and take paired activations.
+template <Scaling kHow, int kChainSteps, Codes kOf>
 struct Arithmetic {
   static constexpr Scaling kScaling = kHow;
   static constexpr int kChain = kChainSteps;
-  static constexpr bool kWords = kOfWords;
+  static constexpr bool kWords = kOf == Codes::kWords, kLarge = kOf == Codes::kLarge;
+  static constexpr bool kHalves = kHalfSums && kOf == Codes::kSmall;
+  static constexpr bool kMultiplied = kHalfSums && kLarge && kHow == Scaling::kSlice;
   // Do activations have a scale for each group? Each format gets what GGUF's own products give it.
   static constexpr bool kByGroup = kHow == Scaling::kGroup || kHow == Scaling::kGroupOffset;
 
@@ -30,8 +34,9 @@ struct Arithmetic {
     uint32_t start[2 * kGroups];
     float scale[kGroups];
     union {
-      float sum[kGroups];         // Of a group's values, for `Scales::offset`.
-      int16_t code_sum[kGroups];  // Of its codes, for `Scales::minimum`.
+      float sum[kGroups];            // Of a group's values, for `Scales::offset`.
+      int16_t code_sum[kGroups];     // Of its codes, for `Scales::minimum`.
+      uint32_t multiplier[kGroups];  // With `kMultiplied`, in the form that `times` takes.
     };
   };
 };
@@ -45,38 +50,52 @@ KVFORK_INLINE void half_group_sums(const int8_t* codes, int count, uint32_t* to)
   }
 }
 
-// `zero` is the weights' code for 0. With `kWide`, activations have 16 bits.
-template <class A, bool kWide>
+// What a row of bytes needs beside its codes and scales.
+template <class A>
+KVFORK_INLINE void sum_row(typename A::Row& row, int groups, int zero, const int* multipliers) {
+  uint32_t sums[2 * kGroups];
+  half_group_sums(row.codes, groups * kGroup, sums);
+  // Sums in halves are two words, which are worked on apart.
+  const auto low = [](uint32_t sum) { return kHalfSums ? int16_t(sum) : int32_t(sum); };
+  const auto high = [](uint32_t sum) { return kHalfSums ? int16_t(sum >> 16) : 0; };
+  const auto start = [&](int low, int high) -> uint32_t {
+    if (!A::kHalves) return -zero * (low + high);
+    return uint16_t(-zero * low) | uint32_t(-zero * high) << 16;
+  };
+  int total = 0;
+  if (A::kScaling == Scaling::kNested) std::memset(row.code_sum, 0, sizeof row.code_sum);
+  for (int g = 0; g < groups; g++) {
+    const uint32_t a = sums[2 * g], b = sums[2 * g + 1];
+    const int lows = low(a) + low(b), highs = high(a) + high(b);
+    if (A::kMultiplied) row.multiplier[g] = multipliers[g] * kBothHalves;
+    total += (lows + highs) * (A::kMultiplied ? multipliers[g] : 1);
+    if (A::kByGroup) row.start[g] = start(lows, highs);
+    if (A::kScaling == Scaling::kGroupOffset) row.sum[g] = row.scale[g] * float(lows + highs);
+    if (A::kScaling == Scaling::kNested) row.code_sum[minimum_place(g)] = int16_t(lows + highs);
+    if (A::kScaling != Scaling::kNestedHalves) continue;
+    row.start[2 * g] = start(low(a), high(a));
+    row.start[2 * g + 1] = start(low(b), high(b));
+  }
+  if (A::kScaling == Scaling::kSlice) row.start[0] = start(total, 0);
+}
+
+// `zero` is the weights' code for 0.
+template <class A>
 void quantise_row(const float* values, int groups, int zero, void* row) {
   auto& to = *static_cast<typename A::Row*>(row);
-  const int count = groups * kGroup, span = A::kByGroup ? kGroup : count;
-  for (int i = 0; i < count; i += span) {
-    if constexpr (kWide) to.scale[0] = to_words(values, count, to.codes);
-    else to.scale[i / kGroup] = to_bytes(values + i, span, to.codes + i);
-    if constexpr (A::kWords && kHalfSums) to.start[i / kGroup] = winograd_start(to.codes + i, span);
-  }
-  if constexpr (!A::kWords) {
-    uint32_t sums[2 * kGroups];
-    half_group_sums(to.codes, count, sums);
-    // Sums in halves are two words, which are worked on apart.
-    const auto low = [](uint32_t sum) { return kHalfSums ? int16_t(sum) : int32_t(sum); };
-    const auto high = [](uint32_t sum) { return kHalfSums ? int16_t(sum >> 16) : 0; };
-    const auto start = [&](int low, int high) {
-      return kHalfSums ? uint16_t(-zero * low) | uint32_t(-zero * high) << 16 : -zero * low;
-    };
-    int total = 0;
-    if (A::kScaling == Scaling::kNested) std::memset(to.code_sum, 0, sizeof to.code_sum);
-    for (int g = 0; g < groups; g++) {
-      const uint32_t a = sums[2 * g], b = sums[2 * g + 1];
-      const int lows = low(a) + low(b), highs = high(a) + high(b);
-      if (A::kScaling == Scaling::kSlice) to.start[0] = start(total += lows, 0);
-      if (A::kByGroup) to.start[g] = start(lows, highs);
-      if (A::kScaling == Scaling::kGroupOffset) to.sum[g] = to.scale[g] * float(lows + highs);
-      if (A::kScaling == Scaling::kNested) to.code_sum[minimum_place(g)] = int16_t(lows + highs);
-      if (A::kScaling != Scaling::kNestedHalves) continue;
-      to.start[2 * g] = start(low(a), high(a));
-      to.start[2 * g + 1] = start(low(b), high(b));
-    }
+  const int count = groups * kGroup;
+  if constexpr (A::kWords) {
+    to.scale[0] = to_words(values, count, to.codes);
+    if (kHalfSums) to.start[0] = winograd_start(to.codes, count);
+  } else {
+    int multipliers[kGroups];
+    if (A::kMultiplied) to.scale[0] = to_multiplied_bytes(values, groups, to.codes, multipliers);
+    else if (!A::kByGroup) to.scale[0] = to_bytes(values, count, to.codes);
+    // Every instruction set pairs these, so that they all give the same bits.
+    for (int g = 0, i = 0; A::kByGroup && g < groups; g++, i += kGroup)
+      to.scale[g] = A::kLarge ? to_paired_bytes(values + i, to.codes + i)
+                              : to_bytes(values + i, kGroup, to.codes + i);
+    sum_row<A>(to, groups, zero, multipliers);
   }
 }
 

@@ -40,17 +40,6 @@ namespace detail {
 
 KVFORK_INLINE Bits broadcast(const void* from) { return Bits{} + load<uint32_t>(from); }
 
-// The two vectors of words that make a step.
-template <class C>
-KVFORK_INLINE Plane words_of(const Plane* group, int step, int v) {
-  if constexpr (C::kBits == 16) {
-    return {group[2 * step][v], group[2 * step + 1][v]};
-  } else {
-    const Bits bytes = C::step(group, step, v);
-    return {even_bytes(bytes), odd_bytes(bytes)};
-  }
-}
-
 template <class A, class C, int kRows>
 class IntegerTile {
  public:
@@ -76,7 +65,8 @@ class IntegerTile {
           const typename A::Code* x = opaque(rows->codes + g * kGroup);
 #pragma GCC unroll 8
           for (int s = first; s < first + A::kChain; s++)
-            step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first);
+            step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first,
+                 rows->multiplier + g);
           if (A::kByGroup) add_scaled(sums, rows, scales, g, opaque(out));
           const Plane& multiplier = scales.multiplier[kScaling == Scaling::kNested ? g : chain];
           if (kNested) KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], multiplier[v]);
@@ -94,21 +84,22 @@ class IntegerTile {
   static constexpr Scaling kScaling = A::kScaling;
   static constexpr bool kNested =
       kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
-  static constexpr bool kWinograd = kHalfSums && C::kBits == 16;
+  static constexpr bool kWinograd = kHalfSums && A::kWords;
 
   static KVFORK_INLINE void begin(Sums& sums, const Row* rows, const Scales& scales, int chain) {
     KVFORK_EACH(r, v) {
-      if (kWinograd) sums[r][v] = broadcast(&rows[r].start[chain]) + scales.start[chain][v];
+      if (kWinograd) sums[r][v] = broadcast(&rows[r].start[chain]) + scales.start[v];
       else if (A::kWords || kScaling == Scaling::kNested) sums[r][v] = Bits{};
       else sums[r][v] = broadcast(&rows[r].start[chain]);
     }
   }
 
   static KVFORK_INLINE void step(Sums& sums, const Plane* group, int s, const typename A::Code* x,
-                                 bool first) {
+                                 bool first, const uint32_t* multipliers) {
     constexpr int kStride = sizeof(Row) / sizeof(*x);
     if constexpr (A::kWords) {
-      const Plane left = words_of<C>(group, s, 0), right = words_of<C>(group, s, 1);
+      const Plane left = {group[2 * s][0], group[2 * s + 1][0]};
+      const Plane right = {group[2 * s][1], group[2 * s + 1][1]};
 #pragma GCC unroll 8
       for (int r = 0; r < kRows; r++) {
         Bits &a = sums[r][0], &b = sums[r][1];
@@ -126,8 +117,16 @@ class IntegerTile {
       const Plane codes = {C::step(group, s, 0), C::step(group, s, 1)};
       KVFORK_EACH(r, v) {
         const Bits four = broadcast(x + r * kStride);
-        sums[r][v] = first && kScaling == Scaling::kNested ? byte_products(codes[v], four)
-                                                           : dot_bytes(sums[r][v], codes[v], four);
+        Bits& sum = sums[r][v];
+        if (kHalfSums && A::kLarge) {
+          const uint32_t* multiplier = multipliers + r * sizeof(Row) / sizeof *multipliers;
+          sum = dot_paired_bytes(sum, codes[v], four,
+                                 A::kMultiplied ? broadcast(multiplier) : Bits{} + kBothHalves);
+        } else if (first && kScaling == Scaling::kNested) {
+          sum = byte_products(codes[v], four);
+        } else {
+          sum = dot_bytes(sum, codes[v], four);
+        }
       }
     }
   }
@@ -137,7 +136,7 @@ class IntegerTile {
     const std::array<Vec, 2> scale = scales.scale[g];
     KVFORK_EACH(r, v) {
       float* to = out + r * kSumsStride + v * kLanes;
-      const Vec exact = to_floats(A::kWords ? sums[r][v] : whole(sums[r][v]));
+      const Vec exact = to_floats(A::kHalves ? whole(sums[r][v]) : sums[r][v]);
       Vec sum = fma(exact, scale[v] * rows[r].scale[g], load(to));
       if (kScaling == Scaling::kGroupOffset)
         sum = fma(scales.offset[g][v], splat(rows[r].sum[g]), sum);
@@ -175,26 +174,12 @@ void multiply_unit(IntegerProduct& p, int rows) {
   if constexpr (kRows > 1) multiply_unit<A, C, kRows / 2>(p, rows % kRows);
 }
 
-// Turns a unit's codes into `Unpacked<A>`, once for many rows.
-template <class A, class C>
-void unpack_unit(const Plane* group, int groups, Plane* __restrict to, Scales& scales) {
-  Plane start{};
-  for (int g = 0; g < groups; g++, group += C::kBits) {
-    if (A::kByGroup) start = {};
+// Turns a unit's codes into bytes, once for many rows.
+template <class C>
+void unpack_unit(const Plane* group, int groups, Plane* __restrict to) {
+  for (int g = 0; g < groups; g++, group += C::kBits)
 #pragma GCC unroll 8
-    for (int s = 0; s < kSteps; s++, to += A::kWords ? 2 : 1)
-#pragma GCC unroll 2
-      for (int v = 0; v < 2; v++) {
-        if constexpr (A::kWords) {
-          const Plane words = detail::words_of<C>(group, s, v);
-          to[0][v] = words[0], to[1][v] = words[1];
-          start[v] = dot_words(start[v], words[0], words[1]);
-        } else {
-          to[0][v] = C::step(group, s, v);
-        }
-      }
-    if (A::kWords) scales.start[A::kByGroup ? g : 0] = {-start[0], -start[1]};
-  }
+    for (int s = 0; s < kSteps; s++) *to++ = {C::step(group, s, 0), C::step(group, s, 1)};
 }
 
 }  // namespace kvfork

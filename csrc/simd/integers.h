@@ -29,8 +29,8 @@ constexpr bool kHalfSums = true;
 constexpr bool kHalfSums = false;
 #endif
 
-// VNNI takes one side unsigned, so there a signed byte of weights is stored with this added.
-#if defined(__AVX512VNNI__)
+// x86 takes one side unsigned, so there a signed byte of weights is stored with this added.
+#if defined(__AVX2__)
 constexpr int kByteZero = 128;
 #else
 constexpr int kByteZero = 0;
@@ -97,7 +97,7 @@ KVFORK_INLINE Bits dot_words(Bits sum, Bits a, Bits b) {
 #endif
 }
 
-// `codes` are under 128, unless they come with `kByteZero` and the sums are not in halves.
+// `codes` come with `kByteZero`, or are under 128. A sum in halves must end within their range.
 KVFORK_INLINE Bits dot_bytes(Bits sum, Bits codes, Bits x) {
 #if defined(__AVX512VNNI__)
   asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(x));
@@ -123,9 +123,11 @@ KVFORK_INLINE Bits byte_products(Bits codes, Bits x) {
 #endif
 }
 
+constexpr uint32_t kBothHalves = 0x10001;
+
 // A sum from `dot_bytes`, in one piece.
 KVFORK_INLINE Bits whole(Bits sum) {
-  return kHalfSums ? word_products(sum, Bits{} + 0x10001) : sum;
+  return kHalfSums ? word_products(sum, Bits{} + kBothHalves) : sum;
 }
 
 // Each of `indices`, which are under 16, chooses a byte from its own 16 bytes of `table`.
@@ -186,6 +188,12 @@ KVFORK_INLINE Bits multiplier(Bits bytes, int byte) {
 // Of a sum from `dot_bytes`.
 KVFORK_INLINE Bits times(Bits sum, Bits multiplier) {
   return kHalfSums ? word_products(sum, multiplier) : sum * multiplier;
+}
+
+// Adds `multiplier` times the products to a sum in one piece. It is for sums in halves, where large
+// codes leave room for one step, and for that only if `x` is paired: see `formats/rounding.h`.
+KVFORK_INLINE Bits dot_paired_bytes(Bits sum, Bits codes, Bits x, Bits multiplier) {
+  return add_in_place(sum, times(byte_products(codes, x), multiplier));
 }
 
 KVFORK_INLINE Vec to_floats(Bits v) { return __builtin_convertvector(Ints(v), Vec); }

@@ -5,16 +5,18 @@ struct IntegerCase {
   const char* format;
   double tolerance;         // As a share of the two sides' lengths.
   std::vector<int> scales;  // Where a GGUF block has its float16s.
+  bool paired = false;
 };
 
-// The rows below round to bytes with no loss, unless they are rotated first.
+// The rows below round to bytes with no loss, unless they are rotated or paired.
 const IntegerCase kIntegerCases[] = {
-    {"int16", 2e-4},        {"int8", 1e-2},         {"int5", 1e-2},         {"int4", 1e-2},
-    {"Q8_0", 1e-5, {0}},    {"Q4_0", 1e-5, {0}},    {"Q5_0", 1e-5, {0}},    {"Q4_1", 1e-5, {0, 2}},
-    {"Q5_1", 1e-5, {0, 2}}, {"Q4_K", 1e-5, {0, 2}}, {"Q5_K", 1e-5, {0, 2}}, {"Q6_K", 1e-5, {208}},
-    {"IQ4_NL", 1e-5, {0}},  {"IQ4_XS", 1e-5, {0}},  {"MXFP4", 1e-5}};
+    {"int16", 2e-4},        {"int8", 1e-2},              {"int5", 1e-2},
+    {"int4", 1e-2},         {"Q8_0", 1e-5, {0}, true},   {"Q4_0", 1e-5, {0}},
+    {"Q5_0", 1e-5, {0}},    {"Q4_1", 1e-5, {0, 2}},      {"Q5_1", 1e-5, {0, 2}},
+    {"Q4_K", 1e-5, {0, 2}}, {"Q5_K", 1e-5, {0, 2}},      {"Q6_K", 1e-5, {208}},
+    {"MXFP4", 1e-5},        {"IQ4_NL", 1e-5, {0}, true}, {"IQ4_XS", 1e-5, {0}, true}};
 
-uint32_t digest = 0;  // Of all their results.
+uint32_t digest = 0;  // Of all their results but int8's, which sums in halves round differently.
 
 // The first outputs have the extreme codes, and the others random ones.
 std::vector<uint8_t> source_of(const IntegerCase& one, int output, int inputs) {
@@ -34,6 +36,16 @@ std::vector<uint8_t> source_of(const IntegerCase& one, int output, int inputs) {
     if (one.scales.empty()) bytes[block] = 120 + rng() % 4;
   }
   return bytes;
+}
+
+// What pairing leaves of a row, so that its products can be checked exactly.
+void pair_up(Floats& row) {
+  for (auto x = row.begin(); x != row.end(); x += kGroup) {
+    float top = 0;
+    for (int k = 0; k < kGroup; k++)
+      top = std::max({top, std::abs(x[k]), std::abs(x[k] + x[k ^ 1])});
+    for (int k = 0; top && k < kGroup; k++) x[k] = std::nearbyint(x[k] * (127 / top)) * (top / 127);
+  }
 }
 
 void test_integers(const IntegerCase& one, int inputs) {
@@ -62,6 +74,7 @@ void test_integers(const IntegerCase& one, int inputs) {
   linear.run(threads, operands, 0, kRows, StoreSink{all});
   for (int first = 0, count = 1; first < kRows; first += count++)
     linear.run(threads, operands, first, count, StoreSink{few});
+  for (int r = 0; one.paired && r < kFinite; r++) pair_up(x[r]);
 
   for (int r = 0; r < kRows; r++)
     for (int o = 0; o < kOutputs; o++) {
@@ -74,12 +87,32 @@ void test_integers(const IntegerCase& one, int inputs) {
       }
       CHECK(std::abs(all[r][o] - sum) <= one.tolerance * std::sqrt(left * right));
       CHECK(all[r][o] == few[r][o]);
+      if (one.format == std::string("int8")) continue;
       digest = digest * 31 + (all[r][o] ? load<uint32_t>(&all[r][o]) : 0);
+    }
+}
+
+void test_multiplied_bytes() {
+  for (float size : {1e-25f, 1.0f, 3e38f})
+    for (int trial = 0; trial < 50; trial++) {
+      Floats x(kSlice);
+      for (int k = 0; k < kSlice; k++)  // Groups of unlike sizes, and at first of equal values.
+        x[k] = size / (1 + k / kGroup * trial) * (trial < 9 ? 1 : (int(rng() % 201) - 100) / 100.f);
+      int8_t codes[kSlice];
+      int multipliers[kGroups];
+      const double scale = to_multiplied_bytes(x.data(), kGroups, codes, multipliers);
+      for (int k = 0; k < kSlice; k++) {
+        const int multiplier = multipliers[k / kGroup];
+        CHECK(1 <= multiplier && multiplier <= kLargestMultiplier);
+        CHECK(std::abs(codes[k] + codes[k ^ 1]) <= 128);
+        CHECK(std::abs(codes[k] - x[k] / (scale * multiplier)) < 0.501);
+      }
     }
 }
 
 void test_integers() {
   rng.seed(2);
+  test_multiplied_bytes();
   for (const IntegerCase& one : kIntegerCases) {
     const int block = integer_format(one.format).source.values;
     test_integers(one, block == kSlice ? 2 * kSlice : block ? kSlice + 3 * kGroup : kSlice + 77);
