@@ -14,8 +14,17 @@ inline void quantise_int16(const void* floats, int groups, PlainSlice& to) {
 }
 
 inline void quantise_int8(const void* floats, int groups, PlainSlice& to) {
-  int8_t* codes = reinterpret_cast<int8_t*>(to.bytes);
-  store(to.long_fields, to_bytes(static_cast<const float*>(floats), groups * kGroup, codes));
+  const float* values = static_cast<const float*>(floats);
+  const Factors slice = factors_for(largest_of(values, groups * kGroup), kLargestByte);
+  store(to.long_fields, slice.scale);
+  to.long_fields[1] = 0;
+  for (int g = 0; g < groups; g++, values += kGroup) {
+    const float top = slice.to_codes ? largest_of(values, kGroup) * slice.to_codes : kLargestByte;
+    const int less = std::min(int(32 - top * (32 / kLargestByte)), ByteScales::kMostLess);
+    to.long_fields[1] |= uint32_t(less) << 4 * g;
+    store_codes(values, kGroup, {slice.to_codes * (32.0f / (32 - less))},
+                reinterpret_cast<int8_t*>(to.bytes) + g * kGroup);
+  }
   for (int i = 0; i < groups * kGroup; i++) to.bytes[i] ^= kByteZero;
 }
 

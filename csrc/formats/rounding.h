@@ -1,8 +1,7 @@
-// From floats to integers under one scale, for weights and activations alike. Each function gives
-// the same bits on every instruction set.
+// From floats to integers under one scale, for weights and activations alike. Every instruction
+// set gives the same bits.
 #pragma once
 
-#include <algorithm>
 #include <cmath>
 
 #include "formats/codes.h"
@@ -76,44 +75,19 @@ KVFORK_INLINE float to_bytes(const float* values, int count, Code* to) {
   return factors.scale;
 }
 
-// Bytes are *paired* if codes 0 and 1, 2 and 3, and so on, add up to within ±128. A pair's products
-// with any two unsigned bytes then add up to at most 255 × 128 in size, which 16 bits hold.
-//
-// This is half the largest size of a value or of a pair's sum: the whole of it could overflow. If
-// it becomes 127 / 2, rounding moves a pair's sum by at most 1.
-KVFORK_INLINE float paired_half(const float* values) {
+// A group's bytes, *paired*: codes 0 and 1, 2 and 3, and so on, add up to within ±128. A pair's
+// products with any two unsigned bytes then add up to at most 255 × 128 in size, which 16 bits
+// hold. Each pair's sum is scaled to within ±127, and rounding moves it by at most 1.
+KVFORK_INLINE float to_paired_bytes(const float* values, int8_t* to) {
   const auto larger = [](Ints a, Ints b) { return a > b ? a : b; };
   Ints top{};
   for (int i = 0; i < kGroup; i += kLanes) {
-    const Vec half = load(values + i) * 0.5f;
+    const Vec half = load(values + i) * 0.5f;  // So that no sum overflows.
     top = larger(top, larger(Ints(abs(half)), Ints(abs(half + exchange<1>(half)))));
   }
-  return Vec(fold<kLanes>(top, larger))[0];
-}
-
-// Of one group.
-KVFORK_INLINE float to_paired_bytes(const float* values, int8_t* to) {
-  const Factors factors = factors_for(paired_half(values), kLargestByte / 2);
+  const Factors factors = factors_for(Vec(fold<kLanes>(top, larger))[0], kLargestByte / 2);
   store_codes(values, kGroup, factors, to);
   return factors.scale;
-}
-
-// Pairing costs most of a bit. A slice wins that back with a whole multiplier of its scale for each
-// group. Its sum of products is at most 256 × 128 × 127 × `kLargestMultiplier` < 2^31 in size.
-constexpr float kLargestMultiplier = 128;
-
-inline float to_multiplied_bytes(const float* values, int groups, int8_t* to, int* multipliers) {
-  alignas(64) float halves[kGroup] = {};
-  for (int g = 0; g < groups; g++) halves[g] = paired_half(values + g * kGroup);
-  const Factors steps = factors_for(largest_of(halves, kGroup), kLargestMultiplier);
-  for (int g = 0; g < groups; g++) {
-    const float wanted = steps.to_codes ? std::ceil(halves[g] * steps.to_codes) : 1;
-    const float multiplier = std::clamp(wanted, 1.0f, kLargestMultiplier);
-    store_codes(values + g * kGroup, kGroup, {steps.to_codes / multiplier * (kLargestByte / 2)},
-                to + g * kGroup);
-    multipliers[g] = int(multiplier);
-  }
-  return steps.scale / (kLargestByte / 2);
 }
 
 inline Factors word_factors(const float* values, int count) {

@@ -40,12 +40,25 @@ struct FieldCounts {
   static constexpr int kShortFields = kShorts, kGroupFields = kShortsOfGroup, kLongFields = kLongs;
 };
 
-// A float32, and for words their `start`.
-template <bool kStart>
-struct SliceScale : FieldCounts<0, 0, 1 + kStart> {
+// int16: a float32, and the words' `start`.
+struct WordScale : FieldCounts<0, 0, 2> {
   static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
     to.scale[0][v] = Vec(head.word(0));
-    if (kStart) to.start[v] = head.word(1);
+    to.start[v] = head.word(1);
+  }
+};
+
+// int8: a float32, and for each group 4 bits that say by how many 32nds its own scale is smaller.
+// That wins back what paired activations lose. Where sums are whole, one scale is faster and the
+// bits are 0.
+struct ByteScales : FieldCounts<0, 0, 2> {
+  static constexpr Scaling kScaling = kHalfSums ? Scaling::kGroup : Scaling::kSlice;
+  static constexpr int kMostLess = kHalfSums ? 15 : 0;
+
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    const Vec part = Vec(head.word(0)) / 32;
+    for (int g = 0; g < (kHalfSums ? groups : 1); g++)
+      to.scale[g][v] = part * to_floats(32 - (head.word(1) >> 4 * g & 15));
   }
 };
 

@@ -75,7 +75,7 @@ inline const IntegerFormat& integer_format(std::string_view name) {
   using detail::describe;
   using namespace gguf;
   using Int16 = Arithmetic<Scaling::kSlice, 8, Codes::kWords>;
-  using Int8 = Arithmetic<Scaling::kSlice, 8, Codes::kLarge>;
+  using Int8 = Arithmetic<ByteScales::kScaling, 8, Codes::kLarge>;
   using Large = Arithmetic<Scaling::kGroup, 8, Codes::kLarge>;
   using Small = Arithmetic<Scaling::kGroup, 8, Codes::kSmall>;
   using Offset = Arithmetic<Scaling::kGroupOffset, 8, Codes::kSmall>;
@@ -84,8 +84,8 @@ inline const IntegerFormat& integer_format(std::string_view name) {
   using Nested6 = Arithmetic<Scaling::kNestedHalves, 4, Codes::kSmall>;
   using Table = LookedUp<NonLinear, kByteZero>;
   static constexpr IntegerFormat kFormats[] = {
-      describe<Sixteen, SliceScale<true>, Int16>("int16", {quantise_int16}, 0),
-      describe<Packed<8>, SliceScale<false>, Int8>("int8", {quantise_int8, 0, 0, true}, kByteZero),
+      describe<Sixteen, WordScale, Int16>("int16", {quantise_int16}, 0),
+      describe<Packed<8>, ByteScales, Int8>("int8", {quantise_int8, 0, 0, true}, kByteZero),
       describe<Packed<5>, NestedScales<true>, Nested5>("int5", {quantise_nested<5>, 0, 0, true}, 0),
       describe<Packed<4>, NestedScales<true>, Nested4>("int4", {quantise_nested<4>, 0, 0, true}, 0),
       describe<Packed<8>, GroupScales, Large>("Q8_0", {small_blocks<8, 1>, 32, 34}, kByteZero),

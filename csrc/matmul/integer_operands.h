@@ -22,9 +22,9 @@ struct Arithmetic {
   static constexpr int kChain = kChainSteps;
   static constexpr bool kWords = kOf == Codes::kWords, kLarge = kOf == Codes::kLarge;
   static constexpr bool kHalves = kHalfSums && kOf == Codes::kSmall;
-  static constexpr bool kMultiplied = kHalfSums && kLarge && kHow == Scaling::kSlice;
   // Do activations have a scale for each group? Each format gets what GGUF's own products give it.
   static constexpr bool kByGroup = kHow == Scaling::kGroup || kHow == Scaling::kGroupOffset;
+  static_assert(!kHalfSums || !kLarge || kByGroup, "only groups are paired");
 
   using Code = std::conditional_t<kWords, int16_t, int8_t>;
 
@@ -34,9 +34,8 @@ struct Arithmetic {
     uint32_t start[2 * kGroups];
     float scale[kGroups];
     union {
-      float sum[kGroups];            // Of a group's values, for `Scales::offset`.
-      int16_t code_sum[kGroups];     // Of its codes, for `Scales::minimum`.
-      uint32_t multiplier[kGroups];  // With `kMultiplied`, in the form that `times` takes.
+      float sum[kGroups];         // Of a group's values, for `Scales::offset`.
+      int16_t code_sum[kGroups];  // Of its codes, for `Scales::minimum`.
     };
   };
 };
@@ -52,7 +51,7 @@ KVFORK_INLINE void half_group_sums(const int8_t* codes, int count, uint32_t* to)
 
 // What a row of bytes needs beside its codes and scales.
 template <class A>
-KVFORK_INLINE void sum_row(typename A::Row& row, int groups, int zero, const int* multipliers) {
+KVFORK_INLINE void sum_row(typename A::Row& row, int groups, int zero) {
   uint32_t sums[2 * kGroups];
   half_group_sums(row.codes, groups * kGroup, sums);
   // Sums in halves are two words, which are worked on apart.
@@ -67,8 +66,7 @@ KVFORK_INLINE void sum_row(typename A::Row& row, int groups, int zero, const int
   for (int g = 0; g < groups; g++) {
     const uint32_t a = sums[2 * g], b = sums[2 * g + 1];
     const int lows = low(a) + low(b), highs = high(a) + high(b);
-    if (A::kMultiplied) row.multiplier[g] = multipliers[g] * kBothHalves;
-    total += (lows + highs) * (A::kMultiplied ? multipliers[g] : 1);
+    total += lows + highs;
     if (A::kByGroup) row.start[g] = start(lows, highs);
     if (A::kScaling == Scaling::kGroupOffset) row.sum[g] = row.scale[g] * float(lows + highs);
     if (A::kScaling == Scaling::kNested) row.code_sum[minimum_place(g)] = int16_t(lows + highs);
@@ -88,14 +86,12 @@ void quantise_row(const float* values, int groups, int zero, void* row) {
     to.scale[0] = to_words(values, count, to.codes);
     if (kHalfSums) to.start[0] = winograd_start(to.codes, count);
   } else {
-    int multipliers[kGroups];
-    if (A::kMultiplied) to.scale[0] = to_multiplied_bytes(values, groups, to.codes, multipliers);
-    else if (!A::kByGroup) to.scale[0] = to_bytes(values, count, to.codes);
+    if (!A::kByGroup) to.scale[0] = to_bytes(values, count, to.codes);
     // Every instruction set pairs these, so that they all give the same bits.
     for (int g = 0, i = 0; A::kByGroup && g < groups; g++, i += kGroup)
       to.scale[g] = A::kLarge ? to_paired_bytes(values + i, to.codes + i)
                               : to_bytes(values + i, kGroup, to.codes + i);
-    sum_row<A>(to, groups, zero, multipliers);
+    sum_row<A>(to, groups, zero);
   }
 }
 

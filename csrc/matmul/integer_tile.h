@@ -65,8 +65,7 @@ class IntegerTile {
           const typename A::Code* x = opaque(rows->codes + g * kGroup);
 #pragma GCC unroll 8
           for (int s = first; s < first + A::kChain; s++)
-            step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first,
-                 rows->multiplier + g);
+            step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first);
           if (A::kByGroup) add_scaled(sums, rows, scales, g, opaque(out));
           const Plane& multiplier = scales.multiplier[kScaling == Scaling::kNested ? g : chain];
           if (kNested) KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], multiplier[v]);
@@ -95,7 +94,7 @@ class IntegerTile {
   }
 
   static KVFORK_INLINE void step(Sums& sums, const Plane* group, int s, const typename A::Code* x,
-                                 bool first, const uint32_t* multipliers) {
+                                 bool first) {
     constexpr int kStride = sizeof(Row) / sizeof(*x);
     if constexpr (A::kWords) {
       const Plane left = {group[2 * s][0], group[2 * s + 1][0]};
@@ -118,15 +117,9 @@ class IntegerTile {
       KVFORK_EACH(r, v) {
         const Bits four = broadcast(x + r * kStride);
         Bits& sum = sums[r][v];
-        if (kHalfSums && A::kLarge) {
-          const uint32_t* multiplier = multipliers + r * sizeof(Row) / sizeof *multipliers;
-          sum = dot_paired_bytes(sum, codes[v], four,
-                                 A::kMultiplied ? broadcast(multiplier) : Bits{} + kBothHalves);
-        } else if (first && kScaling == Scaling::kNested) {
-          sum = byte_products(codes[v], four);
-        } else {
-          sum = dot_bytes(sum, codes[v], four);
-        }
+        if (A::kLarge) sum = dot_large_bytes(sum, codes[v], four);
+        else if (first && kScaling == Scaling::kNested) sum = byte_products(codes[v], four);
+        else sum = dot_bytes(sum, codes[v], four);
       }
     }
   }

@@ -123,11 +123,15 @@ KVFORK_INLINE Bits byte_products(Bits codes, Bits x) {
 #endif
 }
 
-constexpr uint32_t kBothHalves = 0x10001;
-
 // A sum from `dot_bytes`, in one piece.
 KVFORK_INLINE Bits whole(Bits sum) {
-  return kHalfSums ? word_products(sum, Bits{} + kBothHalves) : sum;
+  return kHalfSums ? word_products(sum, Bits{} + 0x10001) : sum;
+}
+
+// `dot_bytes` for any codes, with the sum in one piece. Halves hold just one step of those, and
+// only if `x` is paired: see `formats/rounding.h`.
+KVFORK_INLINE Bits dot_large_bytes(Bits sum, Bits codes, Bits x) {
+  return kHalfSums ? add_in_place(sum, whole(byte_products(codes, x))) : dot_bytes(sum, codes, x);
 }
 
 // Each of `indices`, which are under 16, chooses a byte from its own 16 bytes of `table`.
@@ -188,12 +192,6 @@ KVFORK_INLINE Bits multiplier(Bits bytes, int byte) {
 // Of a sum from `dot_bytes`.
 KVFORK_INLINE Bits times(Bits sum, Bits multiplier) {
   return kHalfSums ? word_products(sum, multiplier) : sum * multiplier;
-}
-
-// Adds `multiplier` times the products to a sum in one piece. It is for sums in halves, where large
-// codes leave room for one step, and for that only if `x` is paired: see `formats/rounding.h`.
-KVFORK_INLINE Bits dot_paired_bytes(Bits sum, Bits codes, Bits x, Bits multiplier) {
-  return add_in_place(sum, times(byte_products(codes, x), multiplier));
 }
 
 KVFORK_INLINE Vec to_floats(Bits v) { return __builtin_convertvector(Ints(v), Vec); }

@@ -92,27 +92,23 @@ void test_integers(const IntegerCase& one, int inputs) {
     }
 }
 
-void test_multiplied_bytes() {
+void test_paired_bytes() {
   for (float size : {1e-25f, 1.0f, 3e38f})
-    for (int trial = 0; trial < 50; trial++) {
-      Floats x(kSlice);
-      for (int k = 0; k < kSlice; k++)  // Groups of unlike sizes, and at first of equal values.
-        x[k] = size / (1 + k / kGroup * trial) * (trial < 9 ? 1 : (int(rng() % 201) - 100) / 100.f);
-      int8_t codes[kSlice];
-      int multipliers[kGroups];
-      const double scale = to_multiplied_bytes(x.data(), kGroups, codes, multipliers);
-      for (int k = 0; k < kSlice; k++) {
-        const int multiplier = multipliers[k / kGroup];
-        CHECK(1 <= multiplier && multiplier <= kLargestMultiplier);
+    for (int trial = 0; trial < 400; trial++) {
+      Floats x(kGroup, size);
+      for (int k = 0; trial && k < kGroup; k++) x[k] *= (int(rng() % 201) - 100) / 100.0f;
+      int8_t codes[kGroup];
+      const double scale = to_paired_bytes(x.data(), codes);
+      for (int k = 0; k < kGroup; k++) {
         CHECK(std::abs(codes[k] + codes[k ^ 1]) <= 128);
-        CHECK(std::abs(codes[k] - x[k] / (scale * multiplier)) < 0.501);
+        CHECK(std::abs(codes[k] - x[k] / scale) < 0.501);
       }
     }
 }
 
 void test_integers() {
   rng.seed(2);
-  test_multiplied_bytes();
+  test_paired_bytes();
   for (const IntegerCase& one : kIntegerCases) {
     const int block = integer_format(one.format).source.values;
     test_integers(one, block == kSlice ? 2 * kSlice : block ? kSlice + 3 * kGroup : kSlice + 77);

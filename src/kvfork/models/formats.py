@@ -30,7 +30,7 @@ class Format:
 
 FORMATS = {
     "float32": Format(128),
-    "int8": Format(32, 4),
+    "int8": Format(32, 8),
     "int5": Format(20, 16),
     "int4": Format(16, 16),
     "Q8_0": Format(34, 0, (32, 34)),
