@@ -11,7 +11,7 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
-from dataclasses import asdict, replace
+from dataclasses import replace
 from functools import partial
 from http.client import HTTPConnection
 from statistics import median
@@ -32,10 +32,15 @@ def timed(action):
         start = time.perf_counter()
         results = action(random.Random(seed))
         seconds = time.perf_counter() - start
-        text = json.dumps(results, default=asdict)
+        text = json.dumps(results)
         return seconds, None if results is None else hashlib.sha256(text.encode()).hexdigest()
 
     return run
+
+
+def drawn(outputs):
+    """Only these fields, since a later commit may add others."""
+    return [[one.token_ids, one.token_logprobs] for one in outputs]
 
 
 def opened(model=MODEL, **options):
@@ -52,7 +57,7 @@ def sampling(text, model=MODEL, exact=True, **options):
         params = replace(PARAMS, n=workload.n, max_tokens=workload.new, seed=0)
         results = llm.generate(prompts, params, progress=False)
         outputs = [one for result in results for one in result.outputs]
-        return [[one.token_ids, one.token_logprobs] for one in outputs] if exact else None
+        return drawn(outputs) if exact else None
 
     return timed(run)
 
@@ -65,19 +70,19 @@ def tree():
         for _ in range(4):
             level = [child for node in level for child in node.fork(3)]
             llm.extend(level, params)
-        return [[leaf.token_ids, leaf.token_logprobs] for leaf in level], llm.score(level, [" a b"])
+        return drawn(level), llm.score(level, [" a b"])
 
     return timed(run)
 
 
 def beams():
     llm, params = opened(), kvfork.BeamSearchParams(beam_width=16, max_tokens=64, ignore_eos=True)
-    return timed(lambda rng: llm.beam_search([random_prompt(rng, 1024)], params))
+    return timed(lambda rng: drawn(llm.beam_search([random_prompt(rng, 1024)], params)[0].outputs))
 
 
 def stream():
     llm, params = opened(), replace(PARAMS, max_tokens=128, seed=0, stop=["never", "said"])
-    return timed(lambda rng: list(llm.stream(random_prompt(rng, 128), params)))
+    return timed(lambda rng: drawn(llm.stream(random_prompt(rng, 128), params)))
 
 
 def drop_in():

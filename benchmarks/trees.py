@@ -10,11 +10,13 @@ from drivers import load_transformers, openvino_sampler
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, best_time, random_prompt
 
 MODEL, PROMPT, DEPTH, FAN_OUT, LEVEL_TOKENS, RUNS = MODELS["135M"], 1024, 4, 3, 32, 2
+# Seeded, since after some prompts the model repeats one token, and the tree's paths are all alike.
+rng = random.Random(1)
 
 
 def best_on_new_prompts(action, runs: int = RUNS) -> float:
     """`action` takes a prompt that no cache has seen."""
-    prompts = [random_prompt(random.Random(), PROMPT) for _ in range(runs)]
+    prompts = [random_prompt(rng, PROMPT) for _ in range(runs)]
     return best_time(lambda: action(prompts.pop()), runs)
 
 
