@@ -10,7 +10,6 @@ from drivers import load_transformers, openvino_sampler
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, best_time, random_prompt
 
 MODEL, PROMPT, DEPTH, FAN_OUT, LEVEL_TOKENS, RUNS = MODELS["135M"], 1024, 4, 3, 32, 2
-# Seeded, since after some prompts the model repeats one token, and the tree's paths are all alike.
 rng = random.Random(1)
 
 
@@ -27,11 +26,12 @@ def openvino_tree(folder: str, threads: int) -> dict[str, float]:
 
     def grow(prompt, copies):
         level = [prompt]
-        for _ in range(DEPTH):
+        for depth in range(DEPTH):
             level = [node for node in level for _ in range(copies)]
             drawn = sample(level, FAN_OUT // copies, LEVEL_TOKENS)
             level = [node + new for node, news in zip(level, drawn, strict=True) for new in news]
-        assert len({tuple(leaf) for leaf in level}) > FAN_OUT ** (DEPTH - 1)
+            # Siblings must be separate draws. Deeper down the model loops, and many are alike.
+            assert depth or len({tuple(node) for node in level}) == FAN_OUT
 
     return {
         f"{FAN_OUT} samples a node": best_on_new_prompts(lambda prompt: grow(prompt, 1)),
