@@ -39,8 +39,9 @@ def timed(action):
 
 
 def drawn(outputs):
-    """Only these fields, since a later commit may add others."""
-    return [[one.token_ids, one.token_logprobs] for one in outputs]
+    """The first release's fields of outputs or deltas, since a later commit may add others."""
+    names = "index text token_ids token_logprobs top_logprobs finish_reason stop_reason score"
+    return [[getattr(one, name, None) for name in names.split()] for one in outputs]
 
 
 def opened(model=MODEL, **options):
@@ -70,7 +71,7 @@ def tree():
         for _ in range(4):
             level = [child for node in level for child in node.fork(3)]
             llm.extend(level, params)
-        return drawn(level), llm.score(level, [" a b"])
+        return [[leaf.token_ids, leaf.token_logprobs] for leaf in level], llm.score(level, [" a b"])
 
     return timed(run)
 
