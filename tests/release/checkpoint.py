@@ -1,4 +1,4 @@
-"""A tiny Llama whose files depend on no library's version or random numbers."""
+"""Tiny models whose files depend on no library's version or random numbers."""
 
 import json
 from hashlib import shake_256
@@ -51,6 +51,39 @@ SHAPES = {
     "model.norm": (HIDDEN,),
     "lm_head": (len(WORDS), HIDDEN),
 }
+LFM2_LAYER = {
+    "operator_norm": (HIDDEN,),
+    "ffn_norm": (HIDDEN,),
+    "feed_forward.w1": (INNER, HIDDEN),
+    "feed_forward.w2": (HIDDEN, INNER),
+    "feed_forward.w3": (INNER, HIDDEN),
+}
+LFM2_SHAPES = {
+    **{name: SHAPES[name] for name in ("model.embed_tokens", "lm_head")},
+    **{f"model.layers.{i}.{name}": shape for i in (0, 1) for name, shape in LFM2_LAYER.items()},
+    "model.embedding_norm": (HIDDEN,),
+    "model.layers.0.conv.conv": (HIDDEN, 1, 3),
+    "model.layers.0.conv.in_proj": (3 * HIDDEN, HIDDEN),
+    "model.layers.0.conv.out_proj": (HIDDEN, HIDDEN),
+    **{f"model.layers.1.self_attn.{x}_proj": LAYER[f"self_attn.{x}_proj"] for x in "qkv"},
+    **{f"model.layers.1.self_attn.{x}_layernorm": (HEAD_SIZE,) for x in "qk"},
+    "model.layers.1.self_attn.out_proj": LAYER["self_attn.o_proj"],
+}
+# By kind of cache: what its config changes, and its tensors.
+KINDS = {
+    "full": ({}, SHAPES),
+    "windowed": (
+        {"architectures": ["MistralForCausalLM"], "model_type": "mistral", "sliding_window": 9},
+        SHAPES,
+    ),
+    "recurrent": (
+        {
+            "architectures": ["Lfm2ForCausalLM"], "model_type": "lfm2",
+            "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False,
+        },
+        LFM2_SHAPES,
+    ),
+}  # fmt: skip
 
 
 def weights_of(name, shape):
@@ -59,8 +92,9 @@ def weights_of(name, shape):
     return (noise / 512 + ("norm" in name)).astype(np.float32)
 
 
-def save_checkpoint(folder):
-    tensors = {f"{name}.weight": weights_of(name, shape) for name, shape in SHAPES.items()}
+def save_checkpoint(folder, kind="full"):
+    changed, shapes = KINDS[kind]
+    tensors = {f"{name}.weight": weights_of(name, shape) for name, shape in shapes.items()}
     save_file(tensors, folder / "model.safetensors", {"format": "pt"})
     merges = [tuple(word) for word in WORDS[len(SPECIAL) :] if len(word) == 2]
     tokenizer = Tokenizer(models.BPE({word: i for i, word in enumerate(WORDS)}, merges))
@@ -76,5 +110,5 @@ def save_checkpoint(folder):
         "chat_template": TEMPLATE,
     }
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-    (folder / "config.json").write_text(json.dumps(CONFIG))
+    (folder / "config.json").write_text(json.dumps(CONFIG | changed))
     return str(folder.resolve())

@@ -39,6 +39,7 @@ def flags_of(*command):
 
 def sample(model):
     flags = ["--n=2", "--seed=4", "--max-tokens=8", "--vote=[a-z]", "--json", *ENGINE]
+    flags.append("--cut-off")  # The changelog's upgrade step.
     report = json.loads(output_of("sample", "name a colour.", f"--model={model}", *flags))
     return report | dict.fromkeys(report.keys() & {"backend", "seconds", "tokens_per_second"})
 

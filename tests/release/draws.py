@@ -2,7 +2,7 @@
 
 from dataclasses import asdict
 
-from kvfork import BeamSearchParams, SamplingParams
+from kvfork import BeamSearchParams, SamplingParams, StructuredOutputsParams
 
 PROMPT = "the rain in spain stays in the plain, and then"
 QUESTION = [{"role": "user", "content": "is 91 prime?"}]
@@ -95,7 +95,27 @@ def beams(llm):
     return plain(llm.beam_search([PROMPT, "one"], searches))
 
 
-DRAWS = {
+def shapes(llm):
+    given = {"regex": "[a-z]{3} [0-9]+"}, {"choice": ["then", "than", "in"]}
+    return [
+        drawn(llm, PROMPT, n=3, seed=10, structured_outputs=StructuredOutputsParams(**one))
+        for one in given
+    ]
+
+
+def votes(llm):
+    params = SamplingParams(n=12, seed=11, max_tokens=4, top_k=2)
+    [vote] = llm.vote(PROMPT, lambda output: output.token_ids[0], params)
+    return {"answer": vote.answer, "confidence": vote.confidence, "result": plain([vote.result])}
+
+
+def reads(llm):
+    with llm.branch(PROMPT) as root:
+        return [llm.next_logprobs(root).tolist(), llm.hidden_states(root).tolist()]
+
+
+LATER_DRAWS = {draw.__name__: draw for draw in (shapes, votes, reads)}  # d6d826a had none of these.
+DRAWS = LATER_DRAWS | {
     draw.__name__: draw
     for draw in (
         seeds, greedy, penalties, cut_offs, stops, best_of, equal_prompts, chat, stream, branches,

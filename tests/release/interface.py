@@ -2,8 +2,10 @@
 
 import dataclasses
 import inspect
+from importlib import import_module
+from typing import is_typeddict
 
-import kvfork
+MODULES = ("kvfork", "kvfork.compat.vllm", "kvfork.compat.trl")
 
 
 def parameters_of(function):
@@ -34,12 +36,19 @@ def members_of(kind):
 
 def describe():
     names = {}
-    for name in kvfork.__all__:
-        value = getattr(kvfork, name)
-        if dataclasses.is_dataclass(value):
-            names[name] = fields_of(value)
-        else:  # Only an `LLM` makes a branch, so its constructor is not public.
-            names[name] = None if name == "Branch" else parameters_of(value)
-        if inspect.isclass(value):
-            names |= {f"{name}.{member}": how for member, how in members_of(value).items()}
+    for module in MODULES:
+        for name in import_module(module).__all__:
+            value = getattr(import_module(module), name)
+            names |= _describe(f"{module}.{name}".removeprefix("kvfork."), value)
     return names
+
+
+def _describe(name, value):
+    if is_typeddict(value):
+        return {f"{name}[{key}]": None for key in value.__annotations__}
+    if dataclasses.is_dataclass(value):
+        names = {name: fields_of(value)}
+    else:  # Only an `LLM` makes a branch, so its constructor is not public.
+        names = {name: None if name == "Branch" else parameters_of(value)}
+    members = members_of(value) if inspect.isclass(value) else {}
+    return names | {f"{name}.{member}": how for member, how in members.items()}

@@ -1,4 +1,4 @@
-"""What release 0.1.0 gave, and the sense in which a later result must equal it."""
+"""What each release gave, and the sense in which a later result must equal it."""
 
 import json
 from pathlib import Path
@@ -6,11 +6,20 @@ from pathlib import Path
 import pytest
 
 DATA = Path(__file__).with_name("data")
+RELEASES = ("d6d826a", "f0aa05d")  # Each has a folder in DATA.
 TOLERANCE = 1e-4  # Of a logprob: instruction sets round differently.
 
 
-def pinned(name):
-    return json.loads((DATA / f"{name}.json").read_text())
+def pinned(release, name):
+    return json.loads((DATA / release / f"{name}.json").read_text())
+
+
+def each_pinned(name, releases=RELEASES):
+    """Parametrises a test with each entry's `name`, and its `old` value."""
+    entries = {
+        f"{one} {key}": (key, old) for one in releases for key, old in pinned(one, name).items()
+    }
+    return pytest.mark.parametrize(("name", "old"), entries.values(), ids=entries)
 
 
 def assert_keeps(new, old, tolerance=TOLERANCE, where="result"):

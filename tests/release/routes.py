@@ -29,7 +29,15 @@ CHAT = COMMON | {
     "parallel_tool_calls": True, "prompt_cache_key": "key", "response_format": {"type": "text"},
 }  # fmt: skip
 STREAMED = {"stream": True, "stream_options": {"include_usage": True}}
-REQUESTS = {
+LATER_REQUESTS = {  # d6d826a had none of these.
+    "tokenize": ("/tokenize", {"messages": CHAT["messages"], "return_token_strs": True}),
+    "detokenize": ("/detokenize", {"tokens": [0, 5, 9]}),
+    "shape": (
+        "/v1/chat/completions",
+        CHAT | {"structured_outputs": {"regex": "[a-f]{3}"}, "return_token_ids": True},
+    ),
+}
+REQUESTS = LATER_REQUESTS | {
     "completion": ("/v1/completions", COMPLETION),
     "completion defaults": ("/v1/completions", {"prompt": [0, 5, 9], "seed": 2}),
     "chat": ("/v1/chat/completions", CHAT),

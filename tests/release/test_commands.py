@@ -2,7 +2,7 @@ import json
 
 import pytest
 from release import commands
-from release.pinned import DATA, assert_keeps, pinned
+from release.pinned import DATA, assert_keeps, each_pinned, pinned
 
 # A better scheduler changes these when blocks run short.
 SCHEDULED = (
@@ -12,28 +12,27 @@ SCHEDULED = (
 )  # fmt: skip
 
 
-@pytest.mark.parametrize("command", pinned("flags"))
-def test_a_command_keeps_its_flags(command):
-    flags = commands.flags_of() if command == "kvfork" else commands.flags_of(command)
-    assert_keeps(flags, pinned("flags")[command])
+@each_pinned("flags")
+def test_a_command_keeps_its_flags(name, old):
+    assert_keeps(commands.flags_of() if name == "kvfork" else commands.flags_of(name), old)
 
 
 def test_sample_prints_the_same(release_model):
-    assert_keeps(commands.sample(release_model), pinned("commands")["sample"])
+    assert_keeps(commands.sample(release_model), pinned("d6d826a", "commands")["sample"])
 
 
 def test_simulate_prints_the_same():
-    assert_keeps(commands.simulate(), pinned("commands")["simulate"])
+    assert_keeps(commands.simulate(), pinned("d6d826a", "commands")["simulate"])
 
 
-def test_a_plan_for_an_unlimited_pool_is_the_same():
-    old = pinned("plans")["unlimited"]
+def test_a_plan_for_an_unlimited_pool_is_the_same(release):
+    old = pinned(release, "plans")["unlimited"]
     new = commands.plan("unlimited")
     assert_keeps(new, old | {"notes": new["notes"]}, tolerance=0)
 
 
-def test_a_plan_for_a_tight_pool_has_every_figure_and_is_no_worse():
-    old, new = pinned("plans")["tight"], commands.plan("tight")
+def test_a_plan_for_a_tight_pool_has_every_figure_and_is_no_worse(release):
+    old, new = pinned(release, "plans")["tight"], commands.plan("tight")
     for policy, was in old["runs"][0]["policies"].items():
         now = new["runs"][0]["policies"][policy]
         # Another order of admission can cost one policy a little on one trace.
@@ -46,8 +45,8 @@ def test_a_plan_for_a_tight_pool_has_every_figure_and_is_no_worse():
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
-def test_a_half_done_job_resumes(release_model, tmp_path, kind):
-    written = (DATA / f"job.{kind}.jsonl").read_text()
+def test_a_half_done_job_resumes(release_model, tmp_path, release, kind):
+    written = (DATA / release / f"job.{kind}.jsonl").read_text()
     lines = written.replace(json.dumps(commands.MODEL), json.dumps(release_model)).splitlines(True)
     half = len(lines) // 2
     kept, torn = "".join(lines[:half]), lines[half][:-40]

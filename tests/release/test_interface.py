@@ -1,6 +1,6 @@
 import pytest
 from release.interface import describe
-from release.pinned import pinned
+from release.pinned import each_pinned
 
 from kvfork import LLM
 
@@ -13,7 +13,7 @@ def names():
     return describe()
 
 
-@pytest.mark.parametrize(("name", "old"), pinned("interface").items(), ids=pinned("interface"))
+@each_pinned("interface")
 def test_a_call_that_worked_means_the_same(names, name, old):
     new = names[name]
     if old is None:

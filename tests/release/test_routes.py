@@ -1,6 +1,6 @@
 import pytest
 from release import routes
-from release.pinned import assert_keeps, pinned
+from release.pinned import assert_keeps, each_pinned
 
 
 @pytest.fixture(scope="module")
@@ -9,11 +9,11 @@ def port(release_model):
         yield port
 
 
-@pytest.mark.parametrize("name", routes.REQUESTS)
-def test_a_request_gets_the_same_reply(port, name):
-    assert_keeps(routes.reply(port, name), pinned("replies")[name])
+@each_pinned("replies")
+def test_a_request_gets_the_same_reply(port, name, old):
+    assert_keeps(routes.reply(port, name), old)
 
 
-@pytest.mark.parametrize("part", [routes.fields, routes.metrics, routes.streamed_chat])
-def test_the_server_keeps(port, part):
-    assert_keeps(part(port), pinned("server")[part.__name__])
+@each_pinned("server")
+def test_the_server_keeps(port, name, old):
+    assert_keeps(getattr(routes, name)(port), old)
