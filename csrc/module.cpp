@@ -163,14 +163,16 @@ void bind_decoder(nb::module_ m) {
 using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;
 using DrawFields = std::tuple<int, double, float, int, float, float, int, bool, std::optional<int>,
                               std::optional<EditArrays>, std::optional<Array<const uint32_t, -1>>,
-                              std::optional<nb::handle>, std::optional<Array<const float, -1>>>;
+                              std::optional<nb::handle>, std::optional<Array<const float, -1>>,
+                              bool>;
 
 Draw read_draw(const DrawFields& fields, int vocab) {
   const auto& [row, uniform, temperature, top_k, top_p, min_p, top, raw, token, edits, mask,
-               process, processed] = fields;
+               process, processed, min_p_first] = fields;
   Draw draw{row, uniform, temperature, top_k, top_p, min_p, top, raw, token, {}};
   require(!mask || length(*mask) == (vocab + 31) / 32, "a mask needs a bit for each token");
   require(!processed || length(*processed) == vocab, "the logits do not match the vocabulary");
+  draw.min_p_first = min_p_first;
   if (mask) draw.mask = mask->data();
   if (processed) draw.processed = processed->data();
   if (edits) {

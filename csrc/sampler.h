@@ -35,6 +35,7 @@ struct Draw {
   float penalty = 1;
   const uint32_t* mask = nullptr;    // A bit for each token, the lowest first: 1 may be drawn.
   const float* processed = nullptr;  // Logits to edit and draw from, in place of the row's.
+  bool min_p_first = false;          // Top-p then takes its share of what min-p has left.
 };
 
 struct Pick {
@@ -217,16 +218,17 @@ class alignas(64) Sampler {
     return count;
   }
 
-  // The least logit that top-k, then top-p, then min-p leave. Ties with it stay too.
+  // The least logit that top-k, top-p and min-p leave. Ties with it stay too.
   float find_floor(const Draw& draw, float scale) {
     float floor = -INFINITY;
     if (draw.top_k && draw.top_k < vocab_) {
       const int count = select(draw.top_k);
       if (count == draw.top_k || draw.mask) floor = candidates_[count - 1].logit;
     }
+    const float least = draw.min_p > 0 ? top_ + std::log(draw.min_p) / scale : -INFINITY;
+    if (draw.min_p_first) floor = std::max(floor, least);
     if (draw.top_p < 1) floor = find_nucleus(draw.top_p, scale, floor);
-    if (draw.min_p > 0) floor = std::max(floor, top_ + std::log(draw.min_p) / scale);
-    return floor;
+    return std::max(floor, least);
   }
 
   // The logit at which the weights, best first, reach a `share` of them all.

@@ -48,17 +48,26 @@ def test_sample_as_json_is_the_librarys_result(run, make_llm, tiny_model):
 
 def test_the_flags_of_loading(run, tiny_model, tmp_path):
     model = save_tiny(tmp_path, tokenizer=False)
-    flags = ["--tokenizer", tiny_model, "--chat-template", "{{ '<end>' }}", "--max-model-len=5"]
+    flags = [
+        "--tokenizer",
+        tiny_model,
+        "--chat-template",
+        "<end>{{ messages[0].content }}",
+        "--max-model-len=7",
+    ]
     _, out, _ = run("sample", "hi", "--model", model, *flags, "--max-tokens=4", "--json")
-    assert json.loads(out)["prompt_token_ids"] == [END_OF_TURN]
-    assert "context holds 5" in run("sample", "hi", "--model", model, *flags)[2]
+    assert json.loads(out)["prompt_token_ids"][:-2] == [END_OF_TURN]
+    assert "context holds 7" in run("sample", "hi", "--model", model, *flags)[2]
 
 
 def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
     _, out, _ = run("sample", "hi", "--model", tiny_model, "--beam-width=3", "--max-tokens=4")
     assert out.count("score -") == 3
     [escape] = make_llm().tokenizer.encode("\x1b", add_special_tokens=False)
-    _, out, _ = run("sample", "hi", "--model", tiny_model, f"--logit-bias={escape}=99", "--vote=.")
+    command = ["sample", "hi", "--model", tiny_model, f"--logit-bias={escape}=99", "--vote", "-?."]
+    assert "0 of 1 samples answered; 1 had no vote" in run(*command)[1]
+    assert json.loads(run(*command, "--json", "--stop", "-x")[1])["cut_off"] == 1
+    _, out, _ = run(*command, "--cut-off")
     assert "\x1b" not in out
     assert "1  \\x1b" in out
 
@@ -79,6 +88,8 @@ def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
         (["hi", "--system", "a", "--raw"], "--system needs"),
         (["hi", "--stream", "--beam-width", "2"], "--stream does not go"),
         (["hi", "--vote", "("], "vote"),
+        (["hi", "--vote", "--json"], "--vote=VALUE"),
+        (["hi", "--cut-off"], "needs --vote"),
         (["hi", "--beam-width", "2", "--top-k", "3"], "--top-k does not go with"),
         (["hi", "--length-penalty", "2"], "needs --beam-width"),
     ],

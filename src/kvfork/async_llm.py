@@ -9,13 +9,14 @@ from typing import Any, Self
 
 from torch import Tensor
 
-from kvfork.base_llm import BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, origin_of, origins_of
+from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
+from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
 from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall
-from kvfork.client.saving.calls import SaveCall, load
+from kvfork.client.saving.calls import Loading, SaveCall
 from kvfork.core.names import advised
-from kvfork.outputs import Delta, Output, Result, Vote
+from kvfork.files import Replacement
+from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
@@ -55,7 +56,7 @@ class AsyncLLM(BaseLLM):
         return await awaiting.run(self.client, call, progress)
 
     def stream(
-        self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None
+        self, prompt: AnyPrompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
         call = partial(calls.stream, self.client.limits, origin_of(self.client, prompt), params)
@@ -79,17 +80,20 @@ class AsyncLLM(BaseLLM):
 
     async def vote(
         self,
-        prompts: Prompts | Sequence[Message] | Sequence[Sequence[Message]],
+        prompts: Prompts,
         answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
         params: Params = None,
         confidence: float = 0.95,
         *,
+        cut_off: bool = False,
         merge: bool = True,
         progress: bool = False,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        origins = origins_of(self.client, prompts, chats=True)
-        make = partial(calls.vote, self.client.limits, origins, answer, params, confidence, merge)
+        origins, answering = origins_of(self.client, prompts), Answering.of(answer, cut_off)
+        make = partial(
+            calls.vote, self.client.limits, origins, answering, params, confidence, merge
+        )
         call = await awaiting.make(params, make)
         return await awaiting.run(self.client, call, progress)
 
@@ -103,40 +107,44 @@ class AsyncLLM(BaseLLM):
 
     async def logprobs(
         self,
-        branches: Branch | Sequence[Branch],
+        branches: Prompts,
         continuations: Sequence[Prompt],
         temperature: float = 1.0,
     ) -> list[list[float]]:
         """The logprob of each token of the i-th continuation after the i-th branch."""
-        nodes = nodes_of(self.client, branches)
-        call = calls.logprobs(self.client.limits, nodes, continuations, temperature)
-        return await awaiting.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            call = calls.logprobs(self.client.limits, nodes, continuations, temperature)
+            return await awaiting.run(self.client, call)
 
-    async def score(
-        self, branches: Branch | Sequence[Branch], continuations: Sequence[Prompt]
-    ) -> list[list[float]]:
+    async def score(self, branches: Prompts, continuations: Sequence[Prompt]) -> list[list[float]]:
         """For each branch, the summed raw logprob of each continuation."""
-        call = calls.score(self.client.limits, nodes_of(self.client, branches), continuations)
-        return await awaiting.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            return await awaiting.run(
+                self.client, calls.score(self.client.limits, nodes, continuations)
+            )
 
-    async def next_logprobs(self, branches: Branch | Sequence[Branch]) -> Tensor:
+    async def next_logprobs(self, branches: Prompts) -> Tensor:
         """The raw logprob of every token after each branch: float32, branches x vocabulary."""
-        call = calls.next_logprobs(self.client.limits, nodes_of(self.client, branches))
-        return await awaiting.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            return await awaiting.run(self.client, calls.next_logprobs(self.client.limits, nodes))
 
-    async def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
+    async def hidden_states(self, branches: Prompts) -> Tensor:
         """Of each branch's last token, after the final norm: float32, branches x hidden size."""
-        return await awaiting.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
+        with reading(self.client, branches) as nodes:
+            return await awaiting.run(self.client, calls.hidden_states(nodes))
 
     async def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
         """Write branches to a file with their cache. What they lack of it is computed first."""
         call = SaveCall(self.client, nodes_of(self.client, branches), path)
         await awaiting.run(self.client, call)
-        await asyncio.to_thread(call.write)
+        with await awaiting.on_thread(call.write, Replacement.close) as new:
+            new.commit()  # Here, and not on the thread, which goes on after a cancellation.
 
     async def load(self, path: str | os.PathLike[str]) -> list[Branch]:
         """The branches that `save` wrote, in their order."""
-        return await asyncio.to_thread(load, self.client, path, partial(Branch, self.client))
+        loading = await asyncio.to_thread(Loading, self.client, path)
+        adopt = partial(loading.adopt, partial(Branch, self.client))
+        return await awaiting.on_thread(adopt, list.clear)  # A branch goes with its last reference.
 
     async def __aenter__(self) -> Self:
         return self

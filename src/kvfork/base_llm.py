@@ -2,17 +2,17 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from copy import deepcopy
 from functools import partial
 from typing import Any, Self
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.branch import Branch
-from kvfork.client import inputs
+from kvfork.branch import Branch, root_of
+from kvfork.client import blocking, inputs
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
+from kvfork.client.update import UpdateCall
 from kvfork.core.checks import flag, integer
 from kvfork.core.names import advised
 from kvfork.core.scheduler import Scheduler
@@ -21,12 +21,13 @@ from kvfork.engine.engine import Engine
 from kvfork.loader import LoadOptions, load
 from kvfork.outputs import Stats
 from kvfork.params import DEFAULT_MODEL, SamplingParams
-from kvfork.text.chat import Chat, Turn
-from kvfork.text.codec import Message, Prompt, is_conversation
+from kvfork.text.codec import Message, Prompt
 from kvfork.text.template import read_template
+from kvfork.weights.repository import Hub
 from kvfork.weights.update import NamedTensors
 
-Prompts = Prompt | Branch | Sequence[Prompt | Branch]
+AnyPrompt = Prompt | Sequence[Message] | Branch
+Prompts = AnyPrompt | Sequence[AnyPrompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
@@ -40,6 +41,8 @@ class BaseLLM:
         tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None,
         *,
         revision: str | None = None,
+        hf_token: str | bool | None = None,
+        download_dir: str | os.PathLike[str] | None = None,
         max_model_len: int | None = None,
         chat_template: str | os.PathLike[str] | None = None,
         dtype: str = "auto",
@@ -67,6 +70,8 @@ class BaseLLM:
             )
         if not isinstance(revision, str | None) or revision == "":
             raise ValueError(f"revision must be a branch, a tag or a commit, not {revision!r}")
+        if not isinstance(hf_token, str | bool | None):
+            raise TypeError(f"hf_token must be text, True or False, not {type(hf_token).__name__}")
         if max_model_len is not None:
             max_model_len = integer("max_model_len", max_model_len, 2)
         if kv_memory is not None and num_blocks is not None:
@@ -85,6 +90,7 @@ class BaseLLM:
             max_model_len=max_model_len,
             quantization=quantization,
             kv_dtype=kv_dtype,
+            hub=Hub(hf_token, None if download_dir is None else os.fspath(download_dir)),
         )
         max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
         share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
@@ -107,18 +113,16 @@ class BaseLLM:
 
     def branch(
         self,
-        prompt: Prompt | Sequence[Message],
+        prompt: AnyPrompt,
         *,
         tools: Sequence[Any] | None = None,
+        continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        cache_salt: str | None = None,
     ) -> Branch:
-        """The root of a tree, from text, token ids or chat messages. It runs no model."""
-        client, options = self.client, inputs.chat_options(tools, chat_template_kwargs)
-        client.check_open()
-        tokens = inputs.encode(client.codec, prompt, options)
-        messages: Any = deepcopy(prompt) if is_conversation(prompt) else ()
-        turns = (Turn(0, len(tokens), tuple(messages)),) if messages else ()
-        return client.forest.plant(tokens, Chat(options, turns), partial(Branch, client))
+        """The root of a tree. It runs no model."""
+        options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
+        return root_of(self.client, prompt, options, cache_salt)
 
     def tree(self) -> Tree:
         """A picture of the live branches, their blocks and the blocks' holders."""
@@ -127,9 +131,14 @@ class BaseLLM:
     def stats(self) -> Stats:
         return self.client.stats()
 
-    def load_weights(self, weights: nn.Module | NamedTensors) -> None:
-        """Copy in a model's weights, or some named tensors, and drop all cache."""
-        self.client.load_weights(weights)
+    def load_weights(self, weights: nn.Module | NamedTensors, *, running: str = "wait") -> None:
+        """Copy in a model's weights, or some named tensors, and drop all cache.
+
+        Calls that have begun end on the old weights first, and later ones wait for the new.
+        """
+        if running != "wait":
+            raise ValueError(f'running must be "wait", not {running!r}')
+        blocking.run(self.client, UpdateCall(self.client.checked(weights)))
 
     def release_cache(self) -> None:
         """Give the pool's memory back until the next call. Branches keep their tokens."""

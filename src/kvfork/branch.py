@@ -1,6 +1,7 @@
 """A sequence that users fork, grow and rewind."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from numbers import Integral
@@ -11,11 +12,13 @@ from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
 from kvfork.core.checks import integer
 from kvfork.engine.origin import Origin
-from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, optional_shape
+from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, check_salt, optional_shape
 from kvfork.sampling import seeds
+from kvfork.text.chat import Chat
 from kvfork.text.codec import Message, Prompt, as_list, is_conversation
 from kvfork.text.incremental import continue_text
 from kvfork.text.reader import chat_prompt
+from kvfork.text.tokens import salt_of
 from kvfork.text.tools import ToolUse
 
 
@@ -141,37 +144,72 @@ class Branch:
 
 def nodes_of(client: Client, branches: Branch | Sequence[Branch]) -> list[Node]:
     """What stands behind one of a client's branches, or a list of them."""
-
-    def node_of(branch: object) -> Node:
-        if not isinstance(branch, Branch):
-            raise TypeError(f"expected a Branch, not {type(branch).__name__}")
-        if branch._client is not client:
-            raise ValueError("the branch belongs to another LLM")
-        return branch._live()
-
     listed = list(branches) if isinstance(branches, list | tuple) else [branches]
-    return inputs.each("branch", node_of, listed)
+    return inputs.each("branch", partial(_node_of, client), listed)
 
 
-def origin_of(client: Client, prompt: Any, *, chats: bool = True) -> Origin:
-    """Of text, token ids, a branch, or with `chats` a conversation."""
+def _node_of(client: Client, branch: object) -> Node:
+    if not isinstance(branch, Branch):
+        raise TypeError(f"expected a Branch, not {type(branch).__name__}: llm.branch makes one")
+    if branch._client is not client:
+        raise ValueError("the branch belongs to another LLM")
+    return branch._live()
+
+
+def root_of(
+    client: Client, prompt: Any, options: Mapping[str, Any], cache_salt: str | None = None
+) -> Branch:
+    """Of text, token ids, a conversation, or a branch's tokens."""
+    client.check_open()
+    salt, codec = salt_of(check_salt(cache_salt)), client.codec
+    if is_conversation(prompt):
+        tokens, chat = Chat.begin(codec, prompt, options)
+    elif isinstance(prompt, Branch):
+        state = nodes_of(client, prompt)[0].state
+        if options:
+            raise ValueError("a branch keeps its own tools and chat template arguments")
+        tokens, chat, salt = prompt.token_ids, state.chat, salt or state.tokens.salt
+    else:
+        tokens, chat = codec.encode(prompt, start=True), Chat(options)
+    return client.forest.plant(tokens, chat, partial(Branch, client), salt)
+
+
+@contextmanager
+def reading(client: Client, prompts: Any) -> Iterator[list[Node]]:
+    """For a call that only reads. What is no branch gets one for as long as that takes."""
+    with ExitStack() as stack:
+
+        def node_of(prompt: Any) -> Node:
+            if not isinstance(prompt, Branch):
+                prompt = stack.enter_context(root_of(client, prompt, {}))
+            return _node_of(client, prompt)
+
+        yield inputs.each("branch", node_of, _listed(prompts))
+
+
+def origin_of(client: Client, prompt: Any) -> Origin:
+    """Of text, token ids, a conversation or a branch."""
     if isinstance(prompt, Branch):
         return nodes_of(client, prompt)[0].origin()
     codec = client.codec
-    if chats and is_conversation(prompt):
+    if is_conversation(prompt):
         return Origin.of(chat_prompt(codec, prompt, {}, ToolUse({})))
     return Origin.of(codec.encode(prompt, start=True))
 
 
-def origins_of(client: Client, prompts: Any, *, chats: bool = False) -> list[Origin]:
-    """Of one prompt, or a list of them."""
+def origins_of(client: Client, prompts: Any) -> list[Origin]:
+    return inputs.each("prompt", partial(origin_of, client), _listed(prompts))
+
+
+def _listed(prompts: Any) -> Sequence[Any]:
+    """From one prompt, or a list of them."""
     prompts = [prompts] if isinstance(prompts, dict) else as_list(prompts)
     if not isinstance(prompts, str | list | tuple | Branch):
         raise TypeError(f"prompts must be text, a Branch or a list, not {type(prompts).__name__}")
     if (
         isinstance(prompts, str | Branch)
-        or (chats and is_conversation(prompts))
+        or (is_conversation(prompts) and "role" in prompts[0])
         or (prompts and all(isinstance(prompt, Integral) for prompt in prompts))
     ):
-        prompts = [prompts]
-    return inputs.each("prompt", partial(origin_of, client, chats=chats), prompts)
+        return [prompts]
+    return prompts

@@ -8,13 +8,13 @@ from typing import Any
 
 from torch import Tensor
 
-from kvfork.base_llm import BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, origin_of, origins_of
+from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
+from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
-from kvfork.client.saving.calls import SaveCall, load
+from kvfork.client.saving.calls import Loading, SaveCall
 from kvfork.core.names import advised
-from kvfork.outputs import Delta, Output, Result, Vote
+from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
@@ -49,9 +49,7 @@ class LLM(BaseLLM):
         call = calls.chat(self.client.limits, conversations, params, options, use)
         return blocking.run(self.client, call, progress)
 
-    def stream(
-        self, prompt: Prompt | Branch | Sequence[Message], params: SamplingParams | None = None
-    ) -> Iterator[Delta]:
+    def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
         call = calls.stream(self.client.limits, origin_of(self.client, prompt), params)
         return blocking.deltas(self.client, call)
@@ -69,17 +67,18 @@ class LLM(BaseLLM):
 
     def vote(
         self,
-        prompts: Prompts | Sequence[Message] | Sequence[Sequence[Message]],
+        prompts: Prompts,
         answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
         params: Params = None,
         confidence: float = 0.95,
         *,
+        cut_off: bool = False,
         merge: bool = True,
         progress: bool = True,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        origins = origins_of(self.client, prompts, chats=True)
-        call = calls.vote(self.client.limits, origins, answer, params, confidence, merge)
+        origins, answering = origins_of(self.client, prompts), Answering.of(answer, cut_off)
+        call = calls.vote(self.client.limits, origins, answering, params, confidence, merge)
         return blocking.run(self.client, call, progress)
 
     def extend(self, branches: Branch | Sequence[Branch], params: Params = None) -> list[Output]:
@@ -89,37 +88,37 @@ class LLM(BaseLLM):
 
     def logprobs(
         self,
-        branches: Branch | Sequence[Branch],
+        branches: Prompts,
         continuations: Sequence[Prompt],
         temperature: float = 1.0,
     ) -> list[list[float]]:
         """The logprob of each token of the i-th continuation after the i-th branch."""
-        nodes = nodes_of(self.client, branches)
-        call = calls.logprobs(self.client.limits, nodes, continuations, temperature)
-        return blocking.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            call = calls.logprobs(self.client.limits, nodes, continuations, temperature)
+            return blocking.run(self.client, call)
 
-    def score(
-        self, branches: Branch | Sequence[Branch], continuations: Sequence[Prompt]
-    ) -> list[list[float]]:
+    def score(self, branches: Prompts, continuations: Sequence[Prompt]) -> list[list[float]]:
         """For each branch, the summed raw logprob of each continuation."""
-        call = calls.score(self.client.limits, nodes_of(self.client, branches), continuations)
-        return blocking.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            return blocking.run(self.client, calls.score(self.client.limits, nodes, continuations))
 
-    def next_logprobs(self, branches: Branch | Sequence[Branch]) -> Tensor:
+    def next_logprobs(self, branches: Prompts) -> Tensor:
         """The raw logprob of every token after each branch: float32, branches x vocabulary."""
-        call = calls.next_logprobs(self.client.limits, nodes_of(self.client, branches))
-        return blocking.run(self.client, call)
+        with reading(self.client, branches) as nodes:
+            return blocking.run(self.client, calls.next_logprobs(self.client.limits, nodes))
 
-    def hidden_states(self, branches: Branch | Sequence[Branch]) -> Tensor:
+    def hidden_states(self, branches: Prompts) -> Tensor:
         """Of each branch's last token, after the final norm: float32, branches x hidden size."""
-        return blocking.run(self.client, calls.hidden_states(nodes_of(self.client, branches)))
+        with reading(self.client, branches) as nodes:
+            return blocking.run(self.client, calls.hidden_states(nodes))
 
     def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
         """Write branches to a file with their cache. What they lack of it is computed first."""
         call = SaveCall(self.client, nodes_of(self.client, branches), path)
         blocking.run(self.client, call)
-        call.write()
+        with call.write() as new:
+            new.commit()
 
     def load(self, path: str | os.PathLike[str]) -> list[Branch]:
         """The branches that `save` wrote, in their order."""
-        return load(self.client, path, partial(Branch, self.client))
+        return Loading(self.client, path).adopt(partial(Branch, self.client))

@@ -30,10 +30,11 @@ from kvfork.weights.checks import check_unquantised
 from kvfork.weights.fingerprint import Fingerprint
 from kvfork.weights.names import Names
 from kvfork.weights.precision import with_precision
-from kvfork.weights.repository import Repository
+from kvfork.weights.repository import DEFAULT_HUB, Hub, Repository
+from kvfork.weights.settings import Settings
 from kvfork.weights.sources import open_source
 from kvfork.weights.tokenizer import read_tokenizer, usable
-from kvfork.weights.update import WeightChecker, settings_of
+from kvfork.weights.update import WeightChecker
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -55,6 +56,8 @@ class LoadOptions:
     max_model_len: int | None = None
     quantization: str | None = None
     kv_dtype: str = "auto"
+    hub: Hub = DEFAULT_HUB
+    hashed: bool = True  # False if nothing will ask for the weights' fingerprint.
 
 
 @dataclass(frozen=True)
@@ -70,6 +73,11 @@ class LoadedModel:
     arithmetic: str  # Equal where one engine's cache serves another with the same weights.
     tokenizer: PreTrainedTokenizerBase | None = None
     eos_token_ids: frozenset[int] = frozenset()
+    suppressed: frozenset[int] = frozenset()
+
+    @property
+    def settings(self) -> Settings:
+        return self.checker.settings
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
@@ -88,7 +96,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
             "kv_dtype='int8' needs the native backend, on a CPU: the torch and triton backends "
             "keep their cache in the model's dtype"
         )
-    source = open_source(model, options.revision)
+    source = open_source(model, options.revision, options.hub)
     check_unquantised(source.config, but_mxfp4=source.model_class is None)
     tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
     if tokenizer is not None and tokenizer.eos_token_id is not None:
@@ -101,7 +109,8 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         loaded = _load_tuned(source, spec, platform, options)
     else:
         loaded = _load_adapted(source, untuned, platform, options)
-    return replace(loaded, tokenizer=tokenizer, eos_token_ids=eos)
+    suppressed = source.suppressed_token_ids()
+    return replace(loaded, tokenizer=tokenizer, eos_token_ids=eos, suppressed=suppressed)
 
 
 def _tokenizer(
@@ -110,7 +119,7 @@ def _tokenizer(
     given = None if source.spec and options.tokenizer == model else options.tokenizer
     if isinstance(given, str | os.PathLike):
         revision = options.revision if given == model else None
-        repository = Repository(os.fspath(given), revision, "tokenizer")
+        repository = Repository(os.fspath(given), revision, "tokenizer", hub=options.hub)
         if (tokenizer := read_tokenizer(repository)) is None:
             raise ValueError(f"{repository} has no tokenizer.json, or other vocabulary")
     else:
@@ -132,8 +141,10 @@ def _load_tuned(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> LoadedModel:
     weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
-    fingerprint = Fingerprint()
-    weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
+    names = Names(weights.spec)
+    fingerprint = Fingerprint(names.stacks)
+    if options.hashed:
+        weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
     weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
@@ -153,8 +164,15 @@ def _load_tuned(
         runner = platform.open_tuned(spec, shape)
         runner.model.load(weights.pieces)
 
-    settings = settings_of(source.config)
-    checker = WeightChecker(spec.shapes(), spec.ties(), settings, Names(spec), weights.fixed)
+    checker = WeightChecker(
+        spec.shapes(),
+        spec.ties(),
+        Settings.of(source.config),
+        names,
+        spec,
+        weights.fixed,
+        _takes_adapters(options, dtype),
+    )
     size = partial(pool_bytes, platform, shape)
     return LoadedModel(
         runner,
@@ -174,6 +192,7 @@ def _load_adapted(
 ) -> LoadedModel:
     # These import transformers' modelling code, and a tuned model starts faster without it.
     from kvfork.models.adapter.model import Adapter, verify
+    from kvfork.models.adapter.names import SavedNames
     from kvfork.models.adapter.network import Network
     from kvfork.models.adapter.probe import context_of
     from kvfork.models.adapter.support import check_config, refusing, supported_class
@@ -187,7 +206,7 @@ def _load_adapted(
         )
     _context(options, context_of(source.config))  # Before any weight is fetched.
     live = source.for_adapter(model_class)
-    dtype = _dtype(options, live.model.dtype)
+    dtype = _dtype(options, live.dtype)
     use_threads(options.threads)
     with refusing(live.config.model_type, untuned):
         check_config(live.config, model_class)  # The class may have read the config its own way.
@@ -199,9 +218,13 @@ def _load_adapted(
     shape = _size_pool(block, platform, options)
     runner = platform.open_adapted(partial(Adapter, network), shape)
 
-    checker = WeightChecker(live.shapes(), live.ties(), settings_of(live.config))
-    fingerprint = Fingerprint()
-    deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
+    names, settings = SavedNames(network.module), Settings.of(live.config)
+    takes = _takes_adapters(options, network.dtype)
+    checker = WeightChecker(live.shapes(), live.ties(), settings, names, takes_adapters=takes)
+    fingerprint, constants = Fingerprint(names.stacks), Fingerprint()
+    if options.hashed:
+        deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
+        deque(constants.taking(Piece(name, one) for name, one in live.constants.items()), 0)
     vocab, context = network.vocab, _context(options, network.context)
     size = partial(pool_bytes, platform, shape)
     return LoadedModel(
@@ -213,7 +236,7 @@ def _load_adapted(
         size,
         "transformers",
         fingerprint,
-        _arithmetic(runner, checker.settings),
+        _arithmetic(runner, (type(live.model), settings, constants.digest())),
     )
 
 
@@ -251,6 +274,11 @@ def _dtype(options: LoadOptions, stored: torch.dtype) -> torch.dtype:
     if dtype not in DTYPES.values():
         raise ValueError(f"weights of {dtype} are not supported")
     return dtype
+
+
+def _takes_adapters(options: LoadOptions, dtype: torch.dtype) -> bool:
+    """Whether its weights keep a PEFT adapter's small updates, or the user chose their rounding."""
+    return dtype == torch.float32 or options.dtype != "auto" or options.quantization is not None
 
 
 def _size_pool(

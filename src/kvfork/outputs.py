@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
+from kvfork.core.checks import flag
 from kvfork.core.closed_form import Memory
 from kvfork.core.names import advised
 
@@ -43,19 +44,28 @@ class Result:
     outputs: list[Output]
     memory: Memory
 
-    def vote(self, pattern: str | re.Pattern[str]) -> Counter[str]:
+    def vote(self, pattern: str | re.Pattern[str], cut_off: bool = False) -> "Counts":
         """Tally each output's last match of `pattern`, or of the match's first group.
 
-        The commonest answer comes first. An output with no match has no vote.
+        The commonest answer comes first. An output with no match has no vote. Nor has one that was
+        cut off, unless `cut_off`: the tally's own `cut_off` says how many those were.
         """
-        return tally(self.outputs, pattern)
+        return tally(self.outputs, pattern, cut_off)
 
 
-class Counts(Counter[Hashable]):
+class Counts(Counter[Any]):
     """`dataclasses.asdict` rebuilds a dict from its pairs, which a plain Counter would count."""
+
+    cut_off = 0  # Samples that had no vote, since they were cut off.
 
     def __init__(self, counts: Any = None) -> None:
         super().__init__(dict(counts) if isinstance(counts, Iterator) else counts)
+
+    def __repr__(self) -> str:
+        return repr(Counter(self))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Counts, (dict(self),), vars(self)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -65,7 +75,8 @@ class Vote:
     answer: Any
     counts: Counter[Hashable]  # The commonest first.
     confidence: float  # That `answer` is likelier than the runner-up.
-    result: Result  # The samples that voted.
+    result: Result  # The samples that were read.
+    cut_off: int = 0  # Those of them that had no vote, since they were cut off.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,19 +115,35 @@ class Stats:
     tokens_merged: int = 0
 
 
-def tally(outputs: list[Output], pattern: str | re.Pattern[str]) -> Counter[str]:
-    regex = compile_pattern(pattern)
-    votes = Counter(filter(None, (last_match(regex, output) for output in outputs)))
-    return Counter(dict(votes.most_common()))
+@dataclass(frozen=True)
+class Answering:
+    """How an output votes."""
+
+    answer: Callable[[Output], Hashable | None]
+    whole_only: bool  # In a sample that was cut off, the last match is seldom its answer.
+
+    @classmethod
+    def of(cls, answer: object, cut_off: object = False) -> "Answering":
+        """From a pattern as in `Result.vote`, or a function, which sees every output."""
+        cut_off = flag("cut_off", cut_off)
+        if isinstance(answer, str | re.Pattern):
+            return cls(partial(last_match, compile_pattern(answer)), not cut_off)
+        if not callable(answer):
+            raise TypeError(f"answer must be a pattern or a function, not {type(answer).__name__}")
+        return cls(answer, False)
+
+    def passes_over(self, output: Output) -> bool:
+        return self.whole_only and output.finish_reason != "stop"
+
+    def __call__(self, output: Output) -> Hashable | None:
+        return None if self.passes_over(output) else self.answer(output)
 
 
-def answer_of(answer: object) -> Callable[[Output], Hashable | None]:
-    """From a pattern as in `Result.vote`, or a function of an output."""
-    if isinstance(answer, str | re.Pattern):
-        return partial(last_match, compile_pattern(answer))
-    if not callable(answer):
-        raise TypeError(f"answer must be a pattern or a function, not {type(answer).__name__}")
-    return answer
+def tally(outputs: list[Output], pattern: str | re.Pattern[str], cut_off: bool) -> Counts:
+    answering = Answering.of(compile_pattern(pattern), cut_off)
+    counts = Counts(dict(Counter(filter(None, map(answering, outputs))).most_common()))
+    counts.cut_off = sum(map(answering.passes_over, outputs))
+    return counts
 
 
 def last_match(regex: re.Pattern[str], output: Output) -> str | None:

@@ -18,6 +18,7 @@ MOST_VOTES = 40  # The n of a vote that is given no params.
 MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
+MAX_BIAS = 1e9
 MAX_SHAPE_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
 
@@ -35,6 +36,7 @@ class StructuredOutputsParams:
     grammar: str | None = None
     json_object: bool = False
     within: str | None = None  # A grammar for the whole text, in which `@shape` stands for this.
+    disable_any_whitespace: bool = False  # There is none between the tokens of JSON.
 
     def __post_init__(self) -> None:
         json_object = self.json_object is not None and flag("json_object", self.json_object)
@@ -53,12 +55,15 @@ class StructuredOutputsParams:
             grammar=None if self.grammar is None else _text("grammar", self.grammar),
             json_object=json_object,
             within=None if self.within is None else _text("within", self.within),
+            disable_any_whitespace=flag("disable_any_whitespace", self.disable_any_whitespace),
         )
 
     @cached_property
     def key(self) -> str:
         """Equal for shapes that compile alike. The order of a schema's properties counts."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
+        if not self.disable_any_whitespace:  # Batch outputs hold a digest of this.
+            del given["disable_any_whitespace"]
         return json.dumps(given)
 
 
@@ -90,6 +95,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     logits_processors: Sequence[LogitsProcessor] = field(default_factory=list)
     skip_special_tokens: bool = True
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.logprobs_mode not in ("raw", "sampling"):
@@ -102,6 +108,7 @@ class SamplingParams:
         max_tokens = _optional("max_tokens", self.max_tokens, 1)
         best_of = _optional("best_of", self.best_of, 1, MAX_SAMPLES)
         min_tokens = integer("min_tokens", self.min_tokens, 0)
+        most_listed = None if isinstance(self, VllmParams) else MAX_TOP_LOGPROBS
         if best_of and best_of < n:
             raise ValueError(f"best_of is {best_of}, but must be at least n, which is {n}")
         if max_tokens and min_tokens > max_tokens:
@@ -126,12 +133,21 @@ class SamplingParams:
             presence_penalty=number("presence_penalty", self.presence_penalty, -2, 2),
             frequency_penalty=number("frequency_penalty", self.frequency_penalty, -2, 2),
             logit_bias=_biases(self.logit_bias),
-            top_logprobs=integer("top_logprobs", self.top_logprobs, 0, MAX_TOP_LOGPROBS),
+            top_logprobs=integer("top_logprobs", self.top_logprobs, 0, most_listed),
             structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
             allowed_token_ids=_allowed(self.allowed_token_ids),
             logits_processors=_processors(self.logits_processors),
             skip_special_tokens=flag("skip_special_tokens", self.skip_special_tokens),
+            cache_salt=check_salt(self.cache_salt),
         )
+
+
+class VllmParams(SamplingParams):
+    """With vLLM's meaning, where that differs.
+
+    Min-p comes before top-p, `include_stop_str_in_output` keeps an EOS too, and `top_logprobs` may
+    be the whole vocabulary.
+    """
 
 
 @advised
@@ -146,6 +162,7 @@ class BeamSearchParams:
     stop_token_ids: Sequence[int] = field(default_factory=list)
     ignore_eos: bool = False
     structured_outputs: StructuredOutputsParams | None = None
+    cache_salt: str | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -156,7 +173,16 @@ class BeamSearchParams:
             stop_token_ids=_token_ids(self.stop_token_ids),
             ignore_eos=flag("ignore_eos", self.ignore_eos),
             structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
+            cache_salt=check_salt(self.cache_salt),
         )
+
+
+def check_salt(value: object) -> str | None:
+    if not isinstance(value, str | None):
+        raise TypeError(f"cache_salt must be text, not {type(value).__name__}")
+    if value == "":
+        raise ValueError("cache_salt is empty, so it would keep nothing apart")
+    return value
 
 
 def samples_drawn(params: SamplingParams) -> int:
@@ -267,7 +293,9 @@ def _biases(value: object) -> dict[int, float] | None:
     if not isinstance(value, Mapping):
         raise TypeError(f"logit_bias must map token ids to numbers, not {value!r}")
     return {
-        integer("a token id in logit_bias", token, 0): number("logit_bias", bias, -1e9, 1e9)
+        integer("a token id in logit_bias", token, 0): number(
+            "logit_bias", bias, -MAX_BIAS, MAX_BIAS
+        )
         for token, bias in value.items()
     }
 

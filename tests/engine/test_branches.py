@@ -216,8 +216,6 @@ def test_scoring_again_and_again_keeps_no_blocks(make_llm, rewind):
 
 def test_a_chat_is_never_left_malformed(make_llm):
     llm, hi = make_llm(), [{"role": "user", "content": "hi"}]
-    with pytest.raises(ValueError, match="continue_final_message"):
-        llm.branch(hi, chat_template_kwargs={"continue_final_message": True})
     branch = llm.branch(hi)
     branch.append("Yes")
     replied = len(branch.token_ids)

@@ -180,7 +180,7 @@ def rewrite(path, change, **metadata):
         metadata = file.metadata() | metadata
     tensors = {name: tensor.clone() for name, tensor in load_file(path).items()}
     change(tensors)
-    save_file(tensors, path, metadata | {"checksum": saving._checksum(tensors)})
+    save_file(tensors, path, metadata | {"checksum": saving._checksum(tensors, metadata)})
 
 
 def set_in_tree(*keys, value):
@@ -236,13 +236,13 @@ def test_a_file_that_is_cut_off_damaged_or_newer_is_refused(make_llm, tiny_model
         path.write_bytes(whole[:length])
         with pytest.raises(ValueError, match="cut off"):
             llm.load(path)
-    for at in rng.sample(range(2000, len(whole)), 20):
+    for at in rng.sample(range(4000, len(whole)), 20):
         path.write_bytes(whole[:at] + bytes([whole[at] ^ 4]) + whole[at + 1 :])
         with pytest.raises(ValueError, match="checksum"):
             llm.load(path)
     path.write_bytes(whole)
-    rewrite(path, len, format_version="2")
-    with pytest.raises(ValueError, match=r"format_version is '2'.*upgrade"):
+    rewrite(path, len, format_version="3")
+    with pytest.raises(ValueError, match=r"format_version is '3'.*upgrade"):
         llm.load(path)
     with pytest.raises(ValueError, match="no file of branches"):
         llm.load(f"{tiny_model}/model.safetensors")

@@ -84,9 +84,9 @@ def test_the_prompt_is_computed_once_for_all_rounds(make_llm, name):
 def test_a_unanimous_vote_draws_four_samples(make_llm):
     llm, chat = make_llm(), [{"role": "user", "content": "abc"}]
     greedy = SamplingParams(n=40, temperature=0, max_tokens=8, ignore_eos=True)
-    [vote] = llm.vote(chat, r"(?s).", greedy)
+    [vote] = llm.vote(chat, r"(?s).", greedy, cut_off=True)
     assert (len(vote.result.outputs), vote.confidence) == (4, 31 / 32)
-    assert vote.counts == vote.result.vote(r"(?s).")
+    assert vote.counts == vote.result.vote(r"(?s).", cut_off=True)
     assert llm.stats().tokens_computed == len(vote.result.prompt_token_ids) + 7
     assert json.loads(json.dumps(asdict(vote)))["counts"] == {vote.answer: 4}
     assert len(llm.vote([chat, chat], "(?s).", greedy, confidence=1)[1].result.outputs) == 40
@@ -127,3 +127,18 @@ def test_an_answer_function_that_fails_ends_its_call_cleanly(make_llm):
 def test_a_bad_vote_is_refused_by_name(make_llm, arguments, cause):
     with pytest.raises((TypeError, ValueError), match=cause):
         make_llm().vote("abc", **{"answer": "a", **arguments})
+
+
+def test_a_sample_that_was_cut_off_casts_no_vote_on_a_pattern(make_llm):
+    llm, params = make_llm(), replace(PARAMS, n=13, max_tokens=2)
+    [vote] = llm.vote(PROMPTS[0], r"(?s).", params, confidence=1)
+    outputs, tally = vote.result.outputs, vote.result.vote(r"(?s).")
+    cut = sum(output.finish_reason == "length" for output in outputs)
+    answered = sum(output.finish_reason == "stop" and output.text != "" for output in outputs)
+    assert 0 < cut == vote.cut_off == tally.cut_off < 13
+    assert vote.counts.total() == tally.total() == answered
+    assert vote.result.vote(r"(?s).", cut_off=True).total() == answered + cut
+    [asked] = llm.vote(PROMPTS[0], r"(?s).", params, confidence=1, cut_off=True)
+    assert (asked.counts.total(), asked.cut_off) == (answered + cut, 0)
+    [none] = llm.vote(PROMPTS[0], r"(?s).", replace(params, ignore_eos=True))
+    assert (none.answer, none.confidence, none.cut_off) == (None, 0, 13)

@@ -16,7 +16,7 @@ from kvfork.backends.choice import choose_platform
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.rotary import frequencies
 from kvfork.models.cache import caches_of
-from kvfork.models.families import _HARMLESS, FAMILIES, spec_of, spec_of_loaded
+from kvfork.models.families import FAMILIES, HARMLESS, spec_of, spec_of_loaded
 from kvfork.models.pieces import Piece, parts_of
 
 
@@ -40,7 +40,7 @@ def test_a_family_knows_every_setting_and_its_default(kind):
     config = AutoConfig.for_model(kind, **({"full_attn_idxs": [1]} if kind == "lfm2" else {}))
     given = {"model_type": kind, "full_attn_idxs": [1]}
     assert spec_of(given) == spec_of_loaded(config)
-    names = {field.name for field in fields(config) if not _HARMLESS.fullmatch(field.name)}
+    names = {field.name for field in fields(config) if not HARMLESS.fullmatch(field.name)}
     assert names - FAMILIES[kind].DEFAULTS.keys() == {"is_encoder_decoder"}
 
 
@@ -119,5 +119,5 @@ def test_a_backend_reads_nothing_from_a_name(tmp_path, backend):
 
 
 def test_the_example_in_the_docs_is_the_real_family():
-    page = Path(__file__).parents[2] / "docs" / "adding-a-family.md"
+    page = Path(__file__).parents[2] / "docs" / "contributing.md"
     assert Path(FAMILIES["ministral3"].__file__).read_text() in page.read_text()

@@ -10,6 +10,7 @@ from tiny import EOS
 from kvfork import AsyncLLM, SamplingParams
 from kvfork import StructuredOutputsParams as Shape
 from kvfork.branch import nodes_of
+from kvfork.sampling.cursor import Cursor
 
 CODE = Shape(regex=r"[0-9]{3}-[x-z]{3}")
 GO = SamplingParams(seed=0, max_tokens=20)
@@ -148,3 +149,25 @@ def test_a_cancelled_extend_leaves_it_as_it_was(make_llm):
         assert await llm.extend(branch, GO) == await llm.extend(twin, GO)
 
     asyncio.run(main())
+
+
+@pytest.mark.parametrize("appending", [True, False])
+def test_rewinds_follow_few_tokens_again(make_llm, monkeypatch, appending):
+    llm, followed, follow = make_llm(), [], Cursor.follow
+    branch, digits = llm.branch("x"), llm.tokenizer.encode("12", add_special_tokens=False)
+    branch.constrain(Shape(regex="([0-9]{2})*!"))
+
+    def counting(self, tokens):
+        followed.append(len(tokens))
+        return follow(self, tokens)
+
+    monkeypatch.setattr(Cursor, "follow", counting)
+    branch.append(digits * 200 * (not appending))
+    for _ in range(399):
+        branch.append(digits * appending)
+        branch.rewind(1)
+    assert sum(followed) < 400 * (4 if appending else 12)
+    assert len(branch._node.state.constraint.marks) < 30
+    with pytest.raises(ValueError, match="forbids"):
+        branch.append("!")
+    branch.append("3!")

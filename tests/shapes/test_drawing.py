@@ -149,7 +149,7 @@ def test_nothing_stops_a_sample_within_its_shape(make_llm):
             assert (len(output.text), output.finish_reason) == (length, "stop")
             assert output.token_ids[length:] == [last] * (last is not None)
     assert draw(llm, max_tokens=2, **eager).outputs[0].finish_reason == "length"
-    with pytest.raises(ValueError, match="none of allowed_token_ids"):
+    with pytest.raises(ValueError, match="allowed_token_ids has no token that the shape"):
         draw(llm, structured_outputs=shape, allowed_token_ids=[x])
 
 

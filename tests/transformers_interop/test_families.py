@@ -55,7 +55,8 @@ def test_a_wrapper_refuses_what_does_not_fit(make_llm):
         (good | {"model.language_model.extra.weight": good[norm]}, "unknown tensor name"),
         (good | {"model.langauge_model.norm.weight": good[norm]}, "unknown tensor name"),
         (good | {norm: good[norm][1:]}, "norm.weight has shape"),
-        (build_wrapper("gemma3", attention_bias=True), "unknown tensor name .*bias"),
+        (build_wrapper("gemma3", attention_bias=True), "attention_bias True, not False"),
+        (build_wrapper("gemma3", attention_bias=True).state_dict(), "unknown tensor name .*bias"),
         (build_wrapper("gemma3", sliding_window=5), "sliding_window 5"),
     ]:
         with pytest.raises(ValueError, match=message):

@@ -90,7 +90,7 @@ def test_bad_weights_change_nothing(make_llm, kind):
         (iter([]), "empty"),
         ("folder", "must be a model"),
         (build_tiny("opt"), "model_type"),
-        (build_tiny(kind, tie_word_embeddings=True, num_hidden_layers=3), "no tensor"),
+        (build_tiny(kind, tie_word_embeddings=True, num_hidden_layers=3), "layers? 3, not"),
         (torch.nn.Linear(1, 1), "transformers model"),
     ]:
         with pytest.raises((ValueError, TypeError), match=message):

@@ -48,7 +48,7 @@ def test_the_pieces_make_up_the_tensors_that_transformers_loads(name, monkeypatc
     monkeypatch.setattr(mapped, "MAPPED_BYTES", 5000)
     source, expected = open_source(saved(name)), reference(saved(name)).state_dict()
     weights, parts = source.for_spec(spec_of_loaded(source.config)), {}
-    for key, tensor, first in weights.pieces:
+    for key, tensor, first, _ in weights.pieces:
         assert first == sum(map(len, parts.setdefault(key, [])))
         assert tensor.nbytes <= 2000 or len(tensor) == 1 or not weights.spec.weights[key][0].matrix
         parts[key].append(tensor)

@@ -83,7 +83,7 @@ def test_a_header_with_random_damage_is_read_or_refused(data, tmp_path):
 SETTINGS = [
     ("llama.attention.max_alibi_bias", 8.0, "it sets llama.attention.max_alibi_bias"),
     ("prism.rotation", True, "it sets prism.rotation"),
-    ("tokenizer.ggml.suppress_tokens", [3], "it sets tokenizer.ggml.suppress_tokens"),
+    ("tokenizer.ggml.banned_tokens", [3], "it sets tokenizer.ggml.banned_tokens"),
     ("general.type", "adapter", "general.type 'adapter' is not supported"),
     ("llama.expert_count", 8, "llama.expert_count 8 is not supported"),
     ("llama.attention.causal", False, "llama.attention.causal False is not supported"),

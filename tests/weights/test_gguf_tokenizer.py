@@ -4,11 +4,12 @@ import json
 
 import pytest
 from gguf_files import converted
-from tiny import EOS, TEMPLATE, tiny_tokenizer
+from tiny import EOS, TEMPLATE, VOCAB, tiny_tokenizer
 from tokenizers import pre_tokenizers
 from transformers import AutoTokenizer, LlamaTokenizer, Qwen2Tokenizer, Qwen3_5Tokenizer
 from transformers.tokenization_utils_base import generate_merges
 
+from kvfork import BeamSearchParams, SamplingParams
 from kvfork.weights.gguf import GgufFile
 
 TEXTS = ["abc def  gh<end>\n\n a", "It's 12345 o'CLOCK,  naïve e\u0301 世界 नमस्ते!\r\n\t x ", ""]
@@ -81,7 +82,7 @@ def test_end_tokens_are_known_by_number_and_by_text(specials, ends, tmp_path):
     tokens += ["<|im_end|>", "<think>", "[PAD264]"]
     types = [3] * 6 + [1] * 257 + [4, 5]
     path = with_vocabulary(tmp_path, tokens=tokens, token_type=types, merges=["x"], eot_token_id=2)
-    assert GgufFile(str(path), None).eos_token_ids() == {EOS, 2, *ends}
+    assert GgufFile(str(path), None).eos_token_ids() == {EOS, 2, *ends, tokens.index("<|im_end|>")}
 
 
 def test_added_tokens_stay_whole_and_spare_rows_have_no_text(tmp_path):
@@ -102,3 +103,25 @@ def test_named_templates_and_a_tokenizer_of_the_users(make_llm, tiny_model, tmp_
     assert_same(
         make_llm(with_vocabulary(tmp_path, pre="x"), tokenizer=tiny_model).tokenizer, llm.tokenizer
     )
+
+
+def test_an_end_token_of_the_normal_type_is_one_token_and_ends_a_sample(make_llm, tmp_path):
+    settings = converted().settings
+    tokens = [*settings["tokenizer.ggml.tokens"][:-1], "<end_of_turn>"]
+    llm = make_llm(
+        with_vocabulary(tmp_path, tokens=tokens, merges=settings["tokenizer.ggml.merges"][:-1])
+    )
+    assert llm.branch("<end_of_turn>").token_ids == [0, VOCAB - 1]
+    [output] = llm.generate("a", SamplingParams(logit_bias={VOCAB - 1: 100}))[0].outputs
+    assert (output.token_ids, output.text, output.finish_reason) == ([VOCAB - 1], "", "stop")
+
+
+def test_suppressed_tokens_are_never_drawn(make_llm, tmp_path):
+    llm = make_llm(with_vocabulary(tmp_path, suppress_tokens=[*range(10, VOCAB), 10**6]))
+    results = llm.generate("a", SamplingParams(n=9, max_tokens=9, logit_bias={20: 100}))
+    results += llm.beam_search("a", BeamSearchParams(max_tokens=5))
+    assert max(token for r in results for output in r.outputs for token in output.token_ids) < 10
+    beam = results[1].outputs[0]
+    assert beam.token_logprobs == pytest.approx(llm.logprobs("a", [beam.token_ids])[0], abs=1e-4)
+    with pytest.raises(ValueError, match="suppresses"):
+        llm.generate("a", SamplingParams(allowed_token_ids=[20]))

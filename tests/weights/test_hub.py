@@ -11,12 +11,13 @@ import pytest
 from checkpoints import assert_runs_as, rewrite
 from gguf_files import converted, live
 from huggingface_hub import constants, set_client_factory
-from huggingface_hub.utils._http import default_client_factory
+from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from tiny import reference, save_tiny
 from wrappers import build_wrapper
 
 from kvfork import LLM, plan
 from kvfork.cli import main
+from kvfork.compat import vllm
 
 NAME = "owner/tiny"
 _ROUTE = re.compile(r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
@@ -61,7 +62,8 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
     transport = httpx2.MockTransport(lambda request: hub.answer(request))  # Tests replace it.
-    set_client_factory(lambda: httpx2.Client(transport=transport))
+    hooks = {"request": [hf_request_event_hook]}  # Which see to offline mode.
+    set_client_factory(lambda: httpx2.Client(transport=transport, event_hooks=hooks))
     yield hub
     set_client_factory(default_client_factory)
 
@@ -155,6 +157,32 @@ def test_offline_from_the_cache(hub, make_llm, tiny_model, monkeypatch):
 
     set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(unreachable)))
     assert_runs_as(make_llm(NAME), reference(tiny_model))
+
+
+def test_offline_a_cache_needs_only_what_transformers_needs(hub, make_llm, folder, monkeypatch):
+    (folder / "merges.txt").write_text("")
+    hub.publish(folder)
+    make_llm(NAME)
+    [snapshot] = Path(constants.HF_HUB_CACHE).glob("*/snapshots/*")
+    (snapshot / "merges.txt").unlink()
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert make_llm(NAME).tokenizer.chat_template
+    (snapshot / "model.safetensors").unlink()
+    with pytest.raises(ValueError, match=r"out of reach.* has no model\.safetensors"):
+        LLM(NAME)
+
+
+def test_a_token_and_a_folder_for_downloads(hub, tiny_model, tmp_path):
+    hub.publish(tiny_model)
+    hub.publish(tiny_model, "owner/other")
+    answer, sent = hub.answer, set()
+    hub.answer = lambda request: sent.add(request.headers.get("authorization")) or answer(request)
+    options = {"hf_token": "hf_x", "download_dir": tmp_path / "own", "num_blocks": 8}
+    llm = vllm.LLM(NAME, "owner/other", **options)
+    assert llm.generate("a")[0].outputs[0].token_ids
+    assert sent == {"Bearer hf_x"}
+    assert len(list(tmp_path.glob("own/models--*"))) == 2
+    assert not list(tmp_path.glob("cache/models--*"))
 
 
 @pytest.mark.slow

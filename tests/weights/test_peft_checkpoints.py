@@ -1,11 +1,12 @@
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import torch
 from checkpoints import assert_runs_as, configure, rewrite
 from families import saved
 from peft import LoraConfig, PromptTuningConfig, get_peft_model
-from tiny import END_OF_TURN, EOS, save_tiny, tiny_tokenizer
+from tiny import END_OF_TURN, EOS, VOCAB, save_tiny, tiny_tokenizer
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText
 from wrappers import build_wrapper
 
@@ -92,6 +93,33 @@ def test_what_a_trainer_leaves_beside_an_adapter(make_llm, tiny_model, tmp_path)
     llm = make_llm(tmp_path)
     assert_runs_as(llm, model)
     assert llm.client.limits.eos_token_ids == {0, EOS, END_OF_TURN}
+
+
+@pytest.mark.parametrize(
+    ("kind", "size", "settings"),
+    [
+        ("llama", VOCAB + 2, {"modules_to_save": ["embed_tokens", "lm_head"]}),
+        ("llama", VOCAB + 2, {"trainable_token_indices": [VOCAB, VOCAB + 1]}),
+        ("llama", VOCAB + 64, {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("olmo2", VOCAB + 2, {}),
+    ],
+)
+def test_an_adapter_with_added_tokens(make_llm, tmp_path, kind, size, settings):
+    def resized(base, **options):
+        model = AutoModelForCausalLM.from_pretrained(base, **options)
+        model.resize_token_embeddings(size)
+        return model
+
+    base, tokenizer = save_tiny(tmp_path / "base", kind), tiny_tokenizer()
+    model = save_lora(base, tmp_path, SimpleNamespace(from_pretrained=resized), **settings)
+    tokenizer.add_tokens(["<a>", "<b>"])
+    tokenizer.save_pretrained(tmp_path)
+    llm = make_llm(tmp_path)
+    assert_runs_as(llm, model)
+    expected = model(input_ids=torch.tensor([tokenizer.encode("<a>x<b>")])).logits[:, -1]
+    torch.testing.assert_close(
+        llm.next_logprobs("<a>x<b>"), expected.log_softmax(1), atol=1e-3, rtol=0
+    )
 
 
 A = "base_model.model.model.layers.0.self_attn.q_proj.lora_A.weight"

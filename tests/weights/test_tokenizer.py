@@ -1,11 +1,9 @@
 import json
 import shutil
-from importlib.metadata import requires
 from importlib.resources import files
 
 import pytest
 from checkpoints import configure
-from packaging.requirements import Requirement
 from tiny import END_OF_TURN, EOS, TEMPLATE, reference, save_tiny, tiny_tokenizer
 from transformers import AutoTokenizer
 from wrappers import build_wrapper
@@ -101,8 +99,6 @@ def test_a_byte_level_tokenizer_that_calls_itself_llamas(make_llm, folder):
     configure(folder, "tokenizer_config.json", tokenizer_class="LlamaTokenizerFast")
     text = "a b\né"
     assert make_llm(folder).branch(text).token_ids == tiny_tokenizer().encode(text)
-    needs = {need.name: need.specifier for need in map(Requirement, requires("kvfork"))}
-    assert "5.21.9" not in needs["transformers"]
 
 
 @pytest.mark.slow

@@ -22,7 +22,24 @@ COMMANDS = {
 
 class _Parser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
+        if valueless := re.fullmatch(r"argument (--[\w-]+)\S*: expected one argument", message):
+            message += f". For one that begins with a dash, write {valueless[1]}=VALUE"
         self.exit(2, f"{self.prog}: error: {printable(message)}\n")
+
+
+def _joined(words: list[str], usage: str) -> list[str]:
+    """argparse takes a value such as the pattern `-?[0-9]+` for a flag, unless it follows `=`."""
+    flags, valued = re.findall(r"-[\w-]+", usage), re.findall(r"(--[\w-]+)\s+[A-Z{]", usage)
+    joined = words[:1]
+    for at, word in enumerate(words[1:], 1):
+        if word == "--":
+            return joined + words[at:]
+        is_flag = word in flags or re.match(r"--[a-z]", word)
+        if joined[-1] in valued and word.startswith("-") and not is_flag:
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -34,6 +51,8 @@ def main(argv: list[str] | None = None) -> int:
     words = sys.argv[1:] if argv is None else argv
     if words and words[0] not in COMMANDS and (near := suggestion(words[0], COMMANDS)):
         parser.error(f"there is no command {words[0]!r}{near}")
+    if words and words[0] in COMMANDS:
+        words = _joined(words, commands.choices[words[0]].format_usage())
     args, unknown = parser.parse_known_args(words)
     if unknown:
         flags = re.findall(r"--[\w-]+", commands.choices[args.command].format_usage())

@@ -13,10 +13,12 @@ from kvfork.params import MOST_VOTES, SamplingParams, StructuredOutputsParams, c
 
 T = TypeVar("T")
 
+CUT_OFF = "had no vote, being cut off by --max-tokens (--cut-off counts them)"
+
 _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
-    "prefix_cache", "share", "merge", "quantization", "kv_dtype",
+    "prefix_cache", "share", "merge", "quantization", "kv_dtype", "hf_token", "download_dir",
 )  # fmt: skip
 
 
@@ -30,6 +32,8 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
     )
     add("--tokenizer", help="a hub id or a folder (default: the model's)")
     add("--revision", help="a branch, a tag or a commit of the model on the hub")
+    add("--hf-token", help="for a gated or private model (default: $HF_TOKEN, or the login's)")
+    add("--download-dir", help="the cache of the hub's files (default: its client's)")
     add("--max-model-len", type=int, help="a shorter context than the model's")
     add("--chat-template", help="Jinja text or its file, in place of the tokenizer's")
     add("--dtype", help="auto, bfloat16, float16 or float32")
@@ -57,6 +61,9 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
 def add_vote_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vote", metavar="REGEX", help="tally each sample's last match")
     parser.add_argument(
+        "--cut-off", action="store_true", help="let a sample that --max-tokens ended vote too"
+    )
+    parser.add_argument(
         "--confidence",
         type=float,
         metavar="P",
@@ -68,6 +75,8 @@ def check_vote(args: argparse.Namespace) -> None:
     """Before any model is loaded."""
     if args.vote is not None:
         compile_pattern(args.vote)
+    elif args.cut_off:
+        raise ValueError("--cut-off needs --vote")
     if args.confidence is not None:
         if args.vote is None:
             raise ValueError("--confidence needs --vote")

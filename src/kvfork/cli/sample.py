@@ -57,20 +57,21 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("--system needs a chat template, and neither --raw nor --token-ids")
         start = time.perf_counter()
         if isinstance(params, BeamSearchParams):
-            with llm.branch(given) as root:
-                [result] = llm.beam_search([root.token_ids], params)
+            [result] = llm.beam_search([given], params)
         elif args.stream:
             _stream(args, llm.stream(given, params), llm.backend)
             return
         elif args.confidence is not None:
-            [vote] = llm.vote([given], args.vote, params, args.confidence, merge=args.merge)
+            [vote] = llm.vote(
+                [given], args.vote, params, args.confidence, cut_off=args.cut_off, merge=args.merge
+            )
             result, sureness = vote.result, {"confidence": vote.confidence}
         else:
-            [result] = llm.chat(given, params) if chat else llm.generate([given], params)
+            [result] = llm.generate([given], params)
         seconds = time.perf_counter() - start
     report = _report(result.outputs, llm.backend, seconds)
     if args.vote is not None:
-        report |= {"votes": result.vote(args.vote), **sureness}
+        report |= _votes(args, result.outputs) | sureness
     if args.json:
         outputs = [asdict(o) | {"cumulative_logprob": o.cumulative_logprob} for o in result.outputs]
         print(json.dumps(report | asdict(result) | {"outputs": outputs}))
@@ -83,7 +84,7 @@ def _stream(args: argparse.Namespace, deltas: Iterable[Delta], backend: str) -> 
     outputs = show(deltas, head if args.json else None)
     report = _report(outputs, backend, time.perf_counter() - start)
     if args.vote is not None:
-        report["votes"] = tally(outputs, args.vote)
+        report |= _votes(args, outputs)
     lines = [*_vote_lines(report, len(outputs)), *_speed_lines(report)]
     print(json.dumps(report) if args.json else printable("\n".join(lines)))
 
@@ -95,6 +96,11 @@ def _report(outputs: list[Output], backend: str, seconds: float) -> dict[str, An
         "seconds": seconds,
         "tokens_per_second": sum(len(output.token_ids) for output in outputs) / seconds,
     }
+
+
+def _votes(args: argparse.Namespace, outputs: list[Output]) -> dict[str, Any]:
+    votes = tally(outputs, args.vote, args.cut_off)
+    return {"votes": votes, "cut_off": votes.cut_off}
 
 
 def _params(args: argparse.Namespace) -> SamplingParams | BeamSearchParams:
@@ -128,6 +134,8 @@ def _vote_lines(report: dict[str, Any], samples: int) -> list[str]:
     if (votes := report.get("votes")) is None:
         return []
     head = f"votes    {votes.total()} of {samples} samples answered"
+    if report["cut_off"]:
+        head += f"; {report['cut_off']} {options.CUT_OFF}"
     if votes and "confidence" in report:
         head += f"; the first leads with confidence {report['confidence']:.3f}"
     return [head, *(f"{count:>7}  {answer}" for answer, count in votes.items()), ""]

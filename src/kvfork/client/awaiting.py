@@ -3,6 +3,7 @@
 import asyncio
 import weakref
 from collections.abc import AsyncGenerator, Callable
+from concurrent.futures import Future
 from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TypeVar
@@ -31,6 +32,21 @@ class _LoopListener:
 async def make(params: object, call: Callable[[], C]) -> C:
     """Make a call: on another thread if it has shapes, which may take long to compile."""
     return await asyncio.to_thread(call) if has_shapes(params) else call()
+
+
+async def on_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
+    """A thread cannot be cancelled. If the task is, what the thread then makes is discarded."""
+    made = Future[T]()
+
+    def run() -> None:
+        made.set_result(make())
+
+    try:
+        await asyncio.to_thread(run)
+    except asyncio.CancelledError:
+        made.add_done_callback(lambda _: discard(made.result()))
+        raise
+    return made.result()
 
 
 def submit(client: Client, call: Call) -> None:

@@ -21,7 +21,7 @@ from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.jobs.vote import VoteJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
-from kvfork.outputs import Result, Vote, answer_of
+from kvfork.outputs import Answering, Result, Vote
 from kvfork.params import (
     MOST_VOTES,
     BeamSearchParams,
@@ -80,12 +80,17 @@ def beam_search(limits: Limits, origins: list[Origin], params: Any) -> ResultCal
 
 
 def vote(
-    limits: Limits, origins: list[Origin], answer: Any, params: Any, confidence: Any, merge: Any
+    limits: Limits,
+    origins: list[Origin],
+    answer: Answering,
+    params: Any,
+    confidence: Any,
+    merge: Any,
 ) -> ResultCall[list[Vote]]:
     params = SamplingParams(n=MOST_VOTES) if params is None else params
     each = inputs.one_each(params, len(origins), SamplingParams)
     limits, numbering = replace(limits, merge=flag("merge", merge)), seeds.Numbering()
-    rule = answer_of(answer), check_confidence(confidence)
+    rule = answer, check_confidence(confidence)
     jobs = inputs.each(
         "prompt", lambda origin, one: VoteJob(limits, origin, one, numbering, *rule), origins, each
     )

@@ -17,7 +17,7 @@ from kvfork.loader import LoadedModel
 from kvfork.outputs import Stats
 from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec
-from kvfork.weights.update import NamedTensors
+from kvfork.weights.update import NamedTensors, WeightUpdate
 
 T = TypeVar("T")
 
@@ -36,8 +36,10 @@ class Client:
             lambda tokens: pool_bytes(cache.least_blocks(tokens)),
             Shapes(self.codec),
             merge,
+            model.suppressed,
         )
         self.arithmetic = model.arithmetic
+        self.settings = model.settings
         self._checker = model.checker
         self._device = model.runner.backend.device
         finish_queued(self._device)
@@ -82,10 +84,12 @@ class Client:
     def stats(self) -> Stats:
         return self.ask(stats_of)
 
-    def load_weights(self, weights: nn.Module | NamedTensors) -> None:
+    def checked(self, weights: nn.Module | NamedTensors) -> WeightUpdate:
+        """New weights, ready for the engine's thread to read."""
+        self.check_open()
         update = self._checker.check(weights)
         finish_queued(self._device)
-        self.ask(lambda engine: engine.load_weights(update))
+        return update
 
     def close(self) -> None:
         self._thread.stop()

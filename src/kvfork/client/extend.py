@@ -12,6 +12,7 @@ from kvfork.outputs import Output
 from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
 from kvfork.sampling.sample import Sample
+from kvfork.text.tokens import salt_of
 
 
 class ExtendCall(ResultCall[list[Output]]):
@@ -49,7 +50,7 @@ class ExtendCall(ResultCall[list[Output]]):
                 finished = not params.ignore_eos and growth.sample.tokens[-1] in eos
                 constraint = node.state.constraint
                 if constraint and constraint.cursor:
-                    constraint = constraint.moved(growth.sample.cursor)
+                    constraint = constraint.moved(growth.sample.cursor, growth.after.length)
                     finished = finished and not constraint.cursor
                 self._replaced.append((node, node.state))
                 node.state = replace(
@@ -75,6 +76,8 @@ class ExtendCall(ResultCall[list[Output]]):
     def _prepare(self, node: Node, params: SamplingParams, index: int) -> tuple[Growth, seeds.Path]:
         if samples_drawn(params) != 1:
             raise ValueError("n and best_of must be 1 here: fork the branch for more samples")
+        if salt_of(params.cache_salt) not in (None, node.state.tokens.salt):
+            raise ValueError("cache_salt is not the branch's own: give it to llm.branch")
         self._forest.lock(node, self)
         limits, state = self._forest.limits, node.state
         length = state.tokens.length
@@ -95,11 +98,11 @@ class ExtendCall(ResultCall[list[Output]]):
 
 
 def _alike(growths: list[Growth]) -> list[list[Growth]]:
-    """Grouped by their tokens, of which only those are read that are not shared by descent."""
-    by_end: dict[tuple[int, bytes], list[Growth]] = {}
+    """Grouped by salt and tokens, of which only those are read that are not shared by descent."""
+    by_end: dict[object, list[Growth]] = {}
     for growth in growths:
-        length = growth.before.length
-        by_end.setdefault((length, growth.before.ids(length - 1).tobytes()), []).append(growth)
+        before, length = growth.before, growth.before.length
+        by_end.setdefault((before.salt, length, before.ids(length - 1)[0]), []).append(growth)
     keys: dict[Growth, object] = {}
     for end, some in by_end.items():
         start = min(some[0].before.common(growth.before) for growth in some)

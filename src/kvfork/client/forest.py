@@ -50,7 +50,7 @@ class BranchState:
         kept, constraint = self.tokens.cut(keep), self.constraint
         if constraint and keep < self.tokens.length:
             constraint = constraint.at(kept)
-        constraint = constraint and constraint.plus(added, eos)
+        constraint = constraint and constraint.plus(keep, added, eos)
         prompt_length = min(self.prompt_length, keep)
         return BranchState(kept.plus(added), self.path, prompt_length, chat, False, constraint)
 
@@ -156,10 +156,12 @@ class Forest:
         self._root_numbers = count()
         self._writers: dict[Node, object] = {}  # Who may replace a node's state.
 
-    def plant(self, tokens: list[int], chat: Chat, handle: Callable[[Node], T]) -> T:
+    def plant(
+        self, tokens: list[int], chat: Chat, handle: Callable[[Node], T], salt: str | None = None
+    ) -> T:
         self.limits.check_length(len(tokens))
         self._thread.tidy()
-        state = BranchState(Tokens(tokens), seeds.root_path(tokens), len(tokens), chat)
+        state = BranchState(Tokens(tokens, salt=salt), seeds.root_path(tokens), len(tokens), chat)
         return self.adopt(state, self.new_root(), handle)[1]
 
     def new_root(self) -> Place:

@@ -43,13 +43,6 @@ def chat_options(
     return options | ({"continue_final_message": True} if continues else {})
 
 
-def encode(codec: Codec, prompt: Any, options: Mapping[str, Any]) -> list[int]:
-    """Text, token ids or messages."""
-    if is_conversation(prompt):
-        return codec.encode_chat(prompt, options)
-    return codec.encode(prompt, start=True)
-
-
 def conversations(given: Any) -> Sequence[Any]:
     batch = [given] if is_conversation(given) else given
     if not isinstance(batch, list | tuple):

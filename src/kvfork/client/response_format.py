@@ -5,7 +5,7 @@ from typing import Any
 
 from kvfork.params import StructuredOutputsParams
 
-_KINDS = ("json", "regex", "choice", "grammar", "json_object")
+_KINDS = ("json", "regex", "choice", "grammar", "json_object", "disable_any_whitespace")
 
 
 def shape_of(response_format: object, structured_outputs: object) -> StructuredOutputsParams | None:

@@ -24,6 +24,8 @@ class CallCancelledError(RuntimeError):
 class Call:
     """Its jobs take turns with those of other calls, and fail or are cancelled together."""
 
+    alone = False  # It starts once all earlier calls have ended, and later ones wait for it.
+
     def __init__(self, jobs: Sequence[Job]) -> None:
         self.jobs = jobs
         self.caller = Caller()
@@ -32,10 +34,13 @@ class Call:
         # No step is run for a paced call while it has unread deltas, and `hungry` is false.
         self.paced = False
         self.hungry = True
+        # Its last part. The engine hands itself to this between two steps, once the jobs are done.
+        self.conclude: Callable[[Any], None] | None = None
 
         # The engine's thread writes these, and then tells the listener.
         self.deltas: deque[tuple[Job, Delta]] = deque()
         self.ended = 0  # Jobs that are done.
+        self.done = False
         self.error: BaseException | None = None
         self.loans: dict[TokenSequence, Tokens] = {}  # What its jobs borrowed, and as what.
 
@@ -46,7 +51,7 @@ class Call:
         """On the caller's thread, once it is cancelled: take back whatever it did there."""
 
     def over(self) -> bool:
-        """All its jobs are done, so `deltas` has all that it will get. It raises their error."""
+        """It is done, so `deltas` has all that it will get. It raises its error."""
         if self.error:
             raise self.error
-        return self.ended == len(self.jobs)
+        return self.done

@@ -3,7 +3,7 @@
 import logging
 import math
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -34,7 +34,6 @@ from kvfork.engine.job import (
     Run,
 )
 from kvfork.engine.sequence import TokenSequence
-from kvfork.models.pieces import Piece
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.text.tokens import Tokens
 from kvfork.weights.fingerprint import Fingerprint
@@ -69,10 +68,12 @@ class Engine:
         self.calls: dict[Call, dict[_Task, None]] = {}
         self.tokens_merged = 0
         self._runner: Runner | None = runner
+        self._held = deque[Call]()  # One that runs alone, and those that came after it.
+        self._concluding = deque[Call]()
         self._tasks: dict[Request | None, _Task] = {}
         self._live: dict[TokenSequence, None] = {}
         self._news: dict[Call, None] = {}
-        self._half_loaded: set[str] = set()  # The tensors of an update that was cut short.
+        self._half_loaded: set[object] = set()  # What an update that was cut short was to write.
 
     @property
     def closed(self) -> bool:
@@ -86,21 +87,14 @@ class Engine:
 
     @property
     def wanted(self) -> bool:
-        """Somebody is waiting for a step."""
-        return any(call.hungry for call in self.calls)
+        """Somebody is waiting for a step. Held calls wait even for streams that nobody reads."""
+        return bool(self._held or self._concluding) or any(call.hungry for call in self.calls)
 
     def submit(self, call: Call) -> None:
-        self.calls[call] = {}
-        try:
-            self.runner  # noqa: B018 (a closed engine raises)
-            for job in call.jobs:
-                task = _Task(job, call, self.scheduler.open(call.caller, job.width))
-                self._tasks[task.request], self.calls[call][task] = task, None
-                self._apply(task, [] if job.done else job.start())
-        except Exception as error:
-            self.cancel(call, error)
-        if not call.jobs:
-            self.cancel(call)
+        if (call.alone or self._held) and not self.closed:
+            self._held.append(call)
+        else:
+            self._start(call)
 
     def cancel(self, call: Call, error: BaseException | None = None) -> None:
         """Undo a call, ended or not: what it made is released, what it borrowed is as before."""
@@ -109,11 +103,55 @@ class Engine:
                 self._close(task)
             call.error = error
             self._news[call] = None
+        for queue in (self._held, self._concluding):
+            if call in queue:
+                queue.remove(call)
+                call.error, self._news[call] = error, None
         for sequence, tokens in call.loans.items():
             self.rebase(sequence, tokens)
 
     def step(self) -> None:
-        """Run one step. If it fails, so do the calls that had a part in it."""
+        """Run the model once, and then whatever has waited for the calls that ended."""
+        if self.calls:
+            self._run_model()
+        while self._concluding or (self._held and not (self._held[0].alone and self.calls)):
+            if self._concluding:
+                self._conclude(self._concluding.popleft())
+            else:
+                self._start(self._held.popleft())
+
+    def _start(self, call: Call) -> None:
+        self.calls[call] = {}
+        try:
+            self.runner  # noqa: B018 (a closed engine raises)
+            for job in call.jobs:
+                task = _Task(job, call, self.scheduler.open(call.caller, job.width))
+                self._tasks[task.request], self.calls[call][task] = task, None
+                self._apply(task, [] if job.done else job.start())
+            if not call.jobs:
+                self._end(call)
+        except Exception as error:
+            self.cancel(call, error)
+
+    def _end(self, call: Call) -> None:
+        """All its jobs are done."""
+        del self.calls[call]
+        if call.conclude:
+            self._concluding.append(call)
+        else:
+            call.done, self._news[call] = True, None
+
+    def _conclude(self, call: Call) -> None:
+        assert call.conclude
+        try:
+            call.conclude(self)
+            call.done = True
+        except BaseException as error:
+            call.error = error
+        self._news[call] = None
+
+    def _run_model(self) -> None:
+        """If the step fails, so do the calls that had a part in it."""
         suspects: Iterable[Call] = ()
         try:
             if self._half_loaded:
@@ -213,11 +251,10 @@ class Engine:
     def load_weights(self, update: WeightUpdate) -> None:
         model = self.runner.model
         self.drop_cache()
-        self._half_loaded.update(update.sources)
-        pieces = (Piece(name, update.tensors[source]) for name, source in update.sources.items())
-        model.load(self.fingerprint.taking(pieces))
+        self._half_loaded.update(places := update.places())
+        model.load(self.fingerprint.taking(update.pieces()))
         finish_queued(self.runner.backend.device)
-        self._half_loaded.difference_update(update.sources)
+        self._half_loaded.difference_update(places)
 
     def release_cache(self) -> None:
         backend = self.runner.backend
@@ -226,7 +263,7 @@ class Engine:
 
     def close(self) -> None:
         backend, self._runner = self._runner and self._runner.backend, None
-        self.recover(ValueError(CLOSED))
+        self.recover(ValueError(CLOSED), [*self.calls, *self._held, *self._concluding])
         if backend:  # After the weights are gone, since a GPU's allocator keeps what is freed.
             backend.release()
 
@@ -326,7 +363,7 @@ class Engine:
             call.ended += 1
             self._news[call] = None
             if call.ended == len(call.jobs):
-                del self.calls[call]
+                self._end(call)
 
     def _close(self, task: _Task) -> None:
         if self._tasks.pop(task.request, None):

@@ -2,15 +2,19 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
+from typing import TypeVar
 
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.cursor import Cursor
+from kvfork.sampling.masks import Mask, mask_of
 from kvfork.sampling.rules import Rules
 from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec, TooLongError
 from kvfork.text.reader import ChatPrompt
 from kvfork.text.replies.shape import reply_shape
+
+P = TypeVar("P", SamplingParams, BeamSearchParams)
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,14 @@ class Limits:
     least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
     shapes: Shapes
     merge: bool = False  # Samples that have drawn the same tokens run as one.
+    suppressed: frozenset[int] = frozenset()  # The model's files say that these are never drawn.
+
+    @cached_property
+    def unsuppressed(self) -> Mask | None:
+        vocab = self.codec.vocab
+        if not self.suppressed:
+            return None
+        return mask_of(range(vocab), vocab) & ~mask_of(self.suppressed, vocab)
 
     @property
     def max_length(self) -> int:
@@ -62,29 +74,32 @@ class Limits:
             raise ValueError("min_tokens cannot hold when every token is a stop token")
         if (allowed := params.allowed_token_ids) is not None:
             self._check_ids("allowed_token_ids", allowed)
-            if params.min_tokens and stop_tokens.issuperset(allowed):
+            if self.suppressed.issuperset(allowed):
+                raise ValueError("allowed_token_ids has only tokens that the model suppresses")
+            if params.min_tokens and (stop_tokens | self.suppressed).issuperset(allowed):
                 raise ValueError(
                     "min_tokens cannot hold when allowed_token_ids are all stop tokens"
                 )
         shape = shape or self.shape(params)
-        return Rules(params, self.codec, max_tokens, stop_tokens, reasons, shape)
+        return Rules(params, self.codec, max_tokens, stop_tokens, reasons, shape, self.unsuppressed)
 
     def shape(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
         """It may have to be compiled, so this is not for an event loop or the engine's thread."""
         shape = params.structured_outputs
-        return self.shapes.compile(shape) if shape else None
+        return self.shapes.compile(shape, params.cache_salt) if shape else None
 
-    def for_reply(self, chat: ChatPrompt, params: SamplingParams) -> SamplingParams:
+    def for_reply(self, chat: ChatPrompt, params: P) -> tuple[ChatPrompt, P]:
         """With the shape of a whole reply: its reasoning, and then its answer or its calls."""
         if not (chat.use.enforced or params.structured_outputs):
-            return params
+            return chat, params
         given, spelling = params.structured_outputs, self.shapes.prepare()
         write = partial(reply_shape, chat.form, chat.stage, chat.use, given, spelling)
         try:
-            self.shapes.compile(shape := write())
+            self.shapes.compile(shape := write(), params.cache_salt)
         except ValueError:  # Perhaps for the schema of a tool that is not strict.
             shape = write(loose=True)
-        return replace(params, structured_outputs=shape)
+        use = replace(chat.use, or_shape=given is not None)
+        return replace(chat, use=use), replace(params, structured_outputs=shape)
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:

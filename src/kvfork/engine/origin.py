@@ -7,7 +7,7 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.cursor import Cursor
 from kvfork.text.reader import ChatPrompt
-from kvfork.text.tokens import Tokens
+from kvfork.text.tokens import Tokens, salt_of
 
 
 class Origin(NamedTuple):
@@ -23,6 +23,12 @@ class Origin(NamedTuple):
         if isinstance(prompt, ChatPrompt):
             return Origin(Tokens(prompt.tokens), chat=prompt)
         return prompt if isinstance(prompt, Origin) else Origin(Tokens(prompt))
+
+    def salted(self, cache_salt: str | None) -> "Origin":
+        """With another salt than its branch's, it has the tokens and none of the cache."""
+        if (salt := salt_of(cache_salt)) in (None, self.tokens.salt):
+            return self
+        return self._replace(tokens=Tokens(self.tokens.ids(), salt=salt), parent=None)
 
     def cursor_for(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
         if self.cursor and params.structured_outputs:

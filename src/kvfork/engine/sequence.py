@@ -1,7 +1,7 @@
 """A sequence with its token ids."""
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from kvfork.core import sequence
 from kvfork.text.tokens import Tokens
@@ -22,8 +22,9 @@ class TokenSequence(sequence.Sequence):
     def reusable(self) -> int:
         return self.length - 1 if self.score_from is None else self.score_from
 
-    def content(self, start: int, stop: int) -> bytes:
-        return self.ids(start, stop).tobytes()
+    def content(self, start: int, stop: int) -> Hashable:
+        ids = self.ids(start, stop).tobytes()
+        return ids if start else (self.base.salt, ids)  # Later blocks are found through the first.
 
     def ids(self, start: int, stop: int) -> "array[int]":
         base = self.base

@@ -19,13 +19,18 @@ class Piece(NamedTuple):
     name: str
     tensor: Tensor
     first: int = 0
+    outputs: range | None = None  # Of stacked experts: it has only these of each one's outputs.
 
 
 def parts_of(spec: ModelSpec, pieces: Iterable[Piece]) -> Iterator[tuple[Weight, int, Tensor]]:
     """Each weight that a piece holds, where it begins along that weight's axis 0, and a view."""
-    for name, stored, start in pieces:
+    for name, stored, start, outputs in pieces:
         for weight in spec.weights[name]:
             tensor, first, part = stored.detach(), start, weight.part
+            if outputs is not None and part is not None:
+                if part != outputs:
+                    continue
+                part = None
             if weight.transposed and tensor.dtype != uint8:
                 tensor = tensor.mT
             if part is not None and weight.matrix and tensor.ndim == 2:

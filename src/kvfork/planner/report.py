@@ -1,7 +1,6 @@
 """The plan as one HTML file that needs nothing else."""
 
 import io
-import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from importlib.resources import files
@@ -13,6 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
+from kvfork.files import Replacement
 from kvfork.planner import summary
 from kvfork.planner.curves import Curve, Curves
 from kvfork.planner.summary import GIB, Plan
@@ -53,12 +53,10 @@ def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
         tables=[(summary.caption(plan, r.settings), summary.table(plan, r)) for r in plan.runs],
         notes=summary.notes(plan),
     )
-    draft = path.with_name(f".{os.getpid()}.kvfork-report")
-    try:
-        draft.write_text(page, "utf-8", errors="backslashreplace")
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    with Replacement(path) as new:
+        new.path.write_text(page, "utf-8", errors="backslashreplace")
+        new.seal()
+        new.commit()
 
 
 def _memory_over_time(plan: Plan) -> _Chart:

@@ -39,6 +39,7 @@ class Draw(NamedTuple):
     # `processed`: float32 logits, to be edited and drawn from in place of the row's.
     process: Callable[[Tensor], Tensor] | None = None
     processed: Tensor | None = None
+    min_p_first: bool = False  # Top-p then takes its share of what min-p has left.
 
     @property
     def changes_logits(self) -> bool:

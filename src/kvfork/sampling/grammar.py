@@ -30,6 +30,7 @@ def grammar_of(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
 
 
 def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
+    compact = params.disable_any_whitespace
     if params.regex is not None:
         return f"start: /{regex_to_lark(narrowed(params.regex), '') or '(?:)'}/"
     if params.choice is not None:
@@ -39,9 +40,9 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
             return "start: " + " | ".join(pieces)
         return "start: CHOICE\nCHOICE: " + " | ".join(pieces)
     if params.grammar is not None:
-        return _tightened(_as_lark(params.grammar))
+        return _tightened(_as_lark(params.grammar), compact)
     schema = {"type": "object"} if params.json_object else params.json
-    return "start: %json " + json.dumps(tighten(parse_schema(schema)))
+    return "start: %json " + json.dumps(tighten(parse_schema(schema), compact))
 
 
 def _as_lark(grammar: str) -> str:
@@ -53,7 +54,7 @@ def _as_lark(grammar: str) -> str:
         raise ValueError(f"the grammar is not valid GBNF: {error}") from None
 
 
-def _tightened(lark: str) -> str:
+def _tightened(lark: str, compact: bool = False) -> str:
     """With each of its schemas treated as one given by itself."""
     pieces, done, at = list[str](), 0, 0
     depth, depths = 1, Counter[str]()
@@ -69,7 +70,7 @@ def _tightened(lark: str) -> str:
                 schema, end = json.JSONDecoder().raw_decode(lark, at)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"the grammar's %json is not JSON: {error}") from None
-            pieces += lark[done:at], json.dumps(tighten(parse_schema(schema)))
+            pieces += lark[done:at], json.dumps(tighten(parse_schema(schema), compact))
             at = done = end
     if depths.total() > MAX_RULE_DEPTH:
         raise ValueError(f"the grammar's rules may nest past the limit of {MAX_RULE_DEPTH}")

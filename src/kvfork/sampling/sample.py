@@ -4,9 +4,8 @@ from collections.abc import Iterable
 
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.sampling import seeds
-from kvfork.sampling.cursor import Cursor
+from kvfork.sampling.cursor import Cursor, ShapeError
 from kvfork.sampling.draw import Draw, Pick
-from kvfork.sampling.masks import Mask
 from kvfork.sampling.penalties import Penalties
 from kvfork.sampling.processors import Processing
 from kvfork.sampling.rules import Rules
@@ -48,17 +47,22 @@ class Sample:
     def draw(self, row: int) -> Draw:
         uniform = seeds.uniform(self._key, self._start + len(self.tokens))
         edits = self._penalties.edits if self._penalties else None
-        mask, params = self._mask() if self.cursor else self._rules.allowed, self._rules.params
+        rules, params, mask = self._rules, self._rules.params, self._rules.allowed
+        if self.cursor:
+            mask = rules.mask(self.cursor, len(self.tokens))
+            self._stuck = mask is None  # `accept` says so: an error here would fail the whole step.
         if params.logits_processors:
             banned = self._banned if len(self.tokens) < params.min_tokens else ()
             self._processing = Processing(params.logits_processors, self.tokens, mask, banned)
-        return Draw(row, uniform, *self._rules.settings, None, edits, mask, self._processing)
+        return Draw(
+            row, uniform, *rules.settings, None, edits, mask, self._processing, None, rules.as_vllm
+        )
 
     def accept(self, pick: Pick) -> None:
         token, logprob, top = pick
         rules, params = self._rules, self._rules.params
         if self._stuck:
-            raise ValueError("the shape can go on with none of allowed_token_ids")
+            raise ShapeError("the shape can go on with none of allowed_token_ids")
         if self._processing and self._processing.error:
             raise self._processing.error
         stops = self._advance(token) if self.cursor else token in rules.stop_tokens
@@ -77,7 +81,9 @@ class Sample:
             self.finish_reason = "stop"
         elif len(self.tokens) == rules.max_tokens:
             self.finish_reason = "length"
-        if not stops or (params.include_stop_str_in_output and self.stop_reason is not None):
+        if not stops or (
+            params.include_stop_str_in_output and (self.stop_reason is not None or rules.as_vllm)
+        ):
             text = self._detokenizer.push(token)
         if self.finish_reason:
             text += self._detokenizer.flush()
@@ -112,17 +118,6 @@ class Sample:
             stop_reason=self.stop_reason,
         )
 
-    def _mask(self) -> Mask | None:
-        cursor, rules = self.cursor, self._rules
-        assert cursor
-        may_stop = cursor.accepting and len(self.tokens) >= rules.params.min_tokens
-        mask = cursor.mask | rules.stop_mask if may_stop else cursor.mask
-        if rules.allowed is None:
-            return mask
-        mask = mask & rules.allowed
-        self._stuck = not mask.any()  # `accept` says so: an error here would fail the whole step.
-        return None if self._stuck else mask
-
     def _advance(self, token: int) -> bool:
         """Move on in the shape. True if the token stops the sample, and so is not of its text."""
         before, rules = self.cursor, self._rules
@@ -130,7 +125,7 @@ class Sample:
         self.cursor = before.after(token)
         if self.cursor is None:
             if not (before.accepting and token in rules.stop_tokens):
-                raise ValueError(f"the shape is too complex to follow: it refused token {token}")
+                raise ShapeError(f"the shape is too complex to follow: it refused token {token}")
             return True
         if token not in rules.stop_tokens:
             return False

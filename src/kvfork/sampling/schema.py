@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any
 from urllib.parse import unquote
 
+from kvfork.sampling import string_formats
 from kvfork.sampling.patterns import check_length, narrowed
 
 # The compiler follows names by recursion, and an overflow of its stack ends the process. Each name
@@ -30,7 +31,7 @@ _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximu
 Schema = dict[str, Any]
 
 
-def tighten(schema: Any) -> Schema:
+def tighten(schema: Any, compact: bool = False) -> Schema:
     """It changes `schema`, which must be fresh from a parser."""
     if isinstance(schema, bool):
         schema = {"allOf": [schema]}
@@ -63,8 +64,8 @@ def tighten(schema: Any) -> Schema:
         )
     if targets and id(schema) not in _finite(nodes, targets):
         raise ValueError('the shape cannot be satisfied: a "$ref" requires itself without end')
-    options = {"whitespace_pattern": _WHITESPACE, "json_allowed_escapes": escapes}
-    return {**schema, "x-guidance": options}
+    spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _WHITESPACE}
+    return {**schema, "x-guidance": spacing | {"json_allowed_escapes": escapes}}
 
 
 def _finite(nodes: dict[int, Schema], targets: dict[int, Any]) -> set[int]:
@@ -106,6 +107,9 @@ def _tighten_one(node: Schema) -> None:
         node["prefixItems"], node["items"] = node["items"], rest
     if isinstance(node.get("pattern"), str):
         node["pattern"] = narrowed(node["pattern"])
+    if rules := string_formats.rules_of(node.get("format"), node.get("maxLength")):
+        del node["format"]
+        node["allOf"] = [*_items(node, "allOf"), rules]
     for pattern in _keys(node, "patternProperties"):
         check_length(pattern)
     if len(set(_names(node))) > MAX_PROPERTIES:

@@ -33,7 +33,7 @@ class Shapes:
         self._codec = codec
         self._vocabulary: Vocabulary | None = None
         self._preparing, self._keeping = Lock(), Lock()
-        self._kept = OrderedDict[str, Future[Cursor | str]]()  # The least recently used first.
+        self._kept = OrderedDict[object, Future[Cursor | str]]()  # The least recently used first.
 
     def prepare(self) -> Vocabulary:
         """Index the tokens, which the first shape would do. That does hold the GIL."""
@@ -45,13 +45,16 @@ class Shapes:
         """The Lark that matches just this text, in which special tokens may be spelt."""
         return self.prepare().literal(text)
 
-    def compile(self, params: StructuredOutputsParams) -> Cursor:
-        """The shape's beginning. Those who ask at the same time wait for one compilation."""
-        mine = Future[Cursor | str]()
+    def compile(self, params: StructuredOutputsParams, cache_salt: str | None = None) -> Cursor:
+        """The shape's beginning. Those who ask at the same time wait for one compilation.
+
+        Each salt has its own, or the time would tell that somebody else had sent this shape.
+        """
+        mine, key = Future[Cursor | str](), (cache_salt, params.key)
         try:
             with self._keeping:
-                kept = self._kept.pop(params.key, mine)
-                kept = self._kept[params.key] = mine if _is_worn(kept) else kept
+                kept = self._kept.pop(key, mine)
+                kept = self._kept[key] = mine if _is_worn(kept) else kept
                 if len(self._kept) > KEPT_SHAPES:
                     self._kept.popitem(last=False)
             if kept is mine:
@@ -61,7 +64,7 @@ class Shapes:
         finally:
             mine.cancel()  # If it was interrupted, the others must not wait.
         if not _ends(kept):
-            return self.compile(params)
+            return self.compile(params, cache_salt)
         if isinstance(found := kept.result(), str):
             raise ValueError(found)
         return found
@@ -72,7 +75,7 @@ class Shapes:
         matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
         if problem := matcher.get_error():
             raise ValueError(f"the shape cannot be compiled: {_brief(problem)}")
-        start = Cursor(vocabulary, matcher, Wear())
+        start = Cursor(vocabulary, matcher, Wear(), b"" if "%json" in grammar else None)
         if start.complete:
             raise ValueError("the shape allows only the empty text")
         return start

@@ -10,6 +10,7 @@ import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
 from kvfork.sampling.masks import Mask, mask_of
+from kvfork.sampling.numbers import Numbers
 from kvfork.text.codec import Codec
 
 # The matcher's EOS is a token that no model has, since each request has stop tokens of its own.
@@ -37,6 +38,7 @@ class Vocabulary:
         # The model's vocabulary may be padded past the tokenizer's, or stop short of it.
         self._known = mask_of(range(min(codec.vocab, end)), codec.vocab)
         self._size = min(codec.vocab, end)
+        self.numbers = Numbers(self.tokenizer, self._size)
         self._special = {
             token.content: number
             for number, token in backend.get_added_tokens_decoder().items()
@@ -45,9 +47,12 @@ class Vocabulary:
         names = sorted(self._special, key=len, reverse=True)
         self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
-    def mask(self, matcher: LLMatcher) -> Mask:
-        """The tokens that it can go on with."""
-        return np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._known)) & self._known
+    def mask(self, matcher: LLMatcher, number: bytes | None) -> Mask:
+        """The tokens that it can go on with. `number` is as in `Cursor`."""
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._known)) & self._known
+        if number is not None and (forbidden := self.numbers.forbidden(number, matcher)):
+            mask &= ~mask_of(forbidden, 32 * len(mask))
+        return mask
 
     def leading_known(self, tokens: Sequence[int]) -> list[int]:
         """Those before the first that the tokenizer lacks."""
@@ -59,6 +64,10 @@ class Vocabulary:
 
     def has_special(self, text: str) -> bool:
         return bool(self._names.search(text))
+
+    def spelt(self, text: str) -> str:
+        """The Lark that matches just this text, in ordinary tokens."""
+        return _string(text)
 
     def literal(self, text: str) -> str:
         """The Lark that matches just this text, in which special tokens may be spelt."""

@@ -1,29 +1,57 @@
 """What a chat template adds to a branch for more messages."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
 from kvfork.text.codec import Codec, Message
+from kvfork.text.locality import REACH, is_local
 from kvfork.text.messages import check_messages
 from kvfork.text.reader import chat_prompt
 from kvfork.text.tokens import Tokens
 from kvfork.text.tools import tool_use
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Turn:
-    """One time that messages were given."""
+    """One time that messages were given. Forks share those that came before theirs."""
 
+    before: "Turn | None" = field(repr=False)
     start: int  # Where the template's tokens for them begin and end.
     stop: int
-    history: tuple[Message, ...]  # All messages up to and with these.
+    messages: tuple[Message, ...]  # Those since the turn before, the reply to that among them.
+    count: int  # Of all messages so far.
+    opening: tuple[Message, ...]  # The first few of those.
+
+    @classmethod
+    def after(
+        cls, before: "Turn | None", start: int, stop: int, messages: tuple[Message, ...]
+    ) -> "Turn":
+        count, opening = (before.count, before.opening) if before else (0, ())
+        opening = (opening + messages[:REACH])[:REACH]
+        return cls(before, start, stop, messages, count + len(messages), opening)
+
+    def latest(self, count: int) -> list[Message]:
+        found: list[Message] = []
+        turn: Turn | None = self
+        while turn and len(found) < count:
+            found += islice(reversed(turn.messages), count - len(found))
+            turn = turn.before
+        return found[::-1]
+
+    def ends(self) -> list[Message]:
+        """All messages so far that a local template could look at."""
+        if self.count <= 2 * REACH:
+            return self.latest(self.count)
+        return [*self.opening, *self.latest(REACH + self.count % 2)]
 
 
 # A branch that began as text has no history; the template still needs one to go on from.
-_NO_TURN = Turn(0, 0, ({"role": "user", "content": "?"},))
+_NO_TURN = Turn.after(None, 0, 0, ({"role": "user", "content": "?"},))
 
 
 @dataclass(frozen=True)
@@ -31,18 +59,36 @@ class Chat:
     """The conversation of a branch. The tokens after its last turn are the assistant's reply."""
 
     options: Mapping[str, Any] = field(default_factory=dict)
-    turns: tuple[Turn, ...] = ()
-    torn_from: int | None = None  # The start of a turn that a rewind cut through.
+    last: Turn | None = None
+    torn_from: int | None = None  # The start of a turn that the branch ends within.
 
     def __post_init__(self) -> None:
-        for name in ("add_generation_prompt", "continue_final_message"):
-            if name in self.options:
-                raise ValueError(f"a branch does not take {name}: begin a reply with append")
+        if "add_generation_prompt" in self.options:
+            raise ValueError("a branch does not take add_generation_prompt: use append or rewind")
+        if "continue_final_message" in self.options:
+            raise ValueError("continue_final_message needs a conversation")
+
+    @classmethod
+    def begin(
+        cls, codec: Codec, messages: Sequence[Message], options: Mapping[str, Any]
+    ) -> tuple[list[int], "Chat"]:
+        """A conversation's tokens, and its chat."""
+        lasting = {name: options[name] for name in options if name != "continue_final_message"}
+        chat, tokens = cls(lasting), codec.encode_chat(messages, options)
+        history, stop = tuple(deepcopy(messages)), len(tokens)
+        if options.get("continue_final_message"):  # That message is the reply so far.
+            if history[-1]["role"] != "assistant":
+                return tokens, replace(chat, torn_from=0)
+            if not (history := history[:-1]):
+                return tokens, chat
+            stop = _common(tokens, codec.encode_chat(history, lasting))
+        return tokens, replace(chat, last=Turn.after(None, 0, stop, history))
 
     def rewound(self, length: int) -> "Chat":
-        kept = tuple(turn for turn in self.turns if turn.stop <= length)
-        start = self.turns[len(kept)].start if len(kept) < len(self.turns) else self.torn_from
-        return Chat(self.options, kept, start if start is not None and start < length else None)
+        last, start = self.last, self.torn_from
+        while last and last.stop > length:
+            start, last = last.start, last.before
+        return Chat(self.options, last, start if start is not None and start < length else None)
 
     def add(
         self, codec: Codec, tokens: Tokens, messages: Sequence[Message]
@@ -50,20 +96,31 @@ class Chat:
         """Returns how many of `tokens` stay, the tokens to append, and the chat after that."""
         check_messages(messages)
         if self.torn_from is not None:
-            raise ValueError("the branch was rewound into a message, so no other can follow it")
-        last = self.turns[-1] if self.turns else _NO_TURN
-        history, earlier = last.history, self.turns
+            raise ValueError(
+                "the branch was rewound into a message, or goes on with a user's, so no other can "
+                "follow it"
+            )
+        last = self.last or _NO_TURN
+        if last.count > 2 * REACH and is_local(codec.reply_format(self.options).template):
+            with suppress(ValueError):  # It may refuse what meets where the middle is left out.
+                return self._add(codec, tokens, last.ends(), messages)
+        return self._add(codec, tokens, last.latest(last.count), messages)
+
+    def _add(
+        self, codec: Codec, tokens: Tokens, history: list[Message], messages: Sequence[Message]
+    ) -> tuple[int, list[int], "Chat"]:
+        last = self.last or _NO_TURN
+        new: tuple[Message, ...] = tuple(map(dict, messages))
         if last.stop < tokens.length:
             start = keep = tokens.length
             said, closing = list(tokens.ids(last.stop)), next(reversed(tokens))
             reply = self._reply(codec, history, said, messages)
             added = self._after_reply(codec, [*history, reply], messages, closing)
-            history += (reply,)
+            before, new = self.last, (*(() if self.last else last.messages), reply, *new)
         else:
-            start, earlier = last.start, earlier[:-1]
+            start, before, new = last.start, last.before, last.messages + new
             keep, added = self._instead_of_reply(codec, history, messages, tokens)
-        turn = Turn(start, keep + len(added), (*history, *map(dict, messages)))
-        return keep, added, replace(self, turns=(*earlier, turn))
+        return keep, added, replace(self, last=Turn.after(before, start, keep + len(added), new))
 
     def _reply(
         self, codec: Codec, history: Sequence[Message], said: list[int], after: Sequence[Message]
@@ -89,7 +146,7 @@ class Chat:
             calls[-1]["function"]["arguments"], reply["content"] = {"marker": marker}, ""
         else:
             reply = {"role": "assistant", "content": marker}
-        text = codec.render([*history[:-1], reply, *messages], self.options)
+        text = codec.render([*history[:-1], reply, *messages], self.options, len(history))
         _, found, after = text.partition(marker)
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
@@ -109,10 +166,14 @@ class Chat:
     ) -> tuple[int, list[int]]:
         """Nothing was said in the open turn, so the tokens that opened it go."""
         old = codec.encode_chat(history, self.options)
-        new = codec.encode_chat([*history, *messages], self.options)
-        pairs = enumerate(zip(old, new, strict=False))
-        common = next((i for i, (a, b) in pairs if a != b), min(len(old), len(new)))
+        new = codec.encode_rendered(codec.render([*history, *messages], self.options, len(history)))
+        common = _common(old, new)
         keep = tokens.length - (len(old) - common)
         if keep < 0 or list(tokens.ids(keep)) != old[common:]:
             raise ValueError("the chat template rewrites earlier turns for these messages")
         return keep, new[common:]
+
+
+def _common(one: list[int], other: list[int]) -> int:
+    pairs = enumerate(zip(one, other, strict=False))
+    return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

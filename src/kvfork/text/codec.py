@@ -8,11 +8,13 @@ from typing import Any
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.core.checks import integer
+from kvfork.text.fitting import render_whole
 from kvfork.text.messages import Message as Message
-from kvfork.text.messages import check_messages, for_template
+from kvfork.text.messages import adapted, check_messages, for_template
 from kvfork.text.replies.choice import format_of
 from kvfork.text.replies.format import ReplyFormat
 from kvfork.text.template import with_date
+from kvfork.text.tools import Json
 
 Prompt = str | Sequence[int]
 
@@ -71,19 +73,26 @@ class Codec:
                 raise ValueError(f"token id {token} is outside the vocabulary of {self.vocab}")
         return ids
 
-    def render(self, messages: Sequence[Message], options: Mapping[str, Any]) -> str:
-        """A conversation in the chat template, ready for the assistant unless `options` differ."""
+    def render(
+        self, messages: Sequence[Message], options: Mapping[str, Any], movable: int | None = None
+    ) -> str:
+        """A conversation in the chat template, ready for the assistant unless `options` differ.
+
+        Instructions past the first `movable` messages must be shown where they stand.
+        """
         check_messages(messages)
-        tokenizer, plain = (
-            self._need_tokenizer(),
-            for_template(messages, self.reply_format(options)),
-        )
+        tokenizer, form = self._need_tokenizer(), self.reply_format(options)
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
-        try:
-            text = tokenizer.apply_chat_template(plain, tokenize=False, **arguments)
-        except Exception as error:  # A template may raise anything.
-            raise ValueError(f"the chat template refused the conversation: {error}") from error
-        return str(text)
+
+        def render(some: list[Json]) -> str:
+            some = [adapted(message, form) for message in some]
+            try:
+                return str(tokenizer.apply_chat_template(some, tokenize=False, **arguments))
+            except Exception as error:  # A template may raise anything.
+                raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+        movable = len(messages) if movable is None else movable
+        return render_whole(for_template(messages, form), render, movable)
 
     def reply_format(self, options: Mapping[str, Any]) -> ReplyFormat:
         tokenizer, given = self._need_tokenizer(), options.get("chat_template")

@@ -1,6 +1,7 @@
 """Messages as users write them, to messages as chat templates read them."""
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -23,6 +24,7 @@ def check_messages(messages: object) -> None:
 
 
 def for_template(messages: Any, form: ReplyFormat) -> list[Json]:
+    """Each one's content is text, or a tool's data. It is still to be `adapted`."""
     check_messages(messages)
     plain = []
     for index, message in enumerate(messages):
@@ -47,7 +49,13 @@ def _plain(message: Message, form: ReplyFormat) -> Json:
         if not isinstance(calls, list | tuple):
             raise ValueError('must have a list as its "tool_calls"')
         plain["tool_calls"] = list(map(_call, calls))
-    return form.adapt(plain) if message["role"] == "assistant" else plain
+    if message["role"] == "developer" and not re.search("[\"']developer[\"']", form.template):
+        plain["role"] = "system"  # OpenAI's name for it, which this template does not know.
+    return plain
+
+
+def adapted(message: Json, form: ReplyFormat) -> Json:
+    return form.adapt(message) if message["role"] == "assistant" else message
 
 
 def _is_parts(content: object) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 from kvfork.outputs import Delta, Output
 from kvfork.text.codec import Codec, Message
 from kvfork.text.incremental import Detokenizer, continue_text
-from kvfork.text.messages import for_template
+from kvfork.text.messages import adapted, for_template
 from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall
 from kvfork.text.replies.parser import parser_of
 from kvfork.text.tools import Json, ToolUse
@@ -55,7 +55,7 @@ def chat_prompt(
 ) -> ChatPrompt:
     text, form, begun = codec.render(messages, options), codec.reply_format(options), None
     if options.get("continue_final_message"):
-        begun = for_template(messages[-1:], form)[0]["content"]
+        begun = adapted(for_template(messages[-1:], form)[0], form)["content"]
     return ChatPrompt(codec, codec.encode_rendered(text), form, form.stage(text, begun), use)
 
 

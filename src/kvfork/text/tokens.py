@@ -2,20 +2,31 @@
 
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from hashlib import sha256
 from typing import Any
+
+
+def salt_of(cache_salt: str | None) -> str | None:
+    """A digest, since a user's salt is a secret, and saved branches hold this."""
+    return cache_salt and sha256(cache_salt.encode(errors="surrogatepass")).hexdigest()
 
 
 class Tokens:
     """Those of `parent`, and then a run of its own. Adding and cutting copy nothing."""
 
-    __slots__ = ("_depth", "_ids", "_jump", "_logprobs", "distinct", "length", "parent", "start")
+    __slots__ = (
+        "_depth", "_ids", "_jump", "_logprobs", "distinct", "length", "parent", "salt", "start",
+    )  # fmt: skip
 
     def __init__(
         self,
         ids: Iterable[int] = (),
         parent: "Tokens | None" = None,
         logprobs: Sequence[float] | None = None,
+        salt: str | None = None,
     ) -> None:
+        """Tokens share cache only with those of the same `salt`, which descendants inherit."""
+        self.salt: str | None = parent.salt if parent else salt
         self._ids = array("i", ids)
         self._logprobs = None if logprobs is None else array("d", logprobs)
         self.parent = parent
@@ -38,7 +49,7 @@ class Tokens:
         run = self.run_with(length - 1)
         if run.length == length:
             return run
-        view = Tokens((), run.parent)
+        view = Tokens((), run.parent, salt=run.salt)
         view._ids, view._logprobs, view.length = run._ids, run._logprobs, length
         return view
 

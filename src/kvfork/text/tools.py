@@ -28,10 +28,16 @@ class ToolUse:
     tools: Mapping[str, Tool]  # Those that may be called.
     required: bool = False
     parallel: bool = True
+    or_shape: bool = False  # The reply is calls, or else an answer in a shape of the user's.
 
     @property
     def enforced(self) -> bool:
         return self.required or any(tool.strict for tool in self.tools.values())
+
+    @property
+    def exact(self) -> bool:
+        """A grammar holds the calls to the notation, so they need not be read with any leniency."""
+        return self.enforced or self.or_shape
 
 
 def tool_use(tools: object, choice: object = "auto", parallel: object = True) -> ToolUse:

@@ -35,6 +35,9 @@ class WeightSource(Protocol):
 
     def eos_token_ids(self) -> frozenset[int]: ...
 
+    def suppressed_token_ids(self) -> frozenset[int]:
+        """Those that the model's files say are never to be drawn."""
+
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         """The weights of a tuned family."""
 

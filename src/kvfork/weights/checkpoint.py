@@ -48,6 +48,9 @@ class Checkpoint:
         with reading(path):
             return eos_in(ids, self.config)
 
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return frozenset()
+
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         names = Names(spec)
         return stream(spec, names, self._tensors(lambda name: names.own(name) is not None))

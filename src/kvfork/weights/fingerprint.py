@@ -1,47 +1,133 @@
-"""Tells one set of weights from another, whatever precision they then run at."""
+"""Tells one set of weights from another, however they were cut and whatever they then run at.
 
-from collections.abc import Iterable, Iterator
+Files hold these digests, so what is hashed, and in which order, is part of their formats.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from hashlib import sha256
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
+from xxhash import xxh3_128
 
 from kvfork.models.pieces import Piece
 
+_BLOCK_BYTES = 1 << 18  # Each block is read from memory once, and then from the processor's cache.
 
-def checksum(tensor: Tensor, first_row: int = 0) -> int:
-    """Of rows along the last axis. Those of a tensor's pieces add up to its own, modulo 2**64.
 
-    It guards against mistakes and not against attacks, and runs at the speed of memory. A row's
-    16-bit words are summed, so bfloat16 values give the same when they are widened to float32.
-    """
+def rows_of(tensor: Tensor) -> NDArray[np.uint8]:
+    """Its bytes on the host, in rows along its last axis."""
+    width = (tensor.shape[-1] if tensor.ndim else 1) * tensor.itemsize
     if not tensor.numel():
-        return 0
-    width = tensor.shape[-1] if tensor.ndim else 1
-    rows = tensor.detach().contiguous().view(-1).view(torch.uint8).view(-1, width * tensor.itemsize)
-    words = rows if rows.shape[1] % 2 or rows.storage_offset() % 2 else rows.view(torch.int16)
-    if words.is_cpu:  # With no threads of PyTorch's, which would go on spinning.
-        sums = np.add.reduce(words.numpy(), 1, np.int16)
-    else:
-        sums = words.sum(1, dtype=torch.int16).cpu().numpy()
+        return np.empty((0, width), np.uint8)
+    return tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).view(-1, width).numpy()
+
+
+def row_sums(rows: NDArray[np.uint8]) -> NDArray[np.int16]:
+    words = rows if rows.shape[1] % 2 else rows.view(np.int16)
+    sums: NDArray[np.int16] = np.add.reduce(words, 1, np.int16)
+    return sums
+
+
+def checksum_v1(sums: NDArray[np.int16], first_row: int = 0) -> int:
+    """What saved branches of format version 1 have for a tensor, from its `row_sums`."""
     places = np.arange(first_row + 1, first_row + 1 + len(sums), dtype=np.uint64)
     places *= np.uint64(0x9E3779B97F4A7C15)
     return int(((places ^ places >> np.uint64(29)) * sums.astype(np.uint64)).sum())
 
 
+def digest_v1(checksums: Mapping[str, int]) -> str:
+    return sha256(repr(sorted(checksums.items())).encode()).hexdigest()[:32]
+
+
+class _Hash:
+    """Of rows, in order. A bfloat16 model has one hash, even if it was widened to float32.
+
+    So rows of float32 are hashed as bfloat16, up to the first that this would not hold exactly.
+    """
+
+    def __init__(self, dtype: torch.dtype, first_row: int) -> None:
+        self._dtype = dtype
+        self._first_row = first_row
+        self._hash = xxh3_128()
+        self._narrow = dtype in (torch.bfloat16, torch.float32)
+        self._narrow_rows = 0
+        self._sums = [np.empty(0, np.int16)]
+
+    def add(self, rows: NDArray[np.uint8]) -> None:
+        count = max(1, _BLOCK_BYTES // max(1, rows.shape[1]))
+        for first in range(0, len(rows), count):
+            block = rows[first : first + count]
+            self._sums.append(row_sums(block))
+            self._hash.update(self._add_narrow(block).data if self._narrow else block.data)
+
+    def result(self) -> tuple[bytes, int]:
+        """Its digest, and its checksum of version 1."""
+        kind = "" if self._narrow else f"{self._dtype} from row {self._narrow_rows}"
+        checksum = checksum_v1(np.concatenate(self._sums), self._first_row)
+        return self._hash.digest() + kind.encode(), checksum
+
+    def _add_narrow(self, block: NDArray[np.uint8]) -> NDArray[Any]:
+        """Returns what is left to hash."""
+        if self._dtype == torch.bfloat16:
+            return block
+        words, count = block.view(np.uint32), len(block)
+        if np.bitwise_or.reduce(words, None) & 0xFFFF:
+            count, self._narrow = int((words & 0xFFFF).any(1).argmax()), False
+        self._hash.update((words[:count] >> 16).astype(np.uint16).data)
+        self._narrow_rows += count
+        return block[count:].reshape(-1)
+
+
 class Fingerprint:
-    def __init__(self) -> None:
-        self._sums: dict[str, int] = {}
+    def __init__(self, stacks: Mapping[str, int] | None = None) -> None:
+        """`stacks` has the tensors that stack experts, with the matrices that each one joins.
+
+        Those may be replaced one by one, and so are hashed one by one.
+        """
+        self._stacks = stacks or {}
+        self._results: dict[tuple[str, int], tuple[bytes, int]] = {}
 
     def taking(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
         """Pass on the pieces of some tensors, which replace any that had their names."""
-        sums: dict[str, int] = {}
+        key, hashing = None, None
         for piece in pieces:
-            name, tensor, first = piece
-            rows = first * tensor.shape[1:-1].numel()
-            self._sums[name] = sums[name] = (sums.get(name, 0) + checksum(tensor, rows)) % 2**64
+            for part, tensor in self._parts(piece):
+                if part != key or not hashing:
+                    self._keep(key, hashing)
+                    key, hashing = part, _Hash(tensor.dtype, part[1])
+                hashing.add(rows_of(tensor))
             yield piece
+        self._keep(key, hashing)
 
-    def __str__(self) -> str:
-        return sha256(repr(sorted(self._sums.items())).encode()).hexdigest()[:32]
+    def digest(self) -> str:
+        results = sorted(self._results.items())
+        listed = [(name, row, digest.hex()) for (name, row), (digest, _) in results]
+        return xxh3_128(repr(listed).encode()).hexdigest()
+
+    def digest_v1(self) -> str:
+        """It tells most models apart, but not a matrix from its negation."""
+        checksums: dict[str, int] = {}
+        for (name, _), (_, checksum) in self._results.items():
+            checksums[name] = (checksums.get(name, 0) + checksum) % 2**64
+        return digest_v1(checksums)
+
+    def _keep(self, key: tuple[str, int] | None, hashing: _Hash | None) -> None:
+        if key and hashing:
+            self._results[key] = hashing.result()
+
+    def _parts(self, piece: Piece) -> Iterator[tuple[tuple[str, int], Tensor]]:
+        """Each with its tensor's name, and the row at which its hash begins."""
+        name, tensor, first, outputs = piece
+        if name not in self._stacks:
+            yield (name, 0), tensor
+            return
+        joined = self._stacks[name]
+        rows = tensor.shape[1] // joined if outputs is None else len(outputs)
+        for expert, matrices in enumerate(tensor, first):
+            start = expert * joined * rows + (outputs.start if outputs else 0)
+            for at in range(0, len(matrices), rows):
+                yield (name, start + at), matrices[at : at + rows]

@@ -21,18 +21,22 @@ from kvfork.models.spec import ModelSpec
 from kvfork.weights.base import SpecWeights
 from kvfork.weights.gguf_tokenizer import Vocabulary
 from kvfork.weights.mapped import PIECE_BYTES
-from kvfork.weights.repository import Repository
+from kvfork.weights.repository import DEFAULT_HUB, Hub, Repository
 
 
 class GgufFile:
     model_class: type | None = None
 
-    def __init__(self, name: str, revision: str | None) -> None:
-        self._model = GgufModel(_locate(name, revision))
+    def __init__(self, name: str, revision: str | None, hub: Hub = DEFAULT_HUB) -> None:
+        self._model = GgufModel(_locate(name, revision, hub))
         self.spec: ModelSpec | None = self._model.binding.spec
-        self.config = PreTrainedConfig()  # The file has none: its header gives the spec.
-        with blaming(self._model.header.path):
-            self._vocabulary = Vocabulary(self._model.header, self.spec.vocab)
+        header = self._model.header
+        with blaming(header.path):
+            self._vocabulary = Vocabulary(header, self.spec.vocab)
+            # The header gives the spec. This only tells the file's settings from another's.
+            own = header.settings(f"{header.architecture}.").everything()
+            self.config = PreTrainedConfig()
+            self.config.gguf = own
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         with blaming(self._model.header.path):
@@ -40,6 +44,9 @@ class GgufFile:
 
     def eos_token_ids(self) -> frozenset[int]:
         return self._vocabulary.ends
+
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return self._vocabulary.suppressed
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         dtype = getattr(torch, self._model.binding.dtype)
@@ -69,12 +76,12 @@ class GgufFile:
             yield Piece(name, values.float() - changes.added if changes.added else values)
 
 
-def _locate(name: str, revision: str | None) -> Path:
+def _locate(name: str, revision: str | None, hub: Hub) -> Path:
     if not (found := on_hub(name)):
         if revision is not None:
             raise ValueError(f"revision is for a hub id, but {name!r} is a file")
         return Path(name).expanduser().absolute()
-    repository = Repository(found[0], revision, configs=False)
+    repository = Repository(found[0], revision, configs=False, hub=hub)
     files = choose(repository.files(), found[1], str(repository))
     repository.fetch(*map(glob.escape, files))
     return repository.folder / files[0]

@@ -80,11 +80,17 @@ class Vocabulary:
         while types and types[len(self._tokens) - 1] == TokenType.UNUSED and self._tokens:
             self._tokens.pop()  # They only fill the embedding's spare rows.
         self._count = count
-        ends = {self._tokens[at]: at for at in self._added if self._tokens[at] in _ENDS}
+        # Like llama.cpp, we take these for control tokens, whatever type the file gives them.
+        ends = {token: at for at, token in enumerate(self._tokens) if token in _ENDS}
+        for at in ends.values():
+            self._added.setdefault(at, TokenType.CONTROL)
         if "<|return|>" in ends:  # Then the other ends only one message of a reply.
             ends.pop("<|end|>", None)
         named = (self._id(name, rows) for name in ("eos", "eot", "eom"))
         self.ends = frozenset({*ends.values(), *(at for at in named if at is not None)})
+        key = "ggml.suppress_tokens"
+        listed = settings.items(key, int) if key in settings else []
+        self.suppressed = frozenset(at for at in listed if 0 <= at < rows)
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         settings = self._settings

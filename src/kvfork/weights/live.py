@@ -5,6 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Self
 
+import torch
 from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
@@ -54,6 +55,15 @@ class LiveModel(Mapping[str, Tensor]):
     def __len__(self) -> int:
         return len(self.stored)
 
+    @property
+    def has_adapters(self) -> bool:
+        return bool(self._adapted)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """What holds its weights without loss. 16 bits would round a young adapter away."""
+        return torch.float32 if self.has_adapters else self.model.dtype
+
     def ties(self) -> dict[str, str]:
         """For each tensor that is an earlier one under another name, that earlier name."""
         first: dict[int, str] = {}
@@ -74,6 +84,9 @@ class LiveModel(Mapping[str, Tensor]):
     def eos_token_ids(self) -> frozenset[int]:
         return eos_in(self.model.generation_config.eos_token_id, self.config)
 
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return frozenset()
+
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         found, extra = Names(spec).match(self)
         if extra:  # Its forward pass may use it.
@@ -85,7 +98,7 @@ class LiveModel(Mapping[str, Tensor]):
                 raise ValueError(f"the model has no tensor {name}")
             check_tensor(found[name], self.stored[found[name]], shape)
         pieces = (Piece(name, self[found[name]]) for name in spec.shapes())
-        return SpecWeights(spec, pieces, self.model.dtype)
+        return SpecWeights(spec, pieces, self.dtype)
 
     def for_adapter(self, model_class: Any) -> Self:
         return self

@@ -5,7 +5,8 @@ A text model may be saved bare, under `model.`, or in a wrapper, where the order
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple, Protocol
 
 from kvfork.models.spec import ModelSpec
 from kvfork.weights.mxfp4 import Mxfp4
@@ -13,6 +14,23 @@ from kvfork.weights.mxfp4 import Mxfp4
 _PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
 # For a tensor of stacked experts, the modules of one expert whose rows it joins.
 _EXPERT_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
+
+
+class Place(NamedTuple):
+    """Where a tensor goes: in the place of a whole one, or as one of an expert's matrices."""
+
+    name: str
+    expert: int | None = None
+    matrix: int = 0
+
+
+class Naming(Protocol):
+    """The names that a running model takes new tensors under."""
+
+    stacks: Mapping[str, int]  # The tensors that stack experts, with the matrices that each joins.
+
+    def place(self, stored: str) -> Place | None:
+        """None if it is known to play no part."""
 
 
 class Names:
@@ -23,15 +41,28 @@ class Names:
             for name, parts in spec.weights.items()
             if parts[0].matrix and len(parts[0].stored) == 3 and not parts[0].transposed
         }
-        one_by_one = (name for stack in self._experts.values() for one in stack for name in one)
+        self.stacks: Mapping[str, int] = {
+            name: len(stack[0]) for name, stack in self._experts.items() if stack
+        }
+        self._one_by_one = {
+            part: Place(name, expert, matrix)
+            for name, stack in self._experts.items()
+            for expert, one in enumerate(stack)
+            for matrix, part in enumerate(one)
+        }
         transposed = (name for name, parts in spec.weights.items() if parts[0].transposed)
         packed = (part for name in transposed for part in Mxfp4.names(name))
-        names = *spec.shapes(), spec.head.weight.name, *one_by_one, *packed
+        names = *spec.shapes(), spec.head.weight.name, *self._one_by_one, *packed
         self._own = {_PREFIX.sub("", name): name for name in names}
 
     def own(self, stored: str) -> str | None:
         """The name that it has in the spec or in `experts`, if any."""
         return self._own.get(_PREFIX.sub("", stored))
+
+    def place(self, stored: str) -> Place | None:
+        if (own := self.own(stored)) is None:
+            return None if self.unused(stored) else Place(stored)
+        return self._one_by_one.get(own, Place(own))
 
     def unused(self, stored: str) -> bool:
         """Whether it is known to play no part in the text model."""

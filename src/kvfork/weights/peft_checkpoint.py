@@ -1,5 +1,7 @@
 """A saved PEFT adapter, on the base model that lies beside it or that it names."""
 
+import re
+from copy import deepcopy
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
@@ -20,11 +22,15 @@ if TYPE_CHECKING:
     from kvfork.weights.live import LiveModel
 
 _FILES = {"adapter_model.safetensors": SAFETENSORS, "adapter_model.bin": PYTORCH_BIN}
+_EMBEDDING = re.compile(
+    r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.base_layer|\.token_adapter)*\.weight$"
+)
 # The older names in a wrapper, not all of which PEFT converts.
 _RENAMED = {
-    r"^language_model\.model\.": "model.language_model.",
-    r"^language_model\.lm_head\.": "lm_head.",
-    r"^(vision_tower|multi_modal_projector)\.": r"model.\1.",
+    "language_model.model.": "model.language_model.",
+    "language_model.lm_head": "lm_head",
+    "vision_tower.": "model.vision_tower.",
+    "multi_modal_projector.": "model.multi_modal_projector.",
 }
 
 
@@ -42,14 +48,20 @@ class PeftCheckpoint:
             )
         self._repository = repository
         self._base = _base_of(repository)
-        self.config = self._base.config
+        self._own_tokenizer = read_tokenizer(repository)
+        self.config = deepcopy(self._base.config)
+        text = self.config.get_text_config(decoder=True)
+        self._grown = self._vocabulary_beyond(text.vocab_size)
+        text.vocab_size = self._grown or text.vocab_size
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
-        own = read_tokenizer(self._repository)
-        return self._base.tokenizer() if own is None else own
+        return self._base.tokenizer() if self._own_tokenizer is None else self._own_tokenizer
 
     def eos_token_ids(self) -> frozenset[int]:
         return self._base.eos_token_ids()
+
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return frozenset()
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         from kvfork.weights.live import class_for
@@ -64,17 +76,36 @@ class PeftCheckpoint:
 
         from kvfork.weights.live import LiveModel
 
-        self._tensors()  # Before the base is fetched.
         base = self._base.build(model_class)
         with reading(f"the PEFT adapter of {self._repository}"), torch.random.fork_rng([]):
+            if self._grown:
+                torch.default_generator.manual_seed(0)  # For rows that the adapter does not bring.
+                base.resize_token_embeddings(self._grown)
             model = PeftModel.from_pretrained(
                 base,
                 self._repository.folder,
-                key_mapping=_RENAMED if base.config.model_type in WRAPPERS else None,
+                key_mapping=self._key_mapping(base.config.model_type),
                 torch_device="cpu",
                 strict_adapter_check="error",
             )
         return LiveModel(model)
+
+    def _key_mapping(self, model_type: str) -> dict[str, str]:
+        if not all(name.startswith("base_model.") for name in self._tensors()):
+            return {}  # PEFT maps no others.
+        # It saves a trained, resized embedding twice, and on loading knows only the shorter name.
+        return {
+            rf"^{re.escape(old)}(.*?)(?:\.modules_to_save)?(\.\w+)$": rf"{new}\1\2"
+            for old, new in ((_RENAMED if model_type in WRAPPERS else {}) | {"": ""}).items()
+        }
+
+    def _vocabulary_beyond(self, base: int) -> int | None:
+        """Its size, if training changed that. Saved embeddings say it best: they may be padded."""
+        tensors = self._tensors()
+        saved = [len(tensors[name]) for name in tensors if _EMBEDDING.search(name)]
+        own = 0 if self._own_tokenizer is None else len(self._own_tokenizer)
+        size = saved[0] if saved else max(base, own)
+        return None if size == base else size
 
     def _tensors(self) -> MappedTensors:
         for name, kind in _FILES.items():
@@ -94,4 +125,5 @@ def _base_of(repository: Repository) -> Checkpoint:
             return own
     if not name or not isinstance(name, str):
         raise ValueError(f"{repository} has a PEFT adapter with no base_model_name_or_path")
-    return Checkpoint(Repository(name, settings.get("revision"), "the adapter's base model"))
+    role = "the adapter's base model"
+    return Checkpoint(Repository(name, settings.get("revision"), role, hub=repository.hub))

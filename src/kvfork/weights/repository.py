@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,8 @@ from huggingface_hub.errors import (
     GatedRepoError,
     HfHubHTTPError,
     HFValidationError,
+    IncompleteSnapshotError,
+    LocalEntryNotFoundError,
     RepositoryNotFoundError,
     RevisionNotFoundError,
 )
@@ -41,16 +44,34 @@ class _DownloadBar(tqdm):
         return bool(self.total) and super().display(*args, **kwargs)
 
 
+@dataclass(frozen=True)
+class Hub:
+    """How to reach the hub. None leaves each to its client's settings."""
+
+    token: str | bool | None = field(default=None, repr=False)
+    cache_dir: str | None = None
+
+
+DEFAULT_HUB = Hub()
+
+
 class Repository:
     """A folder, or one commit on the hub. Opening it fetches only its configs."""
 
     def __init__(
-        self, name: str, revision: str | None = None, role: str = "model", configs: bool = True
+        self,
+        name: str,
+        revision: str | None = None,
+        role: str = "model",
+        configs: bool = True,
+        hub: Hub = DEFAULT_HUB,
     ) -> None:
         self.name = name
+        self.hub = hub
         self._configs = [CONFIG, GENERATION_CONFIG, PEFT_CONFIG] if configs else []
         self._label = f"{role} {name!r}"
         self._revision = revision
+        self._unreachable = False  # And some of its files are not cached.
         self.folder = Path(name).expanduser()
         self.on_hub = not (name and self.folder.is_dir())
         if self.on_hub:
@@ -62,27 +83,32 @@ class Repository:
             raise ValueError(f"revision is for a hub id, but {self} is a folder")
 
     def __str__(self) -> str:
-        return self._label
+        return (
+            self._label + " (as far as it is cached: the hub is out of reach)" * self._unreachable
+        )
 
     def _take_commit_of_config(self) -> None:
         """A mirror's index may name a commit that it cannot list. Its files name one it can."""
         with suppress(Exception):  # `fetch` explains, or does with what is cached.
             # Asking first spares the download's retries where there is no network.
-            if file_exists(self.name, CONFIG, revision=self._revision):
-                config = hf_hub_download(
-                    self.name, CONFIG, revision=self._revision, tqdm_class=_DownloadBar
-                )
+            if file_exists(self.name, CONFIG, revision=self._revision, token=self.hub.token):
+                config = hf_hub_download(self.name, CONFIG, **self._arguments())
                 self._revision = Path(config).parent.name
 
     def fetch(self, *patterns: str) -> None:
-        """Have the files that match in `folder`, if there are any. A `*` matches `/` too."""
+        """Have the files that match in `folder`, if there are any. A `*` matches `/` too.
+
+        With no network, those that are cached will do, as in transformers.
+        """
         if not self.on_hub:
             return
         wanted = [*self._configs, *patterns]
         try:
-            found = snapshot_download(
-                self.name, revision=self._revision, allow_patterns=wanted, tqdm_class=_DownloadBar
-            )
+            found = snapshot_download(self.name, allow_patterns=wanted, **self._arguments())
+        except LocalEntryNotFoundError as error:
+            if _is_refusal(error.__cause__) or not (cached := self._cached()):
+                raise ValueError(f"{self} {self._explain(error)}") from error
+            found, self._unreachable = cached, True
         except Exception as error:  # The hub's client has errors of several families.
             raise ValueError(f"{self} {self._explain(error)}") from error
         self.folder = Path(found)
@@ -92,7 +118,7 @@ class Repository:
         if not self.on_hub:
             return [path.name for path in self.folder.iterdir()]
         try:
-            return list_repo_files(self.name, revision=self._revision)
+            return list_repo_files(self.name, revision=self._revision, token=self.hub.token)
         except Exception:  # As in `fetch`.
             return [path.relative_to(self.folder).as_posix() for path in self.folder.rglob("*")]
 
@@ -100,10 +126,22 @@ class Repository:
         """Of the files fetched so far."""
         return (self.folder / name).is_file()
 
+    def _cached(self) -> str | None:
+        try:
+            return str(snapshot_download(self.name, local_files_only=True, **self._arguments()))
+        except IncompleteSnapshotError as error:
+            return error.snapshot_path
+        except LocalEntryNotFoundError:
+            return None
+
+    def _arguments(self) -> dict[str, Any]:
+        return {"revision": self._revision, "tqdm_class": _DownloadBar, **vars(self.hub)}
+
     def _near(self) -> str:
         """Among the folders beside it, and the models that have been downloaded."""
         with suppress(OSError, ValueError):
-            cached = (path.name for path in Path(constants.HF_HUB_CACHE).glob("models--*"))
+            cache = Path(self.hub.cache_dir or constants.HF_HUB_CACHE)
+            cached = (path.name for path in cache.glob("models--*"))
             known = [DEFAULT_MODEL, *("/".join(name.split("--")[1:]) for name in cached)]
             # A name may lack its owner.
             names = {name.split("/")[-1] if "/" not in self.name else name: name for name in known}
@@ -131,6 +169,10 @@ class Repository:
                 )
         cause = " ".join(str(error).split())
         return f"is not a folder, and the hub did not serve it: {cause}{self._near()}"
+
+
+def _is_refusal(error: BaseException | None) -> bool:
+    return isinstance(error, HfHubHTTPError) and error.response.status_code < 500
 
 
 @contextmanager

@@ -6,16 +6,16 @@ from kvfork.models.gguf.paths import is_gguf
 from kvfork.weights.base import WeightSource
 from kvfork.weights.checkpoint import Checkpoint
 from kvfork.weights.peft_checkpoint import PeftCheckpoint
-from kvfork.weights.repository import PEFT_CONFIG, Repository
+from kvfork.weights.repository import DEFAULT_HUB, PEFT_CONFIG, Hub, Repository
 
 
-def open_source(model: object, revision: str | None = None) -> WeightSource:
+def open_source(model: object, revision: str | None = None, hub: Hub = DEFAULT_HUB) -> WeightSource:
     if isinstance(model, str | os.PathLike):
         if is_gguf(os.fspath(model)):
             from kvfork.weights.gguf import GgufFile  # The `gguf` package is slow to import.
 
-            return GgufFile(os.fspath(model), revision)
-        repository = Repository(os.fspath(model), revision)
+            return GgufFile(os.fspath(model), revision, hub)
+        repository = Repository(os.fspath(model), revision, hub=hub)
         return PeftCheckpoint(repository) if repository.has(PEFT_CONFIG) else Checkpoint(repository)
     if revision is not None:
         raise ValueError("revision is for a hub id, but the model is already loaded")

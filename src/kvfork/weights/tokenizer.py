@@ -3,7 +3,8 @@
 from pathlib import Path
 from typing import Any
 
-from transformers import AutoTokenizer, PreTrainedTokenizerBase
+from tokenizers import Tokenizer, decoders
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
 from kvfork.text.template import read_template
 from kvfork.weights.repository import Repository, reading
@@ -31,9 +32,20 @@ def read_tokenizer(repository: Repository) -> PreTrainedTokenizerBase | None:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
             folder, trust_remote_code=False, **mistral
         )
+        if _is_misread(tokenizer, folder / "tokenizer.json"):
+            tokenizer = PreTrainedTokenizerFast.from_pretrained(folder)
     if not tokenizer.chat_template and repository.has(_PROCESSOR_TEMPLATE):
         tokenizer.chat_template = read_template(folder / _PROCESSOR_TEMPLATE)
     return tokenizer
+
+
+def _is_misread(tokenizer: PreTrainedTokenizerBase, file: Path) -> bool:
+    """Before 5.22, transformers takes a byte-level one that names Llama's class at its word."""
+    return (
+        type(tokenizer).__name__ == "LlamaTokenizer"
+        and file.is_file()
+        and isinstance(Tokenizer.from_file(str(file)).decoder, decoders.ByteLevel)
+    )
 
 
 def usable(tokenizer: Any) -> PreTrainedTokenizerBase:

@@ -16,7 +16,7 @@ from kvfork.sampling.draw import Draw, Pick
 
 # Logits worked on at a time: a CPU wants them in its cache, and a GPU wants few launches.
 CPU_LOGITS, GPU_LOGITS = 1 << 19, 1 << 25
-SETTINGS = 10
+SETTINGS = 11
 GROUP = 256  # A token is found by its group first, which spares a running sum of the vocabulary.
 
 
@@ -68,6 +68,7 @@ def tabulate(draws: list[Draw], device: torch.device) -> Tensor:
             draw.raw,
             draw.top_k,
             draw.top_p,
+            draw.min_p_first,
         )
         for draw in draws
     ]
@@ -76,14 +77,17 @@ def tabulate(draws: list[Draw], device: torch.device) -> Tensor:
 
 def draw_some(logits: Tensor, draws: list[Draw]) -> Tensor:
     table = tabulate(draws, logits.device)
-    rows, uniform, scale, floor, given, scored, greedy, raw, _, _ = table.split(1, 1)
+    rows, uniform, scale, floor, given, scored, greedy, raw, _, _, first = table.split(1, 1)
     logits = logits.index_select(0, rows[:, 0].long()).float()
     edited = edit(logits, draws)
     top, best = edited.max(1, keepdim=True)
     sound = top.isfinite() & logits.amax(1, keepdim=True).isfinite()
     scores, tokens = edited, best
     if any(draw.temperature for draw in draws):
-        scores = _narrow((edited - top).mul_(scale.float()), floor.float(), draws)
+        scores = (edited - top).mul_(scale.float())
+        if any(draw.min_p_first and draw.min_p for draw in draws):
+            scores.masked_fill_(first.bool() & (scores < floor.float()), -math.inf)
+        scores = _narrow(scores, floor.float(), draws)
         tokens = torch.where(greedy.bool(), best, _invert(scores.exp(), uniform))
     tokens = torch.where(scored.bool(), given.long(), tokens)
 

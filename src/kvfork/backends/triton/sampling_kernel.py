@@ -115,6 +115,8 @@ def draw(out, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, ti
         cut = lowest
         if top_k > 0:
             cut = _cut(row, top, scale, cut, top_k, False, vocab, tile)
+        if tl.load(settings + 10) != 0:
+            cut = tl.maximum(cut, floor)
         if top_p < 1:
             # The likeliest token weighs 1, and always stays.
             mass = top_p.to(tl.float32) * _weight(row, top, scale, cut, vocab, tile)

@@ -1,1 +1,1 @@
-"""Branches in a file. docs/search.md has its format."""
+"""Branches in a file. docs/branches.md has its format."""

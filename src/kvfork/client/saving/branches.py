@@ -1,7 +1,7 @@
 """Branches as plain data, with whatever they share written once."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import asdict
 from typing import Any, NamedTuple, TypeVar
 
@@ -53,16 +53,30 @@ class _List(list[Any]):
 
 
 def encode(branches: list[SavedBranch]) -> Arrays:
-    runs, places, chats, shapes, constraints = (_List() for _ in range(5))
+    runs, places, options, turns, chats, shapes, constraints = (_List() for _ in range(7))
     longest: dict[int, Tokens] = {}  # A run is written only as far as some branch has it.
 
     def run_of(tokens: Tokens, parent: int | None) -> Any:
         if tokens.parent and parent is not None:
             reach(parent, tokens.parent)
-        return {"parent": parent, "start": tokens.start}
+        return {
+            "parent": parent,
+            "start": tokens.start,
+            "salt": None if tokens.parent else tokens.salt,
+        }
 
     def reach(run: int, tokens: Tokens) -> None:
         longest[run] = max(longest.get(run, tokens), tokens, key=lambda one: one.length)
+
+    def turn_of(turn: Turn, before: int | None) -> Any:
+        return {"before": before, "start": turn.start, "stop": turn.stop, "messages": turn.messages}
+
+    def chat_of(chat: Chat, _: object) -> Any:
+        return {
+            "options": options.add(chat.options, lambda some, _: dict(some)),
+            "last": turns.add(chat.last, turn_of, lambda turn: turn.before),
+            "torn_from": chat.torn_from,
+        }
 
     def constraint_of(one: Constraint, earlier: int | None) -> Any:
         shape = shapes.add(one.shape, lambda shape, _: asdict(shape))
@@ -77,7 +91,7 @@ def encode(branches: list[SavedBranch]) -> Arrays:
             "run": run, "length": state.tokens.length, "prompt_length": state.prompt_length,
             "path": state.path.hex(), "finished": state.finished, "forks": forks,
             "place": places.add(place, lambda one, up: [up, one.number], lambda one: one.parent),
-            "chat": chats.add(state.chat, lambda chat, _: asdict(chat)),
+            "chat": chats.add(state.chat, chat_of),
             "constraint": constraints.add(state.constraint, constraint_of, lambda one: one.earlier),
         })  # fmt: skip
     ids, logprobs = [np.empty(0, np.int32)], [np.empty(0, np.float64)]
@@ -88,7 +102,7 @@ def encode(branches: list[SavedBranch]) -> Arrays:
         logprobs += [] if drawn is None else [np.array(drawn[:count], np.float64)]
     tree = {
         "branches": entries, "runs": runs, "places": places, "chats": chats, "shapes": shapes,
-        "constraints": constraints,
+        "constraints": constraints, "options": options, "turns": turns,
     }  # fmt: skip
     return {
         "tree": np.frombuffer(bytearray(json.dumps(tree, default=_plain).encode()), np.uint8),
@@ -97,10 +111,14 @@ def encode(branches: list[SavedBranch]) -> Arrays:
     }
 
 
-def decode(arrays: Arrays, limits: Limits, new_root: Callable[[], Place]) -> list[SavedBranch]:
+def decode(
+    arrays: Arrays, version: int, limits: Limits, new_root: Callable[[], Place]
+) -> list[SavedBranch]:
     tree = json.loads(arrays["tree"].tobytes())
+    if version == 1:
+        _migrate_from_v1(tree)
     runs = _runs(tree["runs"], limits.codec.check(arrays["token_ids"].tolist()), arrays["logprobs"])
-    chats, constraints = [_chat(**chat) for chat in tree["chats"]], _constraints(tree, limits)
+    chats, constraints = _chats(tree), _constraints(tree, limits)
     places: list[Place] = []
     for parent, number in tree["places"]:
         number = integer("a fork's number", number, 0)
@@ -128,6 +146,10 @@ def decode(arrays: Arrays, limits: Limits, new_root: Callable[[], Place]) -> lis
 
 def _plain(value: Any) -> Any:
     """A chat's tools may be functions, of which its template sees only the schemas."""
+    if isinstance(value, Mapping):
+        return dict(value)
+    if hasattr(value, "model_dump"):  # A call, as the OpenAI client returns it.
+        return value.model_dump()
     if not callable(value):
         raise TypeError(f"a branch's chat holds a {type(value).__name__}, which cannot be saved")
     return get_json_schema(value)
@@ -151,17 +173,42 @@ def _runs(entries: list[Any], ids: list[int], logprobs: Any) -> list[Tokens]:
         count, drawn = integer("a run's tokens", entry["count"], 1, most), None
         if entry["drawn"]:
             drawn, drawn_at = logprobs[drawn_at : drawn_at + count].tolist(), drawn_at + count
-        runs.append(Tokens(ids[at : at + count], parent, drawn))
+        runs.append(
+            Tokens(ids[at : at + count], parent, drawn, entry["salt"] and str(entry["salt"]))
+        )
         at += count
     return runs
 
 
-def _chat(options: Any, turns: Any, torn_from: Any) -> Chat:
-    def turn(start: Any, stop: Any, history: Any) -> Turn:
-        return Turn(integer("start", start, 0), integer("stop", stop, 0), tuple(map(dict, history)))
+def _chats(tree: Any) -> list[Chat]:
+    turns: list[Turn] = []
+    for entry in tree["turns"]:
+        start, stop = (integer(name, entry[name], 0) for name in ("start", "stop"))
+        before = None if entry["before"] is None else _at(turns, entry["before"])
+        turns.append(Turn.after(before, start, stop, tuple(map(dict, entry["messages"]))))
+    options = list(map(dict, tree["options"]))
+    return [
+        Chat(
+            _at(options, entry["options"]),
+            None if entry["last"] is None else _at(turns, entry["last"]),
+            None if entry["torn_from"] is None else integer("torn_from", entry["torn_from"], 0),
+        )
+        for entry in tree["chats"]
+    ]
 
-    torn_from = None if torn_from is None else integer("torn_from", torn_from, 0)
-    return Chat(dict(options), tuple(turn(**one) for one in turns), torn_from)
+
+def _migrate_from_v1(tree: Any) -> None:
+    """There a chat held its options and its turns, and each turn all the messages so far."""
+    tree["options"], tree["turns"] = [], []
+    for run in tree["runs"]:
+        run["salt"] = None
+    for chat in tree["chats"]:
+        last, known = None, 0
+        for turn in chat.pop("turns"):
+            tree["turns"].append(turn | {"before": last, "messages": turn["history"][known:]})
+            last, known = len(tree["turns"]) - 1, len(turn["history"])
+        tree["options"].append(chat["options"])
+        chat |= {"options": len(tree["options"]) - 1, "last": last}
 
 
 def _constraints(tree: Any, limits: Limits) -> list[Constraint]:

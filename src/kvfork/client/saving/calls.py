@@ -1,7 +1,7 @@
 """Saving branches and loading them, on the caller's thread but for the cache itself."""
 
+import json
 from collections.abc import Callable
-from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -16,70 +16,96 @@ from kvfork.core.checks import integer
 from kvfork.engine.engine import Engine
 from kvfork.engine.jobs.read import FillJob
 from kvfork.engine.snapshot import Snapshot, restore_snapshot, take_snapshot
+from kvfork.files import Replacement
+from kvfork.weights.settings import Settings
 
 T = TypeVar("T")
 
 
 class SaveCall(ResultCall[None]):
-    """It computes what cache the branches lack. `write` then saves them as they were at first."""
+    """It computes what cache the branches lack, and reads that. They are saved as at its start."""
 
     def __init__(self, client: Client, nodes: list[Node], path: object) -> None:
         if len(set(nodes)) < len(nodes):
             raise ValueError("a branch appears twice in the call")
-        self._client = client
         self._target = target_of(path)
         branches = [SavedBranch(node.state, node.place, node.forks) for node in nodes]
-        self._origins = [node.origin(one.state) for node, one in zip(nodes, branches, strict=True)]
-        self._arrays = encode(branches)
-        distinct = {self._origins[at].tokens: self._origins[at] for at in descendants_first(nodes)}
+        origins = [node.origin(one.state) for node, one in zip(nodes, branches, strict=True)]
+        distinct = {origins[at].tokens: origins[at] for at in descendants_first(nodes)}
         super().__init__([FillJob(origin) for origin in distinct.values()], lambda: None)
-
-    def write(self) -> None:
-        weights, snapshot = self._client.ask(
-            lambda engine: (str(engine.fingerprint), take_snapshot(engine, self._origins))
-        )
-        arrays = self._arrays | {"blocks": snapshot.blocks, "ends": snapshot.ends}
-        arrays |= {kind.name.lower(): records for kind, records in snapshot.records.items()}
-        metadata = {
-            "weights": weights,
-            "arithmetic": self._client.arithmetic,
-            "block_size": str(snapshot.block_size),
+        arrays = self._arrays = encode(branches)
+        metadata = self._metadata = {
+            "settings": json.dumps(vars(client.settings)),
+            "arithmetic": client.arithmetic,
         }
-        write_file(self._target, arrays, metadata)
+
+        def read_cache(engine: Engine) -> None:
+            snapshot = take_snapshot(engine, origins)
+            arrays.update(blocks=snapshot.blocks, ends=snapshot.ends)
+            arrays.update((kind.name.lower(), rows) for kind, rows in snapshot.records.items())
+            weights = engine.fingerprint.digest()
+            metadata.update(weights=weights, block_size=str(snapshot.block_size))
+
+        self.conclude = read_cache
+
+    def write(self) -> Replacement:
+        """Beside the target. The caller commits it, unless it has been cancelled meanwhile."""
+        new = Replacement(self._target)
+        try:
+            write_file(new.path, self._arrays, self._metadata)
+            new.seal()
+        except BaseException:
+            new.close()
+            raise
+        return new
 
 
-def load(client: Client, path: object, handle: Callable[[Node], T]) -> list[T]:
-    client.check_open()
-    forest = client.forest
-    with read_file(path) as (arrays, metadata):
-        check_weights = partial(_check_weights, metadata["weights"])
-        client.ask(check_weights)
-        branches = decode(arrays, client.limits, forest.new_root)
-        snapshot = _snapshot(arrays, metadata)
-        snapshot.check([branch.state.tokens.length for branch in branches])
-        serves = metadata["arithmetic"] == client.arithmetic
-        born = [forest.adopt(state, place, handle, forks) for state, place, forks in branches]
+class Loading:
+    """Making one reads and checks the file, and changes nothing."""
+
+    def __init__(self, client: Client, path: object) -> None:
+        client.check_open()
+        self._client, self._path = client, path
+        with read_file(path) as (arrays, metadata):
+            self._version, self._weights = int(metadata["format_version"]), metadata["weights"]
+            client.ask(self._check_weights)
+            # Version 1 cannot show that its cache is this model's, so that is computed again.
+            self._serves = self._version > 1 and metadata["arithmetic"] == client.arithmetic
+            if self._version > 1 and not self._serves:
+                saved = Settings(**json.loads(metadata["settings"]))
+                if difference := saved.difference(client.settings):
+                    raise ValueError(f"it was saved from a model with {difference}")
+            self._branches = decode(arrays, self._version, client.limits, client.forest.new_root)
+            self._snapshot = _snapshot(arrays, metadata)
+            self._snapshot.check([branch.state.tokens.length for branch in self._branches])
+
+    def adopt(self, handle: Callable[[Node], T]) -> list[T]:
+        forest = self._client.forest
+        born = [forest.adopt(state, place, handle, forks) for state, place, forks in self._branches]
         sequences = [node.sequence for node, _ in born]
 
         def restore(engine: Engine) -> None:
-            check_weights(engine)  # Another thread may have loaded new ones.
-            engine.enrol(sequences)
-            if serves:
-                restore_snapshot(engine, snapshot, sequences)
+            try:
+                self._check_weights(engine)  # Another thread may have loaded new ones.
+                engine.enrol(sequences)
+                if self._serves:
+                    restore_snapshot(engine, self._snapshot, sequences)
+            except ValueError as error:
+                raise ValueError(f"cannot load {self._path}: {error}") from None
             engine.relate(sequences)
 
         try:
-            client.ask(restore)
+            self._client.ask(restore)
         except BaseException:
             for node, _ in born:
                 forest.free(node)
             raise
-    return [made for _, made in born]
+        return [made for _, made in born]
 
-
-def _check_weights(fingerprint: str, engine: Engine) -> None:
-    if fingerprint != str(engine.fingerprint):
-        raise ValueError("it was saved from other weights than this LLM's")
+    def _check_weights(self, engine: Engine) -> None:
+        ours = engine.fingerprint
+        if self._weights != (ours.digest_v1() if self._version == 1 else ours.digest()):
+            raise ValueError("it was saved from other weights than this LLM's")
 
 
 def _snapshot(arrays: Arrays, metadata: dict[str, str]) -> Snapshot:

@@ -1,21 +1,21 @@
-"""The safetensors file itself: its version, its checksum, and writing it whole or not at all."""
+"""The safetensors file itself: its version and its checksum."""
 
+import json
 import os
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from hashlib import sha256
 from pathlib import Path
 from typing import Any
-from uuid import uuid4
 
 import torch
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
+from xxhash import xxh3_128
 
-from kvfork.weights.fingerprint import checksum
+from kvfork.weights.fingerprint import checksum_v1, digest_v1, row_sums, rows_of
 
-FORMAT, FORMAT_VERSION = "kvfork-branches", 1
+FORMAT, FORMAT_VERSION = "kvfork-branches", 2
 Arrays = dict[str, NDArray[Any]]
 
 
@@ -29,19 +29,13 @@ def target_of(path: object) -> Path:
     return target
 
 
-def write_file(target: Path, arrays: Arrays, metadata: Mapping[str, str]) -> None:
+def write_file(path: Path, arrays: Arrays, metadata: Mapping[str, str]) -> None:
     tensors = {name: torch.from_numpy(array) for name, array in arrays.items()}
     header = {"format": FORMAT, "format_version": str(FORMAT_VERSION), **metadata}
-    draft = target.with_name(f".kvfork-{uuid4().hex}")
     try:
-        save_file(tensors, draft, header | {"checksum": _checksum(tensors)})
-        with draft.open("rb+") as file:
-            os.fsync(file.fileno())
-        draft.replace(target)
+        save_file(tensors, path, header | {"checksum": _checksum(tensors, header)})
     except SafetensorError as error:
-        raise OSError(f"cannot save to {target}: {error}") from None
-    finally:
-        draft.unlink(missing_ok=True)
+        raise OSError(f"cannot save: {error}") from None
 
 
 @contextmanager
@@ -54,13 +48,13 @@ def read_file(path: object) -> Iterator[tuple[Arrays, dict[str, str]]]:
             metadata = file.metadata() or {}
             if metadata.get("format") != FORMAT:
                 raise ValueError("it is no file of branches")
-            if (version := metadata["format_version"]) != str(FORMAT_VERSION):
+            if (version := metadata["format_version"]) not in ("1", str(FORMAT_VERSION)):
                 raise ValueError(
-                    f"its format_version is {version!r:.20}, and this kvfork reads "
+                    f"its format_version is {version!r:.20}, and this kvfork reads up to "
                     f"{FORMAT_VERSION}: upgrade kvfork"
                 )
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        if _checksum(tensors) != metadata["checksum"]:
+        if _checksum(tensors, metadata) != metadata["checksum"]:
             raise ValueError("it is damaged: its checksum does not match")
         yield {name: tensor.numpy() for name, tensor in tensors.items()}, metadata
     except SafetensorError as error:
@@ -79,6 +73,14 @@ def _path(path: object) -> Path:
     return Path(path).expanduser()
 
 
-def _checksum(tensors: Mapping[str, torch.Tensor]) -> str:
-    sums = [(name, checksum(tensors[name])) for name in sorted(tensors)]
-    return sha256(repr(sums).encode()).hexdigest()[:32]
+def _checksum(tensors: Mapping[str, torch.Tensor], metadata: Mapping[str, str]) -> str:
+    """Of all else that the file says."""
+    if metadata["format_version"] == "1":
+        return digest_v1({name: checksum_v1(row_sums(rows_of(t))) for name, t in tensors.items()})
+    names = sorted(tensors)
+    said = sorted(item for item in metadata.items() if item[0] != "checksum")
+    layout = [(name, str(tensors[name].dtype), tensors[name].shape) for name in names]
+    checksum = xxh3_128(json.dumps([said, layout]).encode())
+    for name in names:
+        checksum.update(rows_of(tensors[name]).reshape(-1).data)
+    return checksum.hexdigest()

@@ -14,7 +14,7 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
-from kvfork.sampling.cursor import Cursor
+from kvfork.sampling.cursor import Cursor, ShapeError
 from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.masks import flags_of, mask_of
 from kvfork.text.incremental import continue_text, past_the_start
@@ -55,7 +55,10 @@ class BeamJob(Job):
     """A beam pauses once it has its logits, so the beams need not fit the pool together."""
 
     def __init__(self, limits: Limits, origin: Origin, params: BeamSearchParams) -> None:
-        self._origin, prompt = origin, origin.tokens.ids().tolist()
+        self._origin, prompt = origin.salted(params.cache_salt), origin.tokens.ids().tolist()
+        self._chat = origin.chat
+        if origin.chat:
+            self._chat, params = limits.for_reply(origin.chat, params)
         limits.check_length(len(prompt), params.max_tokens)
         self.width = params.beam_width
         self._prompt = prompt
@@ -64,6 +67,7 @@ class BeamJob(Job):
         self._stop_tokens = limits.stop_tokens(params)
         self._shape = origin.cursor_for(params) or limits.shape(params)
         self._stop_mask = mask_of(self._stop_tokens, limits.codec.vocab)
+        self._allowed = limits.unsuppressed
         # Enough to fill the width from one beam alone, even if every stop token comes first.
         self._enough = min(self.width + len(self._stop_tokens), limits.codec.vocab)
         self._usage = BlockUsage(len(prompt))
@@ -79,17 +83,20 @@ class BeamJob(Job):
     def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
         offer = self._offers[sequence]
         draw = Draw(rows[0], top_logprobs=offer.listed, token=0)
-        if not (cursor := offer.cursor):
+        mask = self._allowed
+        if cursor := offer.cursor:
+            shaped = cursor.mask | self._stop_mask if cursor.accepting else cursor.mask
+            mask = shaped if mask is None else shaped & mask
+        if mask is None:
             return [draw]
         # The best tokens under the mask, and then the raw logprob of any one: see `accept`.
-        mask = cursor.mask | self._stop_mask if cursor.accepting else cursor.mask
         token = int(flags_of(mask, self._codec.vocab).argmax())
         return [draw._replace(raw=False, mask=mask, token=token), Draw(rows[0], token=token)]
 
     def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
         offer = self._offers[sequence]
         offer.top, self._awaited = picks[0][2], self._awaited - 1
-        if offer.cursor:  # Scores are the model's own, or a forced token would cost nothing.
+        if len(picks) > 1:  # Scores are the model's own, or a forced token would cost nothing.
             shift = picks[1][1] - picks[0][1]
             offer.top = [(token, logprob + shift) for token, logprob in offer.top]
         actions: list[Action] = [Count(sequence, offer.footprint), Pause(sequence)]
@@ -97,6 +104,8 @@ class BeamJob(Job):
 
     def result(self) -> Result:
         outputs = [self._output(index, beam) for index, (beam, _) in enumerate(self._finished)]
+        if self._chat:
+            outputs = [replace(output, message=self._chat.message(output)) for output in outputs]
         memory = self._usage.memory(footprint for _, footprint in self._finished)
         return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
 
@@ -145,7 +154,7 @@ class BeamJob(Job):
         if token in self._stop_tokens and (not cursor or cursor.accepting):
             return replace(beam, ends="stop token"), None
         if cursor and not (cursor := cursor.after(token)):
-            raise ValueError(f"the shape is too complex to follow: it refused token {token}")
+            raise ShapeError(f"the shape is too complex to follow: it refused token {token}")
         return replace(beam, ends="shape") if cursor and cursor.complete else beam, cursor
 
     def _candidates(self, sequence: TokenSequence) -> Iterator[tuple[float, TokenSequence, int]]:

@@ -35,15 +35,16 @@ class SampleJob(Job):
         self.width = samples_drawn(params)
         self.begun = False  # Its first tokens are drawn.
         self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
-        self._origin = Origin.of(prompt)
+        self._origin = Origin.of(prompt).salted(params.cache_salt)
         self._prompt = self._origin.tokens.ids().tolist()
         if chat := self._origin.chat:
-            params = limits.for_reply(chat, params)
+            chat, params = limits.for_reply(chat, params)
             chat = replace(chat, skip_special_tokens=params.skip_special_tokens)
         self.chat = chat
         room = limits.room(len(self._prompt), params.max_tokens, params.min_tokens)
         self._rules = limits.rules(params, room)
         self._cursor = self._origin.cursor_for(params)
+        self._rules.check_start(self._cursor)
         self._merge = limits.merge
         self._path = seeds.root_path(self._prompt)
         self._numbers = numbering.take(self._path, params.seed, self.width)

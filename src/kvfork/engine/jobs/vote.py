@@ -1,20 +1,16 @@
 """Samples of one prompt, drawn in rounds until their vote is decided."""
 
-from collections.abc import Callable, Hashable
-
 from kvfork.engine.job import Action, Pause
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
-from kvfork.outputs import Counts, Output, Result, Vote
+from kvfork.outputs import Answering, Counts, Output, Result, Vote
 from kvfork.params import SamplingParams
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
 from kvfork.sampling.draw import Pick
 from kvfork.text.reader import ChatPrompt
-
-Answer = Callable[[Output], Hashable | None]
 
 
 class VoteJob(SampleJob):
@@ -29,7 +25,7 @@ class VoteJob(SampleJob):
         prompt: list[int] | ChatPrompt | Origin,
         params: SamplingParams,
         numbering: seeds.Numbering,
-        answer: Answer,
+        answer: Answering,
         confidence: float,
     ) -> None:
         if params.best_of is not None:
@@ -61,7 +57,11 @@ class VoteJob(SampleJob):
         counts = Counts(dict(self._ballot.counts.most_common()))
         confidence = float(self._ballot.confidence)
         answer = next(iter(counts), None)
-        return Vote(answer=answer, counts=counts, confidence=confidence, result=self.result())
+        cut_off = counts.cut_off = sum(map(self._answer.passes_over, self._outputs))
+        result = self.result()
+        return Vote(
+            answer=answer, counts=counts, confidence=confidence, result=result, cut_off=cut_off
+        )
 
     def _count_votes(self) -> bool:
         """Of the next samples in order, as far as they have ended. True once it is decided."""

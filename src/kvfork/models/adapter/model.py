@@ -29,8 +29,11 @@ class Adapter:
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece]) -> None:
         targets = self._network.module.state_dict()
-        for name, tensor, _ in pieces:
-            targets[name].copy_(tensor)
+        for name, tensor, first, outputs in pieces:
+            target = targets[name]
+            if outputs is not None:
+                target = target[first : first + len(tensor), outputs.start : outputs.stop]
+            target.copy_(tensor)
 
     def forward(self, batch: Batch) -> None:
         self._backend.prepare(batch)

@@ -75,10 +75,10 @@ _NOT_TEXT = (
 )
 
 # Settings that only training, tokenising or transformers' own plumbing reads.
-_HARMLESS = re.compile(
+HARMLESS = re.compile(
     r"transformers_version|architectures|return_dict|dtype|chunk_size_feed_forward|id2label"
     r"|label2id|problem_type|initializer_range|use_cache|pretraining_tp|router_aux_loss_coef"
-    r"|output_\w+|\w+_token_id|\w+_(dropout|pdrop)"
+    r"|output_(attentions|hidden_states|router_logits)|\w+_token_id|\w+_(dropout|pdrop)"
 )
 
 
@@ -108,7 +108,7 @@ def spec_of_loaded(config: Any) -> ModelSpec | None:
     if family := FAMILIES.get(text.model_type):
         values = text.to_dict()
         for field in fields(text):
-            known = field.name in family.DEFAULTS or _HARMLESS.fullmatch(field.name)
+            known = field.name in family.DEFAULTS or HARMLESS.fullmatch(field.name)
             default = field.default_factory() if callable(field.default_factory) else field.default
             if not known and (default is MISSING or values.get(field.name, default) != default):
                 raise ValueError(f"its config sets {field.name}, which kvfork does not know")

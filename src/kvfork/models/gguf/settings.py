@@ -29,6 +29,9 @@ class Settings:
             raise ValueError(f"it has no {self.prefix}{name}")
         return value.items() if isinstance(value, StoredList) else value
 
+    def everything(self) -> dict[str, Any]:
+        return {name: self.get(name.removeprefix(self.prefix)) for name in self._values}
+
     def typed(self, name: str, kind: type[T], default: T | None = None) -> T:
         if not isinstance(value := self.get(name, default), kind):
             raise ValueError(

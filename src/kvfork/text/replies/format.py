@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
-from kvfork.text.replies.lark import Lark
+from kvfork.text.replies.lark import ANY_TEXT, Lark
 from kvfork.text.tools import Json, Tool, ToolUse
 
 # Where a prompt leaves the reply: free to think first, within the reasoning, or past it.
@@ -43,6 +43,10 @@ class ReplyFormat(ABC):
     def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
         """From what stands between the markers. A malformed one is a `ValueError`."""
 
+    def read_exact_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
+        """As `read_call`, of what `call_rule` allowed, whatever markers its strings hold."""
+        return self.read_call(text, tools)
+
     @abstractmethod
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
         """What follows the opening marker in a call of this tool, with the closing one."""
@@ -58,8 +62,17 @@ class ReplyFormat(ABC):
             call += f" ({lark.text(self.between_calls + self.call.open)} {call})*"
         ways = [f"{lark.text(self.call.open)} {call}", *([answer] if answer else [])]
         if not (use.required or answer):
-            ways = [f"{lark.up_to(self.call.open)} {call}", lark.without(self.call.open)]
+            text = self._free_text(lark, stage)
+            ways = [
+                f"{lark.up_to(self.call.open, text)} {call}",
+                lark.without(self.call.open, text),
+            ]
         return f"{self._reasoning_rule(lark, stage)} {lark.either(ways)}"
+
+    def _free_text(self, lark: Lark, stage: Stage, text: str = ANY_TEXT) -> str:
+        """What would be read as reasoning is not free: a call after it would be read otherwise."""
+        markers = self.reasoning
+        return lark.not_opening_with(markers.open, text) if markers and stage == "start" else text
 
     def _reasoning_rule(self, lark: Lark, stage: Stage) -> str:
         if stage == "answer" or not (markers := self.reasoning):

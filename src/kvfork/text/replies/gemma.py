@@ -36,7 +36,8 @@ class Gemma(ReplyFormat):
     def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
         head, brace, rest = text.partition("{")
         arguments = load_json(_LEXEME.sub(_as_json, brace + rest))
-        return checked_call(head.strip().removeprefix("call:"), arguments, tools)
+        name = head.lstrip().removeprefix("call:")
+        return checked_call(name if name in tools else name.rstrip(), arguments, tools)
 
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
         arguments = _value(lark, Member("", schema, schema))
@@ -49,8 +50,9 @@ def _value(lark: Lark, member: Member) -> str:
     if member.any_string:
         string = f"{lark.text(_QUOTE)} {lark.up_to(_QUOTE)}"
         return lark.either([string, *(['"null"'] if member.nullable else [])])
-    if member.strings:
-        return lark.either(lark.text(_QUOTE + string + _QUOTE) for string in member.strings)
+    if member.strings and not any(_QUOTE in string + _QUOTE[:-1] for string in member.strings):
+        quote = lark.text(_QUOTE)
+        return f"{quote} {lark.either(map(lark.spelt, member.strings))} {quote}"
     if rules.keys() == {"type", "items"} and rules["type"] == "array":
         item = lark.either([_value(lark, Member("", rules["items"], member.root))])
         return f'"[" ({item} ("," {item})*)? "]"'

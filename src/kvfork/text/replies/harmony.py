@@ -16,7 +16,7 @@ ENDS = (END, "<|call|>", "<|return|>")
 ANALYSIS = f"{CHANNEL}analysis"
 CONSTRAIN = "<|constrain|>"
 RECIPIENT = " to="
-_FUNCTION = re.compile(r" to=functions\.([^\s<]+)")
+_FUNCTION = re.compile(r" to=functions\.([^<]+)")
 
 
 class Harmony(ReplyFormat):
@@ -32,7 +32,9 @@ class Harmony(ReplyFormat):
         """From a message with its header, where the recipient may follow the channel."""
         header, _, body = text.partition(MESSAGE)
         function = _FUNCTION.search(header)
-        return checked_call(function and function[1], load_json(body), tools)
+        rest = function[1] if function else ""  # A name may hold spaces, and so may what follows.
+        names = (name for name in tools if f"{rest} ".startswith((f"{name} ", f"{name}\n")))
+        return checked_call(max(names, key=len, default=None), load_json(body), tools)
 
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
         to, channel = f"{RECIPIENT}functions.{name}", f"{CHANNEL}commentary"
@@ -46,12 +48,11 @@ class Harmony(ReplyFormat):
         if stage == "answer":
             if use.required:
                 raise ValueError("tool_choice: this model cannot go on from an answer to a call")
-            return answer or ANY_TEXT
-        final = f"{lark.text(f'{CHANNEL}final{MESSAGE}')} {answer or ANY_TEXT}"
+            return answer or _unended(lark)
+        final = f"{lark.text(f'{CHANNEL}final{MESSAGE}')} {answer or _unended(lark)}"
         ways = [*([call] if call else []), *([] if use.required else [final])]
-        thought = (
-            f"{lark.text(ANALYSIS + MESSAGE)} {lark.up_to(END)} {lark.text(f'{START}assistant')}"
-        )
+        reasoning = lark.up_to(END, _unended(lark))
+        thought = f"{lark.text(ANALYSIS + MESSAGE)} {reasoning} {lark.text(f'{START}assistant')}"
         return f"({thought})? {lark.either(ways)}"
 
     def adapt(self, message: Json) -> Json:
@@ -63,3 +64,11 @@ class Harmony(ReplyFormat):
 
     def stage(self, prompt: str, begun: str | None) -> Stage:
         return "start" if begun is None else "answer"
+
+
+def _unended(lark: Lark) -> str:
+    """Text that spells no end of a message, after which a header of its own would be read."""
+    text = ANY_TEXT
+    for marker in ENDS:
+        text = lark.without(marker, text)
+    return text

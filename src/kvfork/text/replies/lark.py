@@ -6,12 +6,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Protocol
 
 ANY_TEXT = "/(?s:.*)/"
+SPACE = r"\s\x1c-\x1f"  # Within a class: all that Python's `strip` takes.
 
 
 class Spelling(Protocol):
     """A marker that is a token of its own is matched as that token, and never by text."""
 
     def literal(self, text: str) -> str: ...
+    def spelt(self, text: str) -> str: ...
     def has_special(self, text: str) -> bool: ...
 
 
@@ -20,6 +22,7 @@ class Lark:
 
     def __init__(self, spelling: Spelling) -> None:
         self.text = spelling.literal
+        self.spelt = spelling.spelt  # For a value, which keeps its text even if a token has that.
         self._is_token = spelling.has_special
         self._rules: list[str] = []
 
@@ -32,23 +35,22 @@ class Lark:
     def json(self, schema: Any) -> str:
         return self._rule(f"%json {json.dumps(schema)}")
 
-    def through(self, marker: str) -> str:
-        """Any text, up to and with the marker."""
-        body = f"{ANY_TEXT} {self.text(marker)}"
-        return self._rule(body, "" if self._is_token(marker) else "[lazy]")
+    def through(self, marker: str, text: str = ANY_TEXT) -> str:
+        """Text, up to and with the marker."""
+        return self._rule(f"{text} {self.text(marker)}", "" if self._is_token(marker) else "[lazy]")
 
     def without(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text in which the marker is not spelt out."""
-        name = f"TEXT{len(self._rules)}"
-        escaped = re.sub(r"[|/]", r"\\\g<0>", marker)
-        self._rules.append(f"{name}: {text} & ~/(?s:.*){escaped}(?s:.*)/")
-        return name
+        return self._terminal(f"{text} & ~/(?s:.*){_escaped(marker)}(?s:.*)/")
 
-    def up_to(self, marker: str) -> str:
+    def not_opening_with(self, marker: str, text: str = ANY_TEXT) -> str:
+        return self._terminal(f"{text} & ~/[{SPACE}]*{_escaped(marker)}(?s:.*)/")
+
+    def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
         """As `through`, where the text cannot pass for the marker's token."""
         if self._is_token(marker):
-            return f"{self.without(marker)} {self.text(marker)}"
-        return self.through(marker)
+            return f"{self.without(marker, text)} {self.text(marker)}"
+        return self.through(marker, text)
 
     def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
         """In order. Those that are not required may be left out."""
@@ -62,3 +64,12 @@ class Lark:
         name = f"rule{len(self._rules)}"
         self._rules.append(f"{name}{option}: {body}")
         return name
+
+    def _terminal(self, body: str) -> str:
+        name = f"TEXT{len(self._rules)}"
+        self._rules.append(f"{name}: {body}")
+        return name
+
+
+def _escaped(marker: str) -> str:
+    return re.sub(r"[|/]", r"\\\g<0>", marker).replace("\n", r"\n")

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 from kvfork.text.replies.format import THINK, Markers, ReplyFormat, Stage, ToolCall
 from kvfork.text.replies.hermes import read_json_call
-from kvfork.text.replies.lark import Lark
+from kvfork.text.replies.lark import SPACE, Lark
 from kvfork.text.tools import Json, Tool, ToolUse
 
 
@@ -32,6 +32,7 @@ class Llama(ReplyFormat):
         if answer:  # Only the tag tells a call from an answer in JSON.
             ways = [answer, *([f"{tag} {call}"] if call else [])]
         else:
-            text = lark.without(self.call.open, r"/\s*[^{\s](?s:.*)/")
+            text = self._free_text(lark, stage, f"/[{SPACE}]*[^{{{SPACE}](?s:.*)/")
+            text = lark.without(self.call.open, text)
             ways = [f"({tag})? {call}", *([] if use.required else [text])]
         return f"{self._reasoning_rule(lark, stage)} {lark.either(ways)}"

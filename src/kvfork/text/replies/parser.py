@@ -12,7 +12,8 @@ from kvfork.text.replies import harmony
 from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall
 from kvfork.text.tools import ToolUse
 
-# A call's closing marker may stand in its strings. Trying each for ever would take cubic time.
+# A call's closing marker may stand in its strings. Trying each for ever would take cubic time,
+# unless a grammar has seen to it that one of them does close the call.
 _MAX_CLOSINGS = 8
 _BARE_HEADER = re.compile(r"(<\|start\|>\w*)?(<\|channel\|>\w*)?")
 
@@ -67,8 +68,9 @@ class Parser:
 
     def _call(self, text: str) -> bool:
         """Whether it is one."""
+        read = self._form.read_exact_call if self._use.exact else self._form.read_call
         try:
-            call = self._form.read_call(text, self._use.tools)
+            call = read(text, self._use.tools)
         except ValueError:
             return False
         if self._use.parallel or not self._called:
@@ -115,6 +117,8 @@ class TagParser(Parser):
     def _answer(self) -> bool:
         if not self._use.tools:
             return self._go(self._rest)
+        if self._use.or_shape and not self._text.startswith(opening := self._form.call.open):
+            return not self._may_become(self._text, [opening]) and self._go(self._rest)
         return self._go(self._content if self._form.call.close else self._whole_call)
 
     def _rest(self) -> bool:
@@ -139,7 +143,7 @@ class TagParser(Parser):
 
     def _in_call(self) -> bool:
         opening, closing = self._form.call
-        while len(self._tried) < _MAX_CLOSINGS:
+        while self._use.exact or len(self._tried) < _MAX_CLOSINGS:
             at = self._text.find(closing, self._tried[-1] + 1 if self._tried else 0)
             if at < 0 and not self._ended:
                 return False
@@ -152,7 +156,8 @@ class TagParser(Parser):
                 self._take(at + len(closing))
                 return self._go(self._content)
             self._tried.append(at)
-        self._say(opening)
+        # What is left of an exact call that was cut off may spell a call in one of its strings.
+        self._say(opening + self._take(len(self._text) * self._use.exact))
         return self._go(self._content)
 
     def _say(self, text: str) -> None:
@@ -189,6 +194,9 @@ class HarmonyParser(Parser):
         return False
 
     def _body(self) -> bool:
+        if self._use.or_shape and harmony.ANALYSIS not in self._header:
+            self._parts.content += self._take(len(self._text))  # It is the shape's, to its end.
+            return False
         text, closed = self._until(*harmony.ENDS)
         if harmony.ANALYSIS in self._header:
             self._parts.reasoning += text
@@ -199,9 +207,12 @@ class HarmonyParser(Parser):
     def _in_call(self) -> bool:
         text, closed = self._until(*harmony.ENDS)
         self._header += text
-        if (closed or self._ended) and not (
-            (closed or not self._cut_off) and self._call(self._header)
-        ):
+        if not (closed or self._ended):
+            return False
+        if not ((closed or not self._cut_off) and self._call(self._header)):
+            if closed and self._use.exact:  # The marker is spelt in one of its strings.
+                self._header += closed
+                return True
             # The template refuses content that has a channel's markers.
             header, _, body = self._header.partition(harmony.MESSAGE)
             recipient = header.partition(harmony.RECIPIENT)[2].partition("<")[0].strip()
