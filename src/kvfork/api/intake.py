@@ -1,8 +1,10 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
+import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
+from hashlib import sha256
 from typing import Any
 
 from kvfork.api.call import ApiCall, Part
@@ -45,11 +47,11 @@ class Intake:
             message = f"this server has the model {self.model!r}, not {model!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def completion(self, body: CompletionBody) -> ApiCall:
+    def completion(self, body: CompletionBody, sender: str = "") -> ApiCall:
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
-        params = self._params(body, len(prompts), body.max_tokens, body.logprobs or 0)
+        params = self._params(body, sender, len(prompts), body.max_tokens, body.logprobs or 0)
         limits, parts, numbering = self.limits, [], Numbering()
         for index, prompt in enumerate(prompts):
             with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
@@ -59,9 +61,8 @@ class Intake:
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
                 if body.logprobs is not None:
-                    scores = ScoreJob(
-                        Origin.of(tokens[:1]), [tokens[1:]], top_logprobs=body.logprobs
-                    )
+                    first = Origin.of(tokens[:1]).salted(params.cache_salt)
+                    scores = ScoreJob(first, [tokens[1:]], top_logprobs=body.logprobs)
             if body.max_tokens:
                 with self._blaming(None, _shaping(body)):
                     samples = self._job(body, tokens, params, numbering)
@@ -73,11 +74,11 @@ class Intake:
             raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
         return ApiCall(parts, params, body.logprobs, body.stream)
 
-    def chat(self, body: ChatBody) -> ApiCall:
+    def chat(self, body: ChatBody, sender: str = "") -> ApiCall:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         max_tokens = body.max_completion_tokens or body.max_tokens
-        params = self._params(body, 1, max_tokens, body.top_logprobs)
+        params = self._params(body, sender, 1, max_tokens, body.top_logprobs)
         with self._blaming(None):
             use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
         with self._blaming("messages"):
@@ -104,7 +105,7 @@ class Intake:
         return SampleJob(self.limits, prompt, params, numbering, stream=body.stream)
 
     def _params(
-        self, body: Body, prompts: int, max_tokens: int | None, top_logprobs: int
+        self, body: Body, sender: str, prompts: int, max_tokens: int | None, top_logprobs: int
     ) -> SamplingParams:
         self.check_model(body.model)
         settings, best_of = self.settings, body.best_of or body.n
@@ -130,7 +131,16 @@ class Intake:
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
                 top_logprobs=top_logprobs,
                 structured_outputs=shape_of(body.response_format, body.structured_outputs),
+                cache_salt=self._scope(body, sender),
             )
+
+    def _scope(self, body: Body, sender: str) -> str | None:
+        """Requests share cache only within one, or a hit would tell what another had sent."""
+        if self.settings.shared_cache:
+            return body.cache_salt
+        users = (json.dumps(one) for one in (body.user, body.safety_identifier) if one is not None)
+        scope = json.dumps([sender, list(dict.fromkeys(users)), body.cache_salt])
+        return sha256(scope.encode()).hexdigest()
 
     def _blaming(self, param: str | None, other: str | None = None) -> AbstractContextManager[None]:
         """With no `param`, the one that the refusal begins with, or else the `other`."""

@@ -62,10 +62,9 @@ class Message(Object):
     def plain(self) -> dict[str, Any]:
         """As the library takes it."""
         call = {"id": True, "type": True, "function": {"name", "arguments"}}
-        names = dict.fromkeys(["content", "name", "tool_call_id"], True)
+        names = dict.fromkeys(["role", "content", "name", "tool_call_id"], True)
         include: Any = names | {"tool_calls": {"__all__": call}}
         plain = self.model_dump(include=include, exclude_none=True)
-        plain["role"] = "system" if self.role == "developer" else self.role
         plain["content"] = plain["content"] or ""
         if reasoning := self.reasoning_content or self.reasoning:
             plain["reasoning_content"] = reasoning

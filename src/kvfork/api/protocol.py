@@ -42,6 +42,7 @@ class Body(Object):
     stream_options: StreamOptions | None = None
     response_format: dict[str, Any] | None = None
     user: str | None = None
+    safety_identifier: Any = None
 
     # As vLLM takes them.
     top_k: int = Field(0, ge=-1)
@@ -55,6 +56,7 @@ class Body(Object):
     allowed_token_ids: Many[int] | None = Field(None, max_length=_MAX_TOKENS)
     structured_outputs: dict[str, Any] | None = None
     return_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
 
 
 class CompletionBody(Body):
@@ -129,7 +131,6 @@ class ChatBody(Body, Conversation):
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None
-    safety_identifier: Any = None
     service_tier: Any = None
     store: Any = None
 

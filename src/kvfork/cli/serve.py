@@ -18,7 +18,15 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("positional_model", nargs="?", metavar="MODEL", help="the same as --model")
     parser.add_argument("--host", default="127.0.0.1", help="default 127.0.0.1: this machine only")
     parser.add_argument("--port", type=int, default=8000, help="default 8000; 0 takes a free one")
-    parser.add_argument("--api-key", metavar="KEY", help=f"ask for it (default ${KEY_VARIABLE})")
+    parser.add_argument(
+        "--api-key",
+        action="append",
+        metavar="KEY",
+        help=f"ask for it; give one for each user (default ${KEY_VARIABLE})",
+    )
+    parser.add_argument(
+        "--shared-cache", action="store_true", help="let all clients hit each other's prompts"
+    )
     parser.add_argument("--served-model-name", metavar="NAME", help="in the API (default MODEL)")
     parser.add_argument(
         "--parse-reasoning", action="store_true", help="take <think> out of every chat's content"

@@ -17,6 +17,7 @@ from kvfork.client import awaiting
 from kvfork.engine.call import CallCancelledError
 from kvfork.engine.job import Job
 from kvfork.outputs import Delta
+from kvfork.sampling.cursor import ShapeError
 
 _LARGE = 1 << 20
 _WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.
@@ -55,6 +56,8 @@ class Answers:
             return await awaiting.news(call)
         except CallCancelledError:
             raise ApiError(499, "the client hung up") from None
+        except ShapeError as error:
+            raise ApiError(400, str(error)) from None
         except Exception as error:
             logging.getLogger("kvfork.server").exception("a step failed")
             cause = str(error) or type(error).__name__

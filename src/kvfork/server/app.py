@@ -26,6 +26,7 @@ from kvfork.server import tokenizing
 from kvfork.server.answers import Answers
 from kvfork.server.errors import respond
 from kvfork.server.gate import Gate
+from kvfork.server.identity import identity_of
 from kvfork.server.metrics import EngineCollector, first_token_histogram
 
 _ANSWERS: dict[int | str, dict[str, Any]] = {
@@ -61,12 +62,12 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
 
     @app.post("/v1/completions", responses=_ANSWERS)
     async def completions(body: CompletionBody, request: Request) -> Response:
-        call = await run_in_threadpool(intake.completion, body)
+        call = await run_in_threadpool(intake.completion, body, identity_of(request, settings))
         return await answers.answer(request, CompletionReply(call, body, intake.spelling, model))
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        call = await run_in_threadpool(intake.chat, body)
+        call = await run_in_threadpool(intake.chat, body, identity_of(request, settings))
         return await answers.answer(request, ChatReply(call, body, intake.spelling, model))
 
     @app.post("/tokenize", responses={"4XX": _ANSWERS["4XX"]})

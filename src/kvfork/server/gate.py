@@ -10,6 +10,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from kvfork.api.errors import ApiError
 from kvfork.api.settings import ServerSettings
 from kvfork.server.errors import response_to
+from kvfork.server.identity import bearer_token
 
 SLOWEST_RATE = 8192  # Bytes a second. A body gets a second more for each of these that arrives.
 
@@ -63,12 +64,10 @@ class Gate:
             raise ApiError(408, message, code="request_timeout") from None
 
     def _check_key(self, authorization: str) -> None:
-        if (key := self._settings.api_key) is None:
+        if not (keys := self._settings.api_keys):
             return
-        scheme, _, given = authorization.encode("latin-1").partition(b" ")
-        if scheme.lower() != b"bearer" or not compare_digest(
-            given.strip(), os.fsencode(key.strip())
-        ):
+        given = bearer_token(authorization)
+        if given is None or not any(compare_digest(given, os.fsencode(key)) for key in keys):
             raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
 
     def _check_size(self, size: int) -> None:

@@ -41,6 +41,7 @@ def create_server(app: FastAPI, settings: ServerSettings) -> uvicorn.Server:
         log_level="warning",
         lifespan="on",
         ws="none",
+        proxy_headers=False,  # Or a header would stand for the address: see identity.py.
         # Longer than clients keep a connection, or one may be closed just as it is used again.
         timeout_keep_alive=75,
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
