@@ -175,4 +175,5 @@ def test_votes(batch, jsonl, make_llm):
     lines = batch(jsonl([{"messages": HI}]), "--vote=[a-h]", "--confidence=0.8", "--n=30")[1]
     [vote] = make_llm().vote(HI, "[a-h]", SamplingParams(n=30, seed=0, max_tokens=6), 0.8)
     expected = {"answer": vote.answer, "counts": vote.counts, "confidence": vote.confidence}
+    expected["cut_off"] = vote.cut_off
     assert (lines[0]["vote"], len(lines[0]["outputs"])) == (expected, len(vote.result.outputs))

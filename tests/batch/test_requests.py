@@ -7,6 +7,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from formats import HI, PING, functions
+from tiny import tiny_tokenizer
 
 PICK = {
     "type": "function",
@@ -56,3 +57,30 @@ def test_a_rows_messages_are_read_as_the_librarys_are(batch, jsonl):
     assert "message 0" in outputs({"messages": [{"role": "user", "content": 7}]}, "d")
     assert "tools need" in outputs({"prompt": "hi", "tools": [PING]}, "e", "--raw")
     assert "message" not in outputs({"prompt": "hi"}, "f", "--raw")[0]
+
+
+def test_a_custom_id_that_comes_twice_is_refused(batch, jsonl, tmp_path):
+    rows = [{"custom_id": name, "body": {"prompt": "a"}} for name in "abcb"]
+    status, _, err = batch(jsonl(rows), "--output-format=openai")
+    assert (status, (tmp_path / "out.jsonl").exists()) == (1, False)
+    assert "'b' in row 1 (line 2) and in row 3 (line 4)" in err
+
+
+def test_a_shape_that_gets_stuck_fails_its_row_alone(batch, jsonl):
+    allowed = tiny_tokenizer().encode("x", add_special_tokens=False)
+    body = {"prompt": "a", "allowed_token_ids": allowed}
+    rows = [
+        {"custom_id": regex, "body": body | {"structured_outputs": {"regex": regex}}}
+        for regex in ("y", "xx?y", "xx")
+    ]
+    status, lines, _ = batch(jsonl(rows))
+    assert (status, ["error" in line for line in lines]) == (3, [True, True, False])
+
+
+def test_a_vote_says_how_many_samples_were_cut_off(batch, jsonl):
+    source, flags = jsonl([{"prompt": "a"}]), ["--vote", "-?.", "--ignore-eos"]
+    _, [line], err = batch(source, *flags)
+    assert (line["vote"]["answer"], line["vote"]["cut_off"]) == (None, 2)
+    assert "2 samples had no vote" in err
+    _, [line], _ = batch(source, *flags, "--cut-off", out="asked.jsonl")
+    assert (sum(line["vote"]["counts"].values()), line["vote"]["cut_off"]) == (2, 0)

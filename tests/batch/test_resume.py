@@ -1,15 +1,19 @@
 import contextlib
 import fcntl
+import shutil
 import subprocess
 import sys
 import time
 
 import psutil
 import pytest
-from tiny import tiny_tokenizer
+from checkpoints import configure, rewrite
+from tiny import save_tiny, tiny_tokenizer
 
 from kvfork.batch.cluster import cut, lay_out
+from kvfork.batch.journal import open_journal
 from kvfork.batch.rows import PromptRow
+from kvfork.cli import main
 
 ROWS = [{"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(5)]
 
@@ -150,3 +154,33 @@ def test_a_change_of_tokenizer_template_or_context_is_noticed(
         assert cause in batch(source, *more)[2]
     template.write_text("{{ messages[0].content }}!")
     assert "chat_template was" in batch(source, *flags)[2]
+
+
+@pytest.mark.parametrize("out", ["out.jsonl", "out.parquet"])
+def test_a_model_that_was_overwritten_is_refused(jsonl, flags, tiny_model, tmp_path, capsys, out):
+    model, out = tmp_path / "model", tmp_path / out
+    command = ["batch", str(jsonl(ROWS)), str(out), *flags, f"--model={model}"]
+    shutil.copytree(tiny_model, model)
+    assert main(command) == 0
+    whole = out.read_bytes()
+    contents = [whole] if out.suffix == ".parquet" else [whole, whole[: len(whole) // 2]]
+    for part, change in {
+        "weights": lambda: rewrite(model, lambda some: {n: -one for n, one in some.items()}),
+        "settings": lambda: configure(model, rms_norm_eps=0.1),
+        "tokenizer": lambda: (model / "chat_template.jinja").write_text("{{ messages }}"),
+    }.items():
+        change()
+        for content in contents:
+            out.write_bytes(content)
+            assert (main(command), out.read_bytes()) == (1, content)
+            assert f"model's {part} changed" in capsys.readouterr().err
+        save_tiny(model)
+    assert (main(command), out.read_bytes()) == (0, whole)
+
+
+def test_a_second_writer_is_noticed_where_there_are_no_locks(tmp_path):
+    with pytest.raises(ValueError, match="another job"):  # noqa: PT012, SIM117
+        with open_journal(path := tmp_path / "out", {"input_digest": ""}) as journal:
+            path.write_text("another's line\n")
+            journal.append({}, {}, dated=False)
+    assert path.read_text() == "another's line\n"

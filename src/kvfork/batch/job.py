@@ -20,6 +20,7 @@ class BatchJob:
     vote: str | None = None  # The pattern of an answer.
     confidence: float | None = None
     openai: bool = False  # Rows are answered in OpenAI's form.
+    cut_off: bool = False  # A sample that was cut off votes too.
     date: datetime = field(default_factory=datetime.now)  # Of its first run.
 
     def settings(self) -> dict[str, Any]:
@@ -34,6 +35,8 @@ class BatchJob:
         for name, value in (("vote", self.vote), ("confidence", self.confidence)):
             if value is not None:
                 changed[name] = value
+        if self.cut_off:
+            changed["cut_off"] = True
         if self.openai:
             changed["output_format"] = "openai"
         if (kv_dtype := self.engine.get("kv_dtype", "auto")) != "auto":
@@ -54,3 +57,4 @@ class RowOutcome:
     reply: dict[str, Any] | None = None  # In OpenAI's form, as is an error's `code`.
     code: str | None = None
     dated: bool = False  # The template printed the job's date.
+    digests: Mapping[str, str] = field(default_factory=dict)  # Of the model that ran it.

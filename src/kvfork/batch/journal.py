@@ -4,9 +4,7 @@ Lines are appended in the order of their rows. So a kill can tear only the last,
 of whole lines is the row to go on from.
 """
 
-import errno
 import json
-import logging
 import os
 import time
 from collections.abc import Iterator, Mapping
@@ -15,6 +13,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from kvfork.files import Replacement, try_lock
 from kvfork.tabular.parquet import MAGIC
 
 FORMAT_VERSION = 1
@@ -27,6 +26,7 @@ class Tally:
     def __init__(self, path: Path, job: Mapping[str, Any]) -> None:
         self.rows = self.failed = 0
         self.date = datetime.now().replace(microsecond=0)  # For a template that prints it.
+        self.digests: dict[str, str] = {}  # Of the model. Lines of some releases have none.
         self._path = path
         self._job: dict[str, Any] = json.loads(json.dumps(job))
 
@@ -34,6 +34,7 @@ class Tally:
         """One from an earlier run."""
         try:
             version, row, job = line["format_version"], line["row"], dict(line["job"])
+            digests = dict(line.get("digests", {}))
             self.date = datetime.fromisoformat(line["date"]) if "date" in line else self.date
         except (ValueError, TypeError, KeyError):
             raise self.refusal(f"line {self.rows + 1} is not a line of this job") from None
@@ -47,7 +48,14 @@ class Tally:
                 raise self.refusal(f"it was made with other settings: {name} was {old}, not {new}")
         if row != self.rows:
             raise self.refusal(f"line {self.rows + 1} holds row {row}, not row {self.rows}")
+        self.check_model(digests)
         self.rows, self.failed = self.rows + 1, self.failed + bool(line.get("error"))
+
+    def check_model(self, digests: Mapping[str, str]) -> None:
+        for name, digest in digests.items():
+            if self.digests.setdefault(name, digest) != digest:
+                part = name.partition("@")[0]
+                raise self.refusal(f"the model's {part} changed after its first rows were drawn")
 
     def refusal(self, cause: str) -> ValueError:
         return ValueError(f"cannot resume into {self._path}: {cause}. Choose another output file")
@@ -60,17 +68,31 @@ class Journal(Tally):
         self._synced = time.monotonic()
         if (status := os.fstat(file.fileno())).st_size:  # Lines may be from before they had dates.
             self.date = datetime.fromtimestamp(int(status.st_mtime))
+        self._size = status.st_size  # As this job last left it.
+        self._torn, self._unended = 0, False  # What is wrong with the last line.
         self._resume()
 
-    def append(self, fields: Mapping[str, Any], *, dated: bool) -> None:
+    def append(self, fields: Mapping[str, Any], digests: Mapping[str, str], *, dated: bool) -> None:
+        self.check_model(digests)
+        self.mend()
         date = {"date": self.date.isoformat()} if dated else {}
-        line = json.dumps({**self._head(), **date, **fields}, allow_nan=False)
-        self._file.write(line.encode() + b"\n")
+        line = json.dumps({**self._head(), **date, "digests": digests, **fields}, allow_nan=False)
+        self._size += self._file.write(line.encode() + b"\n")
         self._file.flush()
         self.rows, self.failed = self.rows + 1, self.failed + bool(fields.get("error"))
         if time.monotonic() - self._synced > _SYNC_SECONDS:
             os.fsync(self._file.fileno())
             self._synced = time.monotonic()
+
+    def mend(self) -> None:
+        """Have it end in a whole line. Until now, a refusal has left the file as it was."""
+        if os.fstat(self._file.fileno()).st_size != self._size:  # Some file systems have no locks.
+            raise ValueError(f"another job is writing to {self._path}")
+        if self._torn:
+            self._size, self._torn = self._file.truncate(self._size - self._torn), 0
+        if self._unended:
+            self._size, self._unended = self._size + self._file.write(b"\n"), False
+            self._file.flush()
 
     def _head(self) -> dict[str, Any]:
         return {"format_version": FORMAT_VERSION, "row": self.rows, "job": self._job}
@@ -85,10 +107,9 @@ class Journal(Tally):
             head, torn = json.dumps(self._head()).encode()[:-1], text.rstrip(b"\0")
             if torn[: len(head)] != head[: len(torn)]:
                 self.count(_parsed(text))
-                self._file.write(b"\n")  # It is whole, but spelled otherwise.
-                break
-            self._file.truncate(self._file.tell() - len(text))
-            break
+                self._unended = True  # It is whole, but spelled otherwise.
+            else:
+                self._torn = len(text)
         self._file.seek(0, os.SEEK_END)
 
 
@@ -121,44 +142,27 @@ def open_journal(output: Path, job: Mapping[str, Any]) -> Iterator[Journal]:
     # A release that wrote no Parquet may have left its lines under that name.
     beside = is_parquet(output) and not output.exists()
     path = output.with_name(f"{output.name}.unfinished") if beside else output
-    draft = output.with_name(f".{output.name}.draft")
     with path.open("a+b") as file:
-        _lock(file, output)
-        yield Journal(file, path, job)
-        file.flush()
+        if try_lock(file) is False:
+            raise ValueError(f"another job is writing to {output}")
+        yield (journal := Journal(file, path, job))
+        journal.mend()
         os.fsync(file.fileno())
         if is_parquet(output):
-            _convert(file, draft)
-    if is_parquet(output):
-        draft.replace(output)
-        if beside:
-            path.unlink(missing_ok=True)
+            _convert(file, output)
+    if beside:
+        path.unlink(missing_ok=True)
 
 
-def _convert(lines: BinaryIO, draft: Path) -> None:
+def _convert(lines: BinaryIO, output: Path) -> None:
     from kvfork.batch.parquet import write_parquet
 
     lines.seek(0)
-    try:
-        with draft.open("wb") as file:
+    with Replacement(output) as new:
+        with new.path.open("wb") as file:
             write_parquet(lines, file)
-            file.flush()
-            os.fsync(file.fileno())
-    except BaseException:
-        draft.unlink(missing_ok=True)
-        raise
-
-
-def _lock(file: BinaryIO, output: Path) -> None:
-    from filelock import lock_descriptor
-
-    try:
-        if not lock_descriptor(file.fileno(), blocking=False):
-            raise ValueError(f"another job is writing to {output}")
-    except OSError as error:
-        if error.errno not in (errno.ENOSYS, errno.ENOLCK, errno.EOPNOTSUPP):
-            raise
-        logging.getLogger("kvfork").warning("%s cannot be locked: run one job at a time", output)
+        new.seal()
+        new.commit()
 
 
 def _parsed(text: bytes) -> Any:

@@ -12,19 +12,21 @@ from kvfork.api.intake import Intake
 from kvfork.api.replies import Reply
 from kvfork.api.settings import ServerSettings
 from kvfork.api.spelling import Spelling
+from kvfork.batch.digests import digests_of
 from kvfork.batch.job import BatchJob, RowOutcome
 from kvfork.batch.requests import reply_for
 from kvfork.batch.rows import PromptRow
 from kvfork.client import blocking, inputs
+from kvfork.client.client import Client
 from kvfork.client.response_format import shape_of
 from kvfork.engine.call import Call
 from kvfork.engine.job import Job
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.vote import VoteJob
-from kvfork.engine.limits import Limits
 from kvfork.llm import LLM
-from kvfork.outputs import answer_of
+from kvfork.outputs import Answering
 from kvfork.params import MAX_SAMPLES, SamplingParams, samples_drawn
+from kvfork.sampling.cursor import ShapeError
 from kvfork.sampling.seeds import Numbering
 from kvfork.text.codec import Codec, is_conversation
 from kvfork.text.reader import ChatPrompt, chat_prompt
@@ -38,7 +40,8 @@ MAX_WAITING = 128  # Enough to fill the room that two steps free.
 class _Rows:
     """Makes the calls of a job's rows."""
 
-    def __init__(self, limits: Limits, batch: BatchJob) -> None:
+    def __init__(self, client: Client, batch: BatchJob) -> None:
+        limits, self.digests = client.limits, digests_of(client)
         dated = limits.codec.dated(batch.date)
         self.dated = dated is not None
         self.batch = batch
@@ -60,7 +63,7 @@ class _Rows:
         def sample(prompt: Any, params: SamplingParams) -> SampleJob:
             return self._sample(prompt, params, numbering)
 
-        settings = ServerSettings(max_n=MAX_SAMPLES)
+        settings = ServerSettings(max_n=MAX_SAMPLES, shared_cache=True)
         intake = Intake(self._limits, self._spelling, settings, self.batch.engine["model"], sample)
         reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
         [first, *others] = reply.call.parts
@@ -75,15 +78,18 @@ class _Rows:
     def _sample(self, prompt: Any, params: SamplingParams, numbering: Numbering) -> SampleJob:
         if (pattern := self.batch.vote) is None:
             return SampleJob(self._limits, prompt, params, numbering)
-        confidence = self.batch.confidence or 1
-        return VoteJob(self._limits, prompt, params, numbering, answer_of(pattern), confidence)
+        answering, confidence = (
+            Answering.of(pattern, self.batch.cut_off),
+            self.batch.confidence or 1,
+        )
+        return VoteJob(self._limits, prompt, params, numbering, answering, confidence)
 
 
 class _RowCall(Call):
     """It has no job if the row cannot run."""
 
     def __init__(self, rows: _Rows, row: PromptRow) -> None:
-        self._outcome = RowOutcome(row, error=row.error, dated=rows.dated)
+        self._outcome = RowOutcome(row, error=row.error, dated=rows.dated, digests=rows.digests)
         self._reply: Reply | None = None
         jobs: Sequence[Job] = ()
         try:
@@ -105,7 +111,7 @@ class _RowCall(Call):
         outcome = self._outcome
         try:
             self.over()
-        except FloatingPointError as error:  # Any other is no fault of the row's, and ends the job.
+        except (FloatingPointError, ShapeError) as error:  # Any other ends the job.
             return replace(outcome, error=str(error))
         if self._reply:
             outcome = replace(outcome, reply=json.loads("".join(self._reply.whole())))
@@ -120,7 +126,7 @@ def run_rows(
     llm: LLM, batch: BatchJob, rows: Iterable[PromptRow]
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
-    maker = _Rows(llm.client.limits, batch)
+    maker = _Rows(llm.client, batch)
     maker.job(PromptRow(0, {}, [0]))  # Settings that no row could meet fail here.
     calls = (_RowCall(maker, row) for row in rows)
     with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:

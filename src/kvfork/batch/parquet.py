@@ -19,6 +19,7 @@ _OUTPUT = pa.struct({
 _SCHEMA = pa.schema({
     "format_version": pa.int32(), "row": pa.int64(), "job": pa.string(), "date": pa.string(),
     "input": pa.string(), "outputs": pa.list_(_OUTPUT), "vote": pa.string(), "error": pa.string(),
+    "digests": pa.string(),
 })  # fmt: skip
 
 
@@ -37,8 +38,11 @@ def read_heads(path: Path) -> Iterator[dict[str, Any]]:
     """What says of each row whose it is, and whether it failed."""
     try:
         with pq.ParquetFile(path) as file:
-            for some in file.iter_batches(columns=["format_version", "row", "job", "error"]):
-                yield from (row | {"job": json.loads(row["job"])} for row in some.to_pylist())
+            columns = {"format_version", "row", "job", "error", "digests"}
+            for some in file.iter_batches(columns=list(columns & set(file.schema_arrow.names))):
+                for row in some.to_pylist():
+                    digests = json.loads(row.get("digests") or "{}")
+                    yield row | {"job": json.loads(row["job"]), "digests": digests}
     except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
         yield {}
 
@@ -53,7 +57,7 @@ def _row(line: dict[str, Any]) -> dict[str, Any]:
         if (reason := output["stop_reason"]) is not None:
             output["stop_reason"] = _text(str(reason))
     error = {"error": _text(line["error"])} if "error" in line else {}
-    return line | _as_json(line, "job", "input", "vote") | error
+    return line | _as_json(line, "job", "digests", "input", "vote") | error
 
 
 def _as_json(fields: dict[str, Any], *names: str) -> dict[str, str]:

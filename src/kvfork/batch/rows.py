@@ -25,12 +25,14 @@ class PromptRow:
     prompt: Any = None  # Text, token ids or messages.
     error: str | None = None
     request: dict[str, Any] = field(default_factory=dict)
+    line: int | None = None
 
 
 @dataclass(frozen=True)
 class InputSummary:
     rows: int
     digest: str  # Of the records, so the same for a file saved again with other line ends.
+    ambiguity: str | None  # Why its answers could not be told apart.
 
 
 def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
@@ -40,13 +42,13 @@ def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
             if record.error:
                 raise ValueError(record.error)
             if request := _openai_request(_folded(record), names):
-                yield PromptRow(index, record.fields, request=request)
+                yield PromptRow(index, record.fields, request=request, line=record.line)
                 continue
             prompt, request = _prompt(record, names), request_fields(_folded(record))
             yield PromptRow(index, record.fields, prompt, request=request)
         except ValueError as error:
-            known = {"custom_id": record.fields.get("custom_id")} if not record.error else {}
-            yield PromptRow(index, record.fields, error=str(error), request=known)
+            known = {} if record.error else {"custom_id": _folded(record).get("custom_id")}
+            yield PromptRow(index, record.fields, None, str(error), known, record.line)
 
 
 def check_input(path: Path, prompt_field: str | None) -> InputSummary:
@@ -54,14 +56,19 @@ def check_input(path: Path, prompt_field: str | None) -> InputSummary:
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, and a job reads its input twice")
     digest, rows, usable, first_error = hashlib.sha256(), 0, False, None
+    firsts, ambiguity = dict[str, str](), None
     for row in read_rows(path, prompt_field):
+        if (custom_id := row.request.get("custom_id")) is not None:
+            here = f"row {row.index}" + (f" (line {row.line})" if row.line else "")
+            if (first := firsts.setdefault(repr(custom_id), here)) != here and not ambiguity:
+                ambiguity = f"{path} has the custom_id {custom_id!r:.200} in {first} and in {here}"
         digest.update(json.dumps(row.fields, sort_keys=True).encode() + b"\n")
         rows, usable, first_error = rows + 1, usable or not row.error, first_error or row.error
     if not rows:
         raise ValueError(f"{path} has no rows")
     if not usable:
         raise ValueError(f"{path} has no row with a prompt; in the first, {first_error}")
-    return InputSummary(rows, digest.hexdigest()[:16])
+    return InputSummary(rows, digest.hexdigest()[:16], ambiguity)
 
 
 def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:

@@ -61,6 +61,8 @@ def run(args: argparse.Namespace) -> int:
     if is_parquet(args.output):
         options.need_extra("parquet", "pyarrow")
     source = check_input(args.input, args.prompt_field)
+    if source.ambiguity and not (args.output.is_file() and args.output.stat().st_size):
+        raise ValueError(source.ambiguity)  # A job that has begun may still end.
     _make_portable(args)
     job = BatchJob(
         options.engine_arguments(args),
@@ -70,17 +72,29 @@ def run(args: argparse.Namespace) -> int:
         args.vote,
         args.confidence,
         openai,
+        args.cut_off,
     )
 
     identity, totals = {"input_digest": source.digest, **job.settings()}, Counter[str]()
     start, tally = time.perf_counter(), finished_parquet(args.output, identity, source.rows)
     before = source.rows
-    if not tally:
+    if tally:
+        _check_model(tally, args, job)
+    else:
         with open_journal(args.output, identity) as tally:
             if (before := tally.rows) < source.rows:
                 totals = _fill(tally, args, replace(job, date=tally.date), source.rows)
+            else:
+                _check_model(tally, args, job)
     print(_summary(tally, before, totals, time.perf_counter() - start), file=sys.stderr)
     return SOME_ROWS_FAILED if tally.failed else 0
+
+
+def _check_model(tally: Tally, args: argparse.Namespace, job: BatchJob) -> None:
+    """Of a job with no row left, whose rows would pass for those of the model that is there."""
+    if tally.digests:
+        [outcome] = _outcomes(args, job, iter([PromptRow(0, None, error="it is not run")]))
+        tally.check_model(outcome.digests)
 
 
 def _fill(journal: Journal, args: argparse.Namespace, job: BatchJob, total: int) -> Counter[str]:
@@ -94,7 +108,7 @@ def _fill(journal: Journal, args: argparse.Namespace, job: BatchJob, total: int)
     ):
         for outcome in outcomes:
             assert outcome.row.index == journal.rows
-            journal.append(form(outcome), dated=outcome.dated)
+            journal.append(form(outcome), outcome.digests, dated=outcome.dated)
             bar.update()
             _count(totals, outcome)
             if outcome.error and journal.failed == 1:
@@ -132,6 +146,7 @@ def _outcomes(
 
 
 def _count(totals: Counter[str], outcome: RowOutcome) -> None:
+    totals["cut_off"] += outcome.vote.cut_off if outcome.vote else 0
     if result := outcome.result:
         totals["tokens"] += sum(len(output.token_ids) for output in result.outputs)
         totals["physical"] += result.memory["total_physical_blocks"]
@@ -143,6 +158,8 @@ def _summary(journal: Tally, before: int, totals: Counter[str], seconds: float) 
     notes += [f"{before:,} of them before this run"] if before else []
     notes += [f'{journal.failed:,} with an "error"'] if journal.failed else []
     lines = [f"rows     {', '.join(notes)}"]
+    if totals["cut_off"]:
+        lines.append(f"votes    {totals['cut_off']:,} samples {options.CUT_OFF}")
     if tokens := totals["tokens"]:
         physical, logical = totals["physical"], totals["logical"]
         lines += [
