@@ -1,12 +1,23 @@
 """vLLM's interface, against transformers and kvfork's own classes."""
 
 import json
+import math
 import pickle
 from dataclasses import asdict
 
 import pytest
 from families import saved
-from tiny import CONTEXT, VOCAB, check_pool, prompt_of, reference_logits, save_tiny
+from tiny import (
+    CONTEXT,
+    EOS,
+    VOCAB,
+    check_pool,
+    prompt_of,
+    reference_logits,
+    save_tiny,
+    tiny_tokenizer,
+)
+from transformers import LogitsProcessorList, MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import kvfork
 from kvfork.compat.vllm import (
@@ -189,3 +200,72 @@ def test_kvforks_own_classes_say_what_to_use(make_llm):
     }.items():
         with pytest.raises((ValueError, TypeError, AttributeError), match=advice):
             refused()
+
+
+@pytest.mark.parametrize("top_k", [0, 12])
+def test_min_p_comes_before_top_p(make, tiny_model, backend, top_k):
+    llm, prompt = make(logprobs_mode="processed_logprobs", backend=backend), prompt_of(9)
+    params = SamplingParams(min_p=0.1, top_p=0.8, top_k=top_k, logprobs=-1, max_tokens=1)
+    [position] = llm.generate([prompt], params)[0].outputs[0].logprobs
+    scores = reference_logits(tiny_model, prompt, [0])
+    cuts = [MinPLogitsWarper(0.1), TopKLogitsWarper(top_k or VOCAB), TopPLogitsWarper(0.8)]
+    kept, late = (LogitsProcessorList(one)(None, scores) for one in (cuts, cuts[1:] + cuts[:1]))
+    assert set(position) == set(kept[0].isfinite().nonzero()[:, 0].tolist())
+    assert top_k or len(position) < late.isfinite().sum()
+
+
+def test_a_salt_keeps_caches_apart(make):
+    llm, params = make(), SamplingParams(max_tokens=1, prompt_logprobs=0)
+    for salt in "ab":
+        prompt = {"prompt_token_ids": prompt_of(40), "cache_salt": salt}
+        llm.generate(prompt, params)
+        llm.beam_search([prompt], BeamSearchParams(2, 2))
+    before = llm.engine.stats().prefix_hit_tokens
+    for prompt, hits in ({}, 0), ({"cache_salt": "c"}, 0), ({"cache_salt": "a"}, 32):
+        llm.generate(prompt | {"prompt_token_ids": prompt_of(40)}, SamplingParams())
+        assert llm.engine.stats().prefix_hit_tokens == before + hits
+
+
+def test_every_logprob_an_infinite_bias_and_the_text_of_an_eos(make):
+    llm = make(max_logprobs=-1)
+    [result] = llm.generate("ab", SamplingParams(max_tokens=1, logprobs=-1, prompt_logprobs=-1))
+    assert len(result.outputs[0].logprobs[0]) == len(result.prompt_logprobs[1]) == VOCAB
+    only = {token: -math.inf for token in range(VOCAB) if token != EOS}
+    for include, text in (True, "</s>"), (False, ""):
+        params = SamplingParams(
+            logit_bias=only, include_stop_str_in_output=include, skip_special_tokens=False
+        )
+        [output] = llm.generate("a", params)[0].outputs
+        assert (output.token_ids, output.text, output.stop_reason) == ([EOS], text, None)
+    with pytest.raises(ValueError, match="finite"):
+        SamplingParams(logit_bias={1: math.nan})
+
+
+def test_tokenization_kwargs(make):
+    llm, text = make(), "The 12 Words"
+    tokenizer = tiny_tokenizer()
+
+    def tokens(prompt=text, **given):
+        params = SamplingParams(max_tokens=1)
+        return llm.generate(prompt, params, tokenization_kwargs=given)[0].prompt_token_ids
+
+    tokenizer.truncation_side = "left"
+    for given in {"add_special_tokens": False}, {"truncation": True, "max_length": 5}, {}:
+        assert tokens(**given) == tokenizer.encode(text, **given)
+    assert tokens(truncate_prompt_tokens=3, truncation_side="right") == tokens()[:3]
+    assert tokens(truncate_prompt_tokens=3, truncation_side="left") == tokens()[-3:]
+    assert tokens(do_lower_case=True) == tokenizer.encode(text.lower())
+    assert len(tokens("x" * 20_000, truncate_prompt_tokens=-1)) == CONTEXT - 1
+    with pytest.raises(TypeError, match="stride"):
+        tokens(stride=1)
+
+
+def test_json_with_no_whitespace(make):
+    schema = {"type": "array", "items": {"const": 1}, "minItems": 3, "maxItems": 3}
+    space = dict.fromkeys(tiny_tokenizer().encode(" \n", add_special_tokens=False), 20)
+    engine = {"structured_outputs_config": {"disable_any_whitespace": True, "backend": "guidance"}}
+    for options, compact in ({}, False), ({}, True), (engine, False):
+        shape = StructuredOutputsParams(json=schema, disable_any_whitespace=compact)
+        params = SamplingParams(structured_outputs=shape, logit_bias=space)
+        text = make(**options).generate("a", params)[0].outputs[0].text
+        assert (text == "[1,1,1]") == bool(options or compact)

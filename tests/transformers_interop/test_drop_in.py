@@ -152,10 +152,25 @@ def test_the_faster_warper_keeps_the_same_tokens(top_k, levels):
     assert levels == 3 or torch.equal(actual, expected)
 
 
-def test_the_arguments_that_never_reach_it_do_what_the_docs_say():
+def test_a_streamer_gets_what_it_gets_without_the_drop_in():
+    def streamed(**options):
+        streamer = SimpleNamespace(
+            put=lambda new: seen.append(new.tolist()), end=lambda: seen.append("end")
+        )
+        seen.clear()
+        model.generate(**INPUTS, max_new_tokens=5, streamer=streamer, **options)
+        return list(seen)
+
     model, seen = build_tiny("llama"), []
-    streamer = SimpleNamespace(put=seen.append, end=lambda: seen.append("end"))
-    assert_same(model, ours={"streamer": streamer, "assistant_model": build_tiny("gpt2")})
-    assert [tokens.tolist() for tokens in seen] == [INPUTS["input_ids"].tolist()]
+    assert streamed(custom_generate=hf_generate) == streamed()
+    for refused in {"num_beams": 2}, {"kv_memory": "none"}:
+        with pytest.raises(ValueError, match=r"beams|kv_memory"):
+            streamed(custom_generate=hf_generate, **refused)
+        assert seen[-1] == "end"
+
+
+def test_the_arguments_that_never_reach_it_do_what_the_docs_say():
+    model = build_tiny("llama")
+    assert_same(model, ours={"assistant_model": build_tiny("gpt2")})
     with pytest.raises(ValueError, match="tokenizer"):
         assert_same(model, stop_strings="a", tokenizer=tiny_tokenizer())

@@ -1,5 +1,6 @@
 """transformers' own decoding loops, on a stand-in for the model that runs on shared blocks."""
 
+import inspect
 from contextlib import closing
 from copy import copy
 from typing import Any
@@ -9,6 +10,7 @@ from torch import Tensor
 from transformers import (
     EosTokenCriteria,
     GenerationConfig,
+    GenerationMixin,
     LogitsProcessorList,
     StoppingCriteriaList,
 )
@@ -43,7 +45,41 @@ def hf_generate(
 
     Each call copies the weights anew: an optimiser can change them without leaving a trace.
     """
-    config: Any = generation_config
+    streamer = _streamer_of_caller()
+    try:
+        return _generate(
+            model, input_ids, logits_processor, stopping_criteria, generation_config, streamer,
+            model_kwargs, backend, kv_memory, quantization, kv_dtype,
+        )  # fmt: skip
+    except BaseException:
+        if streamer is not None:
+            streamer.end()  # Or its reader would wait for ever.
+        raise
+
+
+def _streamer_of_caller() -> Any:
+    """`generate` gives its streamer the prompt, and then hands it to no custom function."""
+    frame = inspect.currentframe()
+    while frame and frame.f_code is not inspect.unwrap(GenerationMixin.generate).__code__:
+        frame = frame.f_back
+    return frame and frame.f_locals.get("streamer")
+
+
+def _generate(
+    model: Any,
+    input_ids: Tensor,
+    logits_processor: LogitsProcessorList,
+    stopping_criteria: StoppingCriteriaList,
+    config: Any,
+    streamer: Any,
+    model_kwargs: dict[str, Any],
+    backend: str,
+    kv_memory: int | str | None,
+    quantization: str | None,
+    kv_dtype: str,
+) -> Any:
+    if streamer is not None and config.num_beams > 1:
+        raise ValueError("a streamer does not go with beams, which are known only at the end")
     check_options(model.config.model_type, config, model_kwargs)
     padding = count_padding(input_ids, model_kwargs)
     prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
@@ -58,6 +94,7 @@ def hf_generate(
         num_blocks=None,
         quantization=quantization,
         kv_dtype=kv_dtype,
+        hashed=False,
         most_blocks=sum(blocks_for(len(prompt), BLOCK_SIZE) for prompt in prompts)
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
         most_states=2 * len(input_ids),  # Beams write theirs while their parents' are held.
@@ -77,6 +114,7 @@ def hf_generate(
             stopping_criteria=stopping_criteria,
             generation_config=_without_cache(config),
             use_cache=False,
+            **({} if streamer is None else {"streamer": streamer}),
         )
 
 

@@ -1,4 +1,4 @@
-"""vLLM's offline API, with its arguments, defaults and results. See docs/vllm.md."""
+"""vLLM's offline API, with its arguments, defaults and results. See docs/migrating.md."""
 
 from kvfork.compat.vllm.llm import LLM
 from kvfork.compat.vllm.outputs import (

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import count
-from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -25,9 +24,9 @@ from kvfork.compat.vllm.outputs import (
     RequestOutput,
 )
 from kvfork.compat.vllm.params import BeamSearchParams, SamplingParams, listed, own_params, shape_of
+from kvfork.compat.vllm.prompts import Prompt, Tokenizing
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-_Prompt = tuple[str | None, list[int]]
 
 _OWN = inspect.signature(kvfork.LLM).parameters.keys()
 _DTYPES = {"half": "float16", "float": "float32"}
@@ -57,6 +56,8 @@ class LLM:
         logprobs_mode: str = "raw_logprobs",
         generation_config: str = "auto",
         override_generation_config: Mapping[str, Any] | None = None,
+        enable_prefix_caching: bool | None = None,
+        structured_outputs_config: Any = None,
         **others: Any,
     ) -> None:
         own = {name: others.pop(name) for name in others.keys() & _OWN if others[name] is not None}
@@ -66,11 +67,22 @@ class LLM:
             raise ValueError(f"logprobs_mode must be {' or '.join(_MODES)}, not {logprobs_mode!r}")
         if kv_cache_dtype not in ("auto", "int8"):
             raise ValueError(f"kv_cache_dtype must be auto or int8, not {kv_cache_dtype!r}")
+        shaping = structured_outputs_config or {}
+        shaping = dict(shaping if isinstance(shaping, Mapping) else vars(shaping))
+        self._compact = bool(shaping.pop("disable_any_whitespace", False))
+        pass_over("structured_outputs_config", shaping, ["backend"])
+        self._hub: dict[str, Any] = {
+            "token": own.get("hf_token"),
+            "cache_dir": own.get("download_dir"),
+        }
         words: Any = tokenizer
         if tokenizer_revision not in (None, revision):
-            words = AutoTokenizer.from_pretrained(tokenizer or model, revision=tokenizer_revision)
+            words = AutoTokenizer.from_pretrained(
+                tokenizer or model, revision=tokenizer_revision, **self._hub
+            )
         usual: dict[str, Any] = {
             "merge": True,
+            "prefix_cache": enable_prefix_caching is not False,
             "kv_dtype": kv_cache_dtype,
             "kv_memory": kv_cache_memory_bytes,
         }
@@ -104,7 +116,7 @@ class LLM:
         ):
             with suppress(OSError, ValueError):  # It has none.
                 config = GenerationConfig.from_pretrained(
-                    source, revision=revision or "main"
+                    source, revision=revision or "main", **self._hub
                 ).to_diff_dict()
         config |= self._overrides
         found = {name: config[name] for name in _OF_GENERATION_CONFIG if name in config}
@@ -118,11 +130,13 @@ class LLM:
         *,
         use_tqdm: Any = True,
         prompt_token_ids: Any = None,  # Of earlier releases.
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         pass_over("generate", others, CALL_TUNING, ["sampling_params", "use_tqdm"])
         given = prompts if prompt_token_ids is None else prompt_token_ids
-        return self._generate(self._prompts(given), sampling_params, use_tqdm)
+        ready = self._tokenizing(tokenization_kwargs).prompts(given)
+        return self._generate(ready, sampling_params, use_tqdm)
 
     def chat(
         self,
@@ -135,6 +149,7 @@ class LLM:
         continue_final_message: bool = False,
         tools: list[dict[str, Any]] | None = None,
         chat_template_kwargs: dict[str, Any] | None = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
     ) -> list[RequestOutput]:
         pass_over("chat", others, CALL_TUNING, inspect.signature(self.chat).parameters)
@@ -146,10 +161,10 @@ class LLM:
             "continue_final_message": continue_final_message,
             **(chat_template_kwargs or {}),
         }
+        tokenizing = self._tokenizing(tokenization_kwargs, add_special_tokens=False)
 
-        def rendered(conversation: Any) -> _Prompt:
-            text = codec.render(conversation, options)
-            return text, codec.encode_rendered(text)
+        def rendered(conversation: Any) -> Prompt:
+            return tokenizing.prompt(codec.render(conversation, options))
 
         prompts = each("conversation", rendered, conversations(messages))
         return self._generate(prompts, sampling_params, use_tqdm)
@@ -163,23 +178,28 @@ class LLM:
             max_tokens=params.max_tokens,
             length_penalty=params.length_penalty,
             ignore_eos=params.ignore_eos,
-            structured_outputs=shape_of(params.structured_outputs),
+            structured_outputs=self._shape(params.structured_outputs),
         )
-        ids, ranker = [tokens for _, tokens in self._prompts(prompts)], Ranker(self.engine, False)
+        ready = self._tokenizing(None).prompts(prompts)
+        salted = [replace(own, cache_salt=prompt.cache_salt) for prompt in ready]
+        results = self.engine.beam_search(
+            [p.tokens for p in ready], salted, progress=bool(use_tqdm)
+        )
 
-        def sequence(prompt: list[int], beam: kvfork.Output) -> BeamSearchSequence:
-            tokens = prompt + beam.token_ids
+        def sequence(prompt: Prompt, beam: kvfork.Output) -> BeamSearchSequence:
+            tokens = prompt.tokens + beam.token_ids
+            ranker = Ranker(self.engine, False, prompt.cache_salt)
             return BeamSearchSequence(
                 tokens,
-                ranker.of_tokens(tokens, len(prompt), 2 * own.beam_width),
+                ranker.of_tokens(tokens, len(prompt.tokens), 2 * own.beam_width),
                 beam.cumulative_logprob,
                 self._spelled(tokens, params.skip_special_tokens),
                 beam.finish_reason,
             )
 
         return [
-            BeamSearchOutput([sequence(result.prompt_token_ids, one) for one in result.outputs])
-            for result in self.engine.beam_search(ids, own, progress=bool(use_tqdm))
+            BeamSearchOutput([sequence(prompt, one) for one in result.outputs])
+            for prompt, result in zip(ready, results, strict=True)
         ]
 
     def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = True) -> None:
@@ -196,61 +216,56 @@ class LLM:
         self.engine.release_cache()
         return True
 
-    def _prompts(self, given: Any) -> list[_Prompt]:
-        if not isinstance(given, str | Mapping):
-            given = given.tolist() if hasattr(given, "tolist") else list(given)
-        single = isinstance(given, str | Mapping) or (given and isinstance(given[0], Integral))
-        return each("prompt", self._prompt, [given] if single else given)
+    def _tokenizing(self, given: Mapping[str, Any] | None, **usual: Any) -> Tokenizing:
+        codec, longest = self.engine.client.codec, self.engine.max_model_len
+        return Tokenizing(codec, longest, **usual | dict(given or {}))
 
-    def _prompt(self, given: Any) -> _Prompt:
-        text = given if isinstance(given, str) else None
-        if isinstance(given, Mapping):
-            for name in given.keys() - {"prompt", "prompt_token_ids", "cache_salt"}:
-                if given[name]:
-                    raise ValueError(f"kvfork does not support {name}")
-            text = given.get("prompt")
-            given = given.get("prompt_token_ids", text)
-        elif isinstance(given, list) and given and isinstance(given[0], Mapping):
-            raise TypeError("messages are for llm.chat")
-        with self.engine.branch(given) as root:
-            return text, root.token_ids
+    def _shape(self, given: Any) -> kvfork.StructuredOutputsParams | None:
+        shape = shape_of(given)
+        return replace(shape, disable_any_whitespace=True) if shape and self._compact else shape
 
     def _spelled(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         if (tokenizer := self.engine.tokenizer) is None:
             return ""
         return str(tokenizer.decode(tokens, skip_special_tokens=skip_special_tokens))
 
-    def _generate(self, prompts: list[_Prompt], params: Params, bar: Any) -> list[RequestOutput]:
+    def _generate(self, prompts: list[Prompt], params: Params, bar: Any) -> list[RequestOutput]:
         params = self.get_default_sampling_params() if params is None else params
         given = one_each(params, len(prompts), SamplingParams)
-        ids = [
-            tokens[-(one.truncate_prompt_tokens or 0) :]
-            for (_, tokens), one in zip(prompts, given, strict=True)
+        prompts = [
+            prompt._replace(tokens=prompt.tokens[-(one.truncate_prompt_tokens or 0) :])
+            for prompt, one in zip(prompts, given, strict=True)
         ]
-        own = each("prompt", self._params, ids, given)
-        results = self.engine.generate(ids, own, progress=bool(bar))
-        return list(map(self._output, (text for text, _ in prompts), results, given))
+        own = each("prompt", self._params, prompts, given)
+        results = self.engine.generate([one.tokens for one in prompts], own, progress=bool(bar))
+        return list(map(self._output, prompts, results, given))
 
-    def _params(self, prompt: list[int], given: SamplingParams) -> kvfork.SamplingParams:
+    def _params(self, prompt: Prompt, given: SamplingParams) -> kvfork.SamplingParams:
         own = own_params(given)
         # vLLM stops at the end of the context, where kvfork's own classes refuse to begin.
-        room = max(1, self.engine.max_model_len - len(prompt))
+        room = max(1, self.engine.max_model_len - len(prompt.tokens))
         banning = [BadWords(given.bad_words, self.get_tokenizer())] if given.bad_words else []
+        listing = min(max(own.top_logprobs, LEAST_LISTED), self.engine.client.codec.vocab)
         return replace(
             own,
             seed=self._seeds.getrandbits(63) if own.seed is None else own.seed,
             max_tokens=min(own.max_tokens or room, room),
             min_tokens=min(own.min_tokens, room),
-            top_logprobs=0 if given.logprobs is None else max(own.top_logprobs, LEAST_LISTED),
+            top_logprobs=0 if given.logprobs is None else listing,
             logprobs_mode=self._mode,
             logits_processors=[*banning, *own.logits_processors],
+            structured_outputs=self._shape(given.structured_outputs),
+            cache_salt=prompt.cache_salt,
         )
 
     def _output(
-        self, text: str | None, result: kvfork.Result, given: SamplingParams
+        self, source: Prompt, result: kvfork.Result, given: SamplingParams
     ) -> RequestOutput:
-        ranker, prompt = Ranker(self.engine, given.detokenize), result.prompt_token_ids
-        top, of_prompt = listed("logprobs", given.logprobs), given.prompt_logprobs
+        ranker, prompt = Ranker(self.engine, given.detokenize, source.cache_salt), source.tokens
+        top, of_prompt = (
+            listed("logprobs", given.logprobs),
+            listed("prompt_logprobs", given.prompt_logprobs),
+        )
         outputs = [
             CompletionOutput(
                 one.index,
@@ -263,5 +278,5 @@ class LLM:
             )
             for one in result.outputs
         ]
-        scored = None if of_prompt is None else [None, *ranker.of_tokens(prompt, 1, int(of_prompt))]
-        return RequestOutput(str(next(self._ids)), text, prompt, scored, outputs)
+        scored = None if of_prompt is None else [None, *ranker.of_tokens(prompt, 1, of_prompt)]
+        return RequestOutput(str(next(self._ids)), source.text, prompt, scored, outputs)

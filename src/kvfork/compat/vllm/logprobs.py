@@ -14,7 +14,8 @@ _ROWS = 64  # Of logprobs at a time, each as long as the vocabulary.
 
 
 class Ranker:
-    def __init__(self, llm: kvfork.LLM, detokenize: bool) -> None:
+    def __init__(self, llm: kvfork.LLM, detokenize: bool, cache_salt: str | None) -> None:
+        self._salt = cache_salt
         self._llm = llm
         tokenizer = llm.tokenizer if detokenize else None
         self._text = cache(lambda token: str(tokenizer.decode([token])) if tokenizer else None)
@@ -53,7 +54,7 @@ class Ranker:
         """All the logprobs for each of these places, from forks that are rewound to them."""
         if not places:
             return
-        with self._llm.branch(tokens[: places[-1]]) as whole:
+        with self._llm.branch(tokens[: places[-1]], cache_salt=self._salt) as whole:
             self._llm.next_logprobs(whole)
             for at in range(0, len(places), _ROWS):
                 with ExitStack() as stack:

@@ -10,11 +10,12 @@ from typing import Any, NotRequired, Self, TypedDict, TypeVar
 import kvfork
 from kvfork.compat.vllm.arguments import SAMPLING_TUNING, pass_over
 from kvfork.core.checks import integer, number
-from kvfork.params import MAX_TOP_LOGPROBS, LogitsProcessor
+from kvfork.params import MAX_BIAS, LogitsProcessor, VllmParams
 
 T = TypeVar("T", bound=type)
 
 _GREEDY, _COLDEST = 1e-5, 1e-2  # vLLM raises a temperature between them to the second.
+_ALL = 1 << 30  # More tokens than any vocabulary has.
 _ALIKE = (
     "n", "best_of", "presence_penalty", "frequency_penalty", "repetition_penalty", "top_p",
     "min_p", "stop", "stop_token_ids", "ignore_eos", "max_tokens", "min_tokens",
@@ -24,11 +25,13 @@ _ALIKE = (
 
 class TextPrompt(TypedDict):
     prompt: str
+    cache_salt: NotRequired[str]
 
 
 class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
+    cache_salt: NotRequired[str]
 
 
 def _passing_over(tuning: Iterable[str] = ()) -> Callable[[T], T]:
@@ -57,6 +60,7 @@ class StructuredOutputsParams:
     choice: list[str] | None = None
     grammar: str | None = None
     json_object: bool | None = None
+    disable_any_whitespace: bool = False
 
     def __post_init__(self) -> None:
         shape_of(self)
@@ -128,10 +132,10 @@ def shape_of(given: Any) -> kvfork.StructuredOutputsParams | None:
 
 
 def listed(name: str, count: object) -> int | None:
-    """How many of the likeliest tokens are asked for."""
+    """How many of the likeliest tokens are asked for. -1 asks for all."""
     if count is None or isinstance(count, bool):
         return None if count is None else int(count)
-    return integer(name, count, 0, MAX_TOP_LOGPROBS)
+    return _ALL if integer(name, count, -1) == -1 else integer(name, count)
 
 
 def own_params(given: SamplingParams) -> kvfork.SamplingParams:
@@ -145,12 +149,17 @@ def own_params(given: SamplingParams) -> kvfork.SamplingParams:
     if given.truncate_prompt_tokens is not None:
         integer("truncate_prompt_tokens", given.truncate_prompt_tokens, 1)
     listed("prompt_logprobs", given.prompt_logprobs)
-    return kvfork.SamplingParams(
+    return VllmParams(
         **{name: getattr(given, name) for name in _ALIKE},
         temperature=temperature,
         top_k=max(0, integer("top_k", given.top_k, -1)),
         seed=None if given.seed == -1 else given.seed,
         top_logprobs=listed("logprobs", given.logprobs) or 0,
-        logit_bias=given.logit_bias and {int(t): bias for t, bias in given.logit_bias.items()},
+        logit_bias=given.logit_bias and _biases(given.logit_bias),
         structured_outputs=shape_of(given.structured_outputs),
     )
+
+
+def _biases(given: dict[int, float]) -> dict[int, float]:
+    """No logit makes up for the largest finite bias, so that does what an infinite one does."""
+    return {int(token): max(min(bias, MAX_BIAS), -MAX_BIAS) for token, bias in given.items()}
