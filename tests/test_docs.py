@@ -1,35 +1,42 @@
 """Every Python snippet in the docs runs, on the real model where it names one."""
 
 import re
+from inspect import signature
 from pathlib import Path
 
 import pytest
 import torch
 from datasets import Dataset
+from families import saved
 from gguf_files import converted
 from snippets import PAGES, run_page, snippets
-from tiny import tiny_tokenizer
+from tiny import reference, tiny_tokenizer
 from transformers import AutoModelForCausalLM
 from trl import GRPOConfig, GRPOTrainer
 
-from kvfork import LLM, SamplingParams
+from kvfork import LLM, AsyncLLM, SamplingParams, hf_generate
+from kvfork.compat import vllm
+from kvfork.models.families import ministral3, spec_of
+from kvfork.models.families.config import Config
 
 pytestmark = pytest.mark.slow
 
 # What holds of the names that a page defines, for the pages that need nothing else.
 OUTCOMES = {
     "README": lambda result, kids, **_: (len(result.outputs), len(kids)) == (8, 4),
-    "adding-a-family": lambda spec, **_: callable(spec),
     "api": lambda result, **_: len({output.text for output in result.outputs}) == 8,
     "async": lambda printed, **_: printed.count(" Also,") >= 8 * 3,
-    "branches": lambda kids, result, **_: kids[0].text.endswith("Wait,") and result.outputs[0].text,
+    "branches": lambda kids, result, vote, results, **_: (
+        kids[0].text.endswith("Wait,")
+        and result.outputs[0].text
+        and vote.counts
+        and len(results[0].outputs) == 4
+    ),
     "planner": lambda printed, **_: 0 < int(printed) <= 6 + 3 * 3,
-    "search": lambda vote, results, **_: vote.counts and len(results[0].outputs) == 4,
     "structured-output": lambda kids, **_: all(
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids
     ),
     "tools": lambda messages, **_: messages[-1]["content"] == "rain",
-    "vllm": lambda request, **_: len(request.outputs) == 4,
 }
 
 
@@ -39,7 +46,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_no_page_is_left_out():
-    others = {"gpu", "migrating", "precision", "training", "server"}  # The last is in tests/server.
+    others = {"contributing", "gpu", "migrating", "precision", "training"}
+    others.add("server")  # In tests/server.
     assert set(filter(snippets, PAGES)) == set(OUTCOMES) | others
 
 
@@ -57,7 +65,44 @@ def test_gpu(capsys):
 def test_migrating(tiny_model):
     model = AutoModelForCausalLM.from_pretrained(tiny_model)
     inputs = tiny_tokenizer()("abc", return_tensors="pt", return_token_type_ids=False)
-    assert len(run_page("migrating", model=model, inputs=inputs)["tokens"]) == 8
+    names = run_page("migrating", model=model, inputs=inputs)
+    assert (len(names["request"].outputs), len(names["tokens"])) == (4, 8)
+
+
+def test_the_family_that_is_shown_is_the_one_that_runs():
+    names, values = run_page("contributing"), reference(saved("ministral3")).config.to_dict()
+    assert names["DEFAULTS"] == ministral3.DEFAULTS
+    assert names["spec"](Config(values, names["DEFAULTS"], "model.")) == spec_of(values)
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_every_link_leads_somewhere(page):
+    for link in re.findall(r"\]\((?!http)([^)]+)\)", PAGES[page].read_text("utf-8")):
+        file, _, anchor = link.partition("#")
+        target = PAGES[page].parent / file if file else PAGES[page]
+        assert target.exists(), link
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8"), re.M) if anchor else [""]
+        anchors = [re.sub(r"[^\w -]", "", one).lower().replace(" ", "-") for one in headings]
+        assert anchor in anchors, link
+
+
+def test_the_pages_list_every_call_and_argument():
+    def names_on(page):
+        return set(
+            re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", PAGES[page].read_text("utf-8"))))
+        )
+
+    def arguments(function):
+        return {
+            n for n, one in signature(function).parameters.items() if one.kind != one.VAR_KEYWORD
+        }
+
+    assert {name for name in dir(AsyncLLM) if name[0] != "_"} <= names_on("async")
+    assert arguments(LLM) | arguments(SamplingParams) <= names_on("api")
+    own = {
+        n for n, one in signature(hf_generate).parameters.items() if one.kind == one.KEYWORD_ONLY
+    }
+    assert own | arguments(vllm.LLM) | set(vllm.__all__) <= names_on("migrating")
 
 
 def test_precision():
