@@ -5,6 +5,7 @@ from functools import cache
 from tempfile import TemporaryDirectory, mkdtemp
 
 from tiny import VOCAB, save_tiny
+from transformers import GptOssConfig
 
 _FOLDER = TemporaryDirectory()
 
@@ -52,6 +53,8 @@ GROWING = {
     "rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64, "mscale": 1.0,
     "mscale_all_dim": 0.5, "llama_4_scaling_beta": 0.3,
 }  # fmt: skip
+# Older transformers clamp at 7 whatever the config says, so they can judge no other limit.
+SWIGLU_LIMIT = 1.0 if hasattr(GptOssConfig, "swiglu_limit") else 7.0
 
 # The model type and the settings of each.
 CASES = {
@@ -77,7 +80,7 @@ CASES = {
     "gemma4": ("gemma4_text", GEMMA4),
     "gemma4_moe": ("gemma4_text", GEMMA4_MOE),
     "gpt_oss": ("gpt_oss", {**ODD, "sliding_window": 11, "num_local_experts": 5,
-                            "num_experts_per_tok": 2, "swiglu_limit": 1.0}),
+                            "num_experts_per_tok": 2, "swiglu_limit": SWIGLU_LIMIT}),
     "qwen3_5": ("qwen3_5_text", QWEN3_5),
     "qwen3_5_moe": ("qwen3_5_moe_text", {**QWEN3_5, **EXPERTS,
                                          "shared_expert_intermediate_size": 23}),

@@ -49,6 +49,7 @@ def mixed_draws(count, rows, vocab):
             i * rows // count, rng.random(), one_of(0, 0.6, 1.4), one_of(0, 0, 1, 30, vocab + 5),
             one_of(1, 1, 0.3, 0.9), one_of(0, 0, 0.05), one_of(0, 3, 20), one_of(True, False),
             one_of(None, None, None, 7), one_of(None, edits()), one_of(None, mask()),
+            min_p_first=i % 3 == 0,
         )
         for i in range(count)
     ]  # fmt: skip

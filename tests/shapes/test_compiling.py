@@ -13,6 +13,7 @@ from tiny import VOCAB, tiny_tokenizer
 from kvfork import SamplingParams
 from kvfork import StructuredOutputsParams as Shape
 from kvfork.sampling import shapes as module
+from kvfork.sampling.schema import OLD_COMPILER
 from kvfork.sampling.shapes import KEPT_SHAPES, Shapes
 from kvfork.text.codec import Codec
 
@@ -43,7 +44,6 @@ def nested(depth, inner):
         ({"x-guidance": {"lenient": True, "key_separator": "="}}, '{"a":1}', '{"a"=1}'),
         ({"$schema": "http://json-schema.org/draft-07/schema#", "const": 1}, "1", "2"),
         ({"prefixItems": [INTEGER], "additionalItems": True}, "[1]", '["a"]'),
-        ({"properties": {"a\n": INTEGER}}, r'{"a\n":1}', r'{"a\u000a":"b"}'),
         ({"type": "integer", "maximum": 2**63 - 1}, "5", str(2**63)),
         ({"type": "string", "pattern": r"^\W$"}, '"-"', '"é"'),
         ({"type": "string", "maxLength": 2.0}, '"é日"', '"abc"'),
@@ -56,6 +56,16 @@ def test_no_schema_is_loosened(shapes, schema, good, bad):
     assert judge.is_valid(json.loads(good))
     assert admits(shapes, Shape(json=schema), good)
     assert not admits(shapes, Shape(json=schema), bad)
+
+
+def test_a_name_cannot_be_spelt_otherwise_to_escape_its_schema(shapes):
+    shape = Shape(json={"properties": {"a\n": INTEGER}})
+    if OLD_COMPILER:
+        with pytest.raises(ValueError, match="needs llguidance"):
+            shapes.compile(shape)
+    else:
+        assert admits(shapes, shape, r'{"a\n":1}')
+        assert not admits(shapes, shape, r'{"a\u000a":"b"}')
 
 
 def test_old_drafts_keywords_hold_across_an_applicator(shapes):
@@ -78,8 +88,9 @@ def test_a_class_matches_nothing_that_python_would_not(shapes, pattern):
     "shape", [Shape(json_object=True), Shape(grammar='start: %json {"type": "object"} // %json')]
 )
 def test_whitespace_is_bounded(shapes, shape):
-    assert admits(shapes, shape, json.dumps({"a": [1, {"b": None}]}, indent=4))
-    for text in ("{\n\n}", "{  }", "{\n" + " " * 21 + "}", " {}", "{} "):
+    indent = None if OLD_COMPILER else 4
+    assert admits(shapes, shape, json.dumps({"a": [1, {"b": None}]}, indent=indent))
+    for text in ('{"a":[1,  2]}', "{\n\n}", "{  }", "{\n" + " " * 21 + "}", " {}", "{} "):
         assert not admits(shapes, shape, text)
 
 

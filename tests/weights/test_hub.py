@@ -6,11 +6,11 @@ import shutil
 from hashlib import sha1
 from pathlib import Path
 
-import httpx2
 import pytest
 from checkpoints import assert_runs_as, rewrite
 from gguf_files import converted, live
 from huggingface_hub import constants, set_client_factory
+from huggingface_hub.utils import _http
 from huggingface_hub.utils._http import default_client_factory, hf_request_event_hook
 from tiny import reference, save_tiny
 from wrappers import build_wrapper
@@ -19,6 +19,7 @@ from kvfork import LLM, plan
 from kvfork.cli import main
 from kvfork.compat import vllm
 
+httpx = getattr(_http, "httpx2", None) or _http.httpx  # The one that this version uses.
 NAME = "owner/tiny"
 _ROUTE = re.compile(r"(?:/api/models)?/(\w+/\w+)(?:/(revision|tree|resolve)/([^/]+)/?(.*))?")
 
@@ -38,21 +39,21 @@ class Hub:
     def answer(self, request):
         name, route, ref, file = _ROUTE.fullmatch(request.url.path).groups()
         if self.refusal and route in self.refusal[2]:
-            return httpx2.Response(self.refusal[0], headers={"X-Error-Code": self.refusal[1]})
+            return httpx.Response(self.refusal[0], headers={"X-Error-Code": self.refusal[1]})
         if not (commit := self.refs.get((name, ref or "main"))):
-            return httpx2.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "RevisionNotFound"})
         files = self.commits[commit]
         if route == "tree":
             entry = {"type": "file", "oid": "0"}
             listed = [entry | {"path": path, "size": len(data)} for path, data in files.items()]
-            return httpx2.Response(200, json=listed)
+            return httpx.Response(200, json=listed)
         if route != "resolve":
-            return httpx2.Response(200, json={"id": name, "sha": commit})
+            return httpx.Response(200, json={"id": name, "sha": commit})
         if file not in files:
-            return httpx2.Response(404, headers={"X-Error-Code": "EntryNotFound"})
+            return httpx.Response(404, headers={"X-Error-Code": "EntryNotFound"})
         self.downloads += [file] * (request.method == "GET")
         headers = {"X-Repo-Commit": commit, "ETag": sha1(files[file]).hexdigest()}
-        return httpx2.Response(200, headers=headers, content=files[file])
+        return httpx.Response(200, headers=headers, content=files[file])
 
 
 @pytest.fixture
@@ -61,9 +62,9 @@ def hub(tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
     monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-    transport = httpx2.MockTransport(lambda request: hub.answer(request))  # Tests replace it.
+    transport = httpx.MockTransport(lambda request: hub.answer(request))  # Tests replace it.
     hooks = {"request": [hf_request_event_hook]}  # Which see to offline mode.
-    set_client_factory(lambda: httpx2.Client(transport=transport, event_hooks=hooks))
+    set_client_factory(lambda: httpx.Client(transport=transport, event_hooks=hooks))
     yield hub
     set_client_factory(default_client_factory)
 
@@ -135,9 +136,9 @@ def test_a_mirror_that_names_a_commit_it_cannot_list(hub, make_llm, tiny_model, 
 
     def stale(request):
         if absent in request.url.path:
-            return httpx2.Response(404)
+            return httpx.Response(404)
         if _ROUTE.fullmatch(request.url.path)[2] in (None, "revision"):
-            return httpx2.Response(200, json={"id": NAME, "sha": absent})
+            return httpx.Response(200, json={"id": NAME, "sha": absent})
         return answer(request)
 
     hub.answer = stale
@@ -153,9 +154,9 @@ def test_offline_from_the_cache(hub, make_llm, tiny_model, monkeypatch):
     make_llm(NAME)
 
     def unreachable(request):
-        raise httpx2.ConnectError("no network")
+        raise httpx.ConnectError("no network")
 
-    set_client_factory(lambda: httpx2.Client(transport=httpx2.MockTransport(unreachable)))
+    set_client_factory(lambda: httpx.Client(transport=httpx.MockTransport(unreachable)))
     assert_runs_as(make_llm(NAME), reference(tiny_model))
 
 

@@ -3,8 +3,11 @@
 import re
 from collections import Counter
 from fractions import Fraction
+from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
+
+from packaging.version import Version
 
 from kvfork.sampling import string_formats
 from kvfork.sampling.patterns import check_length, narrowed
@@ -14,6 +17,8 @@ from kvfork.sampling.patterns import check_length, narrowed
 MAX_REFERENCE_DEPTH = 1000
 MAX_PROPERTIES = 1000  # Of one object. The compiler's time grows with the square.
 _WHITESPACE = r" |\n( {0,20}|\t{1,5})"  # Between JSON's tokens: a space, or a new, indented line.
+# As vLLM requires it. It repeats whitespace without end, and allows any escape in a name.
+OLD_COMPILER = Version(version("llguidance")) < Version("1.9.1")
 _EXACT = 2**53 - 1  # The compiler holds numbers as float64.
 
 UNSUPPORTED = frozenset({
@@ -57,6 +62,8 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
         todo += [(child, root, 1) for child in _values(node, "$defs", "definitions")]
         # Spelt with \u, such a name would pass for another property, and so escape its schema.
         if any(re.search(r"[\x00-\x1f\x7f]", name) for name in _names(node)):
+            if OLD_COMPILER and node.get("additionalProperties") is not False:
+                raise ValueError("a control character in a property's name needs llguidance 1.9.1")
             escapes = escapes.removesuffix("u")
     if depths.total() > MAX_REFERENCE_DEPTH:
         raise ValueError(
@@ -64,8 +71,15 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
         )
     if targets and id(schema) not in _finite(nodes, targets):
         raise ValueError('the shape cannot be satisfied: a "$ref" requires itself without end')
-    spacing = {"whitespace_flexible": False} if compact else {"whitespace_pattern": _WHITESPACE}
-    return {**schema, "x-guidance": spacing | {"json_allowed_escapes": escapes}}
+    return {**schema, "x-guidance": _spacing(compact) | {"json_allowed_escapes": escapes}}
+
+
+def _spacing(compact: bool) -> Schema:
+    if compact:
+        return {"whitespace_flexible": False}
+    if OLD_COMPILER:
+        return _spacing(True) | {"item_separator": f",({_WHITESPACE})?", "key_separator": ": ?"}
+    return {"whitespace_pattern": _WHITESPACE}
 
 
 def _finite(nodes: dict[int, Schema], targets: dict[int, Any]) -> set[int]:

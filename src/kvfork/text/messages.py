@@ -11,6 +11,7 @@ from kvfork.text.tools import Json, load_json
 Message = Mapping[str, Any]
 
 TEXT_PARTS = ("text", "input_text", "output_text")
+_REASONING = ("reasoning_content", "thinking", "reasoning")
 
 
 def check_messages(messages: object) -> None:
@@ -55,7 +56,13 @@ def _plain(message: Message, form: ReplyFormat) -> Json:
 
 
 def adapted(message: Json, form: ReplyFormat) -> Json:
-    return form.adapt(message) if message["role"] == "assistant" else message
+    if message["role"] != "assistant":
+        return message
+    message = form.adapt(message)
+    # Templates read it under two names, and older transformers fill in neither.
+    given = (message[name] for name in _REASONING if message.get(name) is not None)
+    thought = next(given, None)
+    return message if thought is None else {"thinking": thought, **message, _REASONING[0]: thought}
 
 
 def _is_parts(content: object) -> bool:

@@ -58,7 +58,7 @@ def usable(tokenizer: Any) -> PreTrainedTokenizerBase:
 
 
 def _from_tekken(path: Path) -> PreTrainedTokenizerBase:
-    from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+    from transformers.integrations.mistral import convert_tekken_tokenizer
 
     tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(path))
     tokenizer.add_bos_token = True  # As mistral_common does.

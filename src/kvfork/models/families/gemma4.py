@@ -25,6 +25,7 @@ DEFAULTS = {
     "hidden_size_per_layer_input": 256, "attention_k_eq_v": False, "num_kv_shared_layers": 0,
     "use_double_wide_mlp": False, "enable_moe_block": False, "num_experts": None,
     "top_k_experts": None, "moe_intermediate_size": None, "per_layer_config": None,
+    "global_head_dim": 512, "num_global_key_value_heads": None,
 }  # fmt: skip
 _ROPE = {
     SLIDING: {"rope_type": "default", "rope_theta": 1e4},
@@ -63,8 +64,8 @@ def _attention(config: Config, index: int, kind: str, rope: dict[str, Any]) -> A
     if config["per_layer_config"] is not None:
         changes = {int(at): one for at, one in config["per_layer_config"].items()}.get(index, {})
     elif kind == FULL:
-        changes = {"head_dim": config.get("global_head_dim", 512)}
-        if alike and (kv_heads := config.get("num_global_key_value_heads")):
+        changes = {"head_dim": config.size("global_head_dim")}
+        if alike and (kv_heads := config["num_global_key_value_heads"]):
             changes["num_key_value_heads"] = kv_heads
     else:
         changes = {}
