@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 from steps import Steps
 from tiny import check_pool, save_tiny
@@ -16,6 +18,10 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(SLOW):
             item.add_marker("slow")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of PyTorch, transformers and the tests.
 
 
 @pytest.fixture(scope="session")
@@ -59,7 +65,9 @@ def make_llm(tiny_model):
     made = []
 
     def make(model=tiny_model, kind=LLM, **options):
-        made.append(kind(model, **{"backend": "native", "num_blocks": 2048, **options}))
+        # A second thread would mostly spin, on a core that another worker needs.
+        usual = {"backend": "native", "num_blocks": 2048, "threads": 1}
+        made.append(kind(model, **usual | options))
         return made[-1]
 
     yield make

@@ -1,4 +1,5 @@
 import random
+from itertools import cycle, product
 
 import pytest
 from paper_engine import PaperEngine, PaperSequence
@@ -8,7 +9,14 @@ from kvfork.core.sequence import Caller
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
 KINDS = ["full", "window", "state"]
-SEEDS = [*range(20), *(pytest.param(seed, marks=pytest.mark.slow) for seed in range(20, 100))]
+SETUPS = list(product(POLICIES, KINDS))
+
+
+def seeded(*known):
+    """The first seeds and the known ones run in every set-up, and each of the others in one."""
+    cases = [(seed, *setup) for seed in (*range(20), *known) for setup in SETUPS]
+    cases += [(seed, *setup) for seed, setup in zip(range(20, 100), cycle(SETUPS))]
+    return pytest.mark.parametrize(("seed", "policy", "kind"), cases, ids=str)
 
 
 def tokens(rng, count):
@@ -26,9 +34,7 @@ def least_blocks(tokens, block_size, sizes):
     return PaperEngine(1, block_size, sizes=sizes).cache.least_blocks(tokens)
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("policy", POLICIES, ids=str)
-@pytest.mark.parametrize("seed", SEEDS)
+@seeded()
 def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
     rng = random.Random(seed)
     policy = {**policy, "sizes": sizes_of(kind, random.Random(seed))}
@@ -60,9 +66,7 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
     assert tight.pool.used == tight.cache.used == 0
 
 
-@pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("policy", POLICIES, ids=str)
-@pytest.mark.parametrize("seed", [*SEEDS, 451, 1134])
+@seeded(451, 1134)
 def test_random_trees_read_their_own_cache(seed, policy, kind):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])

@@ -4,7 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from snippets import commands
+from snippets import ROOT, commands
 
 # Each case, with the kernels that it has beyond the usual.
 CASES = {
@@ -17,8 +17,9 @@ CASES = {
 KERNELS = {"write", "attend", "merge", "norm", "rotate", "activate", "draw"}
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90(tmp_path):
-    environment = {**os.environ, "TRITON_CACHE_DIR": str(tmp_path)}
+def test_the_kernels_compile_for_sm_80_and_sm_90():
+    # Triton keys its cache by the source, so only kernels that have changed compile again.
+    environment = {**os.environ, "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
     environment.pop("TRITON_INTERPRET", None)
     script = Path(__file__).with_name("compile_kernels.py")
     assert {words[2] for words in commands(f"python tests/gpu/{script.name}")} <= set(CASES)

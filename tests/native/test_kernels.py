@@ -29,7 +29,9 @@ BUILDS = {  # The compiler, its flags, and what runs the program.
     "arm64": ("aarch64-linux-gnu-g++", ["-static", *DOTPROD], ["qemu-aarch64"]),
 }
 if BEST != "avx512-bf16":
-    BUILDS["avx512-emulated"] = ("c++", ["-DKVFORK_EMULATE_AVX512", "-DKVFORK_EMULATE_BF16"], [])
+    # At -O1, GCC spends minutes on splitting these vectors to fit SSE's registers.
+    EMULATE = ["-Og", "-DKVFORK_EMULATE_AVX512", "-DKVFORK_EMULATE_BF16"]
+    BUILDS["avx512-emulated"] = ("c++", EMULATE, [])
 if "avx2" in instruction_sets()[1:]:  # It sums integers its own way.
     BUILDS["avx2"] = ("c++", [*SANITIZE, *AVX2, "-DONLY_INTEGERS"], [])
 
