@@ -66,18 +66,18 @@ def fastest_peer(engines: dict) -> float:
 
 
 def measure(
-    model: str, costs: Costs, workload: str, engines: list[str], runs: int, bits: int | None = None
+    model: str, costs: Costs, workload: str, engines: list[str], runs: int, bits: int = 16
 ) -> dict:
     """The machine's speed drifts, so the engines take turns, and it is measured in each round.
 
-    With `bits`, the limit on AVX2 is that of integer products with such weights.
+    `bits` are those of a weight.
     """
     results: dict[str, dict] = {}
     measured, experts = [], {}
     with ExitStack() as stack:
         runners, stacks = {}, {engine: stack.enter_context(ExitStack()) for engine in engines}
         for left in reversed(range(runs)):
-            measured.append(machine.measure())
+            measured.append(machine.measure(bits))
             for engine in engines:
                 if engine not in runners:
                     runners[engine] = stacks[engine].enter_context(
@@ -95,8 +95,6 @@ def measure(
                 if not left:  # Its memory is free for the next.
                     stacks[engine].close()
     rates = {name: max(one[name] for one in measured) for name in measured[0]}
-    if bits and instruction_sets()[0] == "avx2":
-        rates["flops"] = machine.integer_rates()[bits]
     limit = costs.limit(rates, Workload.parse(workload), experts[min(experts)] if experts else ())
     return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
 
@@ -153,7 +151,7 @@ def main() -> None:
     args.out.mkdir(parents=True, exist_ok=True)
     costs = Costs.of(AutoConfig.from_pretrained(model), every_row=True)
     for workload in args.workloads:
-        rows.append(measure(model, costs, workload, args.engines, args.runs, bits=16))
+        rows.append(measure(model, costs, workload, args.engines, args.runs))
         (args.out / f"{args.model}.json").write_text(
             json.dumps({"format_version": 1, "rows": rows})
         )

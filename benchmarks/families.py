@@ -19,7 +19,7 @@ from kvfork.backends.machine import default_threads
 WORKLOADS = ["128/1/32", "128/8/32", "1024/32/32"]
 WITH_PEER = ("gemma3-1b", "qwen3.5-0.8b", "lfm2-350m")
 HEADING = (
-    "| shape | layers | workload | GFLOP/s | GB/s | limit, s | kvfork, s | share | peak MiB "
+    "| shape | layers | workload | GOP/s | GB/s | limit, s | kvfork, s | share | peak MiB "
     "| llama.cpp, s | ratio | its peak MiB |\n| --- | --- | --- " + "| ---: " * 9 + "|"
 )
 

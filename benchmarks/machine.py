@@ -36,15 +36,17 @@ def held_to_avx2() -> bool:
     return instruction_sets()[0] == "avx2" and "avx512" in instruction_sets()
 
 
-def measure() -> dict[str, float]:
-    """FLOP and bytes a second: the best that PyTorch's and NumPy's libraries reach."""
+def measure(bits: int = 16) -> dict[str, float]:
+    """Operations and bytes a second. On AVX2, kvfork multiplies weights of `bits` as integers."""
     environment = os.environ | (AVX2_ONLY if held_to_avx2() else {})
     rates = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
     time.sleep(SETTLING_SECONDS)  # A virtual machine hands freed memory back to its host.
+    if instruction_sets()[0] == "avx2":
+        rates["flops"] = _integer_rates()[bits]
     return rates
 
 
-def integer_rates() -> dict[int, float]:
+def _integer_rates() -> dict[int, float]:
     """Operations a second of AVX2's register tiles, by the bits of a weight: see tiles.cpp."""
     with TemporaryDirectory() as folder:
         program, source = Path(folder, "tiles"), Path(__file__).with_name("tiles.cpp")
@@ -55,7 +57,7 @@ def integer_rates() -> dict[int, float]:
 
 def _measure() -> dict[str, float]:
     torch.set_num_threads(default_threads())
-    size = 2048
+    size, integers = 2048, instruction_sets()[0] == "avx2"
     square = torch.randn(size, size)
     products = [partial(torch.mm, square, square), partial(np.dot, square.numpy(), square.numpy())]
     products.append(partial(torch.nn.functional.linear, square.to_mkldnn(), square.to_mkldnn()))
@@ -65,7 +67,7 @@ def _measure() -> dict[str, float]:
     tensor = torch.from_numpy(large)
     reads = [tensor.sum, partial(torch.mv, tensor, tensor[0]), partial(np.dot, large, large[0])]
     return {
-        "flops": 2 * size**3 / min(best_time(product, 8) for product in products),
+        "flops": 0 if integers else 2 * size**3 / min(best_time(one, 8) for one in products),
         "bytes": large.nbytes / min(map(best_time, reads)),
     }
 

@@ -96,11 +96,11 @@ def voting(model: str, tasks: list[Task]) -> None:
         for task in tasks:
             chats, params = task.chats, task.params(40)
             fixed, _, tokens = cost(llm, partial(llm.chat, chats, params, progress=False))
-            votes, _, fewer = cost(
-                llm, partial(llm.vote, chats, task.answer, params, progress=False)
-            )
+            # This model runs on past a short answer, and its tasks cut it off there on purpose.
+            vote = partial(llm.vote, chats, task.answer, params, cut_off=True, progress=False)
+            votes, _, fewer = cost(llm, vote)
             agreed = sum(
-                vote.answer == next(iter(result.vote(task.answer)), None)
+                vote.answer == next(iter(result.vote(task.answer, cut_off=True)), None)
                 for vote, result in zip(votes, fixed, strict=True)
             )
             samples = sum(len(vote.result.outputs) for vote in votes) / len(votes)

@@ -1,6 +1,6 @@
 // The most operations a second that AVX2 gives integer products of 16-, 8- and 4-bit weights.
 // The operands are in the first-level cache, nothing is unpacked or scaled, and sums may wrap, so
-// no real kernel is faster.
+// no real kernel is faster. At 16 bits it is the faster of the plain form and Winograd's.
 #include <immintrin.h>
 
 #include <algorithm>
@@ -20,6 +20,24 @@ __m256i multiply_add(__m256i sum, __m256i weights, __m256i inputs) {
   return _mm256_add_epi32(sum, _mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
 }
 
+// Two products for one multiplication, as in csrc/matmul/integer_tile.h.
+void run_winograd_tile() {
+  __m256i weights[kDepth][kVectors] = {}, sums[kRows][kVectors] = {};
+  int inputs[kDepth][kRows] = {};
+  for (int repeat = 0; repeat < kRepeats; repeat++) {
+    asm volatile("" : : "r"(weights), "r"(inputs) : "memory");
+#pragma GCC unroll 4
+    for (int k = 0; k < kDepth; k += 2)
+      for (int row = 0; row < kRows; row++)
+        for (int v = 0; v < kVectors; v++) {
+          const __m256i one = _mm256_add_epi16(_mm256_set1_epi32(inputs[k][row]), weights[k + 1][v]);
+          const __m256i two = _mm256_add_epi16(_mm256_set1_epi32(inputs[k + 1][row]), weights[k][v]);
+          sums[row][v] = multiply_add<16>(sums[row][v], one, two);
+          asm volatile("" : "+x"(sums[row][v]));
+        }
+  }
+}
+
 template <int bits>
 void run_tile() {
   __m256i weights[kDepth][kVectors] = {}, sums[kRows][kVectors] = {};
@@ -37,13 +55,12 @@ void run_tile() {
   }
 }
 
-template <int bits>
-double rate(int threads) {
+double rate(int threads, int bits, void (*tile)()) {
   double best = 1e9;
   for (int run = 0; run < 15; run++) {
     const auto start = std::chrono::steady_clock::now();
     std::vector<std::thread> workers;
-    for (int thread = 0; thread < threads; thread++) workers.emplace_back(run_tile<bits>);
+    for (int thread = 0; thread < threads; thread++) workers.emplace_back(tile);
     for (auto& worker : workers) worker.join();
     const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
     best = std::min(best, taken.count());
@@ -53,5 +70,7 @@ double rate(int threads) {
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
-  std::printf("%g %g %g\n", rate<16>(threads), rate<8>(threads), rate<4>(threads));
+  std::printf("%g %g %g\n",
+              std::max(rate(threads, 16, run_tile<16>), rate(threads, 16, run_winograd_tile)),
+              rate(threads, 8, run_tile<8>), rate(threads, 4, run_tile<4>));
 }

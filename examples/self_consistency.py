@@ -15,7 +15,7 @@ for (_, answer), result in zip(problems, results, strict=True):
     winner, count = next(iter(votes.items()), (None, 0))
     right += same_number(winner, answer)
     print(
-        f"expected {answer}, voted {winner} ({count} of {args.n}); "
+        f"expected {answer}, voted {winner} ({count} of {args.n}, {votes.cut_off} cut off); "
         f"sharing saved {result.memory['memory_saved_pct']}% of the blocks"
     )
 print(f"{right} of {len(problems)} right")
