@@ -24,6 +24,10 @@ def pytest_collection_finish():
     gc.freeze()  # Or each full collection walks all of PyTorch, transformers and the tests.
 
 
+def pytest_sessionfinish():
+    gc.unfreeze()  # Or Triton reports leaks.
+
+
 @pytest.fixture(scope="session")
 def tiny_model(tmp_path_factory):
     """A folder with a random Llama and a byte-level tokenizer: vocabulary 320, context 512."""

@@ -94,7 +94,7 @@ def reference_logits(model, prompt, tokens, dtype=torch.float32):
 
 def reference_logprobs(model, prompt, tokens, dtype=torch.float32, temperature=1.0):
     logprobs = (reference_logits(model, prompt, tokens, dtype) / temperature).log_softmax(-1)
-    return logprobs[range(len(tokens)), tokens].tolist()
+    return logprobs[range(len(tokens)), list(tokens)].tolist()
 
 
 def assert_exact(model, result):

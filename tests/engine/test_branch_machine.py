@@ -1,5 +1,6 @@
 """Random trees in a small pool, against each branch run alone in transformers."""
 
+import functools
 from itertools import cycle
 
 import pytest
@@ -21,6 +22,7 @@ from kvfork import SamplingParams
 LONGEST = 64
 TOKENS = st.lists(st.sampled_from([5, 6]), min_size=1, max_size=20)  # Few, for cache hits.
 INDEX = st.integers(0, 99)
+expected = functools.cache(reference_logprobs)  # Siblings and examples often ask for the same.
 
 
 class Trees(RuleBasedStateMachine):
@@ -32,7 +34,7 @@ class Trees(RuleBasedStateMachine):
         return list(self.tokens)[index % len(self.tokens)]
 
     def agree(self, before, tokens, logprobs):
-        assert logprobs == pytest.approx(reference_logprobs(self.model, before, tokens), abs=1e-3)
+        assert logprobs == pytest.approx(expected(self.model, (*before,), (*tokens,)), abs=1e-3)
 
     @initialize(
         tokens=TOKENS, cache=st.booleans(), budget=st.sampled_from([7, 512]), merge=st.booleans()

@@ -1,5 +1,6 @@
 """A tokenizer from its files."""
 
+from importlib import import_module
 from pathlib import Path
 from typing import Any
 
@@ -58,8 +59,7 @@ def usable(tokenizer: Any) -> PreTrainedTokenizerBase:
 
 
 def _from_tekken(path: Path) -> PreTrainedTokenizerBase:
-    from transformers.integrations.mistral import convert_tekken_tokenizer
-
-    tokenizer: PreTrainedTokenizerBase = convert_tekken_tokenizer(str(path))
+    mistral = import_module("transformers.integrations.mistral")  # Its names load lazily.
+    tokenizer: PreTrainedTokenizerBase = mistral.convert_tekken_tokenizer(str(path))
     tokenizer.add_bos_token = True  # As mistral_common does.
     return tokenizer
