@@ -3,7 +3,9 @@
 Files hold these digests, so what is hashed, and in which order, is part of their formats.
 """
 
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
 from hashlib import sha256
 from typing import Any
 
@@ -15,7 +17,8 @@ from xxhash import xxh3_128
 
 from kvfork.models.pieces import Piece
 
-_BLOCK_BYTES = 1 << 18  # Each block is read from memory once, and then from the processor's cache.
+_BLOCK_BYTES = 1 << 21  # Each block is read from memory once, and then from the processor's cache.
+_BEHIND_BYTES = 8 << 20  # What waits to be hashed stays in memory.
 
 
 def rows_of(tensor: Tensor) -> NDArray[np.uint8]:
@@ -92,16 +95,27 @@ class Fingerprint:
         self._results: dict[tuple[str, int], tuple[bytes, int]] = {}
 
     def taking(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
-        """Pass on the pieces of some tensors, which replace any that had their names."""
-        key, hashing = None, None
-        for piece in pieces:
-            for part, tensor in self._parts(piece):
-                if part != key or not hashing:
-                    self._keep(key, hashing)
-                    key, hashing = part, _Hash(tensor.dtype, part[1])
-                hashing.add(rows_of(tensor))
-            yield piece
-        self._keep(key, hashing)
+        """Pass on the pieces of some tensors, which replace any that had their names.
+
+        Another thread hashes them while the caller packs them, so no piece may reuse the memory
+        of an earlier one.
+        """
+        hashes: dict[tuple[str, int], _Hash] = {}
+        jobs, behind = deque[tuple[Future[None], int]](), 0
+        with ThreadPoolExecutor(1, "kvfork-hash") as helper:
+            for piece in pieces:
+                for part, tensor in self._parts(piece):
+                    hashing = hashes.setdefault(part, _Hash(tensor.dtype, part[1]))
+                    jobs.append((helper.submit(hashing.add, rows_of(tensor)), tensor.nbytes))
+                    behind += tensor.nbytes
+                yield piece
+                while behind > _BEHIND_BYTES:
+                    job, size = jobs.popleft()
+                    job.result()
+                    behind -= size
+        for job, _ in jobs:
+            job.result()
+        self._results |= {part: hashing.result() for part, hashing in hashes.items()}
 
     def digest(self) -> str:
         results = sorted(self._results.items())
@@ -114,10 +128,6 @@ class Fingerprint:
         for (name, _), (_, checksum) in self._results.items():
             checksums[name] = (checksums.get(name, 0) + checksum) % 2**64
         return digest_v1(checksums)
-
-    def _keep(self, key: tuple[str, int] | None, hashing: _Hash | None) -> None:
-        if key and hashing:
-            self._results[key] = hashing.result()
 
     def _parts(self, piece: Piece) -> Iterator[tuple[tuple[str, int], Tensor]]:
         """Each with its tensor's name, and the row at which its hash begins."""
