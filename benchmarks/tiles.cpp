@@ -10,7 +10,7 @@
 #include <thread>
 #include <vector>
 
-constexpr int kRows = 4, kVectors = 2, kDepth = 128, kRepeats = 20000;
+constexpr int kRows = 4, kVectors = 2, kDepth = 128, kRepeats = 40000;
 
 template <int bits>
 __m256i multiply_add(__m256i sum, __m256i weights, __m256i inputs) {
@@ -30,8 +30,8 @@ void run_winograd_tile() {
     for (int k = 0; k < kDepth; k += 2)
       for (int row = 0; row < kRows; row++)
         for (int v = 0; v < kVectors; v++) {
-          const __m256i one = _mm256_add_epi16(_mm256_set1_epi32(inputs[k][row]), weights[k + 1][v]);
-          const __m256i two = _mm256_add_epi16(_mm256_set1_epi32(inputs[k + 1][row]), weights[k][v]);
+          const auto one = _mm256_add_epi16(_mm256_set1_epi32(inputs[k][row]), weights[k + 1][v]);
+          const auto two = _mm256_add_epi16(_mm256_set1_epi32(inputs[k + 1][row]), weights[k][v]);
           sums[row][v] = multiply_add<16>(sums[row][v], one, two);
           asm volatile("" : "+x"(sums[row][v]));
         }
@@ -56,21 +56,23 @@ void run_tile() {
 }
 
 double rate(int threads, int bits, void (*tile)()) {
-  double best = 1e9;
-  for (int run = 0; run < 15; run++) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> workers;
-    for (int thread = 0; thread < threads; thread++) workers.emplace_back(tile);
-    for (auto& worker : workers) worker.join();
-    const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-    best = std::min(best, taken.count());
-  }
-  return 2.0 * (bits == 16 ? 16 : 32) * kRows * kVectors * kDepth * kRepeats * threads / best;
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::thread> workers;
+  for (int thread = 0; thread < threads; thread++) workers.emplace_back(tile);
+  for (auto& worker : workers) worker.join();
+  const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
+  const double products = double(bits == 16 ? 16 : 32) * kRows * kVectors * kDepth * kRepeats;
+  return 2 * products * threads / taken.count();
 }
 
 int main(int, char** arguments) {
   const int threads = std::atoi(arguments[1]);
-  std::printf("%g %g %g\n",
-              std::max(rate(threads, 16, run_tile<16>), rate(threads, 16, run_winograd_tile)),
-              rate(threads, 8, run_tile<8>), rate(threads, 4, run_tile<4>));
+  double words = 0, bytes = 0, nibbles = 0;
+  for (int run = 0; run < 40; run++) {  // In turns, since a machine's speed drifts.
+    for (auto tile : {run_tile<16>, run_winograd_tile})
+      words = std::max(words, rate(threads, 16, tile));
+    bytes = std::max(bytes, rate(threads, 8, run_tile<8>));
+    nibbles = std::max(nibbles, rate(threads, 4, run_tile<4>));
+  }
+  std::printf("%g %g %g\n", words, bytes, nibbles);
 }
