@@ -50,9 +50,9 @@ def _integer_rates() -> dict[int, float]:
     """Operations a second of AVX2's register tiles, by the bits of a weight: see tiles.cpp."""
     with TemporaryDirectory() as folder:
         program, source = Path(folder, "tiles"), Path(__file__).with_name("tiles.cpp")
-        subprocess.run(["c++", "-O3", "-mavx2", "-pthread", source, "-o", program], check=True)
-        rates = subprocess.check_output([program, str(default_threads())]).split()
-    return dict(zip((16, 8, 4), map(float, rates), strict=True))
+        subprocess.run(["c++", "-O3", "-mavx2", source, "-o", program], check=True)
+        rates = [float(one) * default_threads() for one in subprocess.check_output(program).split()]
+    return dict(zip((16, 8, 4), rates, strict=True))
 
 
 def _measure() -> dict[str, float]:

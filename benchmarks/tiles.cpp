@@ -6,9 +6,6 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdio>
-#include <cstdlib>
-#include <thread>
-#include <vector>
 
 constexpr int kRows = 4, kVectors = 2, kDepth = 128, kRepeats = 40000;
 
@@ -55,24 +52,20 @@ void run_tile() {
   }
 }
 
-double rate(int threads, int bits, void (*tile)()) {
+double rate(int bits, void (*tile)()) {
   const auto start = std::chrono::steady_clock::now();
-  std::vector<std::thread> workers;
-  for (int thread = 0; thread < threads; thread++) workers.emplace_back(tile);
-  for (auto& worker : workers) worker.join();
+  tile();
   const std::chrono::duration<double> taken = std::chrono::steady_clock::now() - start;
-  const double products = double(bits == 16 ? 16 : 32) * kRows * kVectors * kDepth * kRepeats;
-  return 2 * products * threads / taken.count();
+  return 2.0 * (bits == 16 ? 16 : 32) * kRows * kVectors * kDepth * kRepeats / taken.count();
 }
 
-int main(int, char** arguments) {
-  const int threads = std::atoi(arguments[1]);
+// Of one core: the system may put short-lived threads on the same one.
+int main() {
   double words = 0, bytes = 0, nibbles = 0;
-  for (int run = 0; run < 40; run++) {  // In turns, since a machine's speed drifts.
-    for (auto tile : {run_tile<16>, run_winograd_tile})
-      words = std::max(words, rate(threads, 16, tile));
-    bytes = std::max(bytes, rate(threads, 8, run_tile<8>));
-    nibbles = std::max(nibbles, rate(threads, 4, run_tile<4>));
+  for (int run = 0; run < 25; run++) {  // In turns, since a machine's speed drifts.
+    words = std::max({words, rate(16, run_tile<16>), rate(16, run_winograd_tile)});
+    bytes = std::max(bytes, rate(8, run_tile<8>));
+    nibbles = std::max(nibbles, rate(4, run_tile<4>));
   }
   std::printf("%g %g %g\n", words, bytes, nibbles);
 }
