@@ -42,7 +42,7 @@ class Tiles {
     else std::memcpy(at(slots, position, head), token, token_size(width_) * sizeof(Stored));
   }
 
-  void get(const int32_t* slots, int position, int head, void* token) const {
+  KVFORK_OUTLINE void get(const int32_t* slots, int position, int head, void* token) const {
     const int width = width_, index = position % kTile;
     if (!in_place())
       return void(
@@ -84,7 +84,7 @@ class Tiles {
   }
 
   // `last` says that no token after this one is written.
-  void place(Stored* tile, int index, const void* bytes, bool last) const {
+  KVFORK_OUTLINE void place(Stored* tile, int index, const void* bytes, bool last) const {
     const Stored* token = static_cast<const Stored*>(bytes);
     const int width = width_;
     for (int d = 0; d < width; d += F::kPair)

@@ -15,6 +15,8 @@
 #endif
 
 #define KVFORK_INLINE inline __attribute__((always_inline))
+// For long loops with many callers, where each copy would only slow the build.
+#define KVFORK_OUTLINE __attribute__((noinline))
 
 namespace kvfork {
 

@@ -4,7 +4,7 @@ import random
 
 import pytest
 import torch
-from tiny import VOCAB, prompt_of, reference_logits, save_tiny
+from tiny import VOCAB, prompt_of, reference, reference_logits, save_tiny
 
 from kvfork import SamplingParams
 from kvfork.text.tokens import Tokens
@@ -39,6 +39,7 @@ def test_any_tree_of_additions_and_cuts_reads_as_plain_lists(seed):
 def test_the_repetition_penalty_counts_every_part_of_a_long_branch(make_llm, backend, tmp_path):
     model = save_tiny(tmp_path, max_position_embeddings=4096)
     llm = make_llm(model, backend=backend)
+    reference(model).set_attn_implementation("sdpa")  # Eager is slow at this length.
     branch, bias = llm.branch([3, 4]), {3: 1.0, 150: -1.0, 319: 0.5}
     params = SamplingParams(
         max_tokens=2, repetition_penalty=2, logit_bias=bias, top_logprobs=VOCAB,
