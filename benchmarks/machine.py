@@ -1,4 +1,4 @@
-"""This machine's rate for a large matrix product, and its read bandwidth."""
+"""This machine's rate of products, and its read bandwidth."""
 
 import json
 import os
@@ -25,6 +25,13 @@ AVX2_ONLY = {
     "MKL_ENABLE_INSTRUCTIONS": "AVX2",
     "OPENBLAS_CORETYPE": "Haswell",
 }
+_AVX512 = ["-mavx512f", "-mavx512bw"]
+TILE_FLAGS = {
+    "avx2": ["-mavx2"],
+    "avx512": _AVX512,
+    "avx512-vnni": [*_AVX512, "-mavx512vnni"],
+    "avx512-bf16": [*_AVX512, "-mavx512vnni", "-mavx512bf16"],
+}
 
 
 def has_bf16() -> bool:
@@ -37,37 +44,35 @@ def held_to_avx2() -> bool:
 
 
 def measure(bits: int = 16) -> dict[str, float]:
-    """Operations and bytes a second. On AVX2, kvfork multiplies weights of `bits` as integers."""
+    """Operations and bytes a second. On x86, in the arithmetic that weights of `bits` run in."""
     environment = os.environ | (AVX2_ONLY if held_to_avx2() else {})
     rates = json.loads(subprocess.check_output([sys.executable, __file__], env=environment))
     time.sleep(SETTLING_SECONDS)  # A virtual machine hands freed memory back to its host.
-    if instruction_sets()[0] == "avx2":
-        rates["flops"] = _integer_rates()[bits]
+    if flags := TILE_FLAGS.get(instruction_sets()[0]):
+        rates["flops"] = _tile_rates(flags)[bits]
     return rates
 
 
-def _integer_rates() -> dict[int, float]:
-    """Operations a second of AVX2's register tiles, by the bits of a weight: see tiles.cpp."""
+def _tile_rates(flags: list[str]) -> dict[int, float]:
+    """Operations a second of register tiles, by the bits of a weight: see tiles.cpp."""
     with TemporaryDirectory() as folder:
         program, source = Path(folder, "tiles"), Path(__file__).with_name("tiles.cpp")
-        subprocess.run(["c++", "-O3", "-mavx2", source, "-o", program], check=True)
+        subprocess.run(["c++", "-O3", *flags, source, "-o", program], check=True)
         rates = [float(one) * default_threads() for one in subprocess.check_output(program).split()]
     return dict(zip((16, 8, 4), rates, strict=True))
 
 
 def _measure() -> dict[str, float]:
     torch.set_num_threads(default_threads())
-    size, integers = 2048, instruction_sets()[0] == "avx2"
+    size, by_tiles = 2048, instruction_sets()[0] in TILE_FLAGS
     square = torch.randn(size, size)
     products = [partial(torch.mm, square, square), partial(np.dot, square.numpy(), square.numpy())]
     products.append(partial(torch.nn.functional.linear, square.to_mkldnn(), square.to_mkldnn()))
-    if has_bf16():
-        products.append(partial(torch.mm, square.bfloat16(), square.bfloat16()))
     large = np.ones((1 << 16, 1 << 12), np.float32)  # NumPy asks for huge pages.
     tensor = torch.from_numpy(large)
     reads = [tensor.sum, partial(torch.mv, tensor, tensor[0]), partial(np.dot, large, large[0])]
     return {
-        "flops": 0 if integers else 2 * size**3 / min(best_time(one, 8) for one in products),
+        "flops": 0 if by_tiles else 2 * size**3 / min(best_time(one, 8) for one in products),
         "bytes": large.nbytes / min(map(best_time, reads)),
     }
 

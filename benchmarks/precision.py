@@ -11,6 +11,7 @@ from pathlib import Path
 import peers
 from compare import measure
 from limit import Costs
+from machine import TILE_FLAGS
 from transformers import AutoConfig
 from workloads import MODELS
 
@@ -79,7 +80,7 @@ def main() -> None:
         jobs += [(bits, costs, workload, engines) for workload in args.workloads]
     os.sync()
 
-    limit_note = "" if isa == "avx2" else ". The limit is that of float products."
+    limit_note = "" if isa in TILE_FLAGS else ". The limit is that of float products."
     print(f"{default_threads()} threads, native-{isa}{limit_note}\n\n{HEADING}", flush=True)
     for bits, costs, workload, engines in jobs:
         print(lines(bits, measure(model, costs, workload, engines, args.runs, bits)), flush=True)
