@@ -68,7 +68,7 @@ def fastest_peer(engines: dict) -> float:
 def measure(
     model: str, costs: Costs, workload: str, engines: list[str], runs: int, bits: int = 16
 ) -> dict:
-    """The machine's speed drifts, so the engines take turns, and it is measured in each round.
+    """The machine's speed drifts, so the engines take turns, and it is measured around each round.
 
     `bits` are those of a weight.
     """
@@ -94,9 +94,12 @@ def measure(
                 print(workload, engine, run, file=sys.stderr, flush=True)
                 if not left:  # Its memory is free for the next.
                     stacks[engine].close()
-    rates = {name: max(one[name] for one in measured) for name in measured[0]}
-    limit = costs.limit(rates, Workload.parse(workload), experts[min(experts)] if experts else ())
-    return {"workload": workload, "rates": rates, "limit": limit, "engines": results}
+    rates = machine.best([*measured, machine.measure(bits)])
+    used = experts[min(experts)] if experts else ()
+    limit = costs.limit(rates, Workload.parse(workload), used)
+    return {
+        "workload": workload, "rates": rates, "limit": limit, "engines": results, "experts": used,
+    }  # fmt: skip
 
 
 def table(rows: list[dict]) -> str:

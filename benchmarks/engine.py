@@ -62,17 +62,19 @@ def shares() -> None:
 
 
 def scaling() -> None:
-    llm, rates = LLM(MODELS["135M"], prefix_cache=False), machine.measure()
+    llm = LLM(MODELS["135M"], prefix_cache=False)
     costs = Costs.of(AutoConfig.from_pretrained(MODELS["135M"]), every_row=True)
-    rng = random.Random(0)
-    print("| workload | seconds | limit | share |\n" + "| --- " * 4 + "|")
+    rng, measured, times = random.Random(0), [], {}
     jobs = [f"512/{n}/16" for n in (1, 10, 40, 160, 640)]
     for job in jobs + [f"{length}/8/16" for length in (128, 2048, 8176)]:
         workload = Workload.parse(job)
         params = replace(PARAMS, n=workload.n, max_tokens=workload.new)
         run = partial(llm.generate, [random_prompt(rng, workload.lengths[0])], params)
-        limit = costs.limit(rates, workload)
-        seconds = best_time(run, 3 if limit < 5 else 1)
+        measured.append(machine.measure())
+        times[job] = best_time(run, 3 if costs.limit(measured[0], workload) < 3 else 1)
+    print("| workload | seconds | limit | share |\n" + "| --- " * 4 + "|")
+    for job, seconds in times.items():
+        limit = costs.limit(machine.best(measured), Workload.parse(job))
         print(f"| {job} | {seconds:.2f} | {limit:.2f} | {limit / seconds:.0%} |")
 
 
@@ -82,7 +84,7 @@ def layer() -> None:
         hidden_size=4096, intermediate_size=14336, num_attention_heads=32, num_key_value_heads=8,
         num_hidden_layers=1, vocab_size=32,
     )  # fmt: skip
-    costs, rates = Costs.of(config, every_row=True), machine.measure()
+    costs = Costs.of(config, every_row=True)
     spec = costs.spec
     shape = CacheShape(caches_of(spec), 512, 16, torch.bfloat16)
     backend = NativeBackend(shape, instruction_sets()[0])
@@ -96,10 +98,13 @@ def layer() -> None:
         return Batch(tokens, np.int32([(start, count, count)] * samples), np.int32(tables).ravel())
 
     model.forward(batch(1, 0, 2048))
-    print("| step | ms | limit | share |\n" + "| --- " * 4 + "|")
+    measured, times = [], {}
     for samples, count in ((1, 1), (8, 1), (32, 1), (64, 1), (1, 512)):
-        seconds = best_time(partial(model.forward, batch(samples, 2048, count)), 6)
-        limit = costs.step(rates, [Group(samples, 2048, 2048, count)])
+        measured.append(machine.measure())
+        times[samples, count] = best_time(partial(model.forward, batch(samples, 2048, count)), 6)
+    print("| step | ms | limit | share |\n" + "| --- " * 4 + "|")
+    for (samples, count), seconds in times.items():
+        limit = costs.step(machine.best(measured), [Group(samples, 2048, 2048, count)])
         label = f"{count} prompt tokens" if count > 1 else f"decoding, n = {samples}"
         print(f"| {label} | {seconds * 1e3:.1f} | {limit * 1e3:.1f} | {limit / seconds:.0%} |")
 

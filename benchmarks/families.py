@@ -8,10 +8,12 @@ import os
 import shutil
 from pathlib import Path
 
+import machine
 import peers
 import shapes
 from compare import fastest_peer, measure
 from limit import Costs
+from workloads import Workload
 
 from kvfork.backends.cpu.backend import instruction_sets
 from kvfork.backends.machine import default_threads
@@ -32,13 +34,14 @@ def checkpoint(name: str) -> Path:
     return folder
 
 
-def line(name: str, row: dict) -> str:
-    shape, rates, engines = shapes.SHAPES[name], row["rates"], row["engines"]
+def line(name: str, row: dict, rates: dict) -> str:
+    shape, engines = shapes.SHAPES[name], row["engines"]
+    limit = Costs.of(shape.config()).limit(rates, Workload.parse(row["workload"]), row["experts"])
     ours, theirs = min(engines["kvfork"]["times"]), fastest_peer(engines)
     cells = [
         name, f"{shape.kept} of {shape.layers}", row["workload"], f"{rates['flops'] / 1e9:.0f}",
-        f"{rates['bytes'] / 1e9:.1f}", f"{row['limit']:.2f}", f"{ours:.2f}",
-        f"{row['limit'] / ours:.0%}", f"{engines['kvfork']['peak_mib']:,}",
+        f"{rates['bytes'] / 1e9:.1f}", f"{limit:.2f}", f"{ours:.2f}",
+        f"{limit / ours:.0%}", f"{engines['kvfork']['peak_mib']:,}",
     ]  # fmt: skip
     peer = next((run for run in engines.values() if theirs in run["times"]), None)
     cells += (
@@ -56,7 +59,7 @@ def main() -> None:
     parser.add_argument("--keep", action="store_true", help="the checkpoints, of up to 7 GB each")
     args = parser.parse_args()
 
-    print(f"{default_threads()} threads, native-{instruction_sets()[0]}\n\n{HEADING}", flush=True)
+    rows = []
     for name in args.only:
         folder, engines = checkpoint(name), ["kvfork"]
         if name in WITH_PEER and not args.no_peer:
@@ -66,9 +69,12 @@ def main() -> None:
         os.sync()  # Nor is anything being written.
         costs = Costs.of(shapes.SHAPES[name].config())
         for workload in args.workloads:
-            print(line(name, measure(str(folder), costs, workload, engines, args.runs)), flush=True)
+            rows.append((name, measure(str(folder), costs, workload, engines, args.runs)))
         if not args.keep:
             shutil.rmtree(folder)
+    rates = machine.best([row["rates"] for _, row in rows])
+    print(f"{default_threads()} threads, native-{instruction_sets()[0]}\n\n{HEADING}")
+    print("\n".join(line(name, row, rates) for name, row in rows))
 
 
 if __name__ == "__main__":

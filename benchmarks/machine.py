@@ -53,6 +53,11 @@ def measure(bits: int = 16) -> dict[str, float]:
     return rates
 
 
+def best(measured: list[dict[str, float]]) -> dict[str, float]:
+    """A machine's speed drifts, so one measurement is no limit."""
+    return {name: max(one[name] for one in measured) for name in measured[0]}
+
+
 def _tile_rates(flags: list[str]) -> dict[int, float]:
     """Operations a second of register tiles, by the bits of a weight: see tiles.cpp."""
     with TemporaryDirectory() as folder:
@@ -73,7 +78,8 @@ def _measure() -> dict[str, float]:
     reads = [tensor.sum, partial(torch.mv, tensor, tensor[0]), partial(np.dot, large, large[0])]
     return {
         "flops": 0 if by_tiles else 2 * size**3 / min(best_time(one, 8) for one in products),
-        "bytes": large.nbytes / min(map(best_time, reads)),
+        # Other tenants share the memory, so its best is seen only now and then.
+        "bytes": large.nbytes / min(best_time(one, 1) for one in reads * 25),
     }
 
 

@@ -18,7 +18,7 @@ using Vector = __m256i;
 constexpr int kVectors = 2;
 #endif
 
-constexpr int kRows = 4, kDepth = 64, kRepeats = 80000;
+constexpr int kRows = 4, kDepth = 64, kRepeats = 20000;
 
 // Each adds products to `sum`, which it returns.
 using Product = Vector (*)(Vector sum, Vector weights, Vector inputs);
