@@ -74,7 +74,7 @@ def midway(flags, jsonl, batch, tmp_path):
         command = [sys.executable, "-m", "kvfork", "batch", source, out, *flags, *settings, *more]
         with subprocess.Popen(command) as process:
             try:
-                while not (out.exists() and out.stat().st_size):
+                while not (out.exists() and b"\n" in out.read_bytes()):
                     assert process.poll() is None
                     time.sleep(0.005)
                 assert out.stat().st_size < len(expected) // 2
