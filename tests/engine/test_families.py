@@ -31,7 +31,7 @@ def test_nothing_else_changes_a_bit(make_llm, name, dtype):
     for options in [
         {"share": False},
         {"prefix_cache": False},
-        {"max_batch_tokens": 3, "threads": 1},
+        {"max_batch_tokens": 3, "threads": 2},
         {"max_batch_tokens": 77, "threads": 5},
         *({"block_size": size} for size in (1, 3, 48)),
         {"num_blocks": 19},

@@ -38,7 +38,7 @@ def test_nothing_else_changes_a_bit(make_llm, model, isa, dtype):
         *({"block_size": size} for size in (1, 3, 24, 48, 512)),
         {"num_blocks": 33},
         {"num_blocks": 35, "prefix_cache": False},
-        {"threads": 1},
+        {"threads": 2},
         {"threads": 13},
     ]:
         assert engine(**options).generate([PROMPT], params())[0].outputs == expected, options

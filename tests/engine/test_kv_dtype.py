@@ -32,7 +32,7 @@ def test_each_family_comes_close_and_nothing_changes_a_bit(make_llm, name):
     run = partial(outputs, make_llm, saved(name))
     assert_close(saved(name), expected := run())
     assert run(block_size=3, max_batch_tokens=77, threads=3, share=False) == expected
-    assert run(num_blocks=19, threads=1) == expected
+    assert run(num_blocks=19, threads=2) == expected
 
 
 def test_the_adapter_comes_close(make_llm, tmp_path):
