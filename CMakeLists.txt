@@ -26,10 +26,8 @@ function(add_kernels name)
   install(TARGETS ${name} LIBRARY DESTINATION kvfork/_kernels)
 endfunction()
 
-foreach(name processor tables)
-  nanobind_add_module(${name} NB_DOMAIN kvfork_${name} csrc/${name}.cpp)
-  install(TARGETS ${name} LIBRARY DESTINATION kvfork/_kernels)
-endforeach()
+nanobind_add_module(processor NB_DOMAIN kvfork_processor csrc/processor.cpp)
+install(TARGETS processor LIBRARY DESTINATION kvfork/_kernels)
 
 add_kernels(plain)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")

@@ -22,7 +22,7 @@ def install(commit: str) -> str:
     if not clone.exists():
         subprocess.run(["git", "clone", "--quiet", "--no-checkout", HERE.parent, clone], check=True)
     subprocess.run(["git", "-C", clone, "checkout", "--quiet", commit], check=True)
-    subprocess.run([clone / "scripts/setup", "server"], check=True)
+    subprocess.run([clone / "scripts/setup", "server,triton"], check=True)
     return str(clone / ".venv/bin/python")
 
 

@@ -10,13 +10,41 @@
 
 namespace kvfork {
 
+// Blocks that the same chunks hold: those from `start` to `stop` of their tables.
+struct SharedRun {
+  int start, stop;
+  int first;  // Where its blocks begin among the batch's.
+  bool operator==(const SharedRun& other) const { return first == other.first; }
+  bool operator<(const SharedRun& other) const { return first < other.first; }
+};
+
+// The slot of each block of one table, which is a path through the runs.
+class BlockTable {
+ public:
+  BlockTable(const int32_t* slots) : slots_(slots), begin_(&kWhole), end_(&kWhole + 1) {}
+  BlockTable(const int32_t* slots, const std::vector<SharedRun>& runs)
+      : slots_(slots), begin_(runs.data()), end_(begin_ + runs.size()) {}
+
+  int32_t operator[](int index) const {
+    const SharedRun* run = std::partition_point(
+        begin_, end_ - 1, [&](const SharedRun& one) { return one.stop <= index; });
+    return slots_[run->first + index - run->start];
+  }
+
+ private:
+  static constexpr SharedRun kWhole{0, 1 << 24, 0};
+  const int32_t* slots_;
+  const SharedRun *begin_, *end_;
+};
+
 struct Chunk {
-  const int32_t* table;  // It says only who shares what: see `Batch::slots`.
-  int blocks;
+  std::vector<SharedRun> runs;
   int start, count;  // Positions of the tokens to compute.
   int outputs;       // How many of the last of them need logits.
   int first_row;
   int first_segment = 0, end_segment = 0;
+
+  int blocks() const { return runs.empty() ? 0 : runs.back().stop; }
 };
 
 // Rows that take a state from one slot to another, or to the same.
@@ -31,9 +59,10 @@ struct Row {
 };
 
 struct BatchArrays {
-  std::vector<int32_t> chunks;  // A start, a count and a number of outputs for each.
-  std::vector<int32_t> tables;  // End to end, each as long as its tokens need.
-  std::array<std::vector<int32_t>, kState> slots;  // By kind, for each entry of the tables.
+  std::vector<int32_t> chunks;   // A start, a count and a number of outputs for each.
+  std::vector<int32_t> runs;     // A start, a number of blocks and a number of holders for each.
+  std::vector<int32_t> holders;  // The runs' chunks, end to end.
+  std::array<std::vector<int32_t>, kState> slots;  // By kind: of the runs' blocks, end to end.
   std::vector<int32_t> segments;                   // Rows and two slots for each.
 };
 
@@ -41,10 +70,10 @@ class Batch {
  public:
   Batch(const Cache& cache, BatchArrays arrays) : cache(cache), arrays_(std::move(arrays)) {
     read_chunks();
+    const size_t blocks = read_runs();
     for (Kind kind : {kFull, kWindow}) {
       if (!cache.has(kind)) continue;
-      require(arrays_.slots[kind].size() == arrays_.tables.size(),
-              "the slots do not match the block tables");
+      require(arrays_.slots[kind].size() == blocks, "the slots do not match the runs");
       for (int32_t slot : arrays_.slots[kind]) cache.check_slot(kind, slot);
     }
     if (cache.has(kState)) read_segments();
@@ -52,9 +81,8 @@ class Batch {
 
   Batch(const Batch&) = delete;
 
-  // Where each block of a chunk's table lies.
-  const int32_t* slots(Kind kind, const Chunk& chunk) const {
-    return arrays_.slots[kind].data() + (chunk.table - arrays_.tables.data());
+  BlockTable table(Kind kind, const Chunk& chunk) const {
+    return {arrays_.slots[kind].data(), chunk.runs};
   }
 
   const Cache& cache;
@@ -70,25 +98,44 @@ class Batch {
   }
 
  private:
+  static constexpr int kLimit = 1 << 24;
+
   void read_chunks() {
-    constexpr int kLimit = 1 << 24;
-    const std::vector<int32_t>&fields = arrays_.chunks, &tables = arrays_.tables;
-    size_t used = 0;
+    const std::vector<int32_t>& fields = arrays_.chunks;
     for (size_t i = 0; i + 3 <= fields.size(); i += 3) {
       const int start = fields[i], tokens = fields[i + 1], outputs = fields[i + 2];
       require(start >= 0 && start < kLimit && tokens > 0 && tokens < kLimit - int(rows.size()),
               "a chunk's positions are out of range");
       require(outputs >= 0 && outputs <= tokens, "a chunk has more outputs than tokens");
-      const int blocks = ceil_div(start + tokens, cache.block_size);
-      require(used + blocks <= tables.size(), "the block tables are too short for the chunks");
-      chunks.push_back({tables.data() + used, blocks, start, tokens, outputs, int(rows.size())});
-      used += blocks;
+      chunks.push_back({{}, start, tokens, outputs, int(rows.size())});
       for (int t = 0; t < tokens; t++) {
         if (t >= tokens - outputs) output_rows.push_back(int(rows.size()));
         rows.push_back({int(i / 3), start + t});
       }
     }
-    require(used == tables.size(), "the block tables are too long for the chunks");
+  }
+
+  // Returns the number of their blocks.
+  size_t read_runs() {
+    const std::vector<int32_t>&fields = arrays_.runs, &holders = arrays_.holders;
+    size_t blocks = 0, held = 0;
+    for (size_t i = 0; i + 3 <= fields.size(); i += 3) {
+      const int start = fields[i], count = fields[i + 1];
+      require(start >= 0 && start < kLimit && count > 0 && count < kLimit && blocks < 1u << 30,
+              "a run's blocks are out of range");
+      for (int left = fields[i + 2]; left > 0; left--) {
+        require(held < holders.size() && size_t(holders[held]) < chunks.size(),
+                "a run's holder is no chunk");
+        Chunk& chunk = chunks[holders[held++]];
+        require(chunk.blocks() == start, "a chunk's runs do not follow one another");
+        chunk.runs.push_back({start, start + count, int(blocks)});
+      }
+      blocks += count;
+    }
+    for (const Chunk& chunk : chunks)
+      require(chunk.blocks() == ceil_div(chunk.start + chunk.count, cache.block_size),
+              "a chunk's blocks do not match its tokens");
+    return blocks;
   }
 
   void read_segments() {

@@ -2,9 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
-#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
-#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention/records.h"
@@ -81,15 +79,17 @@ void bind_cache(nb::module_ m) {
   nb::class_<Batch>(m, "Batch")
       .def(
           "__init__",
-          [](Batch* self, const Cache& cache, const Triples& chunks, const Ids& tables,
-             const Ids& full_slots, const Ids& window_slots, const Triples& segments) {
+          [](Batch* self, const Cache& cache, const Triples& chunks, const Triples& runs,
+             const Ids& holders, const Ids& full_slots, const Ids& window_slots,
+             const Triples& segments) {
             new (self) Batch(cache, {to_vector(chunks),
-                                     to_vector(tables),
+                                     to_vector(runs),
+                                     to_vector(holders),
                                      {to_vector(full_slots), to_vector(window_slots)},
                                      to_vector(segments)});
           },
-          "cache"_a, "chunks"_a, "tables"_a, "full_slots"_a, "window_slots"_a, "segments"_a,
-          nb::keep_alive<1, 2>());
+          "cache"_a, "chunks"_a, "runs"_a, "holders"_a, "full_slots"_a, "window_slots"_a,
+          "segments"_a, nb::keep_alive<1, 2>());
 }
 
 void bind_attention(nb::module_ m) {
@@ -160,45 +160,67 @@ void bind_decoder(nb::module_ m) {
       });
 }
 
-using EditArrays = std::tuple<Ids, Array<const float, 3, -1>, Ids, float>;
-using DrawFields = std::tuple<int, double, float, int, float, float, int, bool, std::optional<int>,
-                              std::optional<EditArrays>, std::optional<Array<const uint32_t, -1>>,
-                              std::optional<nb::handle>, std::optional<Array<const float, -1>>,
-                              bool>;
-
-Draw read_draw(const DrawFields& fields, int vocab) {
-  const auto& [row, uniform, temperature, top_k, top_p, min_p, top, raw, token, edits, mask,
-               process, processed, min_p_first] = fields;
-  Draw draw{row, uniform, temperature, top_k, top_p, min_p, top, raw, token, {}};
-  require(!mask || length(*mask) == (vocab + 31) / 32, "a mask needs a bit for each token");
-  require(!processed || length(*processed) == vocab, "the logits do not match the vocabulary");
-  draw.min_p_first = min_p_first;
-  if (mask) draw.mask = mask->data();
-  if (processed) draw.processed = processed->data();
-  if (edits) {
-    const auto& [tokens, values, repeated, penalty] = *edits;
-    draw.repeated = repeated.data();
-    draw.repeats = length(repeated);
-    draw.penalty = penalty;
-    require(length(tokens) == length(values, 1), "edits need three values for each token");
-    for (int i = 0; i < length(tokens); i++)
-      draw.edits.push_back({tokens(i), values(0, i), values(1, i), values(2, i)});
-  }
-  return draw;
+// Row 0 of such a table stands for none.
+template <class T>
+const T* row_of(const Array<const T, -1, -1>& table, double row, int width) {
+  if (!row) return nullptr;
+  require(row > 0 && row < length(table) && length(table, 1) >= width,
+          "a bias, a mask or a slot is outside its table");
+  return table.data() + size_t(row) * table.shape(1);
 }
 
-nb::list pick(Samplers& samplers, const Array<const float, -1, -1>& logits,
-              const std::vector<DrawFields>& fields) {
-  std::vector<Draw> draws;
-  for (const DrawFields& one : fields) draws.push_back(read_draw(one, length(logits, 1)));
-  std::vector<Pick> picks;
-  {
-    nb::gil_scoped_release unlocked;
-    picks = samplers.pick(logits.data(), length(logits), length(logits, 1), draws);
+// `records` has a row for each token to sample, and `columns` names its fields.
+void sample(Samplers& samplers, const Array<const float, -1, -1>& logits,
+            const Array<const double, -1, -1>& records, const nb::dict& columns,
+            const Array<const float, -1, -1>& biases, const Array<const int32_t, -1, -1>& masks,
+            const Array<const int32_t, -1, -1>& counts,
+            const std::optional<Array<const float, -1, -1>>& processed,
+            const Array<double, -1, -1, 2>& out) {
+  const int vocab = length(logits, 1), words = ceil_div(vocab, 32), count = length(records);
+  require(!processed || (length(*processed) == count && length(*processed, 1) == vocab),
+          "the logits do not match the vocabulary");
+  require(length(out) == count && length(out, 1), "the results do not match the records");
+  std::vector<SamplingMetadata> all(count);
+  const auto read = [&](const char* name, auto member, auto convert) {
+    const int column = nb::cast<int>(columns[name]);
+    require(column >= 0 && column < length(records, 1), "a field is outside the records");
+    for (int i = 0; i < count; i++) all[i].*member = convert(records(i, column));
+  };
+  const auto real = [](double x) { return x; };
+  const auto whole = [](double x) { return std::abs(x) < 1 << 30 ? int(x) : -1; };
+  const auto mask = [&](double x) { return (const uint32_t*)row_of(masks, x, words); };
+  using M = SamplingMetadata;
+  read("row", &M::row, whole);
+  read("uniform", &M::uniform, real);
+  read("temperature", &M::temperature, real);
+  read("top_k", &M::top_k, whole);
+  read("top_p", &M::top_p, real);
+  read("min_p", &M::min_p, real);
+  read("top_logprobs", &M::top_logprobs, whole);
+  read("raw", &M::raw, whole);
+  read("token", &M::token,
+       [&](double x) { return x < 0 ? std::nullopt : std::optional(whole(x)); });
+  read("min_p_first", &M::min_p_first, whole);
+  read("repetition_penalty", &M::repetition_penalty, real);
+  read("presence_penalty", &M::presence_penalty, real);
+  read("frequency_penalty", &M::frequency_penalty, real);
+  read("bias", &M::bias, [&](double x) { return row_of(biases, x, 32 * words); });
+  read("counts", &M::counts, [&](double x) { return row_of(counts, x, 32 * words); });
+  read("seen", &M::seen, mask);
+  read("allowed", &M::allowed, mask);
+  read("unbanned", &M::unbanned, mask);
+  for (int i = 0; i < count && processed; i++) all[i].processed = &(*processed)(i, 0);
+
+  nb::gil_scoped_release unlocked;
+  const auto sampled = samplers.sample(logits.data(), length(logits), vocab, all);
+  for (int i = 0; i < count; i++) {
+    const auto& [token, logprob, top] = sampled[i];
+    out(i, 0, 0) = token, out(i, 0, 1) = logprob;
+    for (size_t k = 0; k + 1 < out.shape(1); k++) {
+      out(i, k + 1, 0) = k < top.size() ? top[k].first : 0;
+      out(i, k + 1, 1) = k < top.size() ? top[k].second : -INFINITY;
+    }
   }
-  nb::list result;
-  for (const Pick& one : picks) result.append(nb::make_tuple(one.token, one.logprob, one.top));
-  return result;
 }
 
 }  // namespace
@@ -209,7 +231,8 @@ KVFORK_MODULE(KVFORK_NAME) {
   nb::class_<Threads>(m, "Threads").def(nb::init<int>());
   nb::class_<Samplers>(m, "Samplers")
       .def(nb::init<Threads&, int>(), nb::keep_alive<1, 2>())
-      .def("pick", &pick);
+      .def("sample", &sample, "logits"_a, "records"_a, "columns"_a, "biases"_a, "masks"_a,
+           "counts"_a, "processed"_a.none(), "out"_a);
   bind_cache(m);
   bind_attention(m);
   bind_decoder(m);

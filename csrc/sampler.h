@@ -1,4 +1,4 @@
-// Draws a token from a row of logits, without sorting the vocabulary.
+// Samples a token from a row of logits, without sorting the vocabulary.
 #pragma once
 
 #include <algorithm>
@@ -14,31 +14,28 @@
 
 namespace kvfork {
 
-// A change to one token's logit: add `before`, apply the repetition `penalty`, add `after`.
-struct Edit {
-  int token;
-  float before, penalty, after;
-};
-
-struct Draw {
+// How to sample one token: see sampling/metadata.py. The arrays are padded to whole words of a
+// mask.
+struct SamplingMetadata {
   int row;
   double uniform;     // In [0, 1): the token is where the cumulative distribution passes it.
   float temperature;  // 0 is greedy.
   int top_k;          // 0 keeps all.
   float top_p, min_p;
   int top_logprobs;
-  bool raw;                  // Report logprobs of the model, not of what was drawn from.
-  std::optional<int> token;  // Score this token instead of drawing one.
-  std::vector<Edit> edits;
-  const int32_t* repeated = nullptr;  // Further tokens, which only get `penalty`.
-  int repeats = 0;
-  float penalty = 1;
-  const uint32_t* mask = nullptr;    // A bit for each token, the lowest first: 1 may be drawn.
-  const float* processed = nullptr;  // Logits to edit and draw from, in place of the row's.
-  bool min_p_first = false;          // Top-p then takes its share of what min-p has left.
+  bool raw;                  // Report logprobs of the model, not of what was sampled from.
+  std::optional<int> token;  // Score this token instead of sampling one.
+  bool min_p_first = false;  // Top-p then takes its share of what min-p has left.
+  float repetition_penalty = 1;
+  double presence_penalty = 0, frequency_penalty = 0;
+  const float* processed = nullptr;  // Logits to edit and sample from, in place of the row's.
+  const float* bias = nullptr;
+  const int32_t* counts = nullptr;  // Of the sample's own tokens. Without them there is no penalty.
+  // A bit for each token, the lowest first.
+  const uint32_t *seen = nullptr, *allowed = nullptr, *unbanned = nullptr;
 };
 
-struct Pick {
+struct SampledToken {
   int token;
   float logprob;  // NaN if the logits were not numbers.
   std::vector<std::pair<int, float>> top;
@@ -55,34 +52,34 @@ class alignas(64) Sampler {
         tops_(padded_ / kGroup),
         sums_(padded_ / kGroup) {}
 
-  Pick pick(const float* row, const Draw& draw) {
-    Pick pick{draw.token.value_or(0), NAN, {}};
+  SampledToken sample(const float* row, const SamplingMetadata& how) {
+    SampledToken out{how.token.value_or(0), NAN, {}};
     const int whole = vocab_ - vocab_ % kGroup;
     std::fill(std::copy(row + whole, row + vocab_, logits_ + whole), logits_ + padded_, -INFINITY);
-    if (!take(row)) return pick;
+    if (!take(row)) return out;
     float raw_top = 0, raw_log_sum = 0;
-    if (draw.raw) {
+    if (how.raw) {
       raw_top = top_;
       raw_log_sum = float(std::log(weigh_all<false>(1)));
-      list_top(draw.top_logprobs, 1, raw_log_sum, -INFINITY, pick);
+      list_top(how.top_logprobs, 1, raw_log_sum, -INFINITY, out);
     }
-    if (!(draw.raw && draw.token)) {
-      if (!apply(draw, row)) return pick;
+    if (!(how.raw && how.token)) {
+      if (!apply(how)) return out;
       // Greedy logprobs are those of the edited logits, since a point mass would say nothing.
-      const bool greedy = draw.temperature == 0;
-      const float scale = greedy ? 1 : std::min(1 / draw.temperature, 1e30f);
-      const float floor = greedy ? -INFINITY : find_floor(draw, scale);
-      const double sum = greedy && draw.raw ? 1 : weigh(scale, floor);
-      if (!draw.token) pick.token = greedy ? find_best() : invert(draw.uniform * sum);
-      if (!draw.raw) {
-        const float log_sum = float(std::log(sum)), logit = logits_[pick.token];
-        pick.logprob = logit >= floor ? (logit - top_) * scale - log_sum : -INFINITY;
-        list_top(draw.top_logprobs, scale, log_sum, floor, pick);
-        return pick;
+      const bool greedy = how.temperature == 0;
+      const float scale = greedy ? 1 : std::min(1 / how.temperature, 1e30f);
+      const float floor = greedy ? -INFINITY : find_floor(how, scale);
+      const double sum = greedy && how.raw ? 1 : weigh(scale, floor);
+      if (!how.token) out.token = greedy ? find_best() : invert(how.uniform * sum);
+      if (!how.raw) {
+        const float log_sum = float(std::log(sum)), logit = logits_[out.token];
+        out.logprob = logit >= floor ? (logit - top_) * scale - log_sum : -INFINITY;
+        list_top(how.top_logprobs, scale, log_sum, floor, out);
+        return out;
       }
     }
-    pick.logprob = (row[pick.token] - raw_top) - raw_log_sum;
-    return pick;
+    out.logprob = (row[out.token] - raw_top) - raw_log_sum;
+    return out;
   }
 
  private:
@@ -122,29 +119,42 @@ class alignas(64) Sampler {
     return !bits_of(broken) && std::isfinite(top_);
   }
 
-  // A token that is both repeated and edited gets its edit alone.
-  bool apply(const Draw& draw, const float* row) {
-    const auto penalised = [](float logit, float penalty) {
-      const float either[] = {logit * penalty, logit / penalty};  // A branch would be a coin toss.
-      return either[logit > 0];
-    };
-    if (draw.processed) std::copy_n(row = draw.processed, vocab_, logits_);
-    for (int i = 0; i < draw.repeats; i++)
-      logits_[draw.repeated[i]] = penalised(row[draw.repeated[i]], draw.penalty);
-    for (const Edit& edit : draw.edits)
-      logits_[edit.token] = penalised(row[edit.token] + edit.before, edit.penalty) + edit.after;
-    if (draw.mask) forbid(draw.mask);
-    return (draw.edits.empty() && !draw.repeats && !draw.mask && !draw.processed) || take(logits_);
+  // Bias, penalties and masks, in that order. False if they leave no distribution.
+  bool apply(const SamplingMetadata& how) {
+    if (how.processed) std::copy_n(how.processed, vocab_, logits_);
+    float* const logits = logits_;
+    if (const float* bias = how.bias)
+      for (int i = 0, end = vocab_; i < end; i += kLanes)
+        store(logits + i, load(logits + i) + load(bias + i));
+    if (how.counts) penalise(how);
+    for (const uint32_t* mask : {how.allowed, how.unbanned})
+      for (int i = 0, end = mask ? vocab_ : 0; i < end; i += kLanes)
+        store(logits + i, lanes_of(mask, i) ? load(logits + i) : splat(-INFINITY));
+    const bool edited = how.processed || how.bias || how.counts || how.allowed || how.unbanned;
+    return !edited || take(logits_);
   }
 
-  void forbid(const uint32_t* mask) {
-    Ints bits;
-    for (int lane = 0; lane < kLanes; lane++) bits[lane] = 1 << lane;
+  void penalise(const SamplingMetadata& how) {
+    const float penalty = how.repetition_penalty;
     float* const logits = logits_;
     for (int i = 0, end = vocab_; i < end; i += kLanes) {
-      const Ints allowed = bits & int32_t(mask[i / 32] >> i % 32);
-      store(logits + i, allowed != 0 ? load(logits + i) : splat(-INFINITY));
+      const Ints sampled = load<Ints>(how.counts + i) > 0;
+      const Ints seen = how.seen ? sampled | lanes_of(how.seen, i) : sampled;
+      if (!bits_of(seen)) continue;
+      const Vec x = load(logits + i);
+      store(logits + i, seen ? (x > 0 ? x / penalty : x * penalty) : x);
+      for (uint32_t left = bits_of(sampled); left; left &= left - 1) {
+        const int token = i + __builtin_ctz(left);
+        logits[token] += float(-how.frequency_penalty * how.counts[token] - how.presence_penalty);
+      }
     }
+  }
+
+  // The bits of a vector of tokens, from `first` on.
+  static Ints lanes_of(const uint32_t* mask, int first) {
+    Ints bits;
+    for (int lane = 0; lane < kLanes; lane++) bits[lane] = 1 << lane;
+    return (bits & int32_t(mask[first / 32] >> first % 32)) != 0;
   }
 
   // The sum of all the weights. `kKeep` stores them too.
@@ -219,15 +229,15 @@ class alignas(64) Sampler {
   }
 
   // The least logit that top-k, top-p and min-p leave. Ties with it stay too.
-  float find_floor(const Draw& draw, float scale) {
+  float find_floor(const SamplingMetadata& how, float scale) {
     float floor = -INFINITY;
-    if (draw.top_k && draw.top_k < vocab_) {
-      const int count = select(draw.top_k);
-      if (count == draw.top_k || draw.mask) floor = candidates_[count - 1].logit;
+    if (how.top_k && how.top_k < vocab_) {
+      const int count = select(how.top_k);
+      if (count == how.top_k || how.allowed) floor = candidates_[count - 1].logit;
     }
-    const float least = draw.min_p > 0 ? top_ + std::log(draw.min_p) / scale : -INFINITY;
-    if (draw.min_p_first) floor = std::max(floor, least);
-    if (draw.top_p < 1) floor = find_nucleus(draw.top_p, scale, floor);
+    const float least = how.min_p > 0 ? top_ + std::log(how.min_p) / scale : -INFINITY;
+    if (how.min_p_first) floor = std::max(floor, least);
+    if (how.top_p < 1) floor = find_nucleus(how.top_p, scale, floor);
     return std::max(floor, least);
   }
 
@@ -290,7 +300,7 @@ class alignas(64) Sampler {
     return first + search(&weights_[first], kGroup);
   }
 
-  void list_top(int count, float scale, float log_sum, float floor, Pick& pick) {
+  void list_top(int count, float scale, float log_sum, float floor, SampledToken& out) {
     count = std::min(count, vocab_);
     if (!count) return;
     count = select(count);
@@ -298,7 +308,7 @@ class alignas(64) Sampler {
     for (int i = 0; i < count; i++) {
       const auto [logit, token] = candidates_[i];
       if (logit >= floor && logit > -INFINITY)
-        pick.top.emplace_back(token, (logit - top_) * scale - log_sum);
+        out.top.emplace_back(token, (logit - top_) * scale - log_sum);
     }
   }
 
@@ -320,24 +330,21 @@ class Samplers {
 
   Samplers(const Samplers&) = delete;
 
-  std::vector<Pick> pick(const float* logits, int rows, int vocab, const std::vector<Draw>& draws) {
+  std::vector<SampledToken> sample(const float* logits, int rows, int vocab,
+                                   const std::vector<SamplingMetadata>& all) {
     require(vocab == vocab_, "the logits do not match the vocabulary");
-    const auto known = [&](int token) { return token >= 0 && token < vocab; };
-    for (const Draw& draw : draws) {
-      require(draw.row >= 0 && draw.row < rows, "a draw names a row that has no logits");
-      require(draw.temperature >= 0 && draw.top_k >= 0 && draw.top_logprobs >= 0 && draw.min_p <= 1,
+    for (const SamplingMetadata& how : all) {
+      require(how.row >= 0 && how.row < rows, "a row has no logits");
+      require(how.temperature >= 0 && how.top_k >= 0 && how.top_logprobs >= 0 && how.min_p <= 1,
               "a sampling parameter is out of range");
-      require(known(draw.token.value_or(0)), "a token id is outside the vocabulary");
-      for (const Edit& edit : draw.edits)
-        require(known(edit.token), "a token id is outside the vocabulary");
-      require(std::all_of(draw.repeated, draw.repeated + draw.repeats, known),
+      require(unsigned(how.token.value_or(0)) < unsigned(vocab),
               "a token id is outside the vocabulary");
     }
-    std::vector<Pick> picks(draws.size());
-    threads_.run(int(draws.size()), [&](int i, int thread) {
-      picks[i] = samplers_[thread].pick(logits + size_t(draws[i].row) * vocab, draws[i]);
+    std::vector<SampledToken> sampled(all.size());
+    threads_.run(int(all.size()), [&](int i, int thread) {
+      sampled[i] = samplers_[thread].sample(logits + size_t(all[i].row) * vocab, all[i]);
     });
-    return picks;
+    return sampled;
   }
 
  private:

@@ -2,14 +2,13 @@
 
 import random
 
-import numpy as np
 import torch
+from by_hand import batch_from
 
 from kvfork.backends.base import AttentionParams
-from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Caller, Sequence
+from kvfork.core.sequence import Caller, Request, Sequence
 from kvfork.models.cache import KeysValues
 
 
@@ -20,12 +19,10 @@ def shape_of(layers, kv_heads, head_size, num_blocks, block_size, dtype):
 
 def batch_of(chunks, block_size):
     """`chunks` are (table, start, stop)."""
-    return Batch(
-        np.zeros(sum(stop - start for _, start, stop in chunks), np.int32),
-        np.array([(start, stop - start, 1) for _, start, stop in chunks], np.int32),
-        np.array(
-            [b for table, _, stop in chunks for b in table[: -(-stop // block_size)]], np.int32
-        ),
+    return batch_from(
+        [0] * sum(stop - start for _, start, stop in chunks),
+        [(start, stop - start, 1) for _, start, stop in chunks],
+        [table[: -(-stop // block_size)] for table, _, stop in chunks],
     )
 
 
@@ -70,7 +67,7 @@ def check_random_tree(
     }
     for _ in range(4):
         for sequence in history:
-            scheduler.add(sequence, scheduler.open(Caller()))
+            scheduler.add(sequence, scheduler.open(Request(), Caller()))
         while scheduler.busy:
             step = scheduler.schedule()
             if step.copies:

@@ -2,7 +2,7 @@ import gc
 
 import pytest
 from steps import Steps
-from tiny import check_pool, save_tiny
+from tiny import check_pool, runner_of, save_tiny
 
 from kvfork import LLM
 from kvfork.backends.cpu.backend import instruction_sets
@@ -52,13 +52,13 @@ def isa(request):
 @pytest.fixture
 def steps(make_llm, monkeypatch):
     """Sees every step of every engine, and can hold them or make them fail."""
-    steps, run = Steps(), Runner.run
+    steps, launch = Steps(), Runner.launch
 
-    def watched(self, copies, batch, draws):
-        steps.before(batch)
-        return run(self, copies, batch, draws)
+    def watched(self, step):
+        steps.before(step.batch)
+        return launch(self, step)
 
-    monkeypatch.setattr(Runner, "run", watched)
+    monkeypatch.setattr(Runner, "launch", watched)
     yield steps
     steps.release()
 
@@ -68,10 +68,13 @@ def make_llm(tiny_model):
     """Makes engines on the tiny model, and checks their pools when the test ends."""
     made = []
 
-    def make(model=tiny_model, kind=LLM, **options):
+    def make(model=tiny_model, kind=LLM, overlap=False, **options):
+        """With `overlap`, steps are launched ahead of their tokens, as they are on a GPU."""
         # A second thread would mostly spin, on a core that another worker needs.
         usual = {"backend": "native", "num_blocks": 2048, "threads": 1}
         made.append(kind(model, **usual | options))
+        if overlap:
+            runner_of(made[-1]).overlaps = True
         return made[-1]
 
     yield make

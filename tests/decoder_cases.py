@@ -6,16 +6,16 @@ from itertools import count, pairwise
 
 import numpy as np
 import torch
+from by_hand import batch_from, run
 from families import saved
 from tiny import prompt_of, reference
 
-from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece
-from kvfork.sampling.draw import Draw
+from kvfork.sampling.metadata import SamplingMetadata
 
 BLOCK, BLOCKS, STATES = 4, 48, 12
 UNUSED = 0  # A block and a state that no sequence is given.
@@ -80,7 +80,7 @@ class Tree:
         size = STATES if self.bytes.state else BLOCKS
         for first in range(0, BLOCKS, size):
             batch = self.batch([(line, 0, 0) for line in lines[first : first + size]], segments)
-            self.runner.run([], batch, [])
+            run(self.runner, batch)
 
     def slot(self, kind, number):
         if kind is Kind.FULL or kind not in self.regions:
@@ -109,27 +109,30 @@ class Tree:
             line.state, slots = states[-1], [self.slot(Kind.STATE, state) for state in states]
             segments += [(n, *pair) for n, pair in zip(lengths, pairwise(slots), strict=True)]
         rows = list(range(sum(wanted for _, _, wanted in chunks)))
-        self.runner.run(self.copies, self.batch(chunks, segments), [Draw(row) for row in rows[:1]])
+        batch, metadata = self.batch(chunks, segments), [SamplingMetadata()] * bool(rows)
+        _, self.read = run(self.runner, batch, metadata, self.copies, logits=rows, hidden=rows)
         self.copies = []
         if rows:
-            found = torch.stack(self.runner.logits(rows)).log_softmax(1).cpu()
+            found = torch.stack(self.read["logits"]).log_softmax(1).cpu()
             expected = [expected_logprobs(self.name, tuple(c[0].tokens))[c[1] :] for c in chunks]
             self.errors.append((found - torch.cat(expected)).abs().max())
 
     def batch(self, chunks, segments):
-        tables = [block for line, _, _ in chunks for block in line.blocks]
         seen = {
             block
             for line, start, _ in chunks
             for block in line.blocks[max(0, start - self.bytes.window + 1) // BLOCK :]
         }
-        held = {Kind.FULL: tables, Kind.WINDOW: [b if b in seen else UNUSED for b in tables]}
-        return Batch(
-            np.int32([token for line, start, _ in chunks for token in line.tokens[start:]]),
-            np.int32([(start, len(line.tokens) - start, wanted) for line, start, wanted in chunks]),
-            np.int32(tables),
-            {kind: np.int32([self.slot(kind, b) for b in held[kind]]) for kind in self.paged},
-            np.int32(segments) if self.bytes.state else None,
+        addresses = {
+            Kind.FULL: lambda block: self.slot(Kind.FULL, block),
+            Kind.WINDOW: lambda block: self.slot(Kind.WINDOW, block if block in seen else UNUSED),
+        }
+        return batch_from(
+            [token for line, start, _ in chunks for token in line.tokens[start:]],
+            [(start, len(line.tokens) - start, wanted) for line, start, wanted in chunks],
+            [line.blocks for line, _, _ in chunks],
+            segments if self.bytes.state else None,
+            {kind: addresses[kind] for kind in self.paged},
         )
 
     def move(self, line):
@@ -158,5 +161,5 @@ class Tree:
         other = self.move(other)
         self.step((b, 1), (other, 1), (a, 1), (early, 1), (root, 1), in_place=True)
         states = expected_states(reference(saved(self.name)), early.tokens)[-1]
-        self.errors.append((self.runner.hidden([3])[0].cpu() - states).abs().max())
+        self.errors.append((self.read["hidden"][3].cpu() - states).abs().max())
         return torch.stack(self.errors).max().item()

@@ -2,17 +2,21 @@
 
 import zlib
 
+from tables import check_runs, tables_of
+
 from kvfork.core.cache.kinds import Kind
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Caller, Sequence
+from kvfork.core.sequence import Caller, Request, Sequence
 
 
 class PaperSequence(Sequence):
     def __init__(self, tokens, goal=0, salt=0):
         super().__init__(len(tokens))
+        self.guesses = []  # Its drafts.
         self.tokens, self.goal, self.salt, self.forks = list(tokens), goal, salt, 0
 
     def content(self, start, stop):
+        assert stop <= len(self.tokens), "a token is not known yet"
         return tuple(self.tokens[start:stop])
 
     def append(self, tokens):
@@ -20,7 +24,15 @@ class PaperSequence(Sequence):
         self.length = len(self.tokens)
 
     def draw(self):
-        self.append([zlib.crc32(repr((self.tokens, self.salt)).encode()) % 3])
+        self.append([self.after(self.tokens)])
+
+    def after(self, tokens):
+        return zlib.crc32(repr((tokens, self.salt)).encode()) % 3
+
+    def up_to(self, stop):
+        """What the model is given. In place of a placeholder, the device has the token."""
+        more = [self.after(self.tokens)] if self.in_flight else self.guesses
+        return (self.tokens + more)[:stop]
 
 
 class PaperMemory:
@@ -50,7 +62,12 @@ class PaperMemory:
 class PaperEngine:
     """Asserts that each chunk reads its own tokens' cache, and writes only to its own blocks."""
 
-    def __init__(self, num_blocks, block_size, max_batch_tokens=64, *, checked=True, **options):
+    def __init__(
+        self, num_blocks, block_size, max_batch_tokens=64, *, checked=True, overlap=False,
+        drafting=None, **options,
+    ):  # fmt: skip
+        """`drafting` is a random generator, which makes up drafts that are right in part."""
+        self.overlap, self.drafting, self.in_flight, self.accepted = overlap, drafting, [], 0
         self.scheduler = Scheduler(num_blocks, block_size, max_batch_tokens, **options)
         self.pool, self.size, self.checked = self.scheduler.pool, block_size, checked
         self.cache = self.scheduler.cache
@@ -59,7 +76,7 @@ class PaperEngine:
 
     def submit(self, prompt, n, max_tokens, caller=None):
         leader = PaperSequence(prompt, len(prompt) + max_tokens)
-        leader.forks, request = n - 1, self.scheduler.open(caller or Caller(), n)
+        leader.forks, request = n - 1, self.scheduler.open(Request(n), caller or Caller())
         self.scheduler.add(leader, request)
         return request
 
@@ -67,7 +84,7 @@ class PaperEngine:
         """It stays when it is done, with its blocks."""
         branch.goal, branch.rewinds = branch.length + count, True
         self.branches.add(branch)
-        self.scheduler.add(branch, self.scheduler.open(Caller()))
+        self.scheduler.add(branch, self.scheduler.open(Request(), Caller()))
 
     def fork(self, parent, count, length=None):
         tokens = parent.tokens[:length]
@@ -87,47 +104,74 @@ class PaperEngine:
         return self.steps - before
 
     def step(self):
+        earlier = [(one, request) for one, request in self.in_flight if one.request is request]
+        for sequence, _ in earlier:
+            sequence.length += not sequence.forks and sequence.length + 1 < sequence.goal
+        for sequence in self.scheduler.shares.order() if self.drafting else ():
+            self._draft(sequence)
         step = self.scheduler.schedule()
         self.steps += 1
-        assert step.chunks, "no progress"
+        assert step.chunks or self.in_flight, "no progress"
         assert len(step.chunks) <= self.scheduler.max_num_seqs
         assert sum(stop - start for _, start, stop in step.chunks) <= (
             self.scheduler.max_batch_tokens
         )
         if self.checked:
             self._execute(step)
-        self.scheduler.commit(step)
-        for sequence, _, stop in step.chunks:
-            if stop == sequence.length:
-                self._advance(sequence)
+        accepted = {one: self._accept(one) for one, _, _ in step.chunks if one.drafts}
+        self.scheduler.commit(step, accepted)
+        assert all(one.computed == one.length for one in accepted), "a trim lost accepted tokens"
+        ready = [(one, one.request) for one, _, _ in step.chunks if one.computed == one.length]
+        for sequence, _ in ready:
+            sequence.in_flight += 1
+        self.in_flight, ready = (ready, earlier) if self.overlap else ([], ready)
+        for sequence, _ in ready:
+            sequence.in_flight -= 1
+            self._advance(sequence)
         if self.checked:
             self.scheduler.check()
+
+    def _draft(self, sequence):
+        most = 0 if sequence.forks else min(20, sequence.goal - sequence.length - 1)
+        sequence.drafts, sequence.guesses = self.drafting.randint(0, most), []
+        for _ in range(sequence.drafts):
+            token = sequence.after(sequence.tokens + sequence.guesses)
+            sequence.guesses.append(token if self.drafting.random() < 0.8 else 9)
+
+    def _accept(self, sequence):
+        before = sequence.length
+        for guess in sequence.guesses[: sequence.drafts]:
+            if guess != sequence.after(sequence.tokens):
+                break
+            sequence.draw()
+        self.accepted += sequence.length - before
+        return sequence.length - before
 
     def _execute(self, step):
         memory, sizes = self.memory, self.scheduler.cache.sizes
         for kind, source, target in step.copies:
             memory.write(kind, target, dict(memory.read(kind, source)))
         for kind in (Kind.FULL, Kind.WINDOW):
-            if sizes.of(kind):
+            if sizes.of(kind) and step.chunks:
                 self._attend(step, kind, sizes.window if kind is Kind.WINDOW else 10**9)
         if sizes.state:
             self._recur(step)
 
     def _attend(self, step, kind, window):
-        written, tables = {}, []
-        for sequence, start, stop in step.chunks:
-            blocks = self.pool.blocks(sequence.last_block)
-            assert len(blocks) == -(-stop // self.size)
-            tables.append(slots := [*map(step.lanes[kind].slot, blocks)] if step.lanes else blocks)
+        runs = self.scheduler.shared_runs(step)
+        written, tables = {}, tables_of(runs, kind)
+        check_runs(runs, [self.pool.blocks(one.last_block) for one, _, _ in step.chunks])
+        for slots, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+            assert len(slots) == -(-stop // self.size)
             for position in range(start, stop):
                 slot = slots[position // self.size]
                 assert written.setdefault(slot, sequence) is sequence
-                entry = {position % self.size: sequence.tokens[: position + 1]}
+                entry = {position % self.size: sequence.up_to(position + 1)}
                 self.memory.write(kind, slot, self.memory.read(kind, slot) | entry)
         for slots, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
             for position in range(max(0, start - window + 1), stop):
                 block = self.memory.read(kind, slots[position // self.size])
-                assert block[position % self.size] == sequence.tokens[: position + 1]
+                assert block[position % self.size] == sequence.up_to(position + 1)
 
     def _recur(self, step):
         segments, readers, writers = iter(step.segments), {}, {}
@@ -135,11 +179,11 @@ class PaperEngine:
             while position < stop:
                 count, source, target = next(segments)
                 if position:
-                    assert self.memory.read(Kind.STATE, source)[0] == sequence.tokens[:position]
+                    assert self.memory.read(Kind.STATE, source)[0] == sequence.up_to(position)
                     readers.setdefault(source, set()).add(sequence)
                 position += count
                 assert writers.setdefault(target, sequence) is sequence
-                self.memory.write(Kind.STATE, target, {0: sequence.tokens[:position]})
+                self.memory.write(Kind.STATE, target, {0: sequence.up_to(position)})
             assert position == stop
         assert next(segments, None) is None
         assert all(readers.get(slot, set()) <= {writer} for slot, writer in writers.items())
@@ -154,7 +198,7 @@ class PaperEngine:
             member.draw()
         if children:
             sequence.forks = 0
-            self.scheduler.fork(sequence, children, sequence.computed, request)
+            self.scheduler.fork(sequence, children, sequence.length - 1, request)
         for member in (sequence, *children):
             if member.length == member.goal:
                 self.finished.append(member)

@@ -180,9 +180,9 @@ class SharedAttention final : public AttentionKernel {
     for (int half = 0; half < 2; half++)
       for (int r = piece.first_run; r < piece.end_run; r++) {
         const Plan::Run& run = plan.runs[r];
-        const int32_t* slots = plan.places[run.earliest].slots;
+        const BlockTable& table = plan.places[run.earliest].table;
         for (int tile = run.first_tile; tile * kTile < run.end_key; tile++) {
-          const Stored* at = tiles.tile(slots, tile, kv_head);
+          const Stored* at = tiles.tile(table, tile, kv_head);
           queue.push(at + half * width_ * kTile);
           if (F::kScaleValues && !half) fetch({at + 2 * width_ * kTile, 1});
         }
@@ -226,10 +226,10 @@ class SharedAttention final : public AttentionKernel {
     const int count = ceil_div(run.end_key, kTile) - run.first_tile;
     for (int i = 0, tile = run.first_tile; i < count; i++, tile++) {
       if (task.tiles.in_place()) {
-        tiles[i] = task.tiles.tile(place.slots, tile, task.kv_head);
+        tiles[i] = task.tiles.tile(place.table, tile, task.kv_head);
       } else {
         Stored* copy = task.scratch.tiles.data() + i * Tiles<F>::size(width_);
-        task.tiles.gather(place.slots, tile, task.kv_head, place.first_key, run.end_key, copy);
+        task.tiles.gather(place.table, tile, task.kv_head, place.first_key, run.end_key, copy);
         tiles[i] = copy;
       }
     }

@@ -14,12 +14,12 @@ namespace kvfork {
 constexpr int kSpanTiles = kMaxSegments, kSpan = kSpanTiles * kTile;
 constexpr int kMaxTeamQueries = 96;  // Their scores and results fit the second cache level.
 
-// Rows are sorted by block table into *places*, which makes the holders of any block neighbours,
-// at every depth of a fork tree.
+// Rows are sorted by their runs into *places*, which makes the holders of any block neighbours, at
+// every depth of a fork tree.
 class Plan {
  public:
   struct Place {
-    const int32_t* slots;
+    BlockTable table;
     int first_key, end_key;  // The keys that it attends to.
     int shared_tiles;        // With the place before it.
     int row;
@@ -74,8 +74,7 @@ class Plan {
     std::iota(order.begin(), order.end(), 0);
     std::stable_sort(order.begin(), order.end(), [&](int i, int j) {
       const Chunk *a = chunk_of(i), *b = chunk_of(j);
-      return a != b && std::lexicographical_compare(a->table, a->table + a->blocks, b->table,
-                                                    b->table + b->blocks);
+      return a != b && a->runs < b->runs;
     });
     place_of.resize(rows.size());
     const Chunk* previous = nullptr;
@@ -84,14 +83,15 @@ class Plan {
       const int end = batch.rows[rows[i]].position + 1;
       int shared = chunk == previous ? ceil_div(end, kTile) : 0;
       if (previous && chunk != previous) {
-        const auto* differs = std::mismatch(chunk->table, chunk->table + chunk->blocks,
-                                            previous->table, previous->table + previous->blocks)
-                                  .first;
-        shared = int(differs - chunk->table) * batch.cache.block_size / kTile;
+        const auto &own = chunk->runs, &other = previous->runs;
+        const auto differs =
+            std::mismatch(own.begin(), own.end(), other.begin(), other.end()).first;
+        const int blocks = differs == own.end() ? chunk->blocks() : differs->start;
+        shared = blocks * batch.cache.block_size / kTile;
       }
       place_of[i] = int(places.size());
       const int first = window ? std::max(0, end - window) : 0;
-      places.push_back({batch.slots(kind, *chunk), first, end, shared, i});
+      places.push_back({batch.table(kind, *chunk), first, end, shared, i});
       previous = chunk;
     }
   }

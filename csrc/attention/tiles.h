@@ -34,20 +34,20 @@ class Tiles {
     const bool last = row + 1 == chunk.first_row + chunk.count;
     Stored token[kMaxToken];
     F::encode(key, value, width_, token);
-    put(batch.slots(kind_, chunk), position, head, token, last);
+    put(batch.table(kind_, chunk), position, head, token, last);
   }
 
-  void put(const int32_t* slots, int position, int head, const void* token, bool last) const {
-    if (in_place()) place(tile(slots, position / kTile, head), position % kTile, token, last);
-    else std::memcpy(at(slots, position, head), token, token_size(width_) * sizeof(Stored));
+  void put(const BlockTable& table, int position, int head, const void* token, bool last) const {
+    if (in_place()) place(tile(table, position / kTile, head), position % kTile, token, last);
+    else std::memcpy(at(table, position, head), token, token_size(width_) * sizeof(Stored));
   }
 
-  KVFORK_OUTLINE void get(const int32_t* slots, int position, int head, void* token) const {
+  KVFORK_OUTLINE void get(const BlockTable& table, int position, int head, void* token) const {
     const int width = width_, index = position % kTile;
     if (!in_place())
       return void(
-          std::memcpy(token, at(slots, position, head), token_size(width) * sizeof(Stored)));
-    const Stored* from = tile(slots, position / kTile, head);
+          std::memcpy(token, at(table, position, head), token_size(width) * sizeof(Stored)));
+    const Stored* from = tile(table, position / kTile, head);
     Stored* to = static_cast<Stored*>(token);
     for (int d = 0; d < width; d += F::kPair)
       std::memcpy(to + d, from + d * kTile + index * F::kPair, F::kPair * sizeof(Stored));
@@ -58,18 +58,18 @@ class Tiles {
     std::memcpy(to + 2 * width, from + scales_of(index), kScaleBytes);
   }
 
-  Stored* tile(const int32_t* slots, int index, int head) const {
-    return at(slots, index * kTile, head);
+  Stored* tile(const BlockTable& table, int index, int head) const {
+    return at(table, index * kTile, head);
   }
 
   // Builds a tile in `out`, up to `end_key`. Blocks before `first_key` may hold anything, so zeros
   // stand in for them.
-  void gather(const int32_t* slots, int index, int head, int first_key, int end_key,
+  void gather(const BlockTable& table, int index, int head, int first_key, int end_key,
               Stored* out) const {
     static constexpr Stored kZeros[kMaxToken] = {};
     const int end = std::min(end_key, (index + 1) * kTile);
     for (int key = index * kTile; key < end; key++)
-      place(out, key % kTile, key < first_key ? kZeros : at(slots, key, head), key == end - 1);
+      place(out, key % kTile, key < first_key ? kZeros : at(table, key, head), key == end - 1);
   }
 
  private:
@@ -78,8 +78,8 @@ class Tiles {
 
   int scales_of(int index) const { return 2 * width_ * kTile + index * F::kScaleValues; }
 
-  Stored* at(const int32_t* slots, int position, int head) const {
-    return slots_.at<Stored>(slots[position / block_size_]) +
+  Stored* at(const BlockTable& table, int position, int head) const {
+    return slots_.at<Stored>(table[position / block_size_]) +
            (size_t(head) * block_size_ + position % block_size_) * token_size(width_);
   }
 

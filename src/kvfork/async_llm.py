@@ -14,7 +14,7 @@ from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
 from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.core.names import advised
+from kvfork.core.names import advising
 from kvfork.files import Replacement
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
@@ -22,10 +22,10 @@ from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
 
 
-@advised
 class AsyncLLM(BaseLLM):
     """All tasks' calls share steps, and cancelling a task undoes its call. See docs/async.md."""
 
+    @advising
     async def generate(
         self, prompts: Prompts, params: Params = None, *, progress: bool = False
     ) -> list[Result]:
@@ -36,6 +36,7 @@ class AsyncLLM(BaseLLM):
         )
         return await awaiting.run(self.client, call, progress)
 
+    @advising
     async def chat(
         self,
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
@@ -55,6 +56,7 @@ class AsyncLLM(BaseLLM):
         call = await (asyncio.to_thread(make) if use.enforced else awaiting.make(params, make))
         return await awaiting.run(self.client, call, progress)
 
+    @advising
     def stream(
         self, prompt: AnyPrompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
@@ -64,6 +66,7 @@ class AsyncLLM(BaseLLM):
             return awaiting.shaped_deltas(self.client, call)
         return awaiting.deltas(self.client, call())
 
+    @advising
     async def beam_search(
         self,
         prompts: Prompts,
@@ -78,6 +81,7 @@ class AsyncLLM(BaseLLM):
         )
         return await awaiting.run(self.client, call, progress)
 
+    @advising
     async def vote(
         self,
         prompts: Prompts,
@@ -97,6 +101,7 @@ class AsyncLLM(BaseLLM):
         call = await awaiting.make(params, make)
         return await awaiting.run(self.client, call, progress)
 
+    @advising
     async def extend(
         self, branches: Branch | Sequence[Branch], params: Params = None
     ) -> list[Output]:
@@ -105,6 +110,7 @@ class AsyncLLM(BaseLLM):
         call = await awaiting.make(params, partial(ExtendCall, forest, nodes, params))
         return await awaiting.run(self.client, call)
 
+    @advising
     async def logprobs(
         self,
         branches: Prompts,

@@ -13,9 +13,8 @@ from kvfork.client import blocking, inputs
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
 from kvfork.client.update import UpdateCall
-from kvfork.core.checks import flag, integer
-from kvfork.core.names import advised
-from kvfork.core.scheduler import Scheduler
+from kvfork.core.checks import flag, integer, optional
+from kvfork.core.names import Advising, advising
 from kvfork.core.sizes import parse_bytes
 from kvfork.engine.engine import Engine
 from kvfork.loader import LoadOptions, load
@@ -31,10 +30,10 @@ Prompts = AnyPrompt | Sequence[AnyPrompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
-@advised
-class BaseLLM:
+class BaseLLM(Advising):
     """`client` is for kvfork's own front ends. It is no part of the public interface."""
 
+    @advising
     def __init__(
         self,
         model: str | os.PathLike[str] | nn.Module = DEFAULT_MODEL,
@@ -54,7 +53,8 @@ class BaseLLM:
         block_size: int = 16,
         kv_memory: int | str | None = None,
         num_blocks: int | None = None,
-        max_batch_tokens: int = 512,
+        max_batch_tokens: int | None = None,
+        max_num_seqs: int | None = None,
         prefix_cache: bool = True,
         share: bool = True,
         merge: bool = False,
@@ -72,45 +72,37 @@ class BaseLLM:
             raise ValueError(f"revision must be a branch, a tag or a commit, not {revision!r}")
         if not isinstance(hf_token, str | bool | None):
             raise TypeError(f"hf_token must be text, True or False, not {type(hf_token).__name__}")
-        if max_model_len is not None:
-            max_model_len = integer("max_model_len", max_model_len, 2)
         if kv_memory is not None and num_blocks is not None:
             raise ValueError("give kv_memory or num_blocks, not both")
         options = LoadOptions(
             dtype=str(dtype).removeprefix("torch."),
             device=str(device),
             backend=backend,
-            threads=None if threads is None else integer("threads", threads, 1, 1024),
+            threads=optional("threads", threads, 1, 1024),
             block_size=integer("block_size", block_size, 1, 1 << 16),
             kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
-            num_blocks=None if num_blocks is None else integer("num_blocks", num_blocks, 1),
+            num_blocks=optional("num_blocks", num_blocks, 1),
             revision=revision,
             tokenizer=tokenizer,
             chat_template=None if chat_template is None else read_template(chat_template),
-            max_model_len=max_model_len,
+            max_model_len=optional("max_model_len", max_model_len, 2),
             quantization=quantization,
             kv_dtype=kv_dtype,
             hub=Hub(hf_token, None if download_dir is None else os.fspath(download_dir)),
+            max_batch_tokens=optional("max_batch_tokens", max_batch_tokens, 1, 1 << 20),
+            max_num_seqs=optional("max_num_seqs", max_num_seqs, 1, 1 << 19),
+            share=flag("share", share),
+            prefix_cache=flag("prefix_cache", prefix_cache),
+            merge=flag("merge", merge),
         )
-        max_batch_tokens = integer("max_batch_tokens", max_batch_tokens, 1, 1 << 20)
-        share, prefix_cache = flag("share", share), flag("prefix_cache", prefix_cache)
-        merge = flag("merge", merge)
-
         loaded = load(model, options)
-        scheduler = Scheduler(
-            loaded.num_blocks,
-            options.block_size,
-            max_batch_tokens,
-            sizes=loaded.runner.backend.shape.bytes,
-            share=share,
-            prefix_cache=prefix_cache,
-        )
-        self.backend = loaded.runner.backend.name
+        self.backend = loaded.engine.runner.backend.name
         self.implementation = loaded.implementation
-        self.tokenizer = loaded.tokenizer
-        self.client = Client(loaded, scheduler, merge=merge)
+        self.tokenizer = loaded.limits.codec.tokenizer
+        self.client = Client(loaded)
         self.max_model_len = self.client.limits.max_length
 
+    @advising
     def branch(
         self,
         prompt: AnyPrompt,
@@ -131,6 +123,7 @@ class BaseLLM:
     def stats(self) -> Stats:
         return self.client.stats()
 
+    @advising
     def load_weights(self, weights: nn.Module | NamedTensors, *, running: str = "wait") -> None:
         """Copy in a model's weights, or some named tensors, and drop all cache.
 
@@ -138,7 +131,7 @@ class BaseLLM:
         """
         if running != "wait":
             raise ValueError(f'running must be "wait", not {running!r}')
-        blocking.run(self.client, UpdateCall(self.client.checked(weights)))
+        blocking.run(self.client, UpdateCall(self.client.checked(weights), self.client.fingerprint))
 
     def release_cache(self) -> None:
         """Give the pool's memory back until the next call. Branches keep their tokens."""

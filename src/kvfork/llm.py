@@ -13,17 +13,17 @@ from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.core.names import advised
+from kvfork.core.names import advising
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.codec import Message, Prompt
 from kvfork.text.tools import tool_use
 
 
-@advised
 class LLM(BaseLLM):
     """A model and its pool of blocks. See docs/api.md."""
 
+    @advising
     def generate(
         self, prompts: Prompts, params: Params = None, *, progress: bool = True
     ) -> list[Result]:
@@ -31,6 +31,7 @@ class LLM(BaseLLM):
         call = calls.generate(self.client.limits, origins_of(self.client, prompts), params)
         return blocking.run(self.client, call, progress)
 
+    @advising
     def chat(
         self,
         conversations: Sequence[Message] | Sequence[Sequence[Message]],
@@ -49,11 +50,13 @@ class LLM(BaseLLM):
         call = calls.chat(self.client.limits, conversations, params, options, use)
         return blocking.run(self.client, call, progress)
 
+    @advising
     def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
         call = calls.stream(self.client.limits, origin_of(self.client, prompt), params)
         return blocking.deltas(self.client, call)
 
+    @advising
     def beam_search(
         self,
         prompts: Prompts,
@@ -65,6 +68,7 @@ class LLM(BaseLLM):
         call = calls.beam_search(self.client.limits, origins_of(self.client, prompts), params)
         return blocking.run(self.client, call, progress)
 
+    @advising
     def vote(
         self,
         prompts: Prompts,
@@ -81,11 +85,13 @@ class LLM(BaseLLM):
         call = calls.vote(self.client.limits, origins, answering, params, confidence, merge)
         return blocking.run(self.client, call, progress)
 
+    @advising
     def extend(self, branches: Branch | Sequence[Branch], params: Params = None) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
         call = ExtendCall(self.client.forest, nodes_of(self.client, branches), params)
         return blocking.run(self.client, call)
 
+    @advising
     def logprobs(
         self,
         branches: Prompts,

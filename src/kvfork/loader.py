@@ -1,4 +1,4 @@
-"""From `LLM`'s arguments to a model on a backend, in one pass: config, spec, weights, backend."""
+"""From `LLM`'s arguments to an engine, in one pass: config, spec, weights, backend."""
 
 import logging
 import os
@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
+from typing import NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -17,12 +18,23 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.backends.records import RECORD_VERSION
 from kvfork.backends.runner import Runner
-from kvfork.backends.sizing import MAX_BLOCKS, blocks_within, free_memory_on, pool_bytes
+from kvfork.backends.sizing import (
+    MAX_BLOCKS,
+    blocks_within,
+    default_memory,
+    free_memory_on,
+    pool_bytes,
+    step_limits,
+)
+from kvfork.engine.engine import Engine
+from kvfork.engine.limits import Limits
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.formats import QUANTIZATIONS, weight_bytes
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
+from kvfork.sampling.shapes import Shapes
+from kvfork.text.codec import Codec
 from kvfork.text.template import with_template
 from kvfork.trial import check_against, pool_for_trial
 from kvfork.weights.base import WeightSource
@@ -41,13 +53,18 @@ DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch
 
 @dataclass(frozen=True)
 class LoadOptions:
-    dtype: str
-    device: str
-    backend: str
-    threads: int | None
-    block_size: int
-    kv_memory: int | None
-    num_blocks: int | None
+    dtype: str = "auto"
+    device: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+    block_size: int = 16
+    kv_memory: int | None = None
+    num_blocks: int | None = None
+    max_batch_tokens: int | None = None
+    max_num_seqs: int | None = None
+    share: bool = True
+    prefix_cache: bool = True
+    merge: bool = False
     most_blocks: int | None = None  # All that the work could use, if that is known.
     most_states: int = 0  # Besides those.
     revision: str | None = None
@@ -58,26 +75,29 @@ class LoadOptions:
     kv_dtype: str = "auto"
     hub: Hub = DEFAULT_HUB
     hashed: bool = True  # False if nothing will ask for the weights' fingerprint.
+    owns_model: bool = True  # False if it was handed one, which may be a trainer's.
 
 
 @dataclass(frozen=True)
 class LoadedModel:
-    runner: Runner
+    engine: Engine
+    limits: Limits
     checker: WeightChecker
-    vocab: int
-    context: int
-    num_blocks: int
-    pool_bytes: Callable[[int], int]  # What another number of blocks would take.
     implementation: str
     fingerprint: Fingerprint
     arithmetic: str  # Equal where one engine's cache serves another with the same weights.
-    tokenizer: PreTrainedTokenizerBase | None = None
-    eos_token_ids: frozenset[int] = frozenset()
-    suppressed: frozenset[int] = frozenset()
 
     @property
     def settings(self) -> Settings:
         return self.checker.settings
+
+
+class _Opened(NamedTuple):
+    runner: Runner
+    checker: WeightChecker
+    context: int
+    fingerprint: Fingerprint
+    model: object  # All but its weights that bears on its cache.
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
@@ -105,12 +125,30 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         spec, untuned = _tuned_spec(source), None
     except ValueError as error:
         spec, untuned = None, str(error)
+    options = replace(options, owns_model=not isinstance(model, torch.nn.Module))
     if spec:
-        loaded = _load_tuned(source, spec, platform, options)
+        opened = _load_tuned(source, spec, platform, options)
     else:
-        loaded = _load_adapted(source, untuned, platform, options)
-    suppressed = source.suppressed_token_ids()
-    return replace(loaded, tokenizer=tokenizer, eos_token_ids=eos, suppressed=suppressed)
+        opened = _load_adapted(source, untuned, platform, options)
+    runner = opened.runner
+    step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
+    engine = Engine(runner, *step, share=options.share, prefix_cache=options.prefix_cache)
+    codec, cache = Codec(tokenizer, runner.model.vocab, opened.context), engine.scheduler.cache
+    size = partial(pool_bytes, platform, runner.backend.shape)
+    limits = Limits(
+        codec,
+        eos,
+        opened.context,
+        cache.max_length,
+        lambda tokens: size(cache.least_blocks(tokens)),
+        Shapes(codec),
+        options.merge,
+        source.suppressed_token_ids(),
+    )
+    implementation, arithmetic = "tuned" if spec else "transformers", _arithmetic(opened)
+    return LoadedModel(
+        engine, limits, opened.checker, implementation, opened.fingerprint, arithmetic
+    )
 
 
 def _tokenizer(
@@ -139,7 +177,7 @@ def _tuned_spec(source: WeightSource) -> ModelSpec | None:
 
 def _load_tuned(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
-) -> LoadedModel:
+) -> _Opened:
     weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
     names = Names(weights.spec)
     fingerprint = Fingerprint(names.stacks)
@@ -149,7 +187,7 @@ def _load_tuned(
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
-    shape = _size_pool(block, platform, options, weight_bytes(spec, dtype.itemsize))
+    shape = _size_pool(block, platform, options, spec.vocab, weight_bytes(spec, dtype.itemsize))
     if options.backend == "auto" and faster_than(platform, options.threads):
         trusted = platform.open_tuned(spec, small := pool_for_trial(block))
         trusted.model.load(weights.pieces)
@@ -158,7 +196,7 @@ def _load_tuned(
             check_against(one.open_tuned(spec, small, trusted.model), trusted, spec.vocab)
 
         platform = _fastest(platform, options, check)
-        shape = _size_pool(block, platform, options)
+        shape = _size_pool(block, platform, options, spec.vocab)
         runner = platform.open_tuned(spec, shape, trusted.model)
     else:
         runner = platform.open_tuned(spec, shape)
@@ -173,23 +211,12 @@ def _load_tuned(
         weights.fixed,
         _takes_adapters(options, dtype),
     )
-    size = partial(pool_bytes, platform, shape)
-    return LoadedModel(
-        runner,
-        checker,
-        spec.vocab,
-        spec.context,
-        shape.num_blocks,
-        size,
-        "tuned",
-        fingerprint,
-        _arithmetic(runner, replace(spec, context=0)),
-    )
+    return _Opened(runner, checker, spec.context, fingerprint, replace(spec, context=0))
 
 
 def _load_adapted(
     source: WeightSource, untuned: str | None, platform: Platform, options: LoadOptions
-) -> LoadedModel:
+) -> _Opened:
     # These import transformers' modelling code, and a tuned model starts faster without it.
     from kvfork.models.adapter.model import Adapter, verify
     from kvfork.models.adapter.names import SavedNames
@@ -215,7 +242,7 @@ def _load_adapted(
     platform = _fastest(platform, options, partial(verify, network))
 
     block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
-    shape = _size_pool(block, platform, options)
+    shape = _size_pool(block, platform, options, network.vocab)
     runner = platform.open_adapted(partial(Adapter, network), shape)
 
     names, settings = SavedNames(network.module), Settings.of(live.config)
@@ -225,19 +252,8 @@ def _load_adapted(
     if options.hashed:
         deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
         deque(constants.taking(Piece(name, one) for name, one in live.constants.items()), 0)
-    vocab, context = network.vocab, _context(options, network.context)
-    size = partial(pool_bytes, platform, shape)
-    return LoadedModel(
-        runner,
-        checker,
-        vocab,
-        context,
-        shape.num_blocks,
-        size,
-        "transformers",
-        fingerprint,
-        _arithmetic(runner, (type(live.model), settings, constants.digest())),
-    )
+    described = type(live.model), settings, constants.digest()
+    return _Opened(runner, checker, _context(options, network.context), fingerprint, described)
 
 
 def _fastest(
@@ -257,9 +273,10 @@ def _fastest(
     return faster
 
 
-def _arithmetic(runner: Runner, model: object) -> str:
-    shape = replace(runner.backend.shape, num_blocks=0, block_size=0)
-    described = RECORD_VERSION, runner.backend.name, shape, model
+def _arithmetic(opened: _Opened) -> str:
+    backend = opened.runner.backend
+    shape = replace(backend.shape, num_blocks=0, block_size=0)
+    described = RECORD_VERSION, backend.name, shape, opened.model
     return sha256(repr(described).encode()).hexdigest()[:32]
 
 
@@ -282,11 +299,14 @@ def _takes_adapters(options: LoadOptions, dtype: torch.dtype) -> bool:
 
 
 def _size_pool(
-    block: CacheShape, platform: Platform, options: LoadOptions, weight_bytes: int = 0
+    block: CacheShape, platform: Platform, options: LoadOptions, vocab: int, weight_bytes: int = 0
 ) -> CacheShape:
     """`weight_bytes` are those still to be allocated."""
     free = free_memory_on(platform.device) - weight_bytes
-    count = options.num_blocks or blocks_within(options.kv_memory, free, platform, block)
+    step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
+    usual = default_memory(free, options.owns_model and platform.device.type != "cpu", vocab, step)
+    memory = options.kv_memory or min(usual, pool_bytes(platform, block, MAX_BLOCKS))
+    count = options.num_blocks or blocks_within(memory, platform, block)
     if options.most_blocks:
         count = min(count, options.most_blocks + block.bytes.blocks_for_states(options.most_states))
     if count > MAX_BLOCKS:

@@ -10,14 +10,13 @@ from typing import Any, Literal
 
 from kvfork.core.checks import flag
 from kvfork.core.closed_form import Memory
-from kvfork.core.names import advised
+from kvfork.core.names import Advising
 
 FinishReason = Literal["stop", "length", "abort"]
 
 
-@advised
 @dataclass(frozen=True, kw_only=True)
-class Output:
+class Output(Advising):
     """One continuation. Its tokens include those that stopped it; its text does not."""
 
     index: int
@@ -35,9 +34,8 @@ class Output:
         return math.fsum(self.token_logprobs)
 
 
-@advised
 @dataclass(frozen=True, kw_only=True)
-class Result:
+class Result(Advising):
     """The continuations of one prompt."""
 
     prompt_token_ids: list[int]
@@ -113,6 +111,7 @@ class Stats:
     states_used: int = 0
     peak_states_used: int = 0
     tokens_merged: int = 0
+    steps: int = 0
 
 
 @dataclass(frozen=True)
@@ -120,6 +119,7 @@ class Answering:
     """How an output votes."""
 
     answer: Callable[[Output], Hashable | None]
+    is_pattern: bool  # Or else a user's function.
     whole_only: bool  # In a sample that was cut off, the last match is seldom its answer.
 
     @classmethod
@@ -127,10 +127,10 @@ class Answering:
         """From a pattern as in `Result.vote`, or a function, which sees every output."""
         cut_off = flag("cut_off", cut_off)
         if isinstance(answer, str | re.Pattern):
-            return cls(partial(last_match, compile_pattern(answer)), not cut_off)
+            return cls(partial(last_match, compile_pattern(answer)), True, not cut_off)
         if not callable(answer):
             raise TypeError(f"answer must be a pattern or a function, not {type(answer).__name__}")
-        return cls(answer, False)
+        return cls(answer, False, False)
 
     def passes_over(self, output: Output) -> bool:
         return self.whole_only and output.finish_reason != "stop"

@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from kvfork.core.checks import flag, integer, number
-from kvfork.core.names import advised
+from kvfork.core.checks import flag, integer, number, optional
+from kvfork.core.names import AdvisingParams
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,9 +25,8 @@ MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 
 
-@advised
 @dataclass(frozen=True, kw_only=True)
-class StructuredOutputsParams:
+class StructuredOutputsParams(AdvisingParams):
     """The shape that a text must have. See docs/structured-output.md."""
 
     json: Any = None  # A schema, its text or a Pydantic model. It is kept as the first of those.
@@ -67,9 +66,8 @@ class StructuredOutputsParams:
         return json.dumps(given)
 
 
-@advised
 @dataclass(frozen=True, kw_only=True)
-class SamplingParams:
+class SamplingParams(AdvisingParams):
     """See docs/api.md for each field."""
 
     n: int = 1
@@ -105,8 +103,8 @@ class SamplingParams:
         if self.top_k == -1:
             raise ValueError("top_k must be at least 0, which keeps every token as vLLM's -1 does")
         n = integer("n", self.n, 1, MAX_SAMPLES)
-        max_tokens = _optional("max_tokens", self.max_tokens, 1)
-        best_of = _optional("best_of", self.best_of, 1, MAX_SAMPLES)
+        max_tokens = optional("max_tokens", self.max_tokens, 1)
+        best_of = optional("best_of", self.best_of, 1, MAX_SAMPLES)
         min_tokens = integer("min_tokens", self.min_tokens, 0)
         most_listed = None if isinstance(self, VllmParams) else MAX_TOP_LOGPROBS
         if best_of and best_of < n:
@@ -120,7 +118,7 @@ class SamplingParams:
             top_k=integer("top_k", self.top_k, 0),
             top_p=number("top_p", self.top_p, high=1, above=0),
             min_p=number("min_p", self.min_p, 0, 1),
-            seed=_optional("seed", self.seed),
+            seed=optional("seed", self.seed),
             max_tokens=max_tokens,
             stop=_stop_strings(self.stop),
             stop_token_ids=_token_ids(self.stop_token_ids),
@@ -150,9 +148,8 @@ class VllmParams(SamplingParams):
     """
 
 
-@advised
 @dataclass(frozen=True, kw_only=True)
-class BeamSearchParams:
+class BeamSearchParams(AdvisingParams):
     """See docs/api.md for each field."""
 
     beam_width: int = 4
@@ -259,12 +256,6 @@ def _processors(value: object) -> list[object]:
         if not callable(processor):
             raise TypeError(f"logits_processors must hold functions, not {processor!r}")
     return processors
-
-
-def _optional(
-    name: str, value: object, low: int | None = None, high: int | None = None
-) -> int | None:
-    return None if value is None else integer(name, value, low, high)
 
 
 def _listed(name: str, value: object) -> list[object]:

@@ -6,7 +6,6 @@ from statistics import quantiles
 
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.runner import Runner
-from kvfork.core.scheduler import Scheduler
 from kvfork.engine.call import Call
 from kvfork.engine.engine import Engine
 from kvfork.engine.job import Job
@@ -18,7 +17,6 @@ from kvfork.params import SamplingParams
 from kvfork.sampling.seeds import Numbering
 from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec
-from kvfork.weights.fingerprint import Fingerprint
 
 # They fork inside a block, and decode for long enough that a step runs ahead.
 PROMPT_TOKENS = 21
@@ -36,15 +34,15 @@ def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
     """One draws samples, and the other scores them. It raises if they disagree."""
     prompt, codec = random.Random(0).choices(range(vocab), k=PROMPT_TOKENS), Codec(None, vocab)
     limits = Limits(codec, frozenset(), 2 * PROMPT_TOKENS, 2 * PROMPT_TOKENS, int, Shapes(codec))
-    _run(tried, samples := SampleJob(limits, prompt, PARAMS, Numbering()))
+    _run(tried, samples := SampleJob(limits, Origin.of(prompt), limits.rules(PARAMS), Numbering()))
     outputs = samples.result().outputs
     tokens = [output.token_ids for output in outputs]
-    _run(trusted, scores := ScoreJob(Origin.of(prompt), tokens, top_logprobs=_LISTED))
+    _run(trusted, scores := ScoreJob(Origin.of(prompt), tokens, top_logprobs=min(_LISTED, vocab)))
     found = [logprob for output in outputs for logprob in output.token_logprobs]
-    picks = [pick for some in scores.picks for pick in some]
+    scored = [token for some in scores.scores for token in some]
     errors = [
         abs(logprob - expected) if token in dict(top) else 100.0
-        for logprob, (token, expected, top) in zip(found, picks, strict=True)
+        for logprob, (token, expected, top) in zip(found, scored, strict=True)
     ]
     # A quantile, since rounding may send a token to another expert.
     if not (error := quantiles(errors)[2]) <= _TOLERANCES[tried.backend.shape.dtype.itemsize]:
@@ -54,9 +52,7 @@ def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
 
 
 def _run(runner: Runner, job: Job) -> None:
-    shape, call = runner.backend.shape, Call([job])
-    scheduler = Scheduler(shape.num_blocks, shape.block_size, 512, sizes=shape.bytes)
-    engine = Engine(runner, scheduler, Fingerprint())
+    engine, call = Engine(runner, 512), Call([job])
     engine.submit(call)
     while not call.over():
         engine.step()

@@ -1,19 +1,21 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 import torch
 from attention_cases import batch_of, check_random_tree, shape_of
+from by_hand import batch_from, sample, sampling_of
+from tables import runs_of
 
 from kvfork.backends.base import AttentionParams
-from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
-from kvfork.backends.torch.runs import find_runs
+from kvfork.backends.torch.key_runs import key_runs
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import KeysValues, State
-from kvfork.sampling.draw import Draw, Edits
+from kvfork.sampling.metadata import SamplingMetadata
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SHAPE = shape_of(1, 1, 16, 64, 16, torch.float32)
@@ -37,7 +39,8 @@ def test_each_shared_block_is_read_once_at_every_depth(isa):
     tables = [[*range(20), 20 + i // 4, 30 + i // 2, 40 + i] for i in (5, 0, 3, 6, 1, 4, 7, 2)]
     batch = batch_of([(table, 367, 368) for table in [*tables, list(range(50, 64)) * 2]], 16)
     distinct = (20 + 2 + 4 + 8 + 23) * 16
-    assert sum(run.stop - run.start for run in find_runs(batch, 16)) == distinct
+    runs = key_runs(batch, 16, Kind.FULL)
+    assert (runs.stops - runs.starts).sum() == distinct
     native = NativeBackend(SHAPE, isa, 1)
     attention = native.kernels.Attention(native.threads, native.convert(batch))
     assert attention.keys_read(layer=0, heads=1) == distinct
@@ -74,16 +77,25 @@ def test_the_kernels_check_what_they_are_handed(isa):
     good = batch_of([([0], 0, 1)], 16)
     native.prepare(good)
 
-    def convert(chunk, table):
-        return native.convert(Batch(good.tokens, np.int32([chunk]), np.int32(table)))
+    def convert(chunk, table, **runs):
+        batch = batch_from(good.tokens, [chunk], [table])
+        runs = {name: np.int32(value) for name, value in runs.items()}
+        return native.convert(replace(batch, runs=replace(batch.runs, **runs)))
 
-    logits = torch.zeros(1, 10)
-    edits = Edits(np.int32([10]), np.ones((3, 1), np.float32))
+    def with_field(name, value):
+        slots = native.slot_tables(10)
+        records = slots.update(sampling_of([SamplingMetadata()]))
+        records[name] = value
+        native.sample(torch.zeros(1, 10), records, slots)
+
     for call, message in [
         (lambda: convert((0, 1, 1), [64]), "slot"),
         (lambda: convert((0, 1, 1), [-1]), "slot"),
-        (lambda: convert((16, 1, 1), [0]), "too short"),
-        (lambda: convert((0, 1, 1), [0, 1]), "too long"),
+        (lambda: convert((16, 1, 1), [0]), "do not match its tokens"),
+        (lambda: convert((0, 1, 1), [0, 1]), "do not match its tokens"),
+        (lambda: convert((0, 1, 1), [0], holders=[1]), "no chunk"),
+        (lambda: convert((0, 1, 1), [0], holders=[]), "no chunk"),
+        (lambda: native.convert(replace(good, runs=runs_of([[0], [0]]))), "no chunk"),
         (lambda: convert((-1, 1, 1), [0]), "positions"),
         (lambda: convert((5, 2**31 - 1, 1), [0]), "positions"),
         (lambda: convert((0, 1, 2), [0]), "outputs"),
@@ -91,9 +103,12 @@ def test_the_kernels_check_what_they_are_handed(isa):
         (lambda: native.copy_blocks([(Kind.STATE, 0, 1)]), "slot"),
         (lambda: native.attend(1, x, x, x, AttentionParams(1)), "layer"),
         (lambda: native.attend(0, x, x[..., :8], x, AttentionParams(1)), "shape"),
-        (lambda: native.sample(logits, [Draw(1)]), "row"),
-        (lambda: native.sample(logits, [Draw(0, token=10)]), "vocabulary"),
-        (lambda: native.sample(logits, [Draw(0, edits=edits)]), "vocabulary"),
+        (lambda: with_field("row", 1), "row"),
+        (lambda: with_field("token", 10), "vocabulary"),
+        *[
+            (partial(with_field, name, 1), "outside its table")
+            for name in ("bias", "counts", "seen")
+        ],
     ]:
         with pytest.raises(ValueError, match=message):
             call()
@@ -104,24 +119,24 @@ def test_the_samplers_agree_on_a_large_vocabulary(isa, seed):
     rng = np.random.default_rng(seed)
     logits = torch.from_numpy(rng.normal(0, [[0.5], [3], [30]], (3, 50_003))).float()
     logits = logits.round(decimals=1) if seed % 2 else logits  # Ties.
-    draws = [
-        Draw(row, rng.random(), 0.8, top_k, top_p, raw=False)
+    metadata = [
+        SamplingMetadata(row=row, temperature=0.8, top_k=top_k, top_p=top_p, raw=False)
         for row in range(3)
         for top_k, top_p in [(0, 1), (0, 0.3), (0, 0.95), (50, 0.95), (5000, 1), (5000, 0.5)]
     ]
-    portable = TorchBackend(SHAPE, torch.device("cpu"))
-    picks = NativeBackend(SHAPE, isa).sample(logits, draws)
-    scored = [draw._replace(token=pick[0]) for draw, pick in zip(draws, picks, strict=True)]
-    expected = [logprob for _, logprob, _ in portable.sample(logits, scored)]
+    portable, uniforms = TorchBackend(SHAPE, torch.device("cpu")), rng.random(len(metadata))
+    picks = sample(NativeBackend(SHAPE, isa), logits, metadata, uniforms)
+    scored = [one._replace(token=pick[0]) for one, pick in zip(metadata, picks, strict=True)]
+    expected = [logprob for _, logprob, _ in sample(portable, logits, scored)]
     assert [logprob for _, logprob, _ in picks] == pytest.approx(expected, abs=1e-3)
-    drawn = [token for token, _, _ in portable.sample(logits, draws)]
+    drawn = [token for token, _, _ in sample(portable, logits, metadata, uniforms)]
     assert [token for token, _, _ in picks] == pytest.approx(drawn, abs=20)
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9999999])
 def test_the_highest_temperature_draws_evenly_from_the_tokens_that_are_left(isa, top_p):
     logits = torch.tensor([[3.0, -np.inf, 0.0, -7.0, 1.0]])
-    draws = [Draw(0, u, 1e6, 0, top_p, raw=False) for u in (0.1, 0.4, 0.6, 0.9)]
-    picks = NativeBackend(SHAPE, isa).sample(logits, draws)
+    metadata = [SamplingMetadata(temperature=1e6, top_p=top_p, raw=False)] * 4
+    picks = sample(NativeBackend(SHAPE, isa), logits, metadata, (0.1, 0.4, 0.6, 0.9))
     quarter = pytest.approx(np.log(1 / 4), abs=1e-4)
     assert [pick[:2] for pick in picks] == [(token, quarter) for token in (0, 2, 3, 4)]

@@ -7,11 +7,11 @@ from itertools import count, pairwise
 import numpy as np
 import pytest
 import torch
+from by_hand import batch_from
 from decoder_cases import expected_logprobs, pieces_of, spec_of_case
 from families import BEYOND_LLAMA, saved
 from tiny import VOCAB, prompt_of, reference
 
-from kvfork.backends.batch import Batch
 from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.layout import CacheShape
 from kvfork.core.cache.kinds import Kind
@@ -46,23 +46,22 @@ class Forks:
 
     def forward(self, chunks, rng=None):
         """A chunk is its tokens, first position, outputs, table, and states before and after."""
-        tables, windows, segments = [], [], []
+        seen, segments = set(), []
         for tokens, start, _, table, (before, after) in chunks:
             gone = max(0, start + 1 - self.bytes.window) // self.size
-            tables += table
-            windows += [0] * gone + table[gone:]
+            seen.update(table[gone:])
             cuts = {0, len(tokens), *(rng.choices(range(len(tokens)), k=2) if rng else [])}
             for a, b in pairwise(sorted(cuts)):
                 segments.append((b - a, after if a else before, after))
         segments = np.int32(segments)
         segments[:, 1:] = self.slots(Kind.STATE, segments[:, 1:])
         self.model.forward(
-            Batch(
-                np.int32([token for chunk in chunks for token in chunk[0]]),
-                np.int32([(start, len(tokens), wanted) for tokens, start, wanted, *_ in chunks]),
-                np.int32(tables),
-                {Kind.WINDOW: self.slots(Kind.WINDOW, windows)},
+            batch_from(
+                [token for chunk in chunks for token in chunk[0]],
+                [(start, len(tokens), wanted) for tokens, start, wanted, *_ in chunks],
+                [chunk[3] for chunk in chunks],
                 segments,
+                {Kind.FULL: int, Kind.WINDOW: lambda b: self.slots(Kind.WINDOW, b * (b in seen))},
             )
         )
 
@@ -111,8 +110,7 @@ def decoder_of(isa, spec):
 
 
 def one_chunk(tokens, segments=None, start=0):
-    chunks, segments = np.int32([(start, len(tokens), 1)]), segments and np.int32(segments)
-    return Batch(np.int32(tokens), chunks, np.int32([0]), segments=segments)
+    return batch_from(tokens, [(start, len(tokens), 1)], [[0]], segments or None)
 
 
 def test_a_step_reads_only_the_experts_that_its_rows_chose(isa):

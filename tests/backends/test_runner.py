@@ -1,19 +1,18 @@
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
+from by_hand import batch_from, run
 from decoder_cases import expected_states
 from tiny import prompt_of, reference, reference_logits, save_tiny
 
-from kvfork.backends.batch import Batch
 from kvfork.backends.runner import CPU_LOGIT_ROWS
 from kvfork.loader import LoadOptions, load
-from kvfork.sampling.draw import Draw
+from kvfork.sampling.metadata import SamplingMetadata
 
 TOKENS = prompt_of(200)
-BATCH = Batch(np.int32(TOKENS), np.int32([(0, 200, 200)]), np.arange(13, dtype=np.int32))
+BATCH = batch_from(TOKENS, [(0, 200, 200)], [range(13)])
 
 
 @pytest.fixture(scope="module")
@@ -27,24 +26,21 @@ def model(request):
 
 
 def runner_of(model, backend, threads=None, dtype="auto"):
-    return load(model, LoadOptions(dtype, "cpu", backend, threads, 16, None, 13)).runner
+    return load(model, LoadOptions(dtype, "cpu", backend, threads, 16, None, 13)).engine.runner
 
 
 def test_logits_are_those_of_the_rows_asked_for(model, backend):
     runner, rows = runner_of(model, backend), [3, 4, 66, 67, 130, 199]
-    runner.run([], BATCH, [Draw(0), Draw(150)])
-    found = runner.logits(rows)
-    runner.logits([0, 1, 2])  # It must not overwrite the earlier ones.
+    found = run(runner, BATCH, [SamplingMetadata(row=150)], logits=rows)[1]["logits"]
+    run(runner, BATCH, logits=[0, 1, 2])  # It must not overwrite the earlier ones.
     expected = reference_logits(model, TOKENS[:1], [*TOKENS[1:], 0])[rows]
     torch.testing.assert_close(torch.stack(found), expected, atol=1e-3, rtol=0)
-    assert runner.logits([]) == []
 
 
 def test_states_are_those_of_the_rows_asked_for(model, backend):
     runner, rows = runner_of(model, backend), [3, 4, 130, 199]
-    runner.run([], BATCH, [Draw(0)])
-    found = runner.hidden(rows)
-    runner.run([], replace(BATCH, tokens=BATCH.tokens[::-1].copy()), [])
+    found = run(runner, BATCH, [SamplingMetadata()], hidden=rows)[1]["hidden"]
+    run(runner, replace(BATCH, tokens=BATCH.tokens[::-1].copy()))
     expected = expected_states(reference(model), TOKENS)[rows]
     torch.testing.assert_close(torch.stack(found), expected, atol=1e-4, rtol=0)
 
@@ -53,11 +49,12 @@ def test_draws_and_logits_are_made_a_few_rows_at_a_time(tiny_model, backend):
     runner, asked = runner_of(tiny_model, backend, dtype="bfloat16"), []
     logits = runner.model.logits
     runner.model.logits = lambda first, count: asked.append(count) or logits(first, count)
-    picks = runner.run([], BATCH, [Draw(row) for row in range(200)])
-    found = torch.stack(runner.logits(list(range(200))))
+    metadata = [SamplingMetadata(row=row) for row in range(200)]
+    tokens, read = run(runner, BATCH, metadata, logits=list(range(200)))
+    found = torch.stack(read["logits"])
     assert asked == ([CPU_LOGIT_ROWS] * 3 + [200 % CPU_LOGIT_ROWS]) * 2
     assert found.dtype == torch.float32
-    assert [token for token, _, _ in picks] == found.argmax(1).tolist()
+    assert tokens == found.argmax(1).tolist()
 
 
 @pytest.mark.parametrize(
@@ -78,9 +75,7 @@ def test_another_thread_runs_with_the_threads_asked_for(request, model, backend)
 
     def step():
         torch.set_num_threads(3)  # A thread that has used PyTorch has a count of its own.
-        runner.run([], BATCH, [])
-        torch.set_num_threads(3)
-        runner.logits([0])
+        run(runner, BATCH, logits=[0])
 
     runner = runner_of(model, backend, threads=1)
     runner.model.forward = noting(runner.model.forward)

@@ -5,7 +5,7 @@ import pytest
 from paper_engine import PaperEngine, PaperSequence
 
 from kvfork.core.cache.kinds import CacheBytes
-from kvfork.core.sequence import Caller
+from kvfork.core.sequence import Caller, Request
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
 KINDS = ["full", "window", "state"]
@@ -14,9 +14,14 @@ SETUPS = list(product(POLICIES, KINDS))
 
 def seeded(*known):
     """The first seeds and the known ones run in every set-up, and each of the others in one."""
-    cases = [(seed, *setup) for seed in (*range(20), *known) for setup in SETUPS]
-    cases += [(seed, *setup) for seed, setup in zip(range(20, 100), cycle(SETUPS))]
+    cases = [(seed, *setup) for seed in (*range(18), *known) for setup in SETUPS]
+    cases += [(seed, *setup) for seed, setup in zip(range(18, 100), cycle([*SETUPS, SETUPS[2]]))]
     return pytest.mark.parametrize(("seed", "policy", "kind"), cases, ids=str)
+
+
+def manner(seed):
+    """Steps one by one, with the next scheduled while one is in flight, or with drafts."""
+    return [{}, {"overlap": True}, {"drafting": random.Random(seed)}][seed % 3]
 
 
 def tokens(rng, count):
@@ -51,6 +56,7 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
         size,
         rng.choice([1, 7, 64]),
         max_num_seqs=seats,
+        **manner(seed),
         **policy,
     )
     roomy = PaperEngine(10_000, size)
@@ -72,7 +78,7 @@ def test_random_trees_read_their_own_cache(seed, policy, kind):
     size = rng.choice([1, 3, 4, 16])
     sizes = sizes_of(kind, random.Random(seed))
     blocks = least_blocks(48, size, sizes) + rng.choice([0, 2, 40, 500])
-    engine = PaperEngine(blocks, size, rng.choice([5, 64]), sizes=sizes, **policy)
+    engine = PaperEngine(blocks, size, rng.choice([5, 64]), sizes=sizes, **policy, **manner(seed))
     scheduler, live, before = engine.scheduler, [], {}
     actions = ["root", "fork", "fork", "append", "rewind", "free", "drop", *["extend", "step"] * 3]
     for _ in range(120):
@@ -114,6 +120,34 @@ def test_random_trees_read_their_own_cache(seed, policy, kind):
     for sequence in live:
         scheduler.release(sequence)
     assert engine.pool.used == engine.cache.used == 0
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize(("policy", "kind"), SETUPS, ids=str)
+def test_drafts_cost_only_the_rejected_tokens_and_leave_nothing_of_them(seed, policy, kind):
+    rng = random.Random(seed)
+    size, sizes, prompt = rng.choice([1, 4, 16]), sizes_of(kind, rng), tokens(rng, 21)
+    plain = PaperEngine(4000, size, sizes=sizes, **policy)
+    drafted = PaperEngine(4000, size, sizes=sizes, drafting=rng, **policy)
+    for engine in (plain, drafted):
+        engine.submit(prompt, 3, 50)
+        engine.run()
+        engine.submit([*min(one.tokens for one in engine.finished), 7], 1, 1)
+    assert drafted.run() == plain.run()
+    assert drafted.accepted > 50
+    assert drafted.steps < 0.7 * plain.steps
+    assert drafted.scheduler.tokens_computed == plain.scheduler.tokens_computed
+    assert not any(9 in content for _, content in drafted.pool.index.keys.values())
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_runs_are_found_again_only_when_a_table_changes(kind):
+    engine, found = PaperEngine(1000, 16, sizes=sizes_of(kind, random.Random(1))), []
+    find = engine.scheduler.shared_runs
+    engine.scheduler.shared_runs = lambda step: found.append(find(step)) or found[-1]
+    engine.submit([1] * 40, 4, 40)
+    engine.run()
+    assert len(set(found)) == 1 + 3  # The prompt, and the three blocks that samples write to.
 
 
 def test_the_prompt_is_computed_once_and_memory_follows_the_closed_form():
@@ -172,7 +206,7 @@ def test_blocks_after_a_twin_are_found():
 
 def test_a_fork_of_a_fork_runs_though_neither_has_been_scheduled():
     engine = PaperEngine(100, 4)
-    request = engine.scheduler.open(Caller(), 3)
+    request = engine.scheduler.open(Request(3), Caller())
     family = [PaperSequence([1] * 9, goal=12) for _ in range(3)]
     engine.scheduler.add(family[0], request)
     engine.scheduler.fork(family[0], family[1:2], 8, request)

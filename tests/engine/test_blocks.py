@@ -124,7 +124,7 @@ def test_no_max_tokens_runs_to_the_end_of_the_pool_or_the_context(make_llm, num_
 @pytest.mark.parametrize("error", [KeyboardInterrupt, RuntimeError])
 @pytest.mark.parametrize("at", range(5))
 def test_a_failed_step_leaks_nothing(make_llm, monkeypatch, error, at):
-    llm, prompts, run = make_llm(max_batch_tokens=32), [prompt_of(70), prompt_of(9)], Runner.run
+    llm, prompts, run = make_llm(max_batch_tokens=32), [prompt_of(70), prompt_of(9)], Runner.launch
     calls = iter(range(100))
 
     def failing(*arguments):
@@ -132,7 +132,7 @@ def test_a_failed_step_leaks_nothing(make_llm, monkeypatch, error, at):
             raise error
         return run(*arguments)
 
-    monkeypatch.setattr(Runner, "run", failing)
+    monkeypatch.setattr(Runner, "launch", failing)
     with pytest.raises(error):
         llm.generate(prompts, fixed(3, 6))
     assert llm.stats().blocks_used == 0

@@ -126,9 +126,10 @@ def test_random_trees(make_llm, tiny_model, backend, block_size):
 def test_random_trees_of_each_family(make_llm, name):
     """With room for two to five recurrent states."""
     engines = cycle([("native", 3), ("torch", 16), ("native", 16), ("native", 1)])
+    overlaps = cycle([True, False, True])
 
     def small(**options):
-        backend, size = next(engines)
+        (backend, size), options["overlap"] = next(engines), next(overlaps)
         return make_llm(
             saved(name), backend=backend, block_size=size, num_blocks=80 // size, **options
         )

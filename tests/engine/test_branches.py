@@ -144,7 +144,7 @@ def test_errors_leave_every_branch_as_it_was(make_llm):
 
 
 def test_an_interrupted_extend_leaves_every_branch_as_it_was(make_llm, monkeypatch):
-    llm, run, calls = make_llm(), Runner.run, iter(range(100))
+    llm, run, calls = make_llm(), Runner.launch, iter(range(100))
     kids, params = llm.branch(prompt_of(20)).fork(2), [grow(2), grow(9)]
 
     def failing(*arguments):
@@ -152,7 +152,7 @@ def test_an_interrupted_extend_leaves_every_branch_as_it_was(make_llm, monkeypat
             raise KeyboardInterrupt
         return run(*arguments)
 
-    monkeypatch.setattr(Runner, "run", failing)
+    monkeypatch.setattr(Runner, "launch", failing)
     with pytest.raises(KeyboardInterrupt):
         llm.extend(kids, params)
     assert [kid.token_ids for kid in kids] == [prompt_of(20)] * 2

@@ -1,21 +1,22 @@
 """Cost follows what is distinct. Work is counted in lines of Python, tokens and bytes."""
 
 import io
-import random
 import sys
 import threading
 import tracemalloc
 from contextlib import contextmanager
+from copy import deepcopy
+from itertools import count
 
 import numpy as np
 import pytest
+from families import CASES
 from steps import wait_until
 from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 
 from kvfork import BeamSearchParams, SamplingParams
-from kvfork.backends import tables
 from kvfork.engine.jobs import beam
-from kvfork.sampling.sample import Sample
+from kvfork.sampling.sample import Sample, SampleGroup
 from kvfork.text.codec import Codec
 from kvfork.text.tokens import Tokens
 
@@ -87,6 +88,34 @@ def test_forks_and_steps_cost_the_same_after_any_prefix(make_llm, long_model, pa
         return lines_of(llm, search)
 
     assert cost(8192) < 1.02 * cost(1024)
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("length", [20, 4000])
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
+def test_a_row_that_only_decodes_costs_at_most_six_calls_a_token(
+    make_llm, tmp_path, name, length, overlap
+):
+    kind, settings = CASES[name]
+    model = save_tiny(tmp_path, kind, **deepcopy(settings) | {"max_position_embeddings": 4200})
+    llm, prompt, calls = (
+        make_llm(model, overlap=overlap, num_blocks=4096),
+        prompt_of(length),
+        count(),
+    )
+
+    def profile(_, event, __):
+        if event in ("call", "c_call"):
+            next(calls)
+
+    llm.client.ask(lambda _: sys.setprofile(profile))
+    sys.setprofile(profile)
+    try:
+        llm.generate([prompt], fixed(128, n=128))
+    finally:
+        sys.setprofile(None)
+        llm.client.ask(lambda _: sys.setprofile(None))
+    assert next(calls) <= 6 * 128 * 128
 
 
 def test_forks_and_steps_cost_the_same_at_any_depth(make_llm, long_model):
@@ -228,8 +257,8 @@ def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatc
 
     def cost(count):
         tokens, pieces = unit * count, []
-        rules = llm.client.limits.rules(fixed(1, stop=stop), len(tokens))
-        sample = Sample(rules, Tokens([BOS]), b"", 0)
+        rules = llm.client.limits.rules(fixed(1, stop=stop))
+        sample = Sample(SampleGroup(rules, Tokens([BOS]), len(tokens), streamed=True), b"", 0)
 
         def stream():
             for token in tokens:
@@ -259,16 +288,3 @@ def test_a_progress_bar_costs_little(make_llm, monkeypatch):
     )
     assert "/2000" in sys.stderr.getvalue()
     assert shown < 1.05 * hidden
-
-
-@pytest.mark.parametrize("fill", [tables.fill, tables.fill_slowly])
-@pytest.mark.parametrize("seed", range(10))
-def test_tables_are_written_out_from_their_links(fill, seed):
-    rng, chains = random.Random(seed), []
-    for block in range(60):
-        chains.append([*rng.choice([[], *chains[-3:], *chains[-3:]]), block])
-    parents = np.array([chain[-2:][0] for chain in chains], np.int32)
-    chosen = rng.choices(chains, k=20)
-    out = np.empty(sum(map(len, chosen)), np.int32)
-    fill(parents, np.int32([c[-1] for c in chosen]), np.int32([len(c) for c in chosen]), out)
-    assert out.tolist() == [block for chain in chosen for block in chain]

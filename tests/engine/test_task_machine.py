@@ -4,11 +4,13 @@ import asyncio
 import random
 
 import pytest
+from families import saved
 from tiny import check_pool, reference_logprobs
 
 from kvfork import AsyncLLM, SamplingParams
 
 LONGEST, TASKS, OPERATIONS = 64, 4, 40
+STOPS = range(100, 120)
 
 
 class Trees:
@@ -83,7 +85,7 @@ class Trees:
         new = self.rng.randint(1, 18)
         fitting = [branch for branch, ids in self.tokens.items() if len(ids) + new <= LONGEST]
         branches = self.rng.sample(fitting, min(len(fitting), self.rng.randint(1, 4)))
-        params = SamplingParams(max_tokens=new, seed=0, ignore_eos=True)
+        params = SamplingParams(max_tokens=new, seed=0, ignore_eos=True, stop_token_ids=STOPS)
         if self.extending.intersection(branches):
             with pytest.raises(ValueError, match="being extended"):
                 await self.llm.extend(branches, params)
@@ -97,18 +99,28 @@ class Trees:
         for branch, tokens, output in zip(branches, before, outputs, strict=True):
             self.drawn.append((tokens, output.token_ids, output.token_logprobs))
             self.seen.add(output.finish_reason)
-            assert output.finish_reason == ("length" if branch in self.tokens else "abort")
+            assert (output.finish_reason == "abort") == (branch not in self.tokens)
             if branch in self.tokens:
                 self.tokens[branch] = tokens + output.token_ids
-                assert branch.token_logprobs[-new:] == output.token_logprobs
+                assert branch.token_logprobs[len(tokens) :] == output.token_logprobs
         return "extended"
 
 
 @pytest.mark.parametrize(
-    ("backend", "block_size"), [("native", 1), ("native", 3), ("native", 16), ("torch", 3)]
+    ("backend", "block_size", "name", "overlap"),
+    [
+        ("native", 1, "llama2", True),
+        ("native", 3, "llama2", False),
+        ("native", 16, "llama2", True),
+        ("torch", 3, "llama2", True),
+        ("native", 3, "gemma3", True),
+        ("native", 3, "lfm2", True),
+    ],
 )
 @pytest.mark.slow
-def test_random_trees_from_several_tasks(make_llm, tiny_model, backend, block_size):
+def test_random_trees_from_several_tasks(make_llm, backend, block_size, name, overlap):
+    model = saved(name)
+
     async def play(trees):
         await asyncio.wait_for(asyncio.gather(*(trees.task() for _ in range(TASKS))), 120)
 
@@ -116,14 +128,16 @@ def test_random_trees_from_several_tasks(make_llm, tiny_model, backend, block_si
     for seed, policy in enumerate([{}, {}, {"prefix_cache": False}, {"share": False}]):
         rng = random.Random(f"{seed} {block_size}")
         sizes = {"num_blocks": 80 // block_size, "max_batch_tokens": rng.choice([7, 512])}
-        llm = make_llm(kind=AsyncLLM, backend=backend, block_size=block_size, **sizes, **policy)
-        trees = Trees(llm, tiny_model, rng)
+        llm = make_llm(
+            model, AsyncLLM, overlap, backend=backend, block_size=block_size, **sizes, **policy
+        )
+        trees = Trees(llm, model, rng)
         asyncio.run(play(trees))
         for before, tokens, logprobs in trees.drawn:
-            expected = reference_logprobs(tiny_model, before, tokens)
+            expected = reference_logprobs(model, before, tokens)
             assert logprobs == pytest.approx(expected, abs=1e-3)
         for branch in trees.tokens:
             branch.free()
         assert llm.stats().blocks_used == 0
         seen |= trees.seen
-    assert seen >= {("fork", True), "cancelled", "refused", "abort", "length"}
+    assert seen >= {("fork", True), "cancelled", "refused", "abort", "length", "stop"}

@@ -14,16 +14,17 @@ from kvfork.text.incremental import Detokenizer, continue_text
 @pytest.fixture
 def say(make_llm, monkeypatch):
     """Streams a given text as if the model had drawn it; returns the deltas and the output."""
-    llm, run = make_llm(), Runner.run
+    llm, run = make_llm(), Runner.launch
 
     def say(text, **params):
         script = llm.tokenizer.encode(text, add_special_tokens=False)
 
-        def scripted(self, copies, batch, draws):
-            token = script[batch.positions()[-1]]
-            return run(self, copies, batch, [draw._replace(token=token) for draw in draws])
+        def scripted(self, step):
+            launched = run(self, step)
+            launched.results[0][:, 0, 0] = script[step.batch.positions()[-1]]
+            return launched
 
-        monkeypatch.setattr(Runner, "run", scripted)
+        monkeypatch.setattr(Runner, "launch", scripted)
         params = SamplingParams(max_tokens=len(script), **params)
         deltas, [result] = list(llm.stream([BOS], params)), llm.generate([[BOS]], params)
         output = result.outputs[0]
@@ -52,6 +53,17 @@ def test_stop_strings(say, stop, text, reason, tokens):
     assert (output.text, output.stop_reason, len(output.token_ids)) == (text, reason, tokens)
     _, output = say("xabcdef日本", stop=stop, include_stop_str_in_output=True)
     assert output.text == text + (reason or "")
+
+
+@pytest.mark.parametrize("skip_special", [True, False])
+def test_text_decoded_at_the_end_is_the_text_that_is_streamed(make_llm, skip_special):
+    codec, rng = make_llm().client.codec, random.Random(0)
+    broken = codec.encode("é日👩 a", start=False)
+    for _ in range(3000):
+        known = rng.choice([broken, [*broken, BOS], range(codec.vocab)])
+        before, tokens = (rng.choices(known, k=rng.randint(1, most)) for most in (12, 60))
+        one = Detokenizer(codec, before, skip_special)
+        assert one.whole(tokens) == "".join([*map(one.push, tokens), one.flush()]), (before, tokens)
 
 
 def test_stop_strings_wait_for_min_tokens(say):

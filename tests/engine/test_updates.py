@@ -115,7 +115,7 @@ def test_an_update_that_is_given_up_while_it_waits_changes_nothing(
     make_llm, tiny_model, steps, closing
 ):
     llm = make_llm()
-    update = UpdateCall(llm.client.checked(doubled(tiny_model)))
+    update = UpdateCall(llm.client.checked(doubled(tiny_model)), llm.client.fingerprint)
     steps.hold()
     with ThreadPoolExecutor(3) as pool:
         first = pool.submit(llm.generate, [PROMPT], PARAMS)

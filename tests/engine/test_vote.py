@@ -2,6 +2,8 @@ import asyncio
 import json
 import random
 from dataclasses import asdict, replace
+from fractions import Fraction
+from math import comb
 
 import pytest
 import torch
@@ -9,7 +11,7 @@ from families import saved
 from tiny import EOS, prompt_of
 
 from kvfork import AsyncLLM, SamplingParams
-from kvfork.sampling.ballot import Ballot, chance_of_leading
+from kvfork.sampling.ballot import Ballot
 
 PROMPTS = [prompt_of(30, seed) for seed in range(6)]
 PARAMS = SamplingParams(n=40, seed=1, max_tokens=6, logit_bias={5: 30, 6: 29, EOS: 28.5})
@@ -25,6 +27,11 @@ def beta_mass_above_a_half(first, second):
     return torch.trapezoid(torch.distributions.Beta(*shape).log_prob(points).exp(), points).item()
 
 
+def chance_of_leading(first, second):
+    trials = first + second + 1
+    return 1 - Fraction(sum(comb(trials, heads) for heads in range(second + 1)), 2**trials)
+
+
 def one_at_a_time(answers, confidence):
     """How many of the answers the rule reads."""
     for count in range(1, len(answers) + 1):
@@ -37,7 +44,11 @@ def one_at_a_time(answers, confidence):
 
 @pytest.mark.parametrize(("first", "second"), [(1, 0), (4, 0), (3, 3), (9, 2), (25, 15)])
 def test_the_chance_is_that_of_the_beta_distribution(first, second):
-    assert chance_of_leading(first, second) == pytest.approx(beta_mass_above_a_half(first, second))
+    ballot = Ballot(100, 1)
+    for answer in random.Random(0).sample("a" * first + "b" * second, first + second):
+        ballot.add(answer)
+    assert ballot.confidence == float(chance_of_leading(first, second))
+    assert ballot.confidence == pytest.approx(beta_mass_above_a_half(first, second))
 
 
 @pytest.mark.parametrize(

@@ -20,10 +20,13 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton.backend import TritonBackend
+from kvfork.core.cache.kinds import Kind
+from kvfork.core.shared_runs import SharedRuns
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
-from kvfork.sampling.draw import Draw
+from kvfork.sampling.metadata import PADDING
 
+ADDRESSES = dict.fromkeys([Kind.FULL, Kind.WINDOW], np.int32([0, 1, 2]))
 SIZES = {
     "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 64, "vocab_size": 8,
     "num_attention_heads": 8, "num_key_value_heads": 2, "moe_intermediate_size": 256,
@@ -66,9 +69,13 @@ def compile_for(case):
     rows = 20
     for outputs in rows, 1:  # Many rows for each expert, then few.
         chunks, segments = [(0, rows, outputs), (0, 1, 1)], [(rows, 0, 0), (1, 1, 1)]
-        arrays = map(np.int32, ([0] * (rows + 1), chunks, [0, 1, 2]))
-        model.forward(Batch(*arrays, segments=np.int32(segments)))
-    backend.launch(torch.zeros(1, 128_256, dtype=backend.shape.dtype), [Draw(0)])
+        runs = SharedRuns(np.int32([(0, 2, 1), (0, 1, 1)]), np.int32([0, 1]), ADDRESSES)
+        model.forward(
+            Batch(np.zeros(rows + 1, np.int32), np.int32(chunks), runs, np.int32(segments))
+        )
+    logits, slots = torch.zeros(1, 128_256, dtype=backend.shape.dtype), backend.slot_tables(128_256)
+    for processed in (None, logits.float())[: 1 + (family == "lfm2")]:
+        backend.sample(logits, PADDING, slots, processed)
     for kernel in kernels.values():
         facts = {
             "case": case,

@@ -14,7 +14,7 @@ CASES = {
     "90:bfloat16:64:gpt_oss": {"by_expert"},
     "90:bfloat16:256:qwen3_5_moe_text": {"by_expert", "convolve", "delta_rule"},
 }
-KERNELS = {"write", "attend", "merge", "norm", "rotate", "activate", "draw"}
+KERNELS = {"write", "attend", "merge", "norm", "rotate", "activate", "sample"}
 
 
 def test_the_kernels_compile_for_sm_80_and_sm_90():

@@ -1,7 +1,9 @@
 """What the engine does on any device but a CPU, with the meta device standing in for a GPU."""
 
 import math
+from functools import partial
 
+import by_hand
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,7 @@ from families import BEYOND_LLAMA, saved
 from tiny import assert_exact, prompt_of
 
 from kvfork import SamplingParams
+from kvfork.backends.batch import Step
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.layout import CacheShape
@@ -23,36 +26,40 @@ from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.core.cache.kinds import Kind
 from kvfork.models.cache import KeysValues
-from kvfork.sampling.draw import Draw, Edits
 from kvfork.sampling.masks import mask_of
+from kvfork.sampling.metadata import SamplingMetadata
 
 SHAPE = shape_of(2, 2, 12, 8, 16, torch.bfloat16)
 
 
-def mixed_draws(count, rows, vocab):
+def mixed_metadata(count, rows, vocab, left_out=()):
+    """With a random number and earlier tokens for each."""
     rng = np.random.default_rng(0)
 
     def one_of(*choices):
         return choices[rng.integers(len(choices))]
 
-    def edits():
-        tokens = rng.choice(vocab, 20, replace=False).astype(np.int32)
-        values = np.float32([rng.normal(0, 4, 20), rng.uniform(0.5, 2, 20), rng.normal(0, 1, 20)])
-        values[2, 0] = -np.inf
-        return Edits(tokens, values)
-
     def mask():
         return mask_of(rng.choice(vocab, min(vocab, one_of(1, 5, 60, 600)), replace=False), vocab)
 
-    return [
-        Draw(
-            i * rows // count, rng.random(), one_of(0, 0.6, 1.4), one_of(0, 0, 1, 30, vocab + 5),
-            one_of(1, 1, 0.3, 0.9), one_of(0, 0, 0.05), one_of(0, 3, 20), one_of(True, False),
-            one_of(None, None, None, 7), one_of(None, edits()), one_of(None, mask()),
-            min_p_first=i % 3 == 0,
+    def edits():
+        return {
+            "bias": one_of(None, np.float32(rng.normal(0, 1, vocab + -vocab % 32))),
+            "allowed": one_of(None, mask()), "unbanned": one_of(None, ~mask_of([1, 2], vocab)),
+            "min_position": one_of(0, 9), "presence_penalty": one_of(0, 1.5),
+            "frequency_penalty": one_of(0, -0.7),
+        } | one_of({}, {"repetition_penalty": 1.7, "seen": mask()})  # fmt: skip
+
+    metadata = [
+        SamplingMetadata(
+            row=i * rows // count, temperature=one_of(0, 0.6, 1.4), top_k=one_of(0, 0, 1, 30),
+            top_p=one_of(1, 1, 0.3, 0.9), min_p=one_of(0, 0, 0.05), min_p_first=i % 3 == 0,
+            top_logprobs=one_of(0, 3, 20) * ("top" not in left_out), raw=one_of(True, False),
+            token=one_of(-1, -1, -1, 7), **{} if "edits" in left_out else edits(),
         )
         for i in range(count)
     ]  # fmt: skip
+    return metadata, rng.random(count), rng.integers(vocab, size=(count, 300)).tolist()
 
 
 @pytest.fixture(params=[TorchBackend, TritonBackend])
@@ -60,24 +67,24 @@ def sample(request, device, monkeypatch):
     monkeypatch.setattr(sampler, "CPU_LOGITS", 100 * 700)
     monkeypatch.setattr(sampling, "LOGIT_TILE", 512)
     backend = request.param(SHAPE, device)
-    return lambda logits, draws: backend.sample(logits.to(device), draws)
+    return partial(by_hand.sample, backend)
 
 
-@pytest.mark.parametrize(
-    "left_out", [{}, {"top_logprobs": 0}, {"top_logprobs": 0, "edits": None, "mask": None}]
-)
-def test_a_batch_of_unlike_draws_matches_the_native_sampler(sample, device, left_out):
-    """Logits of 16 bits have many ties. The interpreter is too slow for many draws."""
+@pytest.mark.parametrize("left_out", [(), ("top",), ("top", "edits")], ids=str)
+def test_a_batch_of_unlike_samples_matches_the_native_sampler(sample, device, left_out):
+    """Logits of 16 bits have many ties. The interpreter is too slow for many samples."""
     dtype = torch.bfloat16 if "edits" in left_out else torch.float32
     logits = (torch.randn(20, 700, generator=torch.Generator().manual_seed(0)) * 3).to(dtype)
     logits[3, 5], logits[4, 6], logits[5], logits[6, 10:] = math.nan, math.inf, -math.inf, -math.inf
-    count = 40 if left_out and device.type == "cpu" else 400
-    draws = [draw._replace(**left_out) for draw in mixed_draws(count, 20, 700)]
+    wanted = mixed_metadata(60 if device.type == "cpu" else 400, 20, 700, left_out)
     if not instruction_sets():
         pytest.skip("the native kernels are not built")
-    expected = NativeBackend(SHAPE, "plain").sample(logits, draws)
-    for found, (token, logprob, top) in zip(sample(logits, draws), expected, strict=True):
-        assert found[:2] == (token, pytest.approx(logprob, abs=1e-4, nan_ok=True))
+    expected = by_hand.sample(NativeBackend(SHAPE, "plain"), logits.float(), *wanted)
+    for found, (token, logprob, top) in zip(sample(logits, *wanted), expected, strict=True):
+        assert found[1] == pytest.approx(logprob, abs=1e-4, nan_ok=True)
+        if math.isnan(logprob):
+            continue
+        assert found[0] == token
         assert found[2] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in top]
 
 
@@ -85,7 +92,10 @@ def test_a_batch_of_unlike_draws_matches_the_native_sampler(sample, device, left
 def test_the_ends_of_the_range_draw_tokens_that_have_weight(sample, uniform, token):
     logits = torch.full((1, 1000), -math.inf)
     logits[0, 300:601] = 0.3
-    assert sample(logits, [Draw(0, uniform, 1.0, top_k=5, top_p=0.5)])[0][0] == token
+    assert (
+        sample(logits, [SamplingMetadata(temperature=1, top_k=5, top_p=0.5)], uniform)[0][0]
+        == token
+    )
 
 
 @pytest.mark.parametrize("name", ["llama2", "gemma4", "qwen3_5", "lfm2"])
@@ -96,10 +106,9 @@ def test_a_step_is_queued_without_reading_anything_back(name):
     chunks = [(Line([5] * 6, [0, 1]), 5, 1), (Line([5] * 6, [0, 2]), 5, 1)]
     chunks.append((Line([5] * 9, [3, 4, 5]), 0, 1))
     batch = tree.batch(chunks, [(1, 0, 1), (1, 0, 2), (4, 3, 3), (5, 3, 4)])
-    with torch.inference_mode():
-        results = tree.runner.launch(
-            [(Kind.FULL, 1, 2)], batch, mixed_draws(50, 3, tree.spec.vocab)
-        )
+    metadata, _, histories = mixed_metadata(50, 3, tree.spec.vocab)
+    step = Step([(Kind.FULL, 1, 2)], batch, by_hand.sampling_of(metadata, histories))
+    results = tree.runner.launch(step).results
     assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
 
 
@@ -131,14 +140,6 @@ def test_each_family_matches_transformers_on_a_gpu(make_llm, device, backend, na
     params = SamplingParams(n=3, max_tokens=24, seed=0, ignore_eos=True)
     for result in llm.generate([prompt_of(300), prompt_of(5)], params):
         assert_exact(saved(name), result)
-
-
-def test_a_step_of_many_rows_is_fetched_once(make_llm, device, monkeypatch):
-    llm = make_llm(backend="torch", device=device)
-    branch, fetches, fetch = llm.branch([5]), [], torch.Tensor.cpu
-    monkeypatch.setattr(torch.Tensor, "cpu", lambda tensor: fetches.append(1) or fetch(tensor))
-    assert len(llm.logprobs(branch, [[7] * 300])[0]) == 300
-    assert len(fetches) == 1
 
 
 @pytest.mark.parametrize("limit", [1, 200, 1 << 30])

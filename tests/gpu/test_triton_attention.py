@@ -113,7 +113,7 @@ def test_every_query_meets_each_of_its_keys_once(seed):
                 assert (slots == own[row][start:stop]).all()
                 met[row, query % group, start:stop] += 1
     assert sorted(tiling.places) == list(range(len(tiling.rows)))
-    for row, position in enumerate(tiling.positions):
+    for row, position in enumerate(batch.positions()):
         assert (met[row, :, : position + 1] == 1).all()
         assert tiling.slots[row] == own[row][position] // size
 
@@ -121,7 +121,7 @@ def test_every_query_meets_each_of_its_keys_once(seed):
 def test_a_window_reads_only_what_it_covers():
     batch = batch_of([([*range(60), 60 + i], 960 + i, 961 + i) for i in range(2)], 16)
     tiling = tile(batch, 16, 4, 128, (33, 33), window=40)
-    assert keys_read(tiling.narrow) == 39 + 1 + 2
+    assert keys_read(tiling.narrow) == 39 + 16 + 16  # The kernel stops at each row's position.
 
 
 def test_the_widest_head_is_named(device):

@@ -2,10 +2,12 @@
 
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
 import torch
 from attention_cases import batch_of
+from by_hand import run
 from decoder_cases import Line, Tree
 from families import saved
 from tiny import assert_exact, prompt_of, reference, reference_logprobs, runner_of, save_tiny
@@ -16,6 +18,7 @@ from kvfork import SamplingParams
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.triton import attention_kernels, graphs, interpreter
 from kvfork.models.pieces import Piece
+from kvfork.sampling.metadata import SamplingMetadata
 
 
 def params(n, max_tokens=3):
@@ -62,15 +65,40 @@ def test_padded_steps_are_exact_as_the_batch_shrinks(make_llm, tiny_model, devic
     assert llm.backend == "triton-graphs"
     for result in llm.generate([prompt_of(7), prompt_of(2)], [params(2, 3), params(1, 4)]):
         assert_exact(tiny_model, result)
-    assert list(map(len, replays)) == [2, 2]  # Three rows padded to eight; one row, and a guess.
+    # For 16, 8 and 1 rows, the layers and then the sampler, which is captured again as slots grow.
+    assert list(map(len, replays)) == [1, 1, 2, 2, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "lfm2"])
-def test_windows_and_states_replay_and_do_not_run_ahead(make_llm, device, replays, name):
-    llm = make_llm(saved(name), backend="triton-graphs", device=device, block_size=4)
+def test_windows_and_states_replay_in_steps_that_mix_prompts_and_decoding(
+    make_llm, device, replays, name
+):
+    options = {"block_size": 4, "max_batch_tokens": 8}
+    llm = make_llm(saved(name), backend="triton-graphs", device=device, **options)
     runner_of(llm).backend.cache.fill_(torch.nan)
-    assert_exact(saved(name), llm.generate([prompt_of(14)], params(2, 5))[0])
-    assert list(map(len, replays)) == [4]
+    for result in llm.generate([prompt_of(3), prompt_of(14)], [params(2, 5), params(1, 2)]):
+        assert_exact(saved(name), result)
+    assert len(replays[0]) >= 3
+    assert sum(map(len, replays)) >= 2 * llm.stats().steps - 2  # Some steps sample nothing.
+
+
+def test_penalties_and_top_logprobs_are_in_the_graph(make_llm, device, replays):
+    more = {
+        "repetition_penalty": 1.5,
+        "frequency_penalty": 1,
+        "logit_bias": {7: 9},
+        "min_tokens": 2,
+    }
+    asked = replace(
+        params(2, 5), top_logprobs=3, logprobs_mode="sampling", ignore_eos=False, **more
+    )
+    llm = make_llm(backend="triton-graphs", device=device)
+    [found], [expected] = (one.generate([[5, 6]], asked) for one in (llm, make_llm()))
+    for output, other in zip(found.outputs, expected.outputs, strict=True):
+        assert output.token_ids == other.token_ids
+        for top, others in zip(output.top_logprobs, other.top_logprobs, strict=True):
+            assert top == pytest.approx(others, abs=1e-3)
+    assert sum(map(len, replays)) == 2 * llm.stats().steps
 
 
 def test_a_step_too_large_for_the_buffers_runs_without(
@@ -80,7 +108,7 @@ def test_a_step_too_large_for_the_buffers_runs_without(
     monkeypatch.setattr(graphs, "SPARE_PARTIALS", 3)
     llm = make_llm(backend="triton-graphs", device=device, block_size=4)
     assert_exact(tiny_model, llm.generate([prompt_of(4)], params(2, 2))[0])
-    assert not replays
+    assert not any(replays)
 
 
 @pytest.fixture
@@ -107,7 +135,7 @@ def test_graphs_follow_a_cache_that_moved_and_new_weights(runner, tiny_model, re
     runner.model.forward(decoding(1))
     before, old = runner.model.logits(0, 1), runner.backend.cache
     address = runner.model._norm.gain.data_ptr()
-    runner.backend.release()
+    runner.release()
     runner.model.load([Piece("model.norm.weight", reference(tiny_model).model.norm.weight * 2)])
     runner.model.forward(decoding(1))
     assert runner.backend.cache is not old
@@ -167,10 +195,18 @@ def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(device, monkeypat
     for rows, shared in (2, 0), (12, 10), (6, 10):
         lines = [Line([5] * (4 * shared + 2), [*range(shared), 20 + i]) for i in range(rows)]
         chunks = [(line, len(line.tokens) - 1, 1) for line in lines]
+        segments = [(1, i, i) for i in range(rows)]
+        if rows == 6:  # A prompt too.
+            chunks, segments = [*chunks, (Line([5, 6], [40]), 0, 1)], [*segments, (2, 7, 7)]
         with torch.inference_mode():
-            tree.runner.model.forward(tree.batch(chunks, [(1, i, i) for i in range(rows)]))
+            metadata = [
+                SamplingMetadata(row=row, top_logprobs=rows % 4 + 1) for row in range(len(chunks))
+            ]
+            run(tree.runner, tree.batch(chunks, segments), metadata)
     assert len(traces[0].calls) > 50
-    assert traces[0].calls == traces[2].calls != traces[1].calls
+    for layers_or_sampler in (0, 1):
+        few, many, mixed = (trace.calls for trace in traces[layers_or_sampler::2])
+        assert few == mixed != many
 
 
 def test_triton_is_refused_where_it_cannot_run(monkeypatch):
@@ -195,8 +231,3 @@ def test_the_other_backends_need_no_triton(tiny_model):
 def test_kv_memory_bounds_the_whole_cache(make_llm, device, backend):
     llm = make_llm(backend=backend, device=device, num_blocks=None, kv_memory="1MiB")
     assert 0 <= 2**20 - runner_of(llm).backend.cache.nbytes < 6144  # One block.
-
-
-def test_kv_memory_must_have_room_for_the_spare_blocks(make_llm, device):
-    with pytest.raises(ValueError, match=r"kv_memory .* spare blocks"):
-        make_llm(backend="triton-graphs", device=device, num_blocks=None, kv_memory=64 * 6144)

@@ -3,15 +3,14 @@ from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
 from pathlib import Path
 
-import numpy as np
 import pytest
 import torch
+from by_hand import batch_from, run
 from families import CASES, saved
 from safetensors.torch import load_file
 from tiny import SIZES, prompt_of, reference, reference_logits, save_tiny
 from transformers import AutoConfig, LlamaConfig
 
-from kvfork.backends.batch import Batch
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.rotary import frequencies
@@ -113,9 +112,9 @@ def test_a_backend_reads_nothing_from_a_name(tmp_path, backend):
     runner = choose_platform("cpu", backend).open_tuned(renamed(spec, names), shape)
     tensors = load_file(tmp_path / "model.safetensors")
     runner.model.load(Piece(names[name], tensor) for name, tensor in tensors.items())
-    runner.run([], Batch(np.int32(tokens), np.int32([(0, 9, 1)]), np.int32([0])), [])
+    _, read = run(runner, batch_from(tokens, [(0, 9, 1)], [[0]]), logits=[0])
     expected = reference_logits(model, tokens, [0])
-    torch.testing.assert_close(torch.stack(runner.logits([0])), expected, atol=1e-3, rtol=0)
+    torch.testing.assert_close(torch.stack(read["logits"]), expected, atol=1e-3, rtol=0)
 
 
 def test_the_example_in_the_docs_is_the_real_family():

@@ -144,13 +144,26 @@ struct Family {
       const int rest = count / 3;
       arrays.segments.insert(arrays.segments.end(), {count - rest, before, after});
       if (rest) arrays.segments.insert(arrays.segments.end(), {rest, after, after});
-      for (int b = 0; b * size < start + count; b++) {
-        const int block = 1 + b + (b < prompt / size ? 0 : member * ceil_div(64, size));
-        arrays.tables.push_back(block);
-        arrays.slots[kWindow].push_back(window && (b + 1) * size <= start + 1 - window ? 0 : block);
-      }
     }
-    arrays.slots[kFull] = arrays.tables;
+    // Each block is a run of its own, so that lookups have to search.
+    for (int b = 0; b < 640 / size; b++)
+      for (int member : {-1, 0, 1, 2, 3}) {
+        int holders = 0;
+        bool seen = false;
+        for (size_t i = 0; i < pieces.size(); i++) {
+          const Piece& piece = pieces[i];
+          if (b * size >= piece.start + piece.count) continue;
+          if (member != (b < prompt / size ? -1 : piece.member)) continue;
+          arrays.holders.push_back(int(i));
+          holders++;
+          seen |= !window || (b + 1) * size > piece.start + 1 - window;
+        }
+        if (!holders) continue;
+        const int block = 1 + b + std::max(0, member) * ceil_div(64, size);
+        arrays.runs.insert(arrays.runs.end(), {b, 1, holders});
+        arrays.slots[kFull].push_back(block);
+        arrays.slots[kWindow].push_back(seen ? block : 0);
+      }
     return Batch(cache, arrays);
   }
 
@@ -367,15 +380,23 @@ void test_sampler() {
   constexpr int kVocab = 1003, kDraws = 500;
   Floats logits(kVocab, -9);
   for (int i : {1, 2, 3, 4}) logits[250 * i] = std::log(float(i)) + 9;
-  std::vector<Draw> draws;
-  for (int i = 0; i < kDraws; i++)
-    draws.push_back(
-        {0, (i + 0.5) / kDraws, 1, i % 2 * 10, 0.8f, 0, 2, false, {}, {{250, 0, 1, -1}}});
+  // Token 250 has been sampled once, which costs it 1, and the last token is not allowed.
+  std::vector<int32_t> sampled(round_up(kVocab, 32));
+  std::vector<uint32_t> allowed(sampled.size() / 32, ~0u);
+  const Floats bias(sampled.size());
+  sampled[250] = 1, allowed.back() = 0x3ff;
+  std::vector<SamplingMetadata> all;
+  for (int i = 0; i < kDraws; i++) {
+    auto& one =
+        all.emplace_back(SamplingMetadata{0, (i + 0.5) / kDraws, 1, i % 2 * 10, 0.8f, 0, 2});
+    one.presence_penalty = 1;
+    one.bias = bias.data(), one.counts = sampled.data(), one.allowed = allowed.data();
+  }
   std::map<int, int> counts;
-  for (const Pick& pick : Samplers(threads, kVocab).pick(logits.data(), 1, kVocab, draws)) {
-    counts[pick.token]++;
-    CHECK(std::abs(pick.logprob - std::log(pick.token / 250 / 9.0)) < 1e-5);
-    CHECK(pick.top.size() == 2 && pick.top[0].first == 1000 && pick.top[1].first == 750);
+  for (const SampledToken& one : Samplers(threads, kVocab).sample(logits.data(), 1, kVocab, all)) {
+    counts[one.token]++;
+    CHECK(std::abs(one.logprob - std::log(one.token / 250 / 9.0)) < 1e-5);
+    CHECK(one.top.size() == 2 && one.top[0].first == 1000 && one.top[1].first == 750);
   }
   CHECK((counts == std::map<int, int>{{500, 111}, {750, 167}, {1000, 222}}));
 }

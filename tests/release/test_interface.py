@@ -6,6 +6,8 @@ from kvfork import LLM
 
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
+# On a CPU, None means what 512 did.
+CHANGED_DEFAULTS = {(name, "max_batch_tokens"): "None" for name in ("LLM", "AsyncLLM")}
 
 
 @pytest.fixture(scope="module")
@@ -19,6 +21,7 @@ def test_a_call_that_worked_means_the_same(names, name, old):
     if old is None:
         assert new is None
         return
+    old = [[*one[:2], CHANGED_DEFAULTS.get((name, one[0]), one[2])] for one in old]
     positional = [parameter for parameter in old if parameter[1] in POSITIONAL]
     assert new[: len(positional)] == positional
     assert [parameter for parameter in old if parameter not in new] == []

@@ -10,7 +10,7 @@ from transformers import LlamaTokenizer
 
 from kvfork import SamplingParams
 from kvfork.api.protocol import CompletionBody
-from kvfork.backends.runner import Runner
+from kvfork.backends.runner import Runner, Sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
@@ -163,11 +163,16 @@ def test_echo_gives_the_text_and_its_offsets(served):
     assert served.complete("xy", max_tokens=0).choices[0].text == ""
 
 
+def giving(token, logprob, top, collect=Runner.collect):
+    def instead(*arguments):
+        tokens = [token or own for own in collect(*arguments).tokens]
+        return Sampled(tokens, [logprob] * len(tokens), [top] * len(tokens))
+
+    return instead
+
+
 def test_minus_infinity_is_valid_json(served, monkeypatch):
-    run = Runner.run
-    monkeypatch.setattr(
-        Runner, "run", lambda *a: [(t, -math.inf, [(EOS, -math.inf)]) for t, _, _ in run(*a)]
-    )
+    monkeypatch.setattr(Runner, "collect", giving(None, -math.inf, [(EOS, -math.inf)]))
     for path, body in (
         ("completions", {"prompt": "ab", "logprobs": 1, "echo": True}),
         ("chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": 1}),
@@ -294,9 +299,8 @@ def test_sentencepiece_offsets_and_tokens_spelled_alike(serve):
         assert choice.logprobs.text_offset[-6:] == [0, 1, 2, 3, 5, 6]
     alike = [vocab["a"], vocab["<0x61>"]]
     fields = {"logprobs": 2, "max_tokens": 1}
-    run = Runner.run
     with pytest.MonkeyPatch.context() as patch:
         top = list(zip(alike, (-1.0, -2.0), strict=True))
-        patch.setattr(Runner, "run", lambda *a: [(alike[1], -2.0, top) for _ in run(*a)])
+        patch.setattr(Runner, "collect", giving(alike[1], -2.0, top))
         [choice] = served.complete("b", **fields).choices
     assert choice.logprobs.top_logprobs == [{f"token_id:{alike[0]}": -1.0, "a": -2.0}]

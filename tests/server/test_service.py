@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 
@@ -17,6 +18,7 @@ from tiny import CONTEXT, prompt_of, save_tiny
 
 from kvfork import SamplingParams, plan
 from kvfork.cli import main
+from kvfork.text.codec import Codec
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
@@ -65,6 +67,29 @@ def test_a_body_that_stalls_or_trickles_loses_its_place(serve, rest):
             client.sendall(rest)
         assert client.recv(12) == b"HTTP/1.1 408"
     wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
+
+
+def test_a_client_that_never_reads_its_stream_loses_its_place(serve):
+    served = serve(max_queue=1, body_timeout=0.1)
+    body = {"prompt": "a", "n": 64, "max_tokens": 500, "logprobs": 20, "ignore_eos": True}
+    with closing(served.send("/v1/completions", body | {"stream": True})):
+        served.await_metrics(time_to_first_token_seconds_count=1)
+        wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
+        served.await_metrics(blocks_used=0)
+
+
+def test_checking_a_requests_prompts_stops_at_a_hang_up(serve, monkeypatch):
+    served, encode, seen = serve(max_queue=1), Codec.encode, []
+
+    def slowly(*given, **options):
+        seen.append(time.sleep(0.05))
+        return encode(*given, **options)
+
+    monkeypatch.setattr(Codec, "encode", slowly)
+    with closing(served.send("/v1/completions", {"prompt": ["a"] * 2048})):
+        wait_until(lambda: seen)
+    wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
+    assert len(seen) < 1000
 
 
 @pytest.mark.parametrize("stream", [False, True])

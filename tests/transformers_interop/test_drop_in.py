@@ -89,13 +89,13 @@ def test_stop_strings_as_a_criterion():
 
 
 def test_each_prompt_is_computed_once(monkeypatch):
-    counts, run = [], Runner.run
+    counts, run = [], Runner.launch
 
-    def counting(self, copies, batch, draws):
-        counts.append(len(batch.tokens))
-        return run(self, copies, batch, draws)
+    def counting(self, step):
+        counts.append(len(step.batch.tokens))
+        return run(self, step)
 
-    monkeypatch.setattr(Runner, "run", counting)
+    monkeypatch.setattr(Runner, "launch", counting)
     assert_same(build_tiny("llama"), **SAMPLE, max_new_tokens=3)
     assert counts[0] == 37 + 5
     assert max(counts[1:]) <= 12

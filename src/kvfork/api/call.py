@@ -3,9 +3,8 @@
 import time
 from dataclasses import dataclass
 
+from kvfork.client.jobs import SampleJob, ScoreJob
 from kvfork.engine.call import Call
-from kvfork.engine.jobs.sample import SampleJob
-from kvfork.engine.jobs.score import ScoreJob
 from kvfork.params import SamplingParams
 from kvfork.text.reader import ChatPrompt
 

@@ -6,7 +6,7 @@ from kvfork.api.protocol import Body
 from kvfork.api.replies import LOWEST_LOGPROB, Json, Reply, Scored, scored_tokens
 from kvfork.api.spelling import Spelling
 from kvfork.outputs import Delta, Output
-from kvfork.sampling.draw import Pick
+from kvfork.sampling.metadata import SampledToken
 
 
 class CompletionReply(Reply):
@@ -29,7 +29,7 @@ class CompletionReply(Reply):
             self._offsets[index] = Offsets(self._spelling, len(echo))
         if first and part.scores:
             if part not in self._echoes:
-                self._echoes[part] = self._echo_logprobs(part, part.scores.picks[0])
+                self._echoes[part] = self._echo_logprobs(part, part.scores.scores[0])
             before = self._echoes[part]
         skip = self.call.params.skip_special_tokens
         offsets = self._offsets[index].of_sample(new.token_ids, skip_special_tokens=skip)
@@ -45,9 +45,9 @@ class CompletionReply(Reply):
             "text_offset": offsets,
         }
 
-    def _echo_logprobs(self, part: Part, picks: list[Pick]) -> Json:
+    def _echo_logprobs(self, part: Part, scores: list[SampledToken]) -> Json:
         """Of the prompt, whose first token has no logprob. All its choices repeat them."""
-        scored = [(part.tokens[0], 0.0, []), *picks]
+        scored = [(part.tokens[0], 0.0, []), *scores]
         offsets = Offsets(self._spelling).of_prompt(part.tokens, part.echo or "")
         logprobs = self._logprobs([(token, p, dict(top)) for token, p, top in scored], offsets)
         logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None

@@ -12,13 +12,11 @@ from kvfork.api.errors import ApiError, blaming
 from kvfork.api.protocol import Body, ChatBody, CompletionBody
 from kvfork.api.settings import ServerSettings
 from kvfork.api.spelling import Spelling
+from kvfork.client.jobs import Jobs
 from kvfork.client.response_format import shape_of
-from kvfork.engine.jobs.sample import SampleJob
-from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
 from kvfork.params import SamplingParams
-from kvfork.sampling.seeds import Numbering
 from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.replies.format import THINK
 from kvfork.text.tools import tool_use
@@ -39,21 +37,25 @@ class Intake:
     spelling: Spelling
     settings: ServerSettings
     model: str
-    # Makes a prompt's job otherwise: a batch job numbers its samples, and may vote.
-    sample: Callable[[Any, SamplingParams], SampleJob] | None = None
+    jobs: Jobs | None = None  # A batch job's own, which numbers its samples and may vote.
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model):
             message = f"this server has the model {self.model!r}, not {model!r}"
             raise ApiError(404, message, "model", "model_not_found")
 
-    def completion(self, body: CompletionBody, sender: str = "") -> ApiCall:
+    def completion(
+        self, body: CompletionBody, sender: str = "", gone: Callable[[], bool] = bool
+    ) -> ApiCall:
+        """It stops once the client is `gone`."""
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
         params = self._params(body, sender, len(prompts), body.max_tokens, body.logprobs or 0)
-        limits, parts, numbering = self.limits, [], Numbering()
+        limits, parts, jobs = self.limits, [], self._jobs(body)
         for index, prompt in enumerate(prompts):
+            if gone():
+                raise ApiError(499, "the client hung up")
             with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
                 tokens = limits.codec.encode(prompt, start=True)
                 limits.check_length(len(tokens), body.max_tokens or 0)
@@ -62,10 +64,10 @@ class Intake:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
                 if body.logprobs is not None:
                     first = Origin.of(tokens[:1]).salted(params.cache_salt)
-                    scores = ScoreJob(first, [tokens[1:]], top_logprobs=body.logprobs)
+                    scores = jobs.score(first, [tokens[1:]], top_logprobs=body.logprobs)
             if body.max_tokens:
                 with self._blaming(None, _shaping(body)):
-                    samples = self._job(body, tokens, params, numbering)
+                    samples = jobs.sample(tokens, params)
             parts.append(Part(index, tokens, echo, scores, samples))
         repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
         if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
@@ -86,7 +88,7 @@ class Intake:
             prompt = chat_prompt(self.limits.codec, messages, body.options(), use)
             self.limits.check_length(len(prompt.tokens), max_tokens or 1)
         with self._blaming(None, _shaping(body)):
-            samples = self._job(body, prompt, params, Numbering())
+            samples = self._jobs(body).sample(prompt, params)
         part = Part(
             0,
             prompt.tokens,
@@ -97,12 +99,8 @@ class Intake:
         )
         return ApiCall([part], params, body.top_logprobs if body.logprobs else None, body.stream)
 
-    def _job(
-        self, body: Body, prompt: Any, params: SamplingParams, numbering: Numbering
-    ) -> SampleJob:
-        if self.sample:
-            return self.sample(prompt, params)
-        return SampleJob(self.limits, prompt, params, numbering, stream=body.stream)
+    def _jobs(self, body: Body) -> Jobs:
+        return self.jobs or Jobs(self.limits, stream=body.stream)
 
     def _params(
         self, body: Body, sender: str, prompts: int, max_tokens: int | None, top_logprobs: int

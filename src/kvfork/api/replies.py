@@ -83,7 +83,7 @@ class Reply:
     def _usage(self) -> Json:
         parts = self.call.parts
         prompt = sum(len(part.tokens) for part in parts)
-        completion = sum(part.samples.tokens_drawn for part in parts if part.samples)
+        completion = sum(part.samples.tokens_sampled for part in parts if part.samples)
         # A prompt that is scored is computed whole.
         cached = sum(p.samples.cached_tokens for p in parts if p.samples and not p.scores)
         return {

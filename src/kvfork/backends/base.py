@@ -4,15 +4,15 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 import torch
 
 from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.step import Copy
+from kvfork.backends.slots import Array, SlotTables
+from kvfork.core.cache.kinds import Copy, Kind
 from kvfork.models.pieces import Piece
-from kvfork.sampling.draw import Draw, Pick
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Backend(Protocol):
     name: str
     shape: CacheShape
     device: torch.device
+    asynchronous: bool  # Its calls only queue work, so the host is free meanwhile.
+    orders_ties: bool  # Of equally likely tokens, `sample` lists the lower id first.
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         """Make the copies as if in order."""
@@ -52,17 +54,35 @@ class Backend(Protocol):
     ) -> torch.Tensor:
         """Write `k` and `v` to the cache, then attend. All are [row, head, head size]."""
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]: ...
+    def slot_tables(self, vocab: int) -> SlotTables: ...
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        records: np.ndarray,
+        slots: SlotTables,
+        processed: torch.Tensor | None = None,
+    ) -> Array:
+        """For each record, pairs of a token and its logprob: the sampled one, then the likeliest.
+
+        It has the slots keep the tokens. `processed` has logits for each record, which are edited
+        and sampled from in place of its row's.
+        """
 
 
 class Model(Protocol):
     """A backend's decoder for a spec, or the adapter."""
 
+    vocab: int
+
     def load(self, pieces: Iterable[Piece]) -> None:
         """Copy in some of the weights, whose names and shapes have been checked."""
 
-    def forward(self, batch: Batch) -> None:
-        """Write the batch's cache, and keep the final states of its output rows."""
+    def forward(self, batch: Batch, tokens: Array | None = None) -> None:
+        """Write the batch's cache, and keep the final states of its output rows.
+
+        `tokens` are the batch's with the placeholders filled in, where the backend keeps slots.
+        """
 
     def logits(self, first: int, count: int) -> torch.Tensor:
         """Of some output rows of the last batch. The next call may overwrite them."""

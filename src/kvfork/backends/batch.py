@@ -1,50 +1,64 @@
-"""A step as arrays: what crosses from the engine to a backend."""
+"""What crosses from the engine to a backend: plain arrays, with no tensor and no function."""
 
 from dataclasses import dataclass, field
+from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from kvfork.core.cache.kinds import Kind
+from kvfork.core.cache.kinds import Copy
+from kvfork.core.shared_runs import Ints as Ints
+from kvfork.core.shared_runs import SharedRuns, ranges
 
-Ints = NDArray[np.int32]
+Reading = Literal["logits", "hidden"]
 
 
 @dataclass(frozen=True)
 class Batch:
     """One step's tokens, a row each, chunk after chunk."""
 
+    # The vocabulary's size plus a slot is a placeholder, for the token last sampled in that slot.
     tokens: Ints
     # For each chunk: its first position, its rows, and how many of the last of them need logits.
     chunks: Ints
-    # The chunks' block tables end to end, each as long as its tokens need.
-    tables: Ints
-    # With two kinds of cache, tables only say who shares what. These give the slot of each of
-    # their entries. For a block that no window covers, that is any slot, which may hold anything.
-    slots: dict[Kind, Ints] = field(default_factory=dict)
+    runs: SharedRuns
     # With recurrent layers, the rows in order, cut within chunks. For each segment: its rows, the
-    # slot of the state before them, and of the state after them. Before position 0 a state is
-    # zero, whatever its slot holds. A chunk's segments run in order, since each reads what the last
+    # address of the state before them, and of the state after them. Before position 0 a state is
+    # zero, whatever lies there. A chunk's segments run in order, since each reads what the last
     # wrote, and perhaps in place. No chunk writes a state that another reads.
     segments: Ints | None = None
 
-    def slots_of(self, kind: Kind) -> Ints:
-        return self.slots.get(kind, self.tables)
-
     def positions(self) -> Ints:
-        starts, counts, _ = self.chunks.T
-        offsets = starts - (counts.cumsum() - counts)
-        return np.asarray(np.arange(len(self.tokens)) + offsets.repeat(counts), np.int32)
+        return ranges(self.chunks[:, 0], self.chunks[:, 1]).astype(np.int32)
 
     def output_rows(self) -> Ints:
-        starts, counts, outputs = self.chunks.T
-        wanted = self.positions() >= (starts + counts - outputs).repeat(counts)
-        return np.flatnonzero(wanted).astype(np.int32)
+        _, counts, outputs = self.chunks.T
+        return ranges(counts.cumsum() - outputs, outputs).astype(np.int32)
 
     @property
     def decodes(self) -> bool:
-        """Each chunk is one row, which needs logits."""
-        return bool((self.chunks[:, 1:] == 1).all())
+        """Each chunk is one row."""
+        return len(self.tokens) == len(self.chunks)
 
-    def table_lengths(self, block_size: int) -> Ints:
-        return np.asarray(-(-(self.chunks[:, 0] + self.chunks[:, 1]) // block_size), np.int32)
+
+@dataclass(frozen=True)
+class Sampling:
+    """The tokens to sample, and what is new to the slots: see `slots.py`."""
+
+    # For each token: its slot, or `~i` for the i-th of `records`; its output row; its position.
+    # They are in the order of their rows.
+    wanted: Ints
+    records: np.ndarray  # One that names a slot stays there.
+    # By the row of its table: new biases and masks, and the tokens that a slot's counts begin with.
+    biases: dict[int, np.ndarray] = field(default_factory=dict)
+    masks: dict[int, np.ndarray] = field(default_factory=dict)
+    counted: dict[int, np.ndarray] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Step:
+    """Make the copies, run the batch, and then sample and read from its output rows."""
+
+    copies: list[Copy]
+    batch: Batch
+    sampling: Sampling
+    reads: dict[Reading, list[int]] = field(default_factory=dict)  # Rows that are wanted whole.

@@ -60,15 +60,15 @@ class CacheShape:
         """With no padding, as the scheduler counts them."""
         return cache_bytes(self.layers, self.block_size, self.precision)
 
-    def layout(self, head_multiple: int = 1, spare: int = 0) -> Layout:
-        """Heads are padded to a multiple. `spare` blocks follow the pool's."""
+    def layout(self, head_multiple: int = 1) -> Layout:
+        """Heads are padded to a multiple."""
         strides, offsets = dict[Kind, int](), list[int | None]()
         for layer in (_padded(layer, head_multiple) for layer in self.layers):
             offsets.append(strides.setdefault(layer.kind, 0) if layer else None)
             if layer:
                 strides[layer.kind] += layer.bytes(self.block_size, self.precision)
         plain = self.bytes
-        pool = plain.pool(self.num_blocks + spare)
+        pool = plain.pool(self.num_blocks)
         size = math.ceil(pool * max(Fraction(strides[kind], plain.of(kind)) for kind in strides))
         size += -size % LINE if len(strides) > 1 else 0
         regions = {}

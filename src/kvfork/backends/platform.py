@@ -26,7 +26,7 @@ class Platform(Protocol):
         """Whether a cache's shape may be `quantised`."""
 
     def layout(self, shape: CacheShape) -> Layout:
-        """The cache as this backend stores it, with its padding and any spare blocks."""
+        """The cache as this backend stores it, with its padding."""
 
     def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
         """A runner on its own decoder, whose weights are still to be loaded, or are a `twin`'s."""

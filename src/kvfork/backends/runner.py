@@ -1,58 +1,86 @@
-"""Runs one batch through a model and draws its tokens."""
+"""Runs a step on a backend: `launch` queues all of it, and `collect` waits for its tokens."""
 
-from bisect import bisect_left
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.batch import Batch, Ints
+from kvfork.backends.batch import Ints, Reading, Sampling, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.step import Copy
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.backends.slots import Array
+from kvfork.core.cache.kinds import Copy, Kind
 
 # Logits are made this many rows at a time: a whole step's would take hundreds of megabytes.
 # A GPU takes more, since each round reads the whole head.
 CPU_LOGIT_ROWS, GPU_LOGIT_ROWS = 64, 256
 
 
-@dataclass
+class Sampled(NamedTuple):
+    """For each token that was wanted."""
+
+    tokens: list[int]
+    logprobs: list[float]
+    tops: list[list[tuple[int, float]]]
+
+
+@dataclass(frozen=True)
+class Launched:
+    records: np.ndarray
+    results: list[Array]  # From `Backend.sample`, on their way to the host.
+    rows: dict[tuple[Reading, int], Tensor]  # Float32 copies of those that the step reads.
+    arrived: torch.cuda.Event | None
+
+
 class Runner:
     """Any thread may call it, one at a time."""
 
-    model: Model
-    backend: Backend
-    torch_threads: int | None = None  # None leaves PyTorch's count alone.
-    uses_torch: bool = True  # False if a step runs no PyTorch operator.
+    def __init__(
+        self, model: Model, backend: Backend, threads: int | None = None, *, uses_torch: bool = True
+    ) -> None:
+        """With no `threads`, PyTorch's count is left alone."""
+        self.model, self.backend, self.uses_torch = model, backend, uses_torch
+        self.overlaps = backend.asynchronous  # A step may be launched before the last is collected.
+        self._threads = threads
+        self._logit_rows = CPU_LOGIT_ROWS if backend.device.type == "cpu" else GPU_LOGIT_ROWS
+        self.slots = backend.slot_tables(model.vocab)
 
-    def run(self, copies: list[Copy], batch: Batch, draws: list[Draw]) -> list[Pick]:
-        """`draws` are in the order of their rows, which count the batch's output rows."""
+    def launch(self, step: Step) -> Launched:
         with self._on_this_thread():
-            self._forward(copies, batch)
-            picks: list[Pick] = []
-            for logits, some in self._logits_for(draws):
-                picks += self.backend.sample(logits, some)
-            return picks
+            if step.copies:
+                self.backend.copy_blocks(step.copies)
+            slots, records = self.slots, self.slots.update(step.sampling)
+            filled = slots.tokens[slots.put(step.batch.tokens)] if self.overlaps else None
+            self.model.forward(step.batch, filled)
+            results = self._sample(records)
+            return self._send(records, results, self._read(step.reads) if step.reads else {})
 
-    def logits(self, rows: list[int]) -> list[Tensor]:
-        """Float32 copies of the logits of some output rows, ascending, of the last batch."""
-        found: list[Tensor] = []
-        with self._on_this_thread():
-            for logits, some in self._logits_for([Draw(row) for row in rows]):
-                places = upload(np.array([draw.row for draw in some], np.int64), logits.device)
-                found += logits.index_select(0, places).float().unbind()
-        return found
+    def collect(self, launched: Launched) -> Sampled:
+        """A step's only wait for the device."""
+        if launched.arrived:
+            launched.arrived.synchronize()
+        tokens, logprobs, tops = list[int](), list[float](), list[list[tuple[int, float]]]()
+        for result in map(np.asarray, launched.results):
+            count = result.shape[0]
+            if result.shape[1] == 1:
+                tops += [[]] * count
+            else:
+                tops += self._tops(result[:, 1:], launched.records[len(tokens) :][:count])
+            tokens += result[:, 0, 0].astype(np.int64).tolist()
+            logprobs += result[:, 0, 1].tolist()
+        return Sampled(tokens, logprobs, tops)
 
-    def hidden(self, rows: list[int]) -> list[Tensor]:
-        """Float32 copies of the same rows' states after the final norm."""
+    def sample(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> Sampled:
+        """One token, from a row of logits that a step has read and that has been processed."""
         with self._on_this_thread():
-            return [self.model.hidden(row, 1)[0].clone() for row in rows]
+            records = self.slots.update(sampling)
+            result = self.backend.sample(logits[None], records, self.slots, processed[None])
+            return self.collect(self._send(records, [result], {}))
 
     def copy(self, copies: list[Copy]) -> None:
         if copies:
@@ -67,35 +95,66 @@ class Runner:
         with self._on_this_thread():
             self.backend.write(kind, slots, offsets, records)
 
+    def release(self) -> None:
+        """Give back the memory of the cache and of the slots. What they held is gone."""
+        self.slots = self.backend.slot_tables(self.model.vocab)
+        self.backend.release()
+
+    def _on_this_thread(self) -> AbstractContextManager[None]:
+        return self._set_up_torch() if self.uses_torch else nullcontext()
+
     @contextmanager
-    def _on_this_thread(self) -> Iterator[None]:
+    def _set_up_torch(self) -> Iterator[None]:
         """PyTorch keeps all three for each thread, so none can be set once at load."""
-        use_threads(self.torch_threads)
+        use_threads(self._threads)
         with torch.inference_mode(), selected(self.backend.device):
             yield
 
-    def _forward(self, copies: list[Copy], batch: Batch) -> None:
-        if copies:
-            self.backend.copy_blocks(copies)
-        self.model.forward(batch)
+    def _sample(self, records: np.ndarray) -> list[Array]:
+        results, most = [], self._logit_rows
+        for logits, first, start, stop in self._logits_for(records["row"]):
+            for at in range(start, stop, most):  # A row may have thousands of samples.
+                some = records[at : min(stop, at + most)]
+                some["row"] -= first
+                results += [self.backend.sample(logits, some, self.slots)]
+        return results
 
-    def _logits_for(self, draws: list[Draw]) -> Iterator[tuple[Tensor, list[Draw]]]:
-        """A few rows of logits at a time, each with its draws, renumbered to those rows."""
-        most = CPU_LOGIT_ROWS if self.backend.device.type == "cpu" else GPU_LOGIT_ROWS
-        done = 0
-        while done < len(draws):
-            first = draws[done].row
-            end = bisect_left(draws, first + most, key=lambda draw: draw.row)
-            some, done = draws[done:end], end
-            if first:
-                some = [draw._replace(row=draw.row - first) for draw in some]
-            logits = self.model.logits(first, some[-1].row + 1)
-            if not any(draw.process for draw in some):
-                yield logits, some
-                continue
-            for at in range(0, len(some), most):  # Each makes a row, and a row has many draws.
-                yield logits, [_processed(draw, logits) for draw in some[at : at + most]]
+    def _read(self, reads: dict[Reading, list[int]]) -> dict[tuple[Reading, int], Tensor]:
+        found: dict[tuple[Reading, int], Tensor] = {}
+        for row in reads.get("hidden", ()):
+            found["hidden", row] = self.model.hidden(row, 1)[0].clone()
+        rows = np.array(reads.get("logits", ()), np.int64)
+        for logits, first, start, stop in self._logits_for(rows):
+            some = logits.index_select(0, upload(rows[start:stop] - first, logits.device)).float()
+            for row, copy in zip(rows[start:stop].tolist(), some.unbind(), strict=True):
+                found["logits", row] = copy
+        return found
 
+    def _logits_for(self, rows: np.ndarray) -> Iterator[tuple[Tensor, int, int, int]]:
+        """A few rows of logits at a time, with the first of them and the `rows` that they serve."""
+        start = 0
+        while start < rows.size:
+            first = int(rows[start])
+            stop = start + int(rows[start:].searchsorted(first + self._logit_rows))
+            yield self.model.logits(first, int(rows[stop - 1]) - first + 1), first, start, stop
+            start = stop
 
-def _processed(draw: Draw, logits: Tensor) -> Draw:
-    return draw._replace(processed=draw.process(logits[draw.row])) if draw.process else draw
+    def _send(
+        self, records: np.ndarray, results: list[Array], rows: dict[tuple[Reading, int], Tensor]
+    ) -> Launched:
+        arrived = None
+        if self.backend.device.type == "cuda":
+            results = [result.to("cpu", non_blocking=True) for result in results]
+            (arrived := torch.cuda.Event()).record()
+        return Launched(records, results, rows, arrived)
+
+    def _tops(self, pairs: np.ndarray, records: np.ndarray) -> list[list[tuple[int, float]]]:
+        if not self.backend.orders_ties:
+            order = np.lexsort((pairs[..., 0], -pairs[..., 1]))
+            pairs = np.take_along_axis(pairs, order[..., None], 1)
+        counts = np.minimum(records["top_logprobs"], (pairs[..., 1] > -np.inf).sum(1)).astype(int)
+        listed = np.arange(pairs.shape[1]) < counts[:, None]
+        tokens, logprobs = pairs[listed].T
+        flat = list(zip(tokens.astype(int).tolist(), logprobs.tolist(), strict=True))
+        ends = counts.cumsum().tolist()
+        return [flat[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]

@@ -5,7 +5,6 @@ from collections.abc import Generator, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 from kvfork.api.errors import ApiError
 from kvfork.api.intake import Intake
@@ -18,14 +17,13 @@ from kvfork.batch.requests import reply_for
 from kvfork.batch.rows import PromptRow
 from kvfork.client import blocking, inputs
 from kvfork.client.client import Client
+from kvfork.client.jobs import Jobs, SampleJob, VoteJob
 from kvfork.client.response_format import shape_of
 from kvfork.engine.call import Call
 from kvfork.engine.job import Job
-from kvfork.engine.jobs.sample import SampleJob
-from kvfork.engine.jobs.vote import VoteJob
 from kvfork.llm import LLM
 from kvfork.outputs import Answering
-from kvfork.params import MAX_SAMPLES, SamplingParams, samples_drawn
+from kvfork.params import MAX_SAMPLES, samples_drawn
 from kvfork.sampling.cursor import ShapeError
 from kvfork.sampling.seeds import Numbering
 from kvfork.text.codec import Codec, is_conversation
@@ -46,6 +44,7 @@ class _Rows:
         self.dated = dated is not None
         self.batch = batch
         self._limits = replace(limits, codec=dated or limits.codec)
+        self._resolved = {id(batch.params): self._limits.rules(batch.params)}
 
     def job(self, row: PromptRow) -> SampleJob:
         request, params = row.request, self.batch.params
@@ -53,18 +52,20 @@ class _Rows:
             params = replace(params, structured_outputs=shape)
         # Samples are numbered on from row to row, so they depend on no other row.
         numbering = Numbering(row.index * samples_drawn(params))
-        return self._sample(_prompt(self._limits.codec, self.batch, row), params, numbering)
+        return self._jobs(numbering).sample(_prompt(self._limits.codec, self.batch, row), params)
 
     def reply(self, row: PromptRow) -> Reply:
         body = row.request["body"]
         # With a seed of its own, a request gets what the server would give it.
         numbering = Numbering(row.index * MAX_SAMPLES if body.get("seed") is None else 0)
-
-        def sample(prompt: Any, params: SamplingParams) -> SampleJob:
-            return self._sample(prompt, params, numbering)
-
         settings = ServerSettings(max_n=MAX_SAMPLES, shared_cache=True)
-        intake = Intake(self._limits, self._spelling, settings, self.batch.engine["model"], sample)
+        intake = Intake(
+            self._limits,
+            self._spelling,
+            settings,
+            self.batch.engine["model"],
+            self._jobs(numbering),
+        )
         reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
         [first, *others] = reply.call.parts
         if not self.batch.openai and (others or first.echo is not None or not first.samples):
@@ -75,14 +76,11 @@ class _Rows:
     def _spelling(self) -> Spelling:
         return Spelling(self._limits.codec)
 
-    def _sample(self, prompt: Any, params: SamplingParams, numbering: Numbering) -> SampleJob:
-        if (pattern := self.batch.vote) is None:
-            return SampleJob(self._limits, prompt, params, numbering)
-        answering, confidence = (
-            Answering.of(pattern, self.batch.cut_off),
-            self.batch.confidence or 1,
-        )
-        return VoteJob(self._limits, prompt, params, numbering, answering, confidence)
+    def _jobs(self, numbering: Numbering) -> Jobs:
+        batch, vote = self.batch, None
+        if batch.vote is not None:
+            vote = Answering.of(batch.vote, batch.cut_off), batch.confidence or 1
+        return Jobs(self._limits, numbering, vote=vote, resolved=self._resolved.copy())
 
 
 class _RowCall(Call):

@@ -18,7 +18,8 @@ CUT_OFF = "had no vote, being cut off by --max-tokens (--cut-off counts them)"
 _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
-    "prefix_cache", "share", "merge", "quantization", "kv_dtype", "hf_token", "download_dir",
+    "max_num_seqs", "prefix_cache", "share", "merge", "quantization", "kv_dtype", "hf_token",
+    "download_dir",
 )  # fmt: skip
 
 
@@ -43,9 +44,10 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
     add("--backend", help="auto, native, torch, triton or triton-graphs")
     add("--threads", type=int, help="default: the physical cores that this process may use")
     add("--block-size", type=int, help="tokens in a block (default 16)")
-    add("--kv-memory", help="the pool's size, such as 2GiB (default: a quarter of free memory)")
+    add("--kv-memory", help="the pool's size, such as 2GiB (default: by the free memory)")
     add("--num-blocks", type=int, help="the pool's size, in blocks")
-    add("--max-batch-tokens", type=int, help="tokens computed in one step (default 512)")
+    add("--max-batch-tokens", type=int, help="tokens computed in one step (default: by the device)")
+    add("--max-num-seqs", type=int, help="sequences in one step (default: by the device)")
     add("--prefix-cache", action=argparse.BooleanOptionalAction, help="reuse blocks (default)")
     add("--share", action=argparse.BooleanOptionalAction, help="share blocks at a fork (default)")
     add(

@@ -34,7 +34,7 @@ def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
 def deltas(client: Client, call: Call) -> Iterator[Delta]:
     """Steps are run as the deltas are read, or for other calls."""
     news: SimpleQueue[list[Call]] = SimpleQueue()
-    call.paced = True
+    call.backpressure = True
     try:
         client.submit(call, news.put)
         while True:

@@ -4,21 +4,20 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 import torch
 from torch import Tensor
 
+from kvfork.backends.batch import Reading
 from kvfork.client import inputs
 from kvfork.client.forest import Node, descendants_first
+from kvfork.client.jobs import Jobs, SampleJob, VoteJob
 from kvfork.core.checks import flag, number
 from kvfork.engine.call import Call
-from kvfork.engine.job import Job, Reading
+from kvfork.engine.job import Job
 from kvfork.engine.jobs.beam import BeamJob
 from kvfork.engine.jobs.read import ReadJob
-from kvfork.engine.jobs.sample import SampleJob
-from kvfork.engine.jobs.score import ScoreJob
-from kvfork.engine.jobs.vote import VoteJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
 from kvfork.outputs import Answering, Result, Vote
@@ -29,7 +28,6 @@ from kvfork.params import (
     check_confidence,
     samples_drawn,
 )
-from kvfork.sampling import seeds
 from kvfork.text.reader import chat_prompt
 from kvfork.text.tools import ToolUse
 
@@ -48,18 +46,18 @@ class ResultCall(Call, Generic[T]):
 
 
 def generate(limits: Limits, origins: list[Origin], params: Any) -> ResultCall[list[Result]]:
-    each, numbering = inputs.one_each(params, len(origins), SamplingParams), seeds.Numbering()
-    jobs = inputs.each("prompt", lambda p, one: SampleJob(limits, p, one, numbering), origins, each)
+    each = inputs.one_each(params, len(origins), SamplingParams)
+    jobs = inputs.each("prompt", Jobs(limits).sample, origins, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
 def chat(
     limits: Limits, conversations: Any, params: Any, options: Mapping[str, Any], use: ToolUse
 ) -> ResultCall[list[Result]]:
-    batch, numbering = inputs.conversations(conversations), seeds.Numbering()
+    batch, maker = inputs.conversations(conversations), Jobs(limits)
 
     def job(messages: Any, one: SamplingParams) -> SampleJob:
-        return SampleJob(limits, chat_prompt(limits.codec, messages, options, use), one, numbering)
+        return maker.sample(chat_prompt(limits.codec, messages, options, use), one)
 
     each = inputs.one_each(params, len(batch), SamplingParams)
     jobs = inputs.each("conversation", job, batch, each)
@@ -70,7 +68,7 @@ def stream(limits: Limits, origin: Origin, params: Any) -> Call:
     [params] = inputs.one_each(params, 1, SamplingParams)
     if samples_drawn(params) > params.n:
         raise ValueError("best_of cannot be streamed: the best are known only at the end")
-    return Call([SampleJob(limits, origin, params, seeds.Numbering(), stream=True)])
+    return Call([Jobs(limits, stream=True).sample(origin, params)])
 
 
 def beam_search(limits: Limits, origins: list[Origin], params: Any) -> ResultCall[list[Result]]:
@@ -89,11 +87,9 @@ def vote(
 ) -> ResultCall[list[Vote]]:
     params = SamplingParams(n=MOST_VOTES) if params is None else params
     each = inputs.one_each(params, len(origins), SamplingParams)
-    limits, numbering = replace(limits, merge=flag("merge", merge)), seeds.Numbering()
-    rule = answer, check_confidence(confidence)
-    jobs = inputs.each(
-        "prompt", lambda origin, one: VoteJob(limits, origin, one, numbering, *rule), origins, each
-    )
+    limits = replace(limits, merge=flag("merge", merge))
+    maker = Jobs(limits, vote=(answer, check_confidence(confidence)))
+    jobs = cast(list[VoteJob], inputs.each("prompt", maker.sample, origins, each))
     return ResultCall(jobs, lambda: [job.vote() for job in jobs])
 
 
@@ -107,20 +103,20 @@ def logprobs(
     by_node: dict[Node, list[list[int]]] = {}
     for node, one in zip(nodes, tokens, strict=True):
         by_node.setdefault(node, []).append(one)
-    jobs = {node: _score_job(limits, node, some, heat) for node, some in by_node.items()}
+    jobs = {node: Jobs(limits).score(node.origin(), some, heat) for node, some in by_node.items()}
 
     def result() -> list[list[float]]:
-        picks = {node: iter(job.picks) for node, job in jobs.items()}
-        return [[pick[1] for pick in next(picks[node])] for node in nodes]
+        scores = {node: iter(job.scores) for node, job in jobs.items()}
+        return [[logprob for _, logprob, _ in next(scores[node])] for node in nodes]
 
     return ResultCall(list(jobs.values()), result)
 
 
 def score(limits: Limits, nodes: list[Node], continuations: Any) -> ResultCall[list[list[float]]]:
     tokens = inputs.encode_continuations(limits.codec, continuations)
-    jobs = [_score_job(limits, node, tokens, 1.0) for node in nodes]
+    jobs = [Jobs(limits).score(node.origin(), tokens) for node in nodes]
     return ResultCall(
-        jobs, lambda: [[math.fsum(pick[1] for pick in one) for one in job.picks] for job in jobs]
+        jobs, lambda: [[math.fsum(token[1] for token in one) for one in job.scores] for job in jobs]
     )
 
 
@@ -147,9 +143,3 @@ def _read(nodes: list[Node], reading: Reading, width: int) -> ResultCall[Tensor]
         [jobs[distinct[index]] for index in descendants_first(distinct)],
         lambda: torch.stack([jobs[node].row for node in nodes]) if nodes else torch.empty(0, width),
     )
-
-
-def _score_job(limits: Limits, node: Node, tokens: list[list[int]], temperature: float) -> ScoreJob:
-    origin = node.origin()
-    limits.check_length(origin.tokens.length, max(map(len, tokens), default=0))
-    return ScoreJob(origin, tokens, temperature=temperature)

@@ -8,15 +8,11 @@ from torch import nn
 
 from kvfork.backends.devices import finish_queued
 from kvfork.client.forest import Forest
-from kvfork.core.scheduler import Scheduler
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
-from kvfork.engine.limits import Limits
 from kvfork.engine.thread import EngineThread
 from kvfork.loader import LoadedModel
 from kvfork.outputs import Stats
-from kvfork.sampling.shapes import Shapes
-from kvfork.text.codec import Codec
 from kvfork.weights.update import NamedTensors, WeightUpdate
 
 T = TypeVar("T")
@@ -25,25 +21,15 @@ T = TypeVar("T")
 class Client:
     """Any thread may use it. The engine stops when this is closed, or when nothing refers to it."""
 
-    def __init__(self, model: LoadedModel, scheduler: Scheduler, *, merge: bool = False) -> None:
-        self.codec = Codec(model.tokenizer, model.vocab, model.context)
-        cache, pool_bytes = scheduler.cache, model.pool_bytes
-        self.limits = Limits(
-            self.codec,
-            model.eos_token_ids,
-            model.context,
-            cache.max_length,
-            lambda tokens: pool_bytes(cache.least_blocks(tokens)),
-            Shapes(self.codec),
-            merge,
-            model.suppressed,
-        )
+    def __init__(self, model: LoadedModel) -> None:
+        self.limits, self.codec = model.limits, model.limits.codec
+        self.fingerprint = model.fingerprint  # Only the engine's thread may use it.
         self.arithmetic = model.arithmetic
         self.settings = model.settings
         self._checker = model.checker
-        self._device = model.runner.backend.device
+        self._device = model.engine.runner.backend.device
         finish_queued(self._device)
-        self._thread = EngineThread(Engine(model.runner, scheduler, model.fingerprint))
+        self._thread = EngineThread(model.engine)
         self._stop = weakref.finalize(self, self._thread.stop)
         self.forest = Forest(self._thread, self.limits)
 
@@ -66,9 +52,9 @@ class Client:
         self._thread.wake()
 
     def resume(self, call: Call) -> None:
-        """Ask for the steps of a paced call."""
+        """Ask for the steps of a call with backpressure."""
         self._thread.make_way()
-        call.hungry = True
+        call.wants_steps = True
         self._thread.wake()
 
     def cancel(self, call: Call) -> None:
@@ -113,4 +99,5 @@ def stats_of(engine: Engine) -> Stats:
         states_used=scheduler.cache.states_used,
         peak_states_used=scheduler.cache.peak_states_used,
         tokens_merged=engine.tokens_merged,
+        steps=engine.steps,
     )

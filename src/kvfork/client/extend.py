@@ -6,12 +6,13 @@ from typing import Any
 from kvfork.client import inputs
 from kvfork.client.calls import ResultCall
 from kvfork.client.forest import BranchState, Forest, Node, descendants_first
+from kvfork.client.jobs import Jobs
 from kvfork.engine.call import Call
 from kvfork.engine.jobs.extend import ExtendJob, Growth
 from kvfork.outputs import Output
 from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
-from kvfork.sampling.sample import Sample
+from kvfork.sampling.sample import Sample, SampleGroup
 from kvfork.text.tokens import salt_of
 
 
@@ -27,9 +28,9 @@ class ExtendCall(ResultCall[list[Output]]):
         self._params = inputs.one_each(params, len(nodes), SamplingParams)
         # Now, since `begin` may run on an event loop.
         self._shapes = inputs.each("branch", forest.limits.shape, self._params)
-        self._numbering = seeds.Numbering()
+        self._maker = Jobs(forest.limits)
         self._parts: list[tuple[Growth, seeds.Path]] = []
-        self._replaced: list[tuple[Node, BranchState]] = []
+        self._before: dict[Node, BranchState] = {}  # Of those that it has locked.
 
     def begin(self) -> None:
         nodes = self._nodes
@@ -52,7 +53,6 @@ class ExtendCall(ResultCall[list[Output]]):
                 if constraint and constraint.cursor:
                     constraint = constraint.moved(growth.sample.cursor, growth.after.length)
                     finished = finished and not constraint.cursor
-                self._replaced.append((node, node.state))
                 node.state = replace(
                     node.state,
                     tokens=growth.after,
@@ -65,8 +65,9 @@ class ExtendCall(ResultCall[list[Output]]):
         return outputs
 
     def undo(self) -> None:
-        for node, state in self._replaced:
-            node.state = state
+        for node, state in self._before.items():
+            self._forest.restore(node, state)
+        self._before = {}
         self._unlock()
 
     def _unlock(self) -> None:
@@ -80,7 +81,7 @@ class ExtendCall(ResultCall[list[Output]]):
             raise ValueError("cache_salt is not the branch's own: give it to llm.branch")
         self._forest.lock(node, self)
         limits, state = self._forest.limits, node.state
-        length = state.tokens.length
+        length, self._before[node] = state.tokens.length, state
         if state.finished:
             room = 0
         elif params.max_tokens is None:
@@ -88,10 +89,13 @@ class ExtendCall(ResultCall[list[Output]]):
         else:
             room = min(params.max_tokens, limits.context - length)
             limits.check_length(length, room)
-        [repeats] = self._numbering.take(state.path, params.seed)  # As of two roots of one prompt.
+        [repeats] = self._maker.numbering.take(
+            state.path, params.seed
+        )  # As of two roots of one prompt.
         path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
-        rules = limits.rules(params, room, self._shapes[index])
-        sample = Sample(rules, state.tokens, path, index, node.origin().cursor_for(params))
+        rules, constraint = self._maker.rules(params), node.origin().cursor_for(params)
+        group = SampleGroup(rules, state.tokens, room, self._shapes[index], constraint)
+        sample = Sample(group, path, index)
         if not room:
             sample.finish_reason = "stop" if state.finished else "length"
         return Growth(node.sequence, state.tokens, sample), path

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, islice
+from operator import length_hint
 from typing import Any, TypeVar
 
 from kvfork.engine.engine import Engine
@@ -24,6 +25,7 @@ from kvfork.text.chat import Chat
 from kvfork.text.tokens import Tokens
 
 T = TypeVar("T")
+_MOST_FORKS = 2**62
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,13 +101,12 @@ class Node:
     state: BranchState
     place: Place
     sequence: TokenSequence  # Only the engine's thread looks into it.
-    child_numbers: Iterator[int]
+    child_numbers: Iterator[int]  # Threads take them with no lock, which Ctrl-C could leave held.
     freed: bool = False
 
     @property
     def forks(self) -> int:
-        """How many it has had. A count tells that in no other way without going on."""
-        return int(repr(self.child_numbers).removeprefix("count(").removesuffix(")"))
+        return _MOST_FORKS - length_hint(self.child_numbers)
 
     def origin(self, state: BranchState | None = None) -> Origin:
         state = state or self.state
@@ -185,7 +186,7 @@ class Forest:
             return [one for _, one in born]
         except BaseException:  # The handles are dropped, which frees the children.
             if numbers and next(node.child_numbers) == numbers[-1] + 1:
-                node.child_numbers = count(numbers[0])
+                node.child_numbers = iter(range(numbers[0], _MOST_FORKS))
             raise
 
     def change(self, node: Node, make: Callable[[BranchState], BranchState]) -> None:
@@ -206,6 +207,11 @@ class Forest:
                 node.state = before
             self.unlock(node, writer)
             raise
+
+    def restore(self, node: Node, state: BranchState) -> None:
+        """Give a branch, and its sequence, an earlier state back."""
+        node.state = state
+        self._thread.post(lambda engine: engine.rebase(node.sequence, state.tokens))
 
     def free(self, node: Node) -> None:
         if not node.freed and (command := self.nodes.get(node)):
@@ -240,7 +246,7 @@ class Forest:
     def adopt(
         self, state: BranchState, place: Place, handle: Callable[[Node], T], forks: int = 0
     ) -> tuple[Node, T]:
-        node = Node(state, place, TokenSequence(state.tokens), count(forks))
+        node = Node(state, place, TokenSequence(state.tokens), iter(range(forks, _MOST_FORKS)))
         made, place.node = handle(node), weakref.ref(node)
         command = _Freeing(made, self._thread.inbox.append)
         command.node, command.nodes = node, self.nodes

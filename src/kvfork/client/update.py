@@ -2,6 +2,7 @@
 
 from kvfork.client.calls import ResultCall
 from kvfork.engine.engine import Engine
+from kvfork.weights.fingerprint import Fingerprint
 from kvfork.weights.update import WeightUpdate
 
 
@@ -10,8 +11,9 @@ class UpdateCall(ResultCall[None]):
 
     alone = True
 
-    def __init__(self, update: WeightUpdate) -> None:
+    def __init__(self, update: WeightUpdate, fingerprint: Fingerprint) -> None:
         super().__init__((), lambda: None)
+        self._fingerprint = fingerprint
         self.conclude = self._load
         self._update: WeightUpdate | None = update
 
@@ -21,4 +23,4 @@ class UpdateCall(ResultCall[None]):
     def _load(self, engine: Engine) -> None:
         update, self._update = self._update, None  # Its tensors are freed once they are copied.
         if update:
-            engine.load_weights(update)
+            engine.load_weights(set(update.places()), self._fingerprint.taking(update.pieces()))

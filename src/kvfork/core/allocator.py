@@ -22,6 +22,7 @@ class Allocator:
         self.stopped = Evictable()  # Sequences that wait or are paused, the last to run first.
         self.stems = Stems(self._cache, self.idle, lambda one: self.enqueue(one, first=True))
         self.guards = Guards(self._cache, self.stopped)
+        self.deferred: dict[Sequence, bool] = {}  # They queue once their tokens are known.
 
     def reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
         """Evict what makes room for the sequence's tokens and take that room, or do nothing."""
@@ -53,16 +54,38 @@ class Allocator:
         while not self.reserve(sequence, self.idle.groups, self.stopped.groups):
             if preemptions is None:
                 return False
-            self._preempt(self._shares.victim())
+            self.preempt(self._shares.victim())
             if self._cache.share and self.preemptions == preemptions + 1:
                 self._thin_out()
             if not sequence.running:
                 return False
         return True
 
+    def add_drafts(self, sequence: Sequence, most: int) -> int:
+        """Drafts get only what is free. Returns how many have room."""
+        assert sequence.request
+        used, count = self._cache.used, self._cache.add_drafts(sequence, most)
+        sequence.request.held += self._cache.used - used
+        return count
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        assert sequence.request
+        used = self._cache.used
+        self._cache.trim(sequence, tokens)
+        sequence.drafts = 0
+        sequence.request.held += self._cache.used - used
+
     def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
         assert sequence.request
+        if sequence.in_flight:
+            self.deferred[sequence] = first
+            return
         self._shares.enqueue(sequence, sequence.request, self._cache.need(sequence), first=first)
+
+    def enqueue_deferred(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        for sequence, first in deferred.items():
+            self.enqueue(sequence, first=first)
 
     def stop(self, sequence: Sequence) -> None:
         """It no longer runs or waits. The caller lists it, or releases its blocks."""
@@ -70,8 +93,12 @@ class Allocator:
         assert request
         if sequence.running:
             self._shares.stop(sequence, request)
+            if not sequence.computed % self._cache.block_size:
+                self._cache.seal_last_block(sequence)
         elif sequence in request.waiting:
             self._shares.dequeue(sequence, request)
+        elif sequence in self.deferred:
+            del self.deferred[sequence]
         if sequence.reserved or self._cache.sizes.bounded:
             used = self._cache.used
             self._cache.unreserve(sequence)
@@ -79,7 +106,7 @@ class Allocator:
         if sequence.builds or sequence.awaits:
             self.stems.withdraw(sequence)
 
-    def _preempt(self, sequence: Sequence) -> None:
+    def preempt(self, sequence: Sequence) -> None:
         """It keeps its blocks until others need them, and then loses only as many."""
         self.preemptions += 1
         self.stop(sequence)
@@ -98,14 +125,14 @@ class Allocator:
             if unshared <= capacity or not victim.request or victim.request.width == 1:
                 break
             unshared -= self._size_unshared(victim)
-            self._preempt(victim)
+            self.preempt(victim)
 
     def _size_unshared(self, sequence: Sequence) -> int:
         return self._cache.sizes.sequence(sequence.num_blocks + 1, self._cache.block_size)
 
     def _cut(self, table: Table, tip: Tip) -> None:
         if isinstance(table, Sequence) and table.running:
-            self._preempt(table)
+            self.preempt(table)
         cache, used = self._cache, self._cache.used
         cache.cut(table, tip)
         if isinstance(table, Sequence):

@@ -16,6 +16,12 @@ def integer(name: str, value: object, low: int | None = None, high: int | None =
     return result
 
 
+def optional(
+    name: str, value: object, low: int | None = None, high: int | None = None
+) -> int | None:
+    return None if value is None else integer(name, value, low, high)
+
+
 def number(
     name: str,
     value: object,

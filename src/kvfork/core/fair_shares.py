@@ -36,11 +36,11 @@ class _Sorted(list[Request]):
 class FairShares:
     """The requests that run and those that wait, each by rank. One request may do both."""
 
-    def __init__(self, capacity: int, max_batch_tokens: int) -> None:
+    def __init__(self, capacity: int, max_num_seqs: int) -> None:
         self.requests = 0
         self._least_held = capacity // POOL_SHARES
-        self._budget = max_batch_tokens
-        self._least_share = max(1, max_batch_tokens // STEP_SHARES)
+        self._seats = max_num_seqs
+        self._least_share = max(1, max_num_seqs // STEP_SHARES)
         self._callers = self._opened = 0
         self._turn = 0.0  # Requests that each caller would have finished, had all taken turns.
         self.clear()
@@ -53,13 +53,13 @@ class FairShares:
         self._wide = 0  # Requests with more running sequences than the least share of a step.
         self._order: list[Sequence] | None = None
 
-    def open(self, caller: Caller, width: int) -> Request:
+    def open(self, request: Request, caller: Caller) -> None:
         """A caller's k-th pending request ranks with the k-th of every other caller."""
         turn = max(self._turn, caller.next_turn)
         self._callers += not caller.requests
         caller.requests, caller.next_turn = caller.requests + 1, turn + 1
         self.requests, self._opened = self.requests + 1, self._opened + 1
-        return Request(caller, (turn, self._opened), width)
+        request.caller, request.rank = caller, (turn, self._opened)
 
     def close(self, request: Request) -> None:
         self._turn += request.begun / self._callers
@@ -111,9 +111,9 @@ class FairShares:
         """The most sequences of one request that go before those of the others, if any limit."""
         if not self._wide or self.requests == 1:
             return None
-        share = max(self._budget // self.requests, self._least_share)
+        share = max(self._seats // self.requests, self._least_share)
         others_wait = any(not request.running for request in self.waiting[:STEP_SHARES])
-        return share if self.rows + share * others_wait > self._budget else None
+        return share if self.rows + share * others_wait > self._seats else None
 
     def victim(self) -> Sequence:
         """Who gives way when running sequences have no room to grow."""

@@ -1,13 +1,12 @@
 """What to say about a name that is not known."""
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from functools import wraps
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self, TypeVar, cast
 
 F = TypeVar("F", bound=Callable[..., Any])
-T = TypeVar("T", bound=type)
 
 _LONGEST = 200  # Comparing takes quadratic time.
 _MEMORY = "use kv_memory, such as '2GiB'"
@@ -28,7 +27,6 @@ VLLM_NAMES: Mapping[str, str] = {
     "logprobs": "use top_logprobs; the drawn tokens' are always in token_logprobs",
     "lora_request": "give the adapter's folder as the model",
     "max_num_batched_tokens": "use max_batch_tokens",
-    "max_num_seqs": "use max_batch_tokens",
     "messages": "use conversations",
     "prompt": "use prompt_token_ids",
     "prompt_logprobs": "use llm.logprobs",
@@ -67,20 +65,22 @@ def advice(name: str, known: Iterable[str]) -> str:
     return suggestion(name, known)
 
 
-def advising(function: F) -> F:
-    """Adds advice to the error for an unknown keyword argument."""
-    known = inspect.signature(function).parameters.keys()
-
-    def check(names: Iterable[str]) -> None:
-        for name in names - known:
-            called = function.__qualname__.removesuffix(".__init__").removeprefix("Base")
+def _check_names(called: str, names: Iterable[str], known: Collection[str]) -> None:
+    for name in names:
+        if name not in known:
             raise TypeError(
                 f"{called}() got an unexpected keyword argument {name!r}{advice(name, known)}"
             )
 
+
+def advising(function: F) -> F:
+    """Adds advice to the error for an unknown keyword argument."""
+    known = inspect.signature(function).parameters
+    called = function.__qualname__.removesuffix(".__init__").removeprefix("Base")
+
     @wraps(function)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        check(kwargs)
+        _check_names(called, kwargs, known)
         return function(*args, **kwargs)
 
     @wraps(function)
@@ -90,18 +90,23 @@ def advising(function: F) -> F:
     return cast(F, awaited if inspect.iscoroutinefunction(function) else checked)
 
 
-def advised(kind: T) -> T:
-    """Adds advice to a class's errors for unknown arguments and attributes."""
+class Advising:
+    """Its error for an unknown attribute has advice."""
 
-    def missing(self: object, name: str) -> None:
-        known = () if name.startswith("_") else dir(self)
-        raise AttributeError(
-            f"{type(self).__name__!r} object has no attribute {name!r}{advice(name, known)}"
-        )
+    if not TYPE_CHECKING:  # Or every name would pass for an attribute.
 
-    changed: Any = kind
-    changed.__getattr__ = missing
-    for name, member in list(vars(kind).items()):
-        if inspect.isfunction(member) and (name == "__init__" or not name.startswith("_")):
-            setattr(kind, name, advising(member))
-    return kind
+        def __getattr__(self, name: str) -> None:
+            known = () if name.startswith("_") else dir(self)
+            raise AttributeError(
+                f"{type(self).__name__!r} object has no attribute {name!r}{advice(name, known)}"
+            )
+
+
+class AdvisingParams(Advising):
+    """A dataclass whose error for an unknown field has advice too."""
+
+    __dataclass_fields__: ClassVar[dict[str, Any]]
+
+    def __new__(cls, *_: Any, **fields: Any) -> Self:
+        _check_names(cls.__name__, fields, cls.__dataclass_fields__)
+        return super().__new__(cls)

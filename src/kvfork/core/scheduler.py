@@ -1,5 +1,6 @@
 """Continuous batching: which tokens run in the next step, and who gives way for them."""
 
+from collections.abc import Mapping
 from itertools import islice
 
 from kvfork.core.admission import Admission
@@ -12,7 +13,8 @@ from kvfork.core.cache.kinds import CacheBytes
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.fair_shares import FairShares
 from kvfork.core.sequence import Caller, Request, Sequence, Table
-from kvfork.core.step import Chunk, Step
+from kvfork.core.shared_runs import RunFinder, SharedRuns
+from kvfork.core.step import Chunk, Schedule
 
 
 class Scheduler:
@@ -21,6 +23,9 @@ class Scheduler:
     Its user loops over `schedule`, running the step, and `commit`. It then lengthens, forks,
     pauses or releases each sequence whose tokens are all computed. It adds only sequences that
     fit the pool alone, and those always finish.
+
+    A device runs steps in order, so a step may be committed as soon as it is launched, and the next
+    scheduled before its tokens are known: see `Sequence.in_flight`.
     """
 
     def __init__(
@@ -41,14 +46,15 @@ class Scheduler:
             else FullCache(BlockPool(num_blocks), block_size, sizes, **policy)
         )
         self.pool = self.cache.pool
-        self.shares = FairShares(self.cache.capacity, max_batch_tokens)
         self.num_blocks = num_blocks
         self.block_size = block_size
         self.max_batch_tokens = max_batch_tokens
-        self.max_num_seqs = max_num_seqs or max_batch_tokens
+        self.max_num_seqs = min(max_num_seqs or max_batch_tokens, max_batch_tokens)
+        self.shares = FairShares(self.cache.capacity, self.max_num_seqs)
         self.tokens_computed = 0
         self._allocator = Allocator(self.cache, self.shares)
         self._admission = Admission(self.cache, self.shares, self._allocator)
+        self._runs = RunFinder(self.cache)
 
     @property
     def preemptions(self) -> int:
@@ -60,11 +66,11 @@ class Scheduler:
 
     @property
     def busy(self) -> bool:
-        return bool(self.shares.running or self.shares.waiting)
+        return bool(self.shares.running or self.shares.waiting or self._allocator.deferred)
 
-    def open(self, caller: Caller, width: int = 1) -> Request:
-        """A new request, which is going to run `width` sequences."""
-        return self.shares.open(caller, width)
+    def open(self, request: Request, caller: Caller) -> Request:
+        self.shares.open(request, caller)
+        return request
 
     def close(self, request: Request) -> None:
         """End a request. The sequences that it still has become idle, and keep their blocks."""
@@ -92,6 +98,10 @@ class Scheduler:
         """Stop a sequence until it is added again. Only running sequences may take its blocks."""
         self._allocator.stop(sequence)
         self._allocator.stopped.add(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """Have a running sequence wait for its turn again."""
+        self._allocator.preempt(sequence)
 
     def remove(self, sequence: Sequence) -> None:
         """Take a sequence out of its request. It becomes idle, and keeps its blocks."""
@@ -163,33 +173,48 @@ class Scheduler:
             self._allocator.stems.gather(sequence)
             self._allocator.idle.add(sequence)
 
-    def schedule(self) -> Step:
+    def schedule(self) -> Schedule:
+        """It has no chunks if all that could run wait for tokens in flight."""
         shares, chunks = self.shares, list[Chunk]()
+        if self._allocator.deferred:
+            self._allocator.enqueue_deferred()
         if self._allocator.guards.unguarded:
             self._allocator.guards.post()
         if shares.waiting and shares.running:
             self._admission.admit_by_rank()
             self._admission.admit_by_size()
-        order, share, preemptions = shares.order(), shares.step_share(), self.preemptions
+        order, share, preemptions = shares.order(), shares.step_share(), self._allocator.preemptions
         surplus: list[Sequence] = []
         if share:
             order = [s for request in shares.running for s in islice(request.running, share)]
             surplus = [s for r in shares.running for s in islice(r.running, share, None)]
         budget = self._continue(order, chunks, self.max_batch_tokens, preempt=True)
         # Admitting right after a preemption would hand the victim its blocks back.
-        admitting = preemptions == self.preemptions
+        admitting = preemptions == self._allocator.preemptions
         if share:
             budget = self._admit_waiting(chunks, budget, share) if admitting else budget
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
-            self._admit_waiting(chunks, budget)
-        return self.cache.make_step(chunks)
+            budget = self._admit_waiting(chunks, budget)
+        for at in [at for at, chunk in enumerate(chunks) if chunk[0].drafts]:
+            sequence, start, stop = chunks[at]
+            most = min(sequence.drafts, budget) if stop == sequence.length else 0
+            sequence.drafts = count = most and self._allocator.add_drafts(sequence, most)
+            chunks[at], budget = (sequence, start, stop + count), budget - count
+        return self.cache.make_schedule(chunks)
 
-    def commit(self, step: Step) -> None:
-        """Record that the step ran."""
+    def shared_runs(self, schedule: Schedule) -> SharedRuns:
+        """Of the latest schedule. Only a runner that attends pays for finding them."""
+        return self._runs.find(schedule.chunks)
+
+    def commit(self, schedule: Schedule, accepted: Mapping[Sequence, int] | None = None) -> None:
+        """Record that the step ran. By now sequences have the drafts that they `accepted`."""
         tokens, builders = 0, []
-        for sequence, start, stop in step.chunks:
+        for sequence, start, stop in schedule.chunks:
             sequence.computed = stop
+            if sequence.drafts:
+                stop -= sequence.drafts - (accepted or {}).get(sequence, 0)
+                self._allocator.trim(sequence, stop)
             tokens += stop - start
             if sequence.builds:
                 builders.append(sequence)
@@ -204,10 +229,14 @@ class Scheduler:
 
         It trusts none of the bookkeeping of blocks, so it also mends a step that was cut short.
         """
+        deferred = self._allocator.deferred
         queued = [
-            s for s in sequences if s.request and (s.running or s.awaits or s in s.request.waiting)
+            s
+            for s in sequences
+            if s.request and (s.running or s.awaits or s in s.request.waiting or s in deferred)
         ]
         self.cache.clear()
+        self._runs = RunFinder(self.cache)
         self.shares.clear()
         self._allocator.clear()
         for sequence in sequences:
@@ -243,29 +272,42 @@ class Scheduler:
         self, sequences: list[Sequence], chunks: list[Chunk], budget: int, *, preempt: bool
     ) -> int:
         """Give running sequences a chunk each, in order. Returns the budget left."""
-        size, refs, sealing = self.block_size, self.pool.refs, self.cache.prefix_cache
-        seats, preemptions = self.max_num_seqs - len(chunks), self.preemptions if preempt else None
-        growing: list[Chunk] = []
+        cache, size, refs, sealed = (
+            self.cache,
+            self.block_size,
+            self.pool.refs,
+            self.pool.index.keys,
+        )
+        seats, preemptions = (
+            self.max_num_seqs - len(chunks),
+            self._allocator.preemptions if preempt else None,
+        )
+        recurrent, block_bytes, growing = cache.sizes.state, cache.sizes.whole_block, list[Chunk]()
         for sequence in sequences:
             if not (budget and seats):
                 break
-            start, stop = sequence.computed, sequence.length
+            start, stop, last = sequence.computed, sequence.length, sequence.last_block
+            if start == stop:  # Its next token is still being sampled.
+                continue
+            decodes = stop - start == 1 and (not sequence.tip or sequence.tip.writable)
+            if recurrent and sequence.rewinds and sequence.in_flight:
+                decodes = False  # Its state is kept, in case it has ended.
             # Most tokens land within a block of their own, and change no table.
-            if (
-                stop - start > 1
-                or not start % size
-                or refs[sequence.last_block] > 1  # type: ignore[index]
-                or (sealing and not stop % size)
-                or (sequence.tip and not sequence.tip.writable)
-            ):
-                if not (sequence.running and self._allocator.make_room(sequence, preemptions)):
+            if not (decodes and start % size) or refs[last] > 1 or last in sealed:  # type: ignore[index]
+                if not sequence.running:
                     continue
-                stop = min(self.cache.reach(sequence), start + budget)
-                growing.append((sequence, start, stop))
-            chunks.append((sequence, start, stop))
+                simple = decodes and start and not (start % size or sequence.reserved)
+                if simple and cache.reserve_block(sequence):
+                    sequence.request.held += block_bytes  # type: ignore[union-attr]
+                elif self._allocator.make_room(sequence, preemptions):
+                    stop = min(cache.reach(sequence), start + budget)
+                else:
+                    continue
+                growing += [(sequence, start, stop)]
+            chunks += [(sequence, start, stop)]
             budget -= stop - start
             seats -= 1
-        if preemptions != self.preemptions:
+        if preemptions != self._allocator.preemptions:
             chunks[:] = [chunk for chunk in chunks if chunk[0].running]
         for sequence, _, stop in growing:  # Only now, when it is sure that they will be written.
             if sequence.running:
@@ -300,4 +342,4 @@ class Scheduler:
         assert sequence.request
         self._allocator.stop(sequence)
         del sequence.request.sequences[sequence]
-        sequence.request = None
+        sequence.leave()

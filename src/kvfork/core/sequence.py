@@ -2,10 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Hashable, Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from kvfork.core.cache.eviction import Evictable
+from typing import Any, NamedTuple, Protocol
 
 
 class Tip:
@@ -48,6 +45,17 @@ class Tip:
         return next((tip for tip in self.ancestors() if tip.computed <= tokens), None)
 
 
+End = int | Tip  # The last block of a table, or its tip if it has one.
+
+
+class EvictionList(Protocol):
+    """Tables that do not run, listed by their ends: see `eviction.py`."""
+
+    def moved(self, table: "Table", old: End | None) -> None: ...
+
+    def discard(self, table: "Table", end: End | None) -> None: ...
+
+
 class Table:
     """A block table: the cache of the first `computed` tokens, as a chain in the pool."""
 
@@ -67,7 +75,7 @@ class Table:
         self.computed = 0
         self.tip: Tip | None = None  # Only with windows or states.
         self.claim = 0  # Tokens that its stem is to keep for it.
-        self.evictable: Evictable | None = None  # Where it is listed, while it does not run.
+        self.evictable: EvictionList | None = None  # Where it is listed, while it does not run.
 
 
 class Stem(Table):
@@ -102,14 +110,20 @@ class Sequence(Table):
     """
 
     __slots__ = (
-        "awaits", "builds", "cow_copies", "hit_tokens", "junction", "length", "request", "reserved",
-        "reserved_parts", "rewinds", "running",
+        "awaits", "builds", "cow_copies", "drafts", "hit_tokens", "in_flight", "junction", "length",
+        "request", "reserved", "reserved_parts", "rewinds", "running",
     )  # fmt: skip
 
     def __init__(self, length: int) -> None:
         super().__init__()
         self.length = length
         self.request: Request | None = None  # None while it is idle.
+        # Tokens that are being sampled for it. If its user counts one in `length` before it is
+        # known, as a *placeholder*, it runs on. Otherwise it sits steps out.
+        self.in_flight = 0
+        # Tokens past `length` that the next step may run too, if it has room to spare. `schedule`
+        # lowers this to those that it does run.
+        self.drafts = 0
         self.cow_copies = 0
         self.hit_tokens = 0
         self.rewinds = False  # It may be asked to go back, as a branch may.
@@ -132,6 +146,10 @@ class Sequence(Table):
         """What identifies the tokens of one full block, or None to keep it out of the cache."""
         return None
 
+    def leave(self) -> None:
+        """It is idle from now on."""
+        self.request, self.in_flight, self.drafts = None, 0, 0
+
 
 class Caller:
     """Whoever makes requests that take turns with other callers': one call, or one client."""
@@ -151,9 +169,10 @@ class Request:
         "waiting", "width",
     )  # fmt: skip
 
-    def __init__(self, caller: Caller, rank: tuple[float, int], width: int) -> None:
-        self.caller = caller
-        self.rank = rank  # The lowest goes first, and gives way last.
+    caller: Caller  # From when it is opened.
+    rank: tuple[float, int]  # The lowest goes first, and gives way last.
+
+    def __init__(self, width: int = 1) -> None:
         self.width = width  # Sequences that it is going to fork into.
         self.prompt = 0  # The length of its first sequence, when that was added.
         self.begun = False

@@ -18,14 +18,13 @@ from transformers.modeling_outputs import CausalLMOutput
 
 from kvfork.client.client import Client
 from kvfork.core.closed_form import blocks_for
-from kvfork.core.scheduler import Scheduler
 from kvfork.core.sizes import parse_bytes
 from kvfork.dropin.options import check_options, count_padding
 from kvfork.dropin.rows import Rows
 from kvfork.dropin.warpers import narrow_early
 from kvfork.loader import LoadOptions, load
 
-BLOCK_SIZE, BATCH_TOKENS = 16, 512
+BLOCK_SIZE = 16
 
 
 def hf_generate(
@@ -85,13 +84,11 @@ def _generate(
     prompts = {tuple(row[skip:]) for row, skip in zip(input_ids.tolist(), padding, strict=True)}
     new = config.max_length - input_ids.shape[1]
     options = LoadOptions(
-        dtype="auto",
         device=str(model.device),
         backend=backend,
         threads=torch.get_num_threads(),
         block_size=BLOCK_SIZE,
         kv_memory=None if kv_memory is None else parse_bytes("kv_memory", kv_memory),
-        num_blocks=None,
         quantization=quantization,
         kv_dtype=kv_dtype,
         hashed=False,
@@ -99,10 +96,7 @@ def _generate(
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
         most_states=2 * len(input_ids),  # Beams write theirs while their parents' are held.
     )
-    loaded = load(model, options)
-    sizes = loaded.runner.backend.shape.bytes
-    scheduler = Scheduler(loaded.num_blocks, BLOCK_SIZE, BATCH_TOKENS, sizes=sizes)
-    with closing(Client(loaded, scheduler)) as client:
+    with closing(Client(load(model, options))) as client:
         for prompt in prompts:
             client.limits.check_length(len(client.codec.check(prompt)), new)
         rows = Rows(client, padding, _final_tokens(config, stopping_criteria))

@@ -6,11 +6,9 @@ from typing import Any
 
 from kvfork.core.sequence import Caller
 from kvfork.engine.job import Job
-from kvfork.engine.sequence import TokenSequence
 from kvfork.outputs import Delta
-from kvfork.text.tokens import Tokens
 
-# After a step it gets, at once, all of its calls that have news. It runs on the engine's thread.
+# After a step it gets, at once, all of its calls that have events. It runs on the engine's thread.
 Listener = Callable[[list["Call"]], object]
 
 
@@ -21,19 +19,19 @@ class CallCancelledError(RuntimeError):
         super().__init__("the call was cancelled")
 
 
-class Call:
-    """Its jobs take turns with those of other calls, and fail or are cancelled together."""
+class Call(Caller):
+    """One method call or HTTP request. Its jobs take turns with other calls', and fail together."""
 
     alone = False  # It starts once all earlier calls have ended, and later ones wait for it.
 
     def __init__(self, jobs: Sequence[Job]) -> None:
+        super().__init__()
         self.jobs = jobs
-        self.caller = Caller()
         self.listener: Listener | None = None
         self.waiter: Any = None  # For the listener's own use.
-        # No step is run for a paced call while it has unread deltas, and `hungry` is false.
-        self.paced = False
-        self.hungry = True
+        # With backpressure, no step is run for it from a delta on until the reader asks for more.
+        self.backpressure = False
+        self.wants_steps = True
         # Its last part. The engine hands itself to this between two steps, once the jobs are done.
         self.conclude: Callable[[Any], None] | None = None
 
@@ -42,7 +40,6 @@ class Call:
         self.ended = 0  # Jobs that are done.
         self.done = False
         self.error: BaseException | None = None
-        self.loans: dict[TokenSequence, Tokens] = {}  # What its jobs borrowed, and as what.
 
     def begin(self) -> None:
         """On the caller's thread, just before it is submitted."""

@@ -1,28 +1,21 @@
 """Submit, cancel and step. Everything here runs on the engine's thread."""
 
 import logging
-import math
-from array import array
 from collections import defaultdict, deque
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from operator import attrgetter
+from typing import Any
 
-import numpy as np
-from torch import Tensor
-
-from kvfork.backends.batch import Batch
 from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner
-from kvfork.backends.tables import flatten, slots_of
 from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Request
-from kvfork.core.step import Step
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.job import (
     Action,
     Borrow,
     Count,
+    Defer,
     Emit,
     Follow,
     Fork,
@@ -32,47 +25,51 @@ from kvfork.engine.job import (
     Release,
     Return,
     Run,
+    SampleFrom,
 )
 from kvfork.engine.sequence import TokenSequence
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.engine.slots import Slots
+from kvfork.engine.step import Event, InFlight, checked
+from kvfork.engine.worker import Worker
+from kvfork.models.pieces import Piece
 from kvfork.text.tokens import Tokens
-from kvfork.weights.fingerprint import Fingerprint
-from kvfork.weights.update import WeightUpdate
 
 CLOSED = "this LLM is closed"
-
-
-@dataclass(eq=False, slots=True)
-class _Task:
-    """A job in progress."""
-
-    job: Job
-    call: Call
-    request: Request
-    begun: bool = False
-
-
-class _Claim(NamedTuple):
-    """What a sequence wants of a step: some of its draws, or else a row as it is."""
-
-    task: _Task
-    sequence: TokenSequence
-    draws: slice
-    row: int
+_WANTS_STEPS = attrgetter("wants_steps")
 
 
 class Engine:
-    def __init__(self, runner: Runner, scheduler: Scheduler, fingerprint: Fingerprint) -> None:
-        self.fingerprint = fingerprint  # Of its weights.
-        self.scheduler = scheduler
-        self.calls: dict[Call, dict[_Task, None]] = {}
-        self.tokens_merged = 0
+    post: Callable[[Callable[["Engine"], object]], None]  # From other threads: see `thread.py`.
+
+    def __init__(
+        self,
+        runner: Runner,
+        max_batch_tokens: int,
+        max_num_seqs: int | None = None,
+        *,
+        share: bool = True,
+        prefix_cache: bool = True,
+    ) -> None:
+        shape = runner.backend.shape
+        self.scheduler = Scheduler(
+            shape.num_blocks,
+            shape.block_size,
+            max_batch_tokens,
+            sizes=shape.bytes,
+            share=share,
+            prefix_cache=prefix_cache,
+            max_num_seqs=max_num_seqs,
+        )
+        self.calls: dict[Call, dict[Job, None]] = {}  # With their jobs that are not done.
+        self.steps = self.tokens_merged = 0
         self._runner: Runner | None = runner
+        self._slots = Slots()
+        self._in_flight: InFlight | None = None
+        self._workers: dict[Call, Worker] = {}
         self._held = deque[Call]()  # One that runs alone, and those that came after it.
         self._concluding = deque[Call]()
-        self._tasks: dict[Request | None, _Task] = {}
         self._live: dict[TokenSequence, None] = {}
-        self._news: dict[Call, None] = {}
+        self._changed: dict[Call, None] = {}  # Their listeners are still to hear of it.
         self._half_loaded: set[object] = set()  # What an update that was cut short was to write.
 
     @property
@@ -88,7 +85,12 @@ class Engine:
     @property
     def wanted(self) -> bool:
         """Somebody is waiting for a step. Held calls wait even for streams that nobody reads."""
-        return bool(self._held or self._concluding) or any(call.hungry for call in self.calls)
+        return bool(self._held or self._concluding) or any(map(_WANTS_STEPS, self.calls))
+
+    @property
+    def deferring(self) -> bool:
+        """A user's function is running."""
+        return bool(self._workers) and any(worker.busy for worker in self._workers.values())
 
     def submit(self, call: Call) -> None:
         if (call.alone or self._held) and not self.closed:
@@ -97,37 +99,83 @@ class Engine:
             self._start(call)
 
     def cancel(self, call: Call, error: BaseException | None = None) -> None:
-        """Undo a call, ended or not: what it made is released, what it borrowed is as before."""
+        """What it made is released. Whoever lent it a sequence gives that its tokens back."""
         if call in self.calls:
-            for task in self.calls.pop(call):
-                self._close(task)
-            call.error = error
-            self._news[call] = None
+            self._dismiss(call)
+            call.error, self._changed[call] = error, None
         for queue in (self._held, self._concluding):
             if call in queue:
                 queue.remove(call)
-                call.error, self._news[call] = error, None
-        for sequence, tokens in call.loans.items():
-            self.rebase(sequence, tokens)
+                call.error, self._changed[call] = error, None
 
-    def step(self) -> None:
-        """Run the model once, and then whatever has waited for the calls that ended."""
-        if self.calls:
-            self._run_model()
+    def step(self) -> bool:
+        """Run the model once, and then whatever has waited for the calls that ended.
+
+        False if nothing could be done, since all wait for users' functions.
+        """
+        worked = bool(self.calls) and self._run_model()
         while self._concluding or (self._held and not (self._held[0].alone and self.calls)):
+            worked = True
             if self._concluding:
                 self._conclude(self._concluding.popleft())
             else:
                 self._start(self._held.popleft())
+        return worked
+
+    def _run_model(self) -> bool:
+        """Launch a step, and then collect the last, so that the device always has one to run."""
+        scheduler, earlier, step = self.scheduler, self._in_flight, None
+        try:
+            if self._half_loaded:
+                raise ValueError("load_weights was cut short, so the weights are mixed: repeat it")
+            runner, self._in_flight = self.runner, None
+            if earlier:
+                earlier.add_placeholders()
+            if self._workers and scheduler.shares.waiting:
+                self._preempt_stalled()
+            schedule = scheduler.schedule()
+            if schedule.chunks:
+                step = self._in_flight = InFlight(schedule)
+                step.launch(runner, scheduler.shared_runs(schedule), self._slots)
+                self.steps += 1
+            else:
+                assert earlier or self.deferring, "the scheduler has work, and runs none"
+                runner.copy(schedule.copies)
+            scheduler.commit(schedule)
+            if earlier:
+                self._handle(earlier.collect(runner))
+            if step and (not runner.overlaps or step.mostly_waits):
+                self._in_flight = None
+                self._handle(step.collect(runner))
+        except BaseException as error:  # A device may report one step's fault in the next.
+            self.recover(error, [job.caller for one in (earlier, step) if one for job in one.jobs])
+            return True
+        return bool(earlier or step)
+
+    def _handle(self, events: list[Event]) -> None:
+        for job, event in events:
+            call: Call = job.caller  # type: ignore[assignment]
+            if call not in self.calls or job not in self.calls[call]:
+                continue
+            if not job.answered:
+                job.answered, self._changed[call] = True, None
+            try:
+                actions = event()
+            except Exception as error:
+                self.cancel(call, error)
+            else:
+                self._apply(job, actions)
+        for worker in self._workers.values() if self._workers else ():
+            worker.dispatch()
 
     def _start(self, call: Call) -> None:
         self.calls[call] = {}
         try:
             self.runner  # noqa: B018 (a closed engine raises)
             for job in call.jobs:
-                task = _Task(job, call, self.scheduler.open(call.caller, job.width))
-                self._tasks[task.request], self.calls[call][task] = task, None
-                self._apply(task, [] if job.done else job.start())
+                self.calls[call][job] = None
+                self.scheduler.open(job, call)
+                self._apply(job, [] if job.done else job.start())
             if not call.jobs:
                 self._end(call)
         except Exception as error:
@@ -135,11 +183,20 @@ class Engine:
 
     def _end(self, call: Call) -> None:
         """All its jobs are done."""
-        del self.calls[call]
+        self._dismiss(call)
         if call.conclude:
             self._concluding.append(call)
         else:
-            call.done, self._news[call] = True, None
+            call.done, self._changed[call] = True, None
+
+    def _dismiss(self, call: Call) -> None:
+        for job in self.calls.pop(call):
+            self._close(job)
+        if call in self._workers:
+            self._workers.pop(call).stop()
+        if not self.calls:  # Nobody wants what is in flight, or what the slots hold.
+            self._in_flight = None
+            self._clear_slots()
 
     def _conclude(self, call: Call) -> None:
         assert call.conclude
@@ -148,37 +205,23 @@ class Engine:
             call.done = True
         except BaseException as error:
             call.error = error
-        self._news[call] = None
+        self._changed[call] = None
 
-    def _run_model(self) -> None:
-        """If the step fails, so do the calls that had a part in it."""
-        suspects: Iterable[Call] = ()
-        try:
-            if self._half_loaded:
-                raise ValueError("load_weights was cut short, so the weights are mixed: repeat it")
-            step = self.scheduler.schedule()
-            suspects = (self._tasks[sequence.request].call for sequence, _, _ in step.chunks)
-            assert step.chunks, "the scheduler has work, and runs none"
-            batch, draws, claims = self._describe(step)
-            picks = self.runner.run(step.copies, batch, draws)
-            suspects = ()
-            self.scheduler.commit(step)
-            self._deliver(claims, picks)
-        except BaseException as error:
-            self.recover(error, suspects)
-
-    def recover(self, error: BaseException, suspects: Iterable[Call] = ()) -> None:
+    def recover(self, error: BaseException, suspects: Iterable[Any] = ()) -> None:
         """Blocks may be sealed and not written, so all cache goes. With no suspect, all fail."""
-        failed = dict.fromkeys(suspects) or list(self.calls)
+        failed, self._in_flight = dict.fromkeys(suspects) or list(self.calls), None
         self.drop_cache()
+        self._clear_slots()
         for call in failed:
             self.cancel(call, error)
 
     def announce(self) -> None:
-        """Tell the listeners of the calls that have news."""
-        news, self._news = self._news, {}
+        """Tell the listeners of the calls that have events."""
+        if not self._changed:
+            return
+        changed, self._changed = self._changed, {}
         heard = defaultdict[Listener | None, list[Call]](list)
-        for call in news:
+        for call in changed:
             heard[call.listener].append(call)
         for listener, calls in heard.items():
             try:
@@ -190,13 +233,13 @@ class Engine:
                     self.cancel(call)
 
     def running(self, call: Call) -> bool:
-        return any(task.request.running for task in self.calls[call])
+        return any(job.running for job in self.calls[call])
 
     def fork(
         self,
         parent: TokenSequence,
         children: Sequence[TokenSequence],
-        request: Request | None = None,
+        request: Job | None = None,
     ) -> None:
         """The children have one `base`. An idle parent that lacks those tokens gets them first."""
         if not children:
@@ -241,25 +284,26 @@ class Engine:
 
     def free(self, sequence: TokenSequence) -> None:
         """Release a branch's sequence, and end the job that has borrowed it."""
-        if task := self._tasks.get(sequence.request):
-            self._apply(task, task.job.abort(sequence))
+        if isinstance(job := sequence.request, Job):
+            self._apply(job, job.abort(sequence))
         self._release(sequence)
 
     def drop_cache(self) -> None:
         self.scheduler.drop_cache(list(self._live))
 
-    def load_weights(self, update: WeightUpdate) -> None:
+    def load_weights(self, places: set[object], pieces: Iterable[Piece]) -> None:
         model = self.runner.model
         self.drop_cache()
-        self._half_loaded.update(places := update.places())
-        model.load(self.fingerprint.taking(update.pieces()))
+        self._half_loaded.update(places)
+        model.load(pieces)
         finish_queued(self.runner.backend.device)
         self._half_loaded.difference_update(places)
 
     def release_cache(self) -> None:
-        backend = self.runner.backend
+        runner = self.runner
         self.drop_cache()
-        backend.release()
+        self._clear_slots()
+        runner.release()
 
     def close(self) -> None:
         backend, self._runner = self._runner and self._runner.backend, None
@@ -267,110 +311,86 @@ class Engine:
         if backend:  # After the weights are gone, since a GPU's allocator keeps what is freed.
             backend.release()
 
-    def _describe(self, step: Step) -> tuple[Batch, list[Draw], list[_Claim]]:
-        tokens, fields = array("i"), array("i")
-        draws: list[Draw] = []
-        claims, row = [], 0
-        sequence: TokenSequence
-        for sequence, start, stop in step.chunks:  # type: ignore[assignment]
-            outputs = max(0, stop - max(start, sequence.reusable))
-            tokens += sequence.ids(start, stop)
-            last = sequence.last_block or 0
-            fields.extend((start, stop - start, outputs, last, sequence.num_blocks))
-            if outputs:
-                task, first = self._tasks[sequence.request], len(draws)
-                if not task.job.reads:
-                    draws += task.job.draws(sequence, range(row, row + outputs))
-                claims.append(_Claim(task, sequence, slice(first, len(draws)), row))
-                row += outputs
-        table = np.asarray(fields, np.int32).reshape(-1, 5)
-        tables = flatten(self.scheduler.pool.parents, *table[:, 3:].T.copy())
-        slots = {kind: slots_of(lane, tables) for kind, lane in step.lanes.items()}
-        segments = np.asarray(step.segments, np.int32) if step.segments else None
-        batch = Batch(np.asarray(tokens, np.int32), table[:, :3].copy(), tables, slots, segments)
-        return batch, draws, claims
+    def _clear_slots(self) -> None:
+        self._slots.forget()
+        self._slots = Slots()
 
-    def _deliver(self, claims: list[_Claim], picks: list[Pick]) -> None:
-        rows = self._read([claim for claim in claims if claim.task.job.reads])
-        for task, sequence, draws, number in claims:
-            job = task.job
-            if not sequence.request:  # Its job has just ended, or its call has failed.
-                continue
-            try:
-                if any(math.isnan(logprob) for _, logprob, _ in picks[draws]):
-                    raise FloatingPointError(
-                        "the model's logits are not finite: its weights are damaged, or overflow"
-                    )
-                if job.reads:
-                    actions = job.accept_row(sequence, rows[number])
-                else:
-                    actions = job.accept(sequence, picks[draws])
-            except Exception as error:
-                self.cancel(task.call, error)
-                continue
-            if not task.begun:
-                task.begun, self._news[task.call] = True, None
-            if actions or job.done:
-                self._apply(task, actions)
-
-    def _read(self, claims: list[_Claim]) -> dict[int, Tensor]:
-        found: dict[int, Tensor] = {}
-        for reading in dict.fromkeys(claim.task.job.reads for claim in claims):
-            rows = [claim.row for claim in claims if claim.task.job.reads == reading]
-            read = self.runner.logits if reading == "logits" else self.runner.hidden
-            found.update(zip(rows, read(rows), strict=True))
-            finish_queued(self.runner.backend.device)
-        return found
-
-    def _apply(self, task: _Task, actions: list[Action]) -> None:
-        scheduler, call = self.scheduler, task.call
+    def _apply(self, job: Job, actions: list[Action]) -> None:
+        scheduler = self.scheduler
+        call: Call = job.caller  # type: ignore[assignment]
         for action in actions:
             match action:
                 case Emit(delta):
-                    call.hungry = not call.paced
-                    call.deltas.append((task.job, delta))
-                    self._news[call] = None
+                    call.wants_steps = not call.backpressure
+                    call.deltas.append((job, delta))
+                    self._changed[call] = None
                 case Run(sequence):
                     self._live[sequence] = None
-                    scheduler.add(sequence, task.request)
+                    scheduler.add(sequence, job)
                 case Borrow(sequence, _) if sequence.released:
-                    task.job.abort(sequence)
+                    job.abort(sequence)
                 case Borrow(sequence, tokens):
-                    call.loans[sequence], sequence.rewinds = tokens, True
+                    sequence.rewinds = True
                     self.rebase(sequence, tokens)
-                    scheduler.add(sequence, task.request)
-                case Follow(leader, sequence, before, tokens, run):
-                    call.loans[sequence], sequence.rewinds = before, True
-                    self._live[sequence] = None
+                    scheduler.add(sequence, job)
+                case Follow(leader, sequence, tokens, run):
+                    sequence.rewinds, self._live[sequence] = True, None
                     scheduler.rewind(sequence, 0)
                     sequence.rebase(tokens)
-                    request = task.request if run else None
-                    scheduler.fork(leader, [sequence], tokens.length - 1, request)
+                    scheduler.fork(leader, [sequence], tokens.length - 1, job if run else None)
                 case Return(sequence):
                     scheduler.remove(sequence)
+                    if sequence.computed == sequence.length:  # It ran a row past its end.
+                        scheduler.rewind(sequence, sequence.length - 1)
                 case Merged(count):
                     self.tokens_merged += count
                 case Fork(parent, children):
-                    self.fork(parent, children, task.request)
+                    self.fork(parent, children, job)
                 case Pause(sequence):
                     scheduler.pause(sequence)
                 case Release(sequence):
                     self._release(sequence)
-                case Count(sequence, footprint):
-                    footprint.take(scheduler.cache, sequence)
-        if task.job.done:
-            self._close(task)
+                case Count(sequence, count, footprint):
+                    footprint.usage.record(scheduler.cache, sequence, count, footprint)
+                case Defer():
+                    self._worker(call).backlog.append((job, action))
+                case SampleFrom():
+                    self._handle([(job, partial(self._sample_from, job, action))])
+        if job.done and job in self.calls.get(call, ()):
+            del self.calls[call][job]
+            self._close(job)
             call.ended += 1
-            self._news[call] = None
+            self._changed[call] = None
             if call.ended == len(call.jobs):
                 self._end(call)
 
-    def _close(self, task: _Task) -> None:
-        if self._tasks.pop(task.request, None):
-            owned = [one for one in task.request.sequences if one not in task.call.loans]
-            self.scheduler.close(task.request)
-            for sequence in owned:
-                self._release(sequence)  # type: ignore[arg-type]
+    def _sample_from(self, job: Job, action: SampleFrom) -> list[Action]:
+        [slot] = self._slots.once([action.metadata], job.sampled(action.sequence))
+        sampling = self._slots.end([slot, 0, action.sequence.length])
+        sampled = self.runner.sample(sampling, action.logits, action.processed)
+        return action.then(*checked(sampled, slice(1)))
+
+    def _worker(self, call: Call) -> Worker:
+        def resume(events: list[Event], _: Engine) -> None:
+            worker.busy = False
+            self._handle(events)
+
+        if call not in self._workers:
+            worker = Worker(self, lambda events: self.post(partial(resume, events)))
+            self._workers[call] = worker
+        return self._workers[call]
+
+    def _preempt_stalled(self) -> None:
+        for call in [call for call, worker in self._workers.items() if worker.stalled]:
+            for job in self.calls[call]:
+                for sequence in [one for one in job.running if one.computed == one.length]:
+                    self.scheduler.preempt(sequence)
+
+    def _close(self, job: Job) -> None:
+        owned = [sequence for sequence in job.sequences if not sequence.rewinds]
+        self.scheduler.close(job)
+        for sequence in owned:
+            self._release(sequence)  # type: ignore[arg-type]
 
     def _release(self, sequence: TokenSequence) -> None:
         sequence.released = True

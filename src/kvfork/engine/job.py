@@ -1,15 +1,17 @@
-"""What a job is: it is handed what was drawn, and returns what it wants next."""
+"""What a job is: it is called on an event, and returns what it wants next."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from kvfork.backends.batch import Reading
+from kvfork.core.sequence import Request
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import Footprint
 from kvfork.outputs import Delta
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.text.tokens import Tokens
 
 
@@ -22,7 +24,7 @@ class Run:
 
 @dataclass(frozen=True, slots=True)
 class Borrow:
-    """Run a sequence that outlives the job, from `tokens`. Undoing the job returns it to those."""
+    """Run a sequence that outlives the job, from `tokens`."""
 
     sequence: TokenSequence
     tokens: Tokens
@@ -30,11 +32,10 @@ class Borrow:
 
 @dataclass(frozen=True, slots=True)
 class Follow:
-    """Borrow a sequence as `before`, and give it `tokens`, all but one of them from `leader`."""
+    """Borrow a sequence, and give it `tokens`, all but one of them from `leader`."""
 
     leader: TokenSequence
     sequence: TokenSequence
-    before: Tokens
     tokens: Tokens
     run: bool  # Or else it stays idle.
 
@@ -66,9 +67,10 @@ class Release:
 
 @dataclass(frozen=True, slots=True)
 class Count:
-    """Note in `footprint` which blocks the sequence holds."""
+    """Note in `footprint` which blocks hold the first `tokens` of the sequence."""
 
     sequence: TokenSequence
+    tokens: int
     footprint: Footprint
 
 
@@ -86,29 +88,72 @@ class Merged:
     tokens: int
 
 
-Action = Run | Borrow | Follow | Return | Fork | Pause | Release | Count | Emit | Merged
-Reading = Literal["logits", "hidden"]
+class Defer(NamedTuple):
+    """Run a user's function off the engine's thread, and hand `then` its result back on it."""
+
+    function: Callable[[], Any]
+    then: Callable[[Any], "list[Action]"]
 
 
-class Job:
-    """Only the engine's thread calls it. Its results may be read once it is `done`.
+@dataclass(frozen=True, slots=True)
+class SampleFrom:
+    """Sample a sequence's next token from logits that were read and processed."""
 
-    A sequence whose logits it has been handed goes on running, so the job must lengthen it, pause
-    it or release it. It never calls the engine, and has nothing to clean up.
+    sequence: TokenSequence
+    metadata: SamplingMetadata
+    logits: Tensor
+    processed: Tensor
+    then: Callable[[SampledToken], "list[Action]"]
+
+
+Action = (
+    Run
+    | Borrow
+    | Follow
+    | Return
+    | Fork
+    | Pause
+    | Release
+    | Count
+    | Emit
+    | Merged
+    | Defer
+    | SampleFrom
+)
+
+
+class Job(Request):
+    """A call's work for one prompt or branch, which the scheduler sees as one request.
+
+    Only the engine's thread calls it, and its results may be read once it is `done`. A sequence
+    whose logits it has been handed goes on running, so the job must lengthen, pause or release
+    it. It never calls the engine, and has nothing to clean up.
     """
 
-    width = 1  # The sequences that it is going to run side by side.
-    reads: Reading | None = None  # What it gets in `accept_row`, in place of `draws` and `accept`.
     done = False
+    answered = False  # The model has given it something.
 
     def start(self) -> list[Action]:
         raise NotImplementedError
 
-    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        """What to draw from the logits of `sequence`, from `reusable` on, which are in `rows`."""
+    def advance(self, sequence: TokenSequence) -> list[Action]:
+        """The sequence's `sample` has a token that matters. Others use the methods below."""
         raise NotImplementedError
 
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
+    def reads(self, sequence: TokenSequence) -> Reading | None:
+        """What it gets in `accept_row`, in place of `metadata` and `accept`."""
+        return None
+
+    def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
+        """What to sample from the sequence's next rows of logits, which begin at `reusable`."""
+        raise NotImplementedError
+
+    def sampled(self, sequence: TokenSequence) -> list[int]:
+        """The sequence's tokens that penalties count."""
+        return []
+
+    def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
+        """One for each of `metadata`. That may have been asked about later rows meanwhile."""
         raise NotImplementedError
 
     def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:

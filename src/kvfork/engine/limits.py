@@ -3,18 +3,18 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import TypeVar
 
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.cursor import Cursor
 from kvfork.sampling.masks import Mask, mask_of
-from kvfork.sampling.rules import Rules
+from kvfork.sampling.rules import Rules, resolve
+from kvfork.sampling.seeds import MAX_SEED_DIGITS
 from kvfork.sampling.shapes import Shapes
 from kvfork.text.codec import Codec, TooLongError
 from kvfork.text.reader import ChatPrompt
 from kvfork.text.replies.shape import reply_shape
 
-P = TypeVar("P", SamplingParams, BeamSearchParams)
+_SEED_LIMIT = 10**MAX_SEED_DIGITS
 
 
 @dataclass(frozen=True)
@@ -60,8 +60,9 @@ class Limits:
         eos = () if params.ignore_eos else (t for t in self.eos_token_ids if t < self.codec.vocab)
         return frozenset([*params.stop_token_ids, *eos])
 
-    def rules(self, params: SamplingParams, max_tokens: int, shape: Cursor | None = None) -> Rules:
-        """`shape` is that of the params, if the caller has compiled it already."""
+    def rules(self, params: SamplingParams) -> Rules:
+        if abs(params.seed or 0) >= _SEED_LIMIT:
+            raise ValueError(f"seed has more than the limit of {MAX_SEED_DIGITS:,} digits")
         self._check_ids("logit_bias", params.logit_bias or ())
         if params.stop and self.codec.tokenizer is None:
             raise ValueError("stop strings need a tokenizer")
@@ -80,26 +81,26 @@ class Limits:
                 raise ValueError(
                     "min_tokens cannot hold when allowed_token_ids are all stop tokens"
                 )
-        shape = shape or self.shape(params)
-        return Rules(params, self.codec, max_tokens, stop_tokens, reasons, shape, self.unsuppressed)
+        return resolve(params, self.codec, stop_tokens, reasons, self.unsuppressed)
 
     def shape(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
         """It may have to be compiled, so this is not for an event loop or the engine's thread."""
         shape = params.structured_outputs
         return self.shapes.compile(shape, params.cache_salt) if shape else None
 
-    def for_reply(self, chat: ChatPrompt, params: P) -> tuple[ChatPrompt, P]:
-        """With the shape of a whole reply: its reasoning, and then its answer or its calls."""
-        if not (chat.use.enforced or params.structured_outputs):
-            return chat, params
+    def for_reply(
+        self, chat: ChatPrompt | None, params: SamplingParams | BeamSearchParams
+    ) -> tuple[ChatPrompt | None, Cursor | None]:
+        """In a chat, the shape is that of a whole reply: reasoning, then an answer or calls."""
+        if not (chat and (chat.use.enforced or params.structured_outputs)):
+            return chat, self.shape(params)
         given, spelling = params.structured_outputs, self.shapes.prepare()
         write = partial(reply_shape, chat.form, chat.stage, chat.use, given, spelling)
         try:
-            self.shapes.compile(shape := write(), params.cache_salt)
+            shape = self.shapes.compile(write(), params.cache_salt)
         except ValueError:  # Perhaps for the schema of a tool that is not strict.
-            shape = write(loose=True)
-        use = replace(chat.use, or_shape=given is not None)
-        return replace(chat, use=use), replace(params, structured_outputs=shape)
+            shape = self.shapes.compile(write(loose=True), params.cache_salt)
+        return replace(chat, use=replace(chat.use, or_shape=given is not None)), shape
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:

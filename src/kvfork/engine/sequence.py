@@ -4,40 +4,52 @@ from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
 from kvfork.core import sequence
+from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
 
 
 class TokenSequence(sequence.Sequence):
     """Its tokens are `base`, which relatives share, and then `tail`, which is its own."""
 
-    __slots__ = ("base", "released", "score_from", "tail")
+    __slots__ = ("base", "released", "sample", "score_from", "tail")
 
     def __init__(self, base: Tokens, tail: Iterable[int] = ()) -> None:
-        self.base, self.tail = base, array("i", tail)
+        self.base, self.tail = base, list(tail)
         super().__init__(base.length + len(self.tail))
         self.score_from: int | None = None  # The first position that needs logits, if not the last.
         self.released = False
+        # If it runs for just this one, the engine gives both their tokens without asking the job.
+        self.sample: Sample | None = None
 
     @property
     def reusable(self) -> int:
         return self.length - 1 if self.score_from is None else self.score_from
 
-    def content(self, start: int, stop: int) -> Hashable:
-        ids = self.ids(start, stop).tobytes()
-        return ids if start else (self.base.salt, ids)  # Later blocks are found through the first.
+    def leave(self) -> None:
+        super().leave()
+        self.sample = None
 
-    def ids(self, start: int, stop: int) -> "array[int]":
-        base = self.base
-        if start >= base.length:
-            return self.tail[start - base.length : stop - base.length]
-        return base.ids(start, stop) + self.tail[: max(0, stop - base.length)]
+    def content(self, start: int, stop: int) -> Hashable:
+        shared = self.base.length
+        ids = (
+            self.tail[start - shared : stop - shared] if start >= shared else self.ids(start, stop)
+        )
+        key = array("i", ids).tobytes()
+        return key if start else (self.base.salt, key)  # Later blocks are found through the first.
+
+    def ids(self, start: int, stop: int) -> list[int]:
+        shared = self.base.length
+        own = self.tail[
+            start - shared if start > shared else 0 : stop - shared if stop > shared else 0
+        ]
+        return [*self.base.ids(start, stop), *own] if start < shared else own
 
     def push(self, token: int) -> None:
         self.tail.append(token)
         self.length += 1
 
     def rebase(self, tokens: Tokens) -> None:
-        self.base, self.tail, self.length = tokens, array("i"), tokens.length
+        self.base, self.tail, self.length = tokens, [], tokens.length
 
     def split(self, tokens: Sequence[int]) -> list["TokenSequence"]:
         """Go on with each of `tokens`: itself with the first, and a new sequence for each other."""

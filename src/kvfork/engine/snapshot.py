@@ -76,7 +76,7 @@ def restore_snapshot(engine: Engine, snapshot: Snapshot, sequences: list[TokenSe
     try:
         for sequence, end in zip(sequences, snapshot.ends.tolist(), strict=True):
             restorer.place(sequence, *end)
-        runner.copy(cache.make_step([]).copies)
+        runner.copy(cache.make_schedule([]).copies)
         restorer.write()
     except BaseException:  # Blocks may be sealed and not written.
         engine.drop_cache()
@@ -101,7 +101,7 @@ def _standing_for(engine: Engine, origin: Origin, forks: list[TokenSequence]) ->
 
 def _read(engine: Engine, tables: list[Table]) -> Snapshot:
     runner, cache = engine.runner, engine.scheduler.cache
-    runner.copy(cache.make_step([]).copies)
+    runner.copy(cache.make_schedule([]).copies)
     size, numbers, blocks = cache.block_size, dict[int, int](), list[list[int]]()
     parts: dict[int, int] = {}
     states: dict[int, int] = {}

@@ -4,12 +4,14 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from kvfork.backends.devices import dismiss_workers
 from kvfork.engine.engine import Engine
+from kvfork.engine.worker import PATIENCE, WorkerThread
 
 T = TypeVar("T")
 Command = Callable[[Engine], object]
@@ -30,6 +32,7 @@ class EngineThread:
         self._replies: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread
         self._uses_torch, self._first_process = engine.runner.uses_torch, os.getpid()
+        engine.post = self._post_and_wake
         self._start()
 
     @property
@@ -39,6 +42,10 @@ class EngineThread:
     def post(self, command: Command) -> None:
         """It is run before any later command, but wakes nobody."""
         self.inbox.append(command)
+
+    def _post_and_wake(self, command: Command) -> None:
+        self.post(command)
+        self.wake()
 
     def tidy(self) -> None:
         """Keep the commands of branches, which hold on to their tokens, from piling up."""
@@ -82,9 +89,11 @@ class EngineThread:
 
     def _check_process(self) -> None:
         """`os.fork` leaves the thread behind. One that was at rest can be replaced."""
-        if threading.current_thread() is self._thread and self._process == os.getpid():
+        current = threading.current_thread()
+        serving = isinstance(current, WorkerThread) and current.owner is self._engine
+        if (serving or current is self._thread) and self._process == os.getpid():
             raise RuntimeError(
-                "this function is called within a step of the LLM, so it cannot wait for that LLM"
+                "this function is called for a call of the LLM, so it cannot wait for that LLM"
             )
         if self._process != os.getpid():
             if not (self._resting or self._ended):
@@ -117,20 +126,21 @@ class EngineThread:
     def _run(self) -> None:
         engine = self._engine
         while not engine.closed:
-            if engine.wanted:
-                engine.step()
-            if not engine.wanted:
+            goes_on = engine.wanted and engine.step() and engine.wanted
+            if not (goes_on or engine.deferring):
                 dismiss_workers()
                 self._resting = True  # Before the callers hear, since one may fork at once.
             self._announce()
-            if self._resting:
-                self._doorbell.get()
+            if not goes_on:
+                with suppress(Empty):  # A user's function may stall meanwhile.
+                    self._doorbell.get(timeout=PATIENCE if engine.deferring else None)
             self._resting = False
             while not self._doorbell.empty():
                 self._doorbell.get()
-            self._drain()
-            if engine.wanted:
-                self._announce()
+            if self.inbox:
+                self._drain()
+                if engine.wanted:
+                    self._announce()
         self._ended = True
         self._finish_up()
 

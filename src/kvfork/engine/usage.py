@@ -1,6 +1,7 @@
 """Counts the blocks that a job's outputs held when they ended, for `Result.memory`."""
 
 from collections.abc import Iterable
+from dataclasses import dataclass
 
 from kvfork.core.cache.base import Cache
 from kvfork.core.closed_form import Memory, blocks_for, memory_figures
@@ -12,44 +13,45 @@ class BlockUsage:
 
     def __init__(self, prompt_length: int) -> None:
         self._prompt_length = prompt_length
-        self._prompt_blocks = self._shared = self._copies = 0
+        self._prompt_blocks = self._shared = self.copies = 0
         self._parents: dict[int, int | None] = {}
 
-    def record(self, cache: Cache, sequence: Sequence) -> int | None:
-        """Note the blocks that no relative had. Returns the serial of its last."""
-        pool, size, block = cache.pool, cache.block_size, sequence.last_block
+    def record(self, cache: Cache, sequence: Sequence, tokens: int, into: "Footprint") -> None:
+        """Of its first `tokens`, note the blocks that no relative had."""
+        size, parents, serials = cache.block_size, cache.pool.parents, cache.pool.serials
         self._prompt_blocks = blocks_for(self._prompt_length, size)
         self._shared = self._prompt_length // size if cache.share else 0
-        self._copies, sequence.cow_copies = self._copies + sequence.cow_copies, 0
-        while block is not None and (serial := pool.serials[block]) not in self._parents:
-            block = pool.parent(block)
-            self._parents[serial] = None if block is None else pool.serials[block]
-        return None if sequence.last_block is None else pool.serials[sequence.last_block]
+        self.copies, sequence.cow_copies = self.copies + sequence.cow_copies, 0
+        into.copies, into.blocks = self.copies, sequence.num_blocks
+        if (block := sequence.last_block) is None:
+            return
+        if into.blocks > blocks_for(tokens, size):  # It ran a row past its end.
+            block, into.blocks = parents[block], into.blocks - 1
+        into.last = serials[block]
+        while (serial := serials[block]) not in self._parents:
+            self._parents[serial] = None if parents[block] == block else serials[parents[block]]
+            block = parents[block]
 
-    def memory(self, footprints: Iterable["Footprint"]) -> Memory:
-        seen: set[int] = set()
+    def memory(self, footprints: Iterable["Footprint"], copies: int) -> Memory:
+        seen: dict[int, None] = {}
         logical = new = 0
         for footprint in footprints:
             serial, count = footprint.last, footprint.blocks
             logical += count
             while serial is not None and serial not in seen:
-                seen.add(serial)
+                seen[serial] = None
                 new += count > self._prompt_blocks
                 serial, count = self._parents[serial], count - 1
         return memory_figures(
-            physical=len(seen), logical=logical, shared=self._shared, copies=self._copies, new=new
+            physical=len(seen), logical=logical, shared=self._shared, copies=copies, new=new
         )
 
 
+@dataclass(slots=True)
 class Footprint:
     """The blocks of one sequence at one moment."""
 
-    __slots__ = ("_usage", "blocks", "last")
-
-    def __init__(self, usage: BlockUsage) -> None:
-        self._usage = usage
-        self.last: int | None = None
-        self.blocks = 0
-
-    def take(self, cache: Cache, sequence: Sequence) -> None:
-        self.last, self.blocks = self._usage.record(cache, sequence), sequence.num_blocks
+    usage: BlockUsage
+    last: int | None = None  # A serial.
+    blocks: int = 0
+    copies: int = 0  # By all of the job's sequences that had been counted then.

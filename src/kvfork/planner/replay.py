@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.scheduler import Scheduler
 from kvfork.core.sequence import Caller, Request, Sequence
-from kvfork.core.step import Step
+from kvfork.core.step import Schedule
 from kvfork.planner.cache_size import CacheSize
 from kvfork.planner.traffic import TraceRequest, Traffic
 
@@ -214,12 +214,12 @@ class _Replay:
         # Only a preempted request can hit tokens that no other has. An unlimited pool preempts
         # nothing, and would keep them for ever, so there they stay out of the cache.
         mark = None if self.settings.num_blocks is None else object()
-        scheduled = self.scheduler.open(Caller(), len(lengths))
+        scheduled = self.scheduler.open(Request(len(lengths)), Caller())
         job = _ReplayedRequest(request, lengths, arrival, scheduled)
         self.scheduler.add(_ReplayedSample(job, 0, self.traffic.hash_block_size, mark), scheduled)
         self.unstarted += 1
 
-    def _draw(self, step: Step) -> None:
+    def _draw(self, step: Schedule) -> None:
         drawn = len(step.chunks)
         sample: _ReplayedSample
         for sample, _, stop in step.chunks:  # type: ignore[assignment]

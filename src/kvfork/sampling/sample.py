@@ -1,96 +1,114 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
-from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
 
 from kvfork.outputs import Delta, FinishReason, Output
+from kvfork.params import VllmParams
 from kvfork.sampling import seeds
 from kvfork.sampling.cursor import Cursor, ShapeError
-from kvfork.sampling.draw import Draw, Pick
-from kvfork.sampling.penalties import Penalties
-from kvfork.sampling.processors import Processing
+from kvfork.sampling.masks import mask_of_prompt
+from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.sampling.rules import Rules
 from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
 
 
+@dataclass(frozen=True)
+class SampleGroup:
+    """What the samples of one prompt have in common."""
+
+    rules: Rules
+    before: Tokens
+    max_tokens: int
+    shape: Cursor | None = None  # The beginning of `params.structured_outputs`.
+    # A branch's. Its shape outlasts a sample, and so may be stopped within.
+    constraint: Cursor | None = None
+    streamed: bool = False
+
+    def __post_init__(self) -> None:
+        if self.max_tokens and (cursor := self.constraint or self.shape):
+            self.rules.mask(cursor, 0)
+
+    @cached_property
+    def metadata(self) -> SamplingMetadata:
+        rules, metadata = self.rules, self.rules.metadata
+        repeats = rules.params.repetition_penalty != 1
+        return metadata._replace(
+            min_position=self.before.length + rules.params.min_tokens,
+            seen=mask_of_prompt(self.before, rules.codec.vocab) if repeats else None,
+            # A shape may need a stop token as text, so under one its mask leaves them out.
+            unbanned=None if self.constraint or self.shape else metadata.unbanned,
+        )
+
+    @cached_property
+    def detokenizer(self) -> Detokenizer:
+        """At the prompt's end. Each sample has a copy."""
+        rules, before = self.rules, self.before
+        context = past_the_start(rules.codec, before) if self.constraint or self.shape else before
+        return Detokenizer(rules.codec, context, rules.params.skip_special_tokens)
+
+
 class Sample:
-    def __init__(
-        self,
-        rules: Rules,
-        before: Tokens,
-        path: seeds.Path,
-        index: int,
-        cursor: Cursor | None = None,
-    ) -> None:
-        """`cursor` is a branch's, whose shape outlasts the sample, and so may be stopped within."""
-        self.cursor = cursor or rules.shape
-        self.index = index
+    """Whoever adds a token calls `settle`, if that can matter: see `eager`."""
+
+    def __init__(self, group: SampleGroup, path: seeds.Path, index: int) -> None:
+        self.group, self.index = group, index
+        self.rules = rules = group.rules
+        self.cursor = group.constraint or group.shape
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
+        self.top_logprobs: list[dict[int, float]] = []
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
-        self._rules = rules
-        self._start = before.length
+        self.slot = 0  # The engine's. 0 is none.
+        self.last_position = group.before.length + group.max_tokens - 1
+        self._finds_stops = bool(rules.params.stop) and not group.shape
+        # Otherwise its text is decoded at the end, all at once.
+        self._detokenizer = (
+            group.detokenizer.copy() if group.streamed or self._finds_stops else None
+        )
+        # Each token must be settled, and not just a stop token or that at the last position.
+        self.eager = bool(self._detokenizer or self.cursor)
         self._key = seeds.stream_key(path, rules.params.seed)
-        self._top_logprobs: list[dict[int, float]] = []
-        # A shape may need a stop token as text, so under one it is the mask that leaves them out.
-        self._banned = rules.stop_tokens if rules.params.min_tokens and not self.cursor else ()
-        self._penalties = Penalties(rules, before, self._banned) if rules.edits_logits else None
-        self._processing: Processing | None = None
-        self._stuck = False
-        context = past_the_start(rules.codec, before) if self.cursor else before
-        self._detokenizer = Detokenizer(rules.codec, context, rules.params.skip_special_tokens)
+        self._silent = False  # Its last token is no part of its text.
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
         self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0
 
-    def draw(self, row: int) -> Draw:
-        uniform = seeds.uniform(self._key, self._start + len(self.tokens))
-        edits = self._penalties.edits if self._penalties else None
-        rules, params, mask = self._rules, self._rules.params, self._rules.allowed
+    def metadata(self) -> SamplingMetadata:
+        """For its next token. Only under a shape does that change."""
+        metadata = SamplingMetadata(self._key, *self.group.metadata[1:])
         if self.cursor:
-            mask = rules.mask(self.cursor, len(self.tokens))
-            self._stuck = mask is None  # `accept` says so: an error here would fail the whole step.
-        if params.logits_processors:
-            banned = self._banned if len(self.tokens) < params.min_tokens else ()
-            self._processing = Processing(params.logits_processors, self.tokens, mask, banned)
-        return Draw(
-            row, uniform, *rules.settings, None, edits, mask, self._processing, None, rules.as_vllm
-        )
+            return metadata._replace(allowed=self.rules.mask(self.cursor, len(self.tokens)))
+        return metadata
 
-    def accept(self, pick: Pick) -> None:
-        token, logprob, top = pick
-        rules, params = self._rules, self._rules.params
-        if self._stuck:
-            raise ShapeError("the shape can go on with none of allowed_token_ids")
-        if self._processing and self._processing.error:
-            raise self._processing.error
-        stops = self._advance(token) if self.cursor else token in rules.stop_tokens
-        self.tokens.append(token)
-        self.logprobs.append(logprob)
-        if params.top_logprobs:
-            self._top_logprobs.append(dict(top))
-        if self._penalties:
-            self._penalties.count(token)
+    def accept(self, sampled: SampledToken) -> None:
+        token, logprob, top = sampled
+        self.tokens += [token]
+        self.logprobs += [logprob]
+        if self.rules.params.top_logprobs:
+            self.top_logprobs += [dict(top)]
+        self.settle()
 
-        text = ""
-        if stops:
-            self.finish_reason = "stop"
-            self.stop_reason = rules.stop_reasons.get(token)
+    def settle(self) -> None:
+        """Follow its last token in the shape and in the text, and see whether that ends it."""
+        token, rules, params = self.tokens[-1], self.rules, self.rules.params
+        if self._advance(token) if self.cursor else token in rules.stop_tokens:
+            self.finish_reason, self.stop_reason = "stop", rules.stop_reasons.get(token)
+            shown = self.stop_reason is not None or isinstance(params, VllmParams)
+            self._silent = not (params.include_stop_str_in_output and shown)
         elif self.cursor and self.cursor.complete:
             self.finish_reason = "stop"
-        elif len(self.tokens) == rules.max_tokens:
+        elif len(self.tokens) == self.group.max_tokens:
             self.finish_reason = "length"
-        if not stops or (
-            params.include_stop_str_in_output and (self.stop_reason is not None or rules.as_vllm)
-        ):
-            text = self._detokenizer.push(token)
-        if self.finish_reason:
-            text += self._detokenizer.flush()
-        self._pieces.append(self._up_to_a_stop(text) if params.stop and not rules.shape else text)
+        if self._detokenizer:
+            text = "" if self._silent else self._detokenizer.push(token)
+            text += self._detokenizer.flush() if self.finish_reason else ""
+            self._pieces.append(self._up_to_a_stop(text) if self._finds_stops else text)
 
     def abort(self) -> None:
-        if not self.finish_reason:
+        if self._detokenizer and not self.finish_reason:
             self._pieces.append(self._held + self._detokenizer.flush())
         self.finish_reason, self.stop_reason = "abort", None
 
@@ -101,26 +119,28 @@ class Sample:
             text="".join(self._pieces[first:]),
             token_ids=self.tokens[first:],
             token_logprobs=self.logprobs[first:],
-            top_logprobs=self._top_logprobs[first:],
+            top_logprobs=self.top_logprobs[first:],
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
 
     def output(self) -> Output:
         assert self.finish_reason
+        said = self.tokens[:-1] if self._silent else self.tokens
+        text = "".join(self._pieces) if self._detokenizer else self.group.detokenizer.whole(said)
         return Output(
             index=self.index,
-            text="".join(self._pieces),
+            text=text,
             token_ids=self.tokens,
             token_logprobs=self.logprobs,
-            top_logprobs=self._top_logprobs,
+            top_logprobs=self.top_logprobs,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
 
     def _advance(self, token: int) -> bool:
         """Move on in the shape. True if the token stops the sample, and so is not of its text."""
-        before, rules = self.cursor, self._rules
+        before, rules = self.cursor, self.rules
         assert before
         self.cursor = before.after(token)
         if self.cursor is None:
@@ -131,12 +151,12 @@ class Sample:
             return False
         if self.cursor.complete and token in rules.codec.special_ids:  # The grammar ends with it.
             return True
-        pauses = not rules.shape and token in rules.stop_reasons
+        pauses = not self.group.shape and token in rules.stop_reasons
         return (before.accepting or pauses) and len(self.tokens) >= rules.params.min_tokens
 
     def _up_to_a_stop(self, new: str) -> str:
         """The text that is now certain."""
-        strings, params, text = self._rules.stop_strings, self._rules.params, self._held + new
+        strings, params, text = self.rules.stop_strings, self.rules.params, self._held + new
         may_stop = new and len(self.tokens) >= params.min_tokens
         if may_stop and (found := strings.find(text, len(self._held))):
             start, stop = found
@@ -145,10 +165,3 @@ class Sample:
         end = len(text) if self.finish_reason else strings.safe_length(text)
         self._held = text[end:]
         return text[:end]
-
-
-def by_last_token(samples: Iterable[Sample]) -> list[list[Sample]]:
-    groups: dict[int, list[Sample]] = {}
-    for sample in samples:
-        groups.setdefault(sample.tokens[-1], []).append(sample)
-    return list(groups.values())

@@ -4,10 +4,14 @@ import secrets
 from array import array
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 from hashlib import blake2b
+
+import numpy as np
 
 # A path names a place in a fork tree: the prompt, then every turn taken from it.
 Path = bytes
+MAX_SEED_DIGITS = 4300  # Python writes no longer integer out.
 
 
 def root_path(prompt: Iterable[int]) -> Path:
@@ -35,6 +39,9 @@ def stream_key(path: Path, seed: int | None) -> bytes:
     return follow(path, "seed", secrets.randbits(128) if seed is None else seed)
 
 
-def uniform(key: bytes, position: int) -> float:
-    digest = blake2b(key + position.to_bytes(8), digest_size=8).digest()
-    return (int.from_bytes(digest) >> 11) / 2**53
+def uniforms(keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    """For each key and position: the first 53 bits of their hash, as a fraction."""
+    messages = np.empty(keys.size, [("key", "V16"), ("position", ">u8")])
+    messages["key"], messages["position"] = keys, positions
+    hashes = map(partial(blake2b, digest_size=8), messages.view("V24").tolist())
+    return np.asarray((np.frombuffer(b"".join(map(blake2b.digest, hashes)), ">u8") >> 11) / 2**53)

@@ -29,12 +29,16 @@ class Answers:
         self._on_first_token = on_first_token
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
 
-    async def answer(self, request: Request, reply: Reply) -> Response:
-        call = reply.call
-        awaiting.submit(self._client, call)
+    async def answer(
+        self, request: Request, make: Callable[[Callable[[], bool]], Reply]
+    ) -> Response:
+        """`make` runs on another thread. It gets a function that says if the client has gone."""
         watcher = asyncio.create_task(_until_hang_up(request))
         self._watchers.add(watcher)
         watcher.add_done_callback(self._watchers.discard)
+        reply = await run_in_threadpool(make, watcher.done)
+        call = reply.call
+        awaiting.submit(self._client, call)
         watcher.add_done_callback(lambda _: self._client.cancel(call))
         if call.stream:
             headers = {"Cache-Control": "no-cache"}
@@ -63,7 +67,7 @@ class Answers:
             cause = str(error) or type(error).__name__
             raise ApiError(500, f"the engine failed: {cause}") from None
         finally:
-            if call.arrived and any(part.samples and part.samples.begun for part in call.parts):
+            if call.arrived and any(part.samples and part.samples.answered for part in call.parts):
                 self._on_first_token(time.monotonic() - call.arrived)
                 call.arrived = None
 

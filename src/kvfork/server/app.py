@@ -1,13 +1,12 @@
 """The routes."""
 
 import time
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from fastapi.concurrency import run_in_threadpool
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
@@ -62,13 +61,19 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
 
     @app.post("/v1/completions", responses=_ANSWERS)
     async def completions(body: CompletionBody, request: Request) -> Response:
-        call = await run_in_threadpool(intake.completion, body, identity_of(request, settings))
-        return await answers.answer(request, CompletionReply(call, body, intake.spelling, model))
+        def make(gone: Callable[[], bool]) -> CompletionReply:
+            call = intake.completion(body, identity_of(request, settings), gone)
+            return CompletionReply(call, body, intake.spelling, model)
+
+        return await answers.answer(request, make)
 
     @app.post("/v1/chat/completions", responses=_ANSWERS)
     async def chat_completions(body: ChatBody, request: Request) -> Response:
-        call = await run_in_threadpool(intake.chat, body, identity_of(request, settings))
-        return await answers.answer(request, ChatReply(call, body, intake.spelling, model))
+        def make(_: object) -> ChatReply:
+            call = intake.chat(body, identity_of(request, settings))
+            return ChatReply(call, body, intake.spelling, model)
+
+        return await answers.answer(request, make)
 
     @app.post("/tokenize", responses={"4XX": _ANSWERS["4XX"]})
     def tokenize(body: TokenizeBody) -> JSONResponse:

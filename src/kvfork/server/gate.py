@@ -1,4 +1,4 @@
-"""What is checked before a body is parsed: the key, the queue, and the body's size and pace."""
+"""What is checked around a request: the key, the queue, the body's size, and the client's pace."""
 
 import asyncio
 import os
@@ -13,6 +13,7 @@ from kvfork.server.errors import response_to
 from kvfork.server.identity import bearer_token
 
 SLOWEST_RATE = 8192  # Bytes a second. A body gets a second more for each of these that arrives.
+READING_PATIENCE = 4  # Times `body_timeout`: a slow reader frees the buffers only now and then.
 
 
 class Gate:
@@ -36,20 +37,28 @@ class Gate:
             await response_to(error)(scope, receive, send)
             return
 
-        started, whole = asyncio.get_running_loop().time(), False
+        started, whole, stalled = asyncio.get_running_loop().time(), False, asyncio.Event()
 
         async def counting() -> Message:  # A chunked body states no length.
             nonlocal size, whole
             if whole:
-                return await receive()
+                return await _unless(stalled, receive)
             message = await self._in_time(receive, started + size / SLOWEST_RATE)
             size, whole = size + len(message.get("body", b"")), not message.get("more_body")
             self._check_size(size)
             return message
 
+        async def sending(message: Message) -> None:  # A client that never reads has hung up.
+            try:
+                async with asyncio.timeout(READING_PATIENCE * self._settings.body_timeout):
+                    if not stalled.is_set():
+                        await send(message)
+            except TimeoutError:
+                stalled.set()
+
         self._queued += queues
         try:
-            await self._app(scope, counting, send)
+            await self._app(scope, counting, sending)
         finally:
             self._queued -= queues
 
@@ -74,3 +83,13 @@ class Gate:
         if size > (limit := self._settings.max_body_size):
             message = f"the body is larger than this server's limit of {limit} bytes"
             raise ApiError(413, message, code="request_too_large")
+
+
+async def _unless(stalled: asyncio.Event, receive: Receive) -> Message:
+    tasks = asyncio.ensure_future(receive()), asyncio.ensure_future(stalled.wait())
+    try:
+        await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        return tasks[0].result() if tasks[0].done() else {"type": "http.disconnect"}
+    finally:
+        for task in tasks:
+            task.cancel()

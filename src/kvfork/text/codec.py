@@ -5,6 +5,8 @@ from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
 
+import numpy as np
+from tokenizers.decoders import ByteLevel
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.core.checks import integer
@@ -19,6 +21,7 @@ from kvfork.text.tools import Json
 Prompt = str | Sequence[int]
 
 _CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
+_FEW_TOKENS = 12
 
 
 class TooLongError(ValueError):
@@ -111,10 +114,18 @@ class Codec:
         """Nothing has text without a tokenizer."""
         if self.tokenizer is None:
             return ""
+        # transformers checks a list's items one by one, and an array's not at all.
+        ids = np.array(tokens, np.int64) if len(tokens) > _FEW_TOKENS else list(tokens)
         text = self.tokenizer.decode(
-            list(tokens), skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
+            ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
         return str(text)
+
+    @cached_property
+    def byte_fallback(self) -> bool:
+        """A bad byte may then spoil whole characters beside it. Byte-level decoders do not."""
+        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        return not isinstance(decoder, ByteLevel)
 
     def _tokenize(self, text: str) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.

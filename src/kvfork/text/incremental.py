@@ -16,6 +16,7 @@ class Detokenizer:
     """Text is never taken back, so what was streamed joins to what is returned."""
 
     def __init__(self, codec: Codec, before: Reversible[int], skip_special: bool = True) -> None:
+        self._byte_fallback = codec.byte_fallback
         self._decode = partial(codec.decode, skip_special=skip_special)
         self._skipped = codec.special_ids if skip_special else frozenset()
         plain = (token for token in reversed(before) if token not in self._skipped)
@@ -26,6 +27,20 @@ class Detokenizer:
             if not self._seen.startswith(_UNFINISHED):
                 break
         self._fresh = 0  # Tokens in the window that are not context.
+
+    def copy(self) -> "Detokenizer":
+        other = object.__new__(Detokenizer)
+        other.__dict__ = self.__dict__ | {"_window": self._window[:]}
+        return other
+
+    def whole(self, tokens: Sequence[int]) -> str:
+        """All that `push` and `flush` would give for these, mostly at once. It changes nothing."""
+        if not (plain := [token for token in tokens if token not in self._skipped]):
+            return ""
+        decoded, other = self._decode(self._window + plain), self.copy()
+        if self._byte_fallback and _UNFINISHED in decoded:
+            return "".join([*map(other.push, plain), other.flush()])
+        return other._take(decoded)
 
     def push(self, token: int) -> str:
         """The text that this token completes."""
@@ -84,5 +99,4 @@ def past_the_start(codec: Codec, before: Reversible[int]) -> Reversible[int]:
 
 
 def continue_text(codec: Codec, before: Reversible[int], tokens: Sequence[int]) -> str:
-    detokenizer = Detokenizer(codec, before)
-    return "".join([*map(detokenizer.push, tokens), detokenizer.flush()])
+    return Detokenizer(codec, before).whole(tokens)

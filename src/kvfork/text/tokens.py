@@ -15,7 +15,7 @@ class Tokens:
     """Those of `parent`, and then a run of its own. Adding and cutting copy nothing."""
 
     __slots__ = (
-        "_depth", "_ids", "_jump", "_logprobs", "distinct", "length", "parent", "salt", "start",
+        "_depth", "_ids", "_jump", "_logprobs", "length", "mask", "parent", "salt", "start",
     )  # fmt: skip
 
     def __init__(
@@ -32,7 +32,7 @@ class Tokens:
         self.parent = parent
         self.start: int = parent.length if parent else 0
         self.length: int = self.start + len(self._ids)
-        self.distinct: Any = None  # The repetition penalty's memo.
+        self.mask: Any = None  # The repetition penalty's memo.
         # Jumps of skew-binary lengths reach any ancestor in a logarithmic number of moves.
         self._depth: int = parent._depth + 1 if parent else 0
         self._jump: Tokens | None = parent
@@ -64,7 +64,9 @@ class Tokens:
         return 0
 
     def ids(self, start: int = 0, stop: int | None = None) -> "array[int]":
-        stop = self.length if stop is None else min(stop, self.length)
+        stop = self.length if stop is None or stop > self.length else stop
+        if self.start <= start <= stop:
+            return self._ids[start - self.start : stop - self.start]
         found = array("i")
         for run in self._runs(start, stop):
             found += run._ids[max(0, start - run.start) : min(stop, run.length) - run.start]

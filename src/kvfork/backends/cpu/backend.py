@@ -13,11 +13,12 @@ from kvfork.backends.cpu.fields import layout_fields
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
 from kvfork.backends.records import Records, check_records
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.step import Copy
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.backends.slots import SlotTables
+from kvfork.core.cache.kinds import Copy, Kind
+from kvfork.sampling.metadata import COLUMNS, table_of
 
 PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
+_NO_ADDRESSES, _NO_SEGMENTS = np.empty(0, np.int32), np.empty((0, 3), np.int32)
 
 
 def instruction_sets() -> list[str]:
@@ -37,6 +38,9 @@ def as_floats(tensor: torch.Tensor) -> Any:
 
 
 class NativeBackend:
+    asynchronous = False
+    orders_ties = True
+
     def __init__(self, shape: CacheShape, isa: str, threads: int | None = None) -> None:
         self.name = f"native-{isa}"
         self.shape = shape
@@ -72,10 +76,11 @@ class NativeBackend:
         return self.kernels.Batch(
             self.cache,
             chunks=batch.chunks,
-            tables=batch.tables,
-            full_slots=batch.slots_of(Kind.FULL),
-            window_slots=batch.slots_of(Kind.WINDOW),
-            segments=np.empty((0, 3), np.int32) if batch.segments is None else batch.segments,
+            runs=batch.runs.table,
+            holders=batch.runs.holders,
+            full_slots=batch.runs.addresses.get(Kind.FULL, _NO_ADDRESSES),
+            window_slots=batch.runs.addresses.get(Kind.WINDOW, _NO_ADDRESSES),
+            segments=_NO_SEGMENTS if batch.segments is None else batch.segments,
         )
 
     def prepare(self, batch: Batch) -> None:
@@ -95,11 +100,25 @@ class NativeBackend:
         )
         return out.to(q.dtype)
 
-    def sample(self, logits: torch.Tensor, draws: list[Draw]) -> list[Pick]:
-        if self._samplers is None:
-            self._samplers = self.kernels.Samplers(self.threads, logits.shape[1])
-        picks: list[Pick] = self._samplers.pick(as_floats(logits), draws)
-        return picks
+    def slot_tables(self, vocab: int) -> SlotTables:
+        self._samplers = self.kernels.Samplers(self.threads, vocab)
+        return SlotTables(vocab, None)
+
+    def sample(
+        self,
+        logits: torch.Tensor,
+        records: np.ndarray,
+        slots: SlotTables,
+        processed: torch.Tensor | None = None,
+    ) -> np.ndarray:
+        out = np.empty((records.size, 1 + int(np.maximum.reduce(records["top_logprobs"])), 2))
+        self._samplers.sample(
+            logits.contiguous().numpy(), table_of(records), COLUMNS, slots.biases, slots.masks,
+            slots.counts, None if processed is None else as_floats(processed), out,
+        )  # fmt: skip
+        kept = np.array([records["slot"], records["counts"], out[:, 0, 0]], np.int64)
+        slots.keep(*kept)
+        return out
 
     def _records(self, kind: Kind) -> Any:
         return self.kernels.Records(self.cache, kind.value)

@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 import torch
 
-from kvfork.backends.batch import Batch
+from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
 from kvfork.backends.cpu.fields import dtype_name, spec_fields
 from kvfork.models.formats import FORMATS
@@ -16,7 +16,7 @@ PACKED_VALUES = 1 << 22  # At a time, so that a change of dtype never doubles a 
 
 class NativeDecoder:
     def __init__(self, spec: ModelSpec, backend: NativeBackend) -> None:
-        self._spec, self._backend = spec, backend
+        self._spec, self._backend, self.vocab = spec, backend, spec.vocab
         self._numbers = {weight: number for number, weight in enumerate(weights_in(spec))}
         fields, dtype = spec_fields(spec, self._numbers), dtype_name(backend.shape.dtype)
         self._decoder = backend.kernels.Decoder(backend.threads, backend.cache, fields, dtype)
@@ -32,8 +32,10 @@ class NativeDecoder:
                 for expert, matrix in enumerate(tensor, first):
                     self._pack(weight, expert, 0, matrix)
 
-    def forward(self, batch: Batch) -> None:
-        self._decoder.forward(self._backend.convert(batch), batch.tokens)
+    def forward(self, batch: Batch, tokens: Ints | None = None) -> None:
+        self._decoder.forward(
+            self._backend.convert(batch), batch.tokens if tokens is None else tokens
+        )
 
     @property
     def experts_used(self) -> int:
@@ -41,7 +43,7 @@ class NativeDecoder:
         return int(self._decoder.experts_used)
 
     def logits(self, first: int, count: int) -> torch.Tensor:
-        if count > len(self._logits):
+        if count > self._logits.shape[0]:
             self._logits = self._logits.new_empty(count, self._logits.shape[1])
         logits = self._logits[:count]
         self._decoder.logits(first, logits.numpy())

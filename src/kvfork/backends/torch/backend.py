@@ -1,7 +1,7 @@
 """The portable backend, in PyTorch operators."""
 
 from collections import defaultdict
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,14 +10,24 @@ from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
-from kvfork.backends.torch.runs import KeyRun, find_runs
-from kvfork.backends.torch.tensor_cache import TensorCache, row_slots
+from kvfork.backends.torch.key_runs import key_runs
+from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.core.cache.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
 MAX_RUN_KEYS = 1024
 MAX_STACK_SCORES = 1 << 19
 MAX_STACK_KEYS = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Part:
+    """Some keys of a run."""
+
+    rows: np.ndarray
+    offset: int
+    start: int
+    stop: int
 
 
 @dataclass(frozen=True)
@@ -33,18 +43,14 @@ class _Stack:
 class TorchBackend(TensorCache):
     name = "torch"
 
-    def __init__(self, shape: CacheShape, device: torch.device, spare: int = 0) -> None:
-        super().__init__(shape, device, spare)
+    def __init__(self, shape: CacheShape, device: torch.device) -> None:
+        super().__init__(shape, device)
         self._batch: Batch | None = None
         self._written: dict[Kind, tuple[torch.Tensor, ...]] = {}
         self._stacks: dict[tuple[Kind, int | None], list[_Stack]] = {}
 
     def prepare(self, batch: Batch) -> None:
-        size = self.shape.block_size
         self._batch, self._stacks = batch, {}
-        for kind in self.layout.regions.keys() - {Kind.STATE}:
-            places = np.array([row_slots(batch, size, kind), batch.positions() % size], np.int64)
-            self._written[kind] = upload(places, self.device).unbind()
 
     def attend(
         self,
@@ -56,11 +62,11 @@ class TorchBackend(TensorCache):
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
         (keys, values), cache = self.keys_values(layer), self.attended(layer)
+        if (reach := (cache.kind, params.window)) not in self._stacks:
+            self._stacks[reach] = self._stack_runs(*reach)
         if k is not None and v is not None:
             places = self._written[cache.kind]
             keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
-        if (reach := (cache.kind, params.window)) not in self._stacks:
-            self._stacks[reach] = self._stack_runs(*reach)
         queries = q.float().unflatten(1, (cache.kv_heads, -1)) * params.scale
 
         # Each query's largest score, sum of weights and weighted values so far. The floor is
@@ -92,27 +98,31 @@ class TorchBackend(TensorCache):
 
     def _stack_runs(self, kind: Kind, window: int | None) -> list[_Stack]:
         assert self._batch, "prepare comes first"
-        positions, alike = self._batch.positions(), defaultdict(list)
-        for run in find_runs(self._batch, self.shape.block_size, kind, window):
-            for start in range(run.start, run.stop, MAX_RUN_KEYS):
-                part = replace(run, start=start, stop=min(run.stop, start + MAX_RUN_KEYS))
-                keys = max(part.stop - start, 64)
-                alike[_power_of_two(len(run.rows)), _power_of_two(keys)].append(part)
+        positions, size, alike = self._batch.positions(), self.shape.block_size, defaultdict(list)
+        runs = key_runs(self._batch, size, kind, window)
+        places = np.array([runs.written, positions % size], np.int64)
+        self._written[kind] = upload(places, self.device).unbind()
+        done = 0
+        for first, stop, offset, count in np.stack(runs[:4], 1).tolist():
+            rows = runs.rows[done : (done := done + count)]
+            for start in range(first, stop, MAX_RUN_KEYS):
+                part = _Part(rows, offset, start, min(stop, start + MAX_RUN_KEYS))
+                alike[_power_of_two(count), _power_of_two(max(part.stop - start, 64))].append(part)
         stacks = []
-        for (queries, keys), runs in alike.items():
+        for (queries, keys), parts in alike.items():
             most = max(1, min(MAX_STACK_SCORES // (queries * keys), MAX_STACK_KEYS // keys))
-            for first in range(0, len(runs), most):
-                stacks.append(self._stack(runs[first : first + most], positions))
+            for first in range(0, len(parts), most):
+                stacks.append(self._stack(parts[first : first + most], runs.addresses, positions))
         return stacks
 
-    def _stack(self, runs: list[KeyRun], positions: np.ndarray) -> _Stack:
+    def _stack(self, runs: list[_Part], addresses: np.ndarray, positions: np.ndarray) -> _Stack:
         queries = np.arange(max(len(run.rows) for run in runs))
         keys = np.arange(max(run.stop - run.start for run in runs))
         rows, slots, places, ages = [], [], [], []
         for run in runs:
             rows.append(run.rows[np.minimum(queries, len(run.rows) - 1)])
             at = np.minimum(run.start + keys, run.stop - 1)
-            slots.append(run.table[at // self.shape.block_size])
+            slots.append(addresses[run.offset + at // self.shape.block_size])
             places.append(at % self.shape.block_size)
             ages.append(positions[rows[-1], None] - at.astype(np.int32))
             ages[-1][len(run.rows) :] = ages[-1][:, run.stop - run.start :] = -1

@@ -13,7 +13,7 @@ from kvfork.backends.rotary import frequencies
 from kvfork.backends.torch.feed_forward import Experts, LayerInput, LayerInputs, Mlp
 from kvfork.backends.torch.mixers import Pass, mixer_of
 from kvfork.backends.torch.operators import Angles, Operators
-from kvfork.backends.torch.segments import Segments, stack_segments
+from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Weights
 from kvfork.models.pieces import Piece
@@ -66,6 +66,7 @@ class TorchDecoder:
 
     def __init__(self, spec: ModelSpec, backend: TensorCache, twin: Model | None = None) -> None:
         """It shares the weights of a `twin` on the same device."""
+        self.vocab = spec.vocab
         self._spec = spec
         self._backend = backend
         own = Weights(spec, backend.shape.dtype, backend.device)
@@ -90,30 +91,31 @@ class TorchDecoder:
     def load(self, pieces: Iterable[Piece]) -> None:
         self._weights.load(pieces)
 
-    def forward(self, batch: Batch) -> None:
-        device = self._backend.device
-        self._backend.prepare(batch)
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
+        backend = self._backend
+        backend.prepare(batch)
         parts = batch.tokens, batch.positions(), batch.output_rows()
-        joined = upload(np.concatenate(parts), device)
-        tokens, positions, outputs = joined.split([len(part) for part in parts])
-        segments = stack_segments(batch, device) if self._recurrent else []
-        self._final = self._decode(tokens, positions, segments, outputs)
+        joined = upload(np.concatenate(parts), backend.device)
+        given, positions, outputs = joined.split([len(part) for part in parts])
+        segments = backend.operators.stack(batch, backend.device) if self._recurrent else []
+        self._final = self._decode(
+            given if tokens is None else tokens, positions, segments, outputs
+        )
 
     def logits(self, first: int, count: int) -> Tensor:
-        logits, cap = self._head(self._final[first : first + count]), self._spec.softcap
+        return self.head(self._final[first : first + count])
+
+    def head(self, states: Tensor) -> Tensor:
+        logits, cap = self._head(states), self._spec.softcap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
     def hidden(self, first: int, count: int) -> Tensor:
         return self._final[first : first + count]
 
     def _decode(
-        self,
-        tokens: Tensor,
-        positions: Tensor,
-        segments: list[Segments],
-        outputs: Tensor | None = None,
+        self, tokens: Tensor, positions: Tensor, segments: list[Segments], outputs: Tensor
     ) -> Tensor:
-        """The final states of the rows `outputs`, or of all."""
+        """The final states of the rows `outputs`."""
         operators = self._backend.operators
         angles = {rotary: self._angles(rotary, positions) for rotary in self._frequencies}
         step = Pass(self._backend, positions, angles, segments)
@@ -121,7 +123,7 @@ class TorchDecoder:
         inputs = self._inputs(tokens, x, operators) if self._inputs else None
         for layer in self._layers:
             mixed = layer.mix(x, added, step)
-            if layer is self._layers[-1] and outputs is not None:
+            if layer is self._layers[-1]:
                 x, mixed = x.index_select(0, outputs), mixed.index_select(0, outputs)
                 inputs = None if inputs is None else inputs.index_select(0, outputs)
                 if not len(outputs):

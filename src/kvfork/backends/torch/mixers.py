@@ -72,7 +72,7 @@ class Convolution:
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
         states = step.backend.states(self._layer)[:, -self._spec.state_values :]
         states = states.unflatten(1, (-1, self._spec.channels))
-        out = x.new_empty(x.shape, dtype=torch.float32)
+        out = x.new_zeros(x.shape, dtype=torch.float32)  # A graph's padding is in no segment.
         for segments in step.segments:
             step.backend.operators.convolve(out, x, self._weight, self._bias, states, segments)
         return out
@@ -108,7 +108,7 @@ class DeltaRule:
         decay = -self._log_rate.exp() * functional.softplus(decay + self._decay_bias)
         states = step.backend.states(self._layer)[:, : -spec.convolution.state_values]
         states = states.unflatten(1, (spec.value_heads, spec.key_size, spec.value_size))
-        out = qkv.new_empty((len(x), spec.value_heads, spec.value_size))
+        out = qkv.new_zeros((len(x), spec.value_heads, spec.value_size))
         for segments in step.segments:
             operators.delta_rule(out, qkv, decay, beta, spec, states, segments)
         return self._output(operators.norm(out, self._norm).flatten(1) * functional.silu(gate))

@@ -6,8 +6,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvfork.backends.batch import Batch
 from kvfork.backends.torch import delta_rule
-from kvfork.backends.torch.segments import Segments
+from kvfork.backends.torch.segments import Segments, stack_segments
 from kvfork.backends.torch.weights import Linear, Norm
 from kvfork.models.spec import Activation, AttentionSpec, DeltaRuleSpec
 
@@ -68,6 +69,10 @@ class Operators:
             return out if linear.bias is None else out + linear.bias[experts]
         spans = enumerate(pairwise([0, *ends.tolist()]))  # This waits for the device.
         return torch.cat([linear.of_expert(one)(x[a:b]) for one, (a, b) in spans if a < b])
+
+    def stack(self, batch: Batch, device: torch.device) -> list[Segments]:
+        """The batch's segments, as `convolve` and `delta_rule` take them one after another."""
+        return stack_segments(batch, device)
 
     def convolve(
         self,

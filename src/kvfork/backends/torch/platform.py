@@ -12,7 +12,6 @@ from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
-from kvfork.backends.torch.runner import DeviceRunner
 from kvfork.models.spec import ModelSpec
 
 
@@ -35,4 +34,4 @@ class TorchPlatform:
     def _open(self, model: Callable[[TorchBackend], Model], shape: CacheShape) -> Runner:
         use_threads(self.threads)
         backend = TorchBackend(shape, self.device)
-        return DeviceRunner(model(backend), backend, self.threads)
+        return Runner(model(backend), backend, self.threads)

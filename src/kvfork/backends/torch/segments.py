@@ -11,18 +11,19 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 
 MAX_STACKED = 128  # Bounds the states that are gathered at a time, each of some megabytes.
-FIELDS = 5
+FIELDS = 6
 
 
 @dataclass(frozen=True)
 class Segments:
-    """Of different chunks, and of about one length. Each field has an entry for each."""
+    """For PyTorch's operators they are of different chunks, and of about one length."""
 
     firsts: Tensor  # Its first row.
     lengths: Tensor
     positions: Tensor  # Of its first row.
     sources: Tensor
     targets: Tensor
+    counts: Tensor  # For the first of a chunk, that chunk's segments. Otherwise 0.
     longest: int
 
     def read(self, states: Tensor) -> Tensor:
@@ -53,14 +54,9 @@ def describe(batch: Batch) -> np.ndarray:
     assert batch.segments is not None, "recurrent layers need segments"
     lengths, sources, targets = batch.segments.astype(np.int64).T
     firsts = lengths.cumsum() - lengths
-    return np.stack([firsts, lengths, batch.positions()[firsts], sources, targets])
-
-
-def padded(fields: np.ndarray, rows: int) -> np.ndarray:
-    """Those of a decoding step, and a segment of no length for each further row."""
-    out = np.zeros((FIELDS, rows), np.int64)
-    out[0], out[:, : fields.shape[1]] = np.arange(rows), fields
-    return out
+    counts, ends = np.zeros_like(lengths), firsts.searchsorted(batch.chunks[:, 1].cumsum())
+    counts[ends - np.diff(ends, prepend=0)] = np.diff(ends, prepend=0)
+    return np.stack([firsts, lengths, batch.positions()[firsts], sources, targets, counts])
 
 
 def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:
@@ -80,5 +76,5 @@ def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:
 
 
 def segments_of(fields: Tensor, longest: int) -> Segments:
-    firsts, lengths, positions, sources, targets = fields.unbind()
-    return Segments(firsts, lengths, positions, sources, targets, longest)
+    firsts, lengths, positions, sources, targets, counts = fields.unbind()
+    return Segments(firsts, lengths, positions, sources, targets, counts, longest)

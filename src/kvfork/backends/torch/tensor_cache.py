@@ -15,12 +15,11 @@ from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records, check_places, check_records
+from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.operators import Operators
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.step import Copy
+from kvfork.core.cache.kinds import Copy, Kind
 from kvfork.models.cache import KeysValues, State
-from kvfork.sampling.draw import Draw, Pick
 
 COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 
@@ -28,12 +27,12 @@ COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 class TensorCache(ABC):
     name: str
     operators = Operators()
+    orders_ties = False
 
-    def __init__(self, shape: CacheShape, device: torch.device, spare: int = 0) -> None:
-        """`spare` blocks follow the pool's. The scheduler does not know of them."""
+    def __init__(self, shape: CacheShape, device: torch.device) -> None:
         self.shape = shape
-        self.layout = shape.layout(spare=spare)
-        self.blocks = shape.num_blocks + spare
+        self.layout = shape.layout()
+        self.asynchronous = device.type != "cpu"
         self.device = device
         self._cache: Tensor | None = self._allocate()
         self._blocks: dict[int, tuple[Tensor, Tensor]] = {}
@@ -113,11 +112,17 @@ class TensorCache(ABC):
         for part, places, columns in self._record_parts(kind, slots, offsets):
             part[places] = upload(records[:, columns].copy(), self.device).view(part.dtype)
 
-    def sample(self, logits: Tensor, draws: list[Draw]) -> list[Pick]:
-        return sampler.collect(self.launch(logits, draws), draws)
+    def slot_tables(self, vocab: int) -> SlotTables:
+        return SlotTables(vocab, self.device)
 
-    def launch(self, logits: Tensor, draws: list[Draw]) -> list[Tensor]:
-        return sampler.launch(logits, draws)
+    def sample(
+        self,
+        logits: Tensor,
+        records: np.ndarray,
+        slots: SlotTables,
+        processed: Tensor | None = None,
+    ) -> Tensor:
+        return sampler.sample(logits, records, slots, processed)
 
     def _record_parts(
         self, kind: Kind, slots: Ints, offsets: Ints
@@ -165,10 +170,3 @@ class TensorCache(ABC):
         except (RuntimeError, OSError, OverflowError):
             blocks = self.shape.num_blocks
             raise MemoryError(f"cannot reserve a pool of {blocks:,} blocks") from None
-
-
-def row_slots(batch: Batch, block_size: int, kind: Kind) -> np.ndarray:
-    """The slot of the block that each row's key and value go to."""
-    lengths = batch.table_lengths(block_size)
-    firsts = (lengths.cumsum() - lengths).repeat(batch.chunks[:, 1])
-    return np.asarray(batch.slots_of(kind)[firsts + batch.positions() // block_size])

@@ -11,6 +11,7 @@ from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import selected, upload
 from kvfork.backends.layout import CacheShape
+from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.triton import attention_kernels as kernels
@@ -19,7 +20,7 @@ from kvfork.backends.triton.interpreter import HEAD_TILE, INTERPRETED, OPTIONS
 from kvfork.backends.triton.operators import TritonOperators
 from kvfork.backends.triton.tiling import NARROW, TASK_FIELDS, Tiling, lay_out, pack, tile
 from kvfork.models.cache import KeysValues
-from kvfork.sampling.draw import Draw
+from kvfork.sampling.metadata import table_of
 
 MAX_HEAD_SIZE = 512
 INTERPRETED_PROCESSORS = 4
@@ -82,15 +83,14 @@ class Staged:
 
 
 class TritonBackend(TensorCache):
-    def __init__(
-        self, shape: CacheShape, device: torch.device, name: str = "triton", spare: int = 0
-    ) -> None:
+    def __init__(self, shape: CacheShape, device: torch.device, name: str = "triton") -> None:
         widest = max(one.head_size for one in shape.layers if isinstance(one, KeysValues))
         if widest > MAX_HEAD_SIZE:
             raise ValueError(
                 f"the triton backend takes heads of up to {MAX_HEAD_SIZE}, not {widest}"
             )
-        super().__init__(shape, device, spare)
+        super().__init__(shape, device)
+        self.asynchronous = True  # In the interpreter too, which is to show what a GPU would do.
         self.name = name
         self.operators = TritonOperators(shape.dtype)
         processors = INTERPRETED_PROCESSORS
@@ -99,12 +99,16 @@ class TritonBackend(TensorCache):
         self._processors = processors
         self._batch: Batch | None = None
         self._staged: dict[Pattern, Staged] = {}
+        self._positions = torch.empty(0)
 
     def prepare(self, batch: Batch) -> None:
-        self._batch, self._staged = batch, {}  # Tiling needs the heads, which each layer brings.
+        """Tiling needs the heads, which each layer brings."""
+        if not same_tiling(batch, self._batch):
+            self._staged = {}
+        self._batch, self._positions = batch, upload(batch.positions(), self.device)
 
-    def prepare_staged(self, staged: dict[Pattern, Staged]) -> None:
-        self._batch, self._staged = None, staged
+    def prepare_staged(self, staged: dict[Pattern, Staged], positions: Tensor) -> None:
+        self._batch, self._staged, self._positions = None, staged, positions
 
     def tile(self, batch: Batch, pattern: Pattern) -> Tiling[np.ndarray]:
         cache, wanted = pattern.cache, self._tasks_wanted(pattern)
@@ -113,9 +117,9 @@ class TritonBackend(TensorCache):
 
     def reserve(self, rows: int, partials: int, pattern: Pattern) -> Staged:
         """Fixed buffers for steps of up to that many rows and partials."""
-        tasks, cache = TASK_FIELDS * partials, pattern.cache
+        tasks, cache = TASK_FIELDS * -(-partials // 2), pattern.cache
         blocks = self.layout.regions[cache.kind].slots
-        layout = lay_out(Tiling(3, rows, rows, rows + 1, tasks, tasks, partials, partials, blocks))
+        layout = lay_out(Tiling(3, rows, rows + 1, tasks, tasks, partials, partials, blocks))
         buffer = torch.zeros(layout.tables.stop, dtype=torch.int32, device=self.device)
         narrow, wide = (tasks * cache.kv_heads for tasks in self._tasks_wanted(pattern))
         return Staged.of(buffer, layout, (max(narrow, rows * cache.kv_heads), wide))
@@ -143,14 +147,14 @@ class TritonBackend(TensorCache):
             if k is not None and v is not None:
                 k, v = _packed(k), _packed(v)
                 kernels.write[(cdiv(rows * kv_heads, HEAD_TILE),)](
-                    k, v, keys, values, step.counts, step.slots, step.positions, k.stride(0),
+                    k, v, keys, values, step.counts, step.slots, self._positions, k.stride(0),
                     v.stride(0), *blocks, kv_heads, size, padded, HEAD_TILE, **OPTIONS,
                 )  # fmt: skip
             for kind, (tasks, shape, programs) in enumerate(launches, 1):
                 if programs:
                     kernels.attend[(programs,)](
                         q, keys, values, totals, tops, weights, step.counts, tasks, step.rows,
-                        step.places, step.positions, step.tables, float(params.scale), q.stride(0),
+                        step.places, self._positions, step.tables, float(params.scale), q.stride(0),
                         kind, params.window or None, params.softcap or None, *blocks, kv_heads,
                         heads // kv_heads, size, padded, shape.queries, shape.keys, shape.split,
                         num_warps=shape.warps, num_stages=shape.stages, **OPTIONS,
@@ -161,8 +165,16 @@ class TritonBackend(TensorCache):
             )  # fmt: skip
         return out
 
-    def launch(self, logits: Tensor, draws: list[Draw]) -> list[Tensor]:
-        return sampler.launch(logits, draws, sampling.draw_some)
+    def sample(
+        self,
+        logits: Tensor,
+        records: np.ndarray,
+        slots: SlotTables,
+        processed: Tensor | None = None,
+    ) -> Tensor:
+        table, top = upload(table_of(records), self.device), int(records["top_logprobs"].max())
+        rows = logits.index_select(0, sampler.column(table, "row")[:, 0].long())
+        return sampling.sample(rows, table, slots, top, sampler.edits_in(records), processed)
 
     def _tiles(self, pattern: Pattern) -> tuple[Tile, Tile]:
         return choose_tiles(pattern.padded, self.shape.dtype)
@@ -181,6 +193,10 @@ class TritonBackend(TensorCache):
         buffer = upload(pack(tiling, layout), self.device)
         self._staged[pattern] = Staged.of(buffer, layout, (narrow, wide))
         return self._staged[pattern]
+
+
+def same_tiling(batch: Batch, earlier: Batch | None) -> bool:
+    return earlier is not None and batch.runs is earlier.runs and batch.decodes and earlier.decodes
 
 
 def _packed(x: Tensor) -> Tensor:

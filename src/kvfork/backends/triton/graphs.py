@@ -1,6 +1,11 @@
-"""Decoding steps as CUDA graphs, which launch a whole forward pass at once."""
+"""A step as two CUDA graphs: the layers, and then the head with the sampler.
+
+The first goes by the step's rows, and the second by its tokens to sample and what they ask for.
+One graph for both would have to be captured for every pair.
+"""
 
 import gc
+from bisect import bisect_left
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -11,12 +16,36 @@ from torch import Tensor
 from kvfork.backends.base import Model
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
-from kvfork.backends.torch import segments
+from kvfork.backends.runner import GPU_LOGIT_ROWS, Runner
+from kvfork.backends.slots import Array
+from kvfork.backends.torch import sampler, segments
 from kvfork.backends.torch.decoder import TorchDecoder
-from kvfork.backends.triton.backend import Pattern, Staged, TritonBackend
+from kvfork.backends.triton import sampling
+from kvfork.backends.triton.backend import Pattern, Staged, TritonBackend, same_tiling
 from kvfork.models.spec import ModelSpec
+from kvfork.sampling.metadata import PADDING, table_of
 
-PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, 256, 384, 512)
+PADDED_ROWS = (
+    1,
+    8,
+    16,
+    32,
+    64,
+    128,
+    192,
+    256,
+    384,
+    512,
+    640,
+    768,
+    896,
+    1024,
+    1280,
+    1536,
+    1792,
+    2048,
+)
+PADDED_TOP_LOGPROBS = (0, 8, 32, 128)
 # Room for a tree this deep on average, and for the cutting of long runs.
 PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 2048
 
@@ -55,87 +84,131 @@ class Recorder:
         return graph.replay
 
 
-@dataclass(frozen=True)
+def _padded(count: int, sizes: tuple[int, ...]) -> int | None:
+    return sizes[bisect_left(sizes, count)] if count <= sizes[-1] else None
+
+
+@dataclass
 class _Buffers:
-    inputs: Tensor  # The tokens, and their positions.
+    inputs: Tensor  # The tokens, their positions, and the output rows.
     segments: Tensor
     staged: dict[Pattern, Staged]
-    final: Tensor
+    tiled: Batch | None = None  # The one whose tilings are staged.
 
 
 class GraphedDecoder(TorchDecoder):
-    """Other steps, and those too large for the buffers, launch their kernels one by one."""
+    """A step that is too large for the buffers launches its kernels one by one."""
 
     def __init__(self, spec: ModelSpec, backend: TritonBackend, twin: Model | None = None) -> None:
         super().__init__(spec, backend, twin)
+        self.recorder = Recorder(backend.device)
+        # Every graph leaves its final states here.
+        self.final = torch.zeros((PADDED_ROWS[-1], spec.hidden), device=backend.device).float()
+        self.replayed = False  # The last batch.
         self._triton = backend
         self._patterns = {
             Pattern(backend.attended(index), mixer.heads, mixer.window): None
             for index, mixer in self._attentions
         }
-        self._recorder = Recorder(backend.device)
         self._buffers: dict[int, _Buffers] = {}
         self._replays: dict[int, Action] = {}
         self._cache_address = backend.cache.data_ptr()
 
-    def forward(self, batch: Batch) -> None:
-        if not (batch.decodes and self.replay(batch)):
-            super().forward(batch)
+    def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
+        rows = _padded(len(batch.tokens), PADDED_ROWS)
+        self.replayed = rows is not None and self._replay(batch, tokens, rows)
+        if not self.replayed:
+            super().forward(batch, tokens)
 
-    def replay(self, batch: Batch, tokens: Tensor | None = None) -> bool:
-        """Decode, or return False if no graph takes the step. `tokens` replace the batch's."""
-        count = len(batch.tokens)
-        if count > PADDED_ROWS[-1]:
-            return False
-        rows = next(rows for rows in PADDED_ROWS if rows >= count)
-        if rows not in self._buffers:
-            self._buffers[rows] = self._reserve(rows)
-        buffers = self._buffers[rows]
-        tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
-        if not all(staged.fits(tiling) for staged, tiling in tilings):
-            return False
-        graph = self._graph(rows)
-        for staged, tiling in tilings:
-            staged.refill(tiling)
-        if self._recurrent:
-            fields = segments.padded(segments.describe(batch), rows)
-            buffers.segments.copy_(upload(fields, self._triton.device))
-        inputs = np.zeros((2, rows), np.int32)
-        inputs[:, :count] = batch.tokens, batch.chunks[:, 0]
-        buffers.inputs.copy_(upload(inputs, self._triton.device))
-        if tokens is not None:
-            buffers.inputs[0, :count] = tokens
-        graph()
-        self._final = buffers.final[:count]
-        return True
-
-    def _reserve(self, rows: int) -> _Buffers:
-        backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
-        return _Buffers(
-            torch.zeros((2, rows), dtype=torch.int32, device=backend.device),
-            torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
-            {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
-            torch.zeros((rows, self._spec.hidden), dtype=torch.float32, device=backend.device),
-        )
-
-    def _graph(self, rows: int) -> Action:
-        buffers = self._buffers[rows]
-
-        def decode() -> None:
-            self._triton.prepare_staged(buffers.staged)
-            tokens, positions = buffers.inputs.unbind()
-            stacks = [segments.segments_of(buffers.segments, 1)]
-            buffers.final.copy_(self._decode(tokens, positions, stacks))
-
+    def _replay(self, batch: Batch, tokens: Tensor | None, rows: int) -> bool:
+        device, count = self._triton.device, len(batch.tokens)
         # A cache that was released may have come back somewhere else.
         if (address := self._triton.cache.data_ptr()) != self._cache_address:
-            self._replays.clear()
-            self._cache_address = address
+            self._replays, self._cache_address = {}, address
         if rows not in self._replays:
-            # Recording runs it, and a state must move on only once. So every row is padding.
-            none = np.zeros((segments.FIELDS, 0), np.int64)
-            buffers.segments.copy_(upload(segments.padded(none, rows), self._triton.device))
-            for staged in buffers.staged.values():
-                staged.buffer.zero_()
-            self._replays[rows] = self._recorder.record(decode)
-        return self._replays[rows]
+            self._record(rows)
+        buffers = self._buffers[rows]
+        if not same_tiling(batch, buffers.tiled):
+            tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
+            if not all(staged.fits(tiling) for staged, tiling in tilings):
+                return False
+            for staged, tiling in tilings:
+                staged.refill(tiling)
+            buffers.tiled = batch
+        if self._recurrent:
+            fields, described = (
+                np.zeros((segments.FIELDS, rows), np.int64),
+                segments.describe(batch),
+            )
+            fields[:, : described.shape[1]] = described
+            buffers.segments.copy_(upload(fields, device))
+        inputs, outputs = np.zeros((3, rows), np.int32), batch.output_rows()
+        inputs[0, :count], inputs[1, :count] = batch.tokens, batch.positions()
+        inputs[2, : len(outputs)] = outputs
+        buffers.inputs.copy_(upload(inputs, device))
+        if tokens is not None:
+            buffers.inputs[0, :count] = tokens
+        self._replays[rows]()
+        self._final = self.final
+        return True
+
+    def _record(self, rows: int) -> None:
+        """Recording runs it, which does no harm while every row is padding."""
+        backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
+        buffers = self._buffers[rows] = _Buffers(
+            torch.zeros((3, rows), dtype=torch.int32, device=backend.device),
+            torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
+            {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
+        )
+
+        def decode() -> None:
+            tokens, positions, outputs = buffers.inputs.unbind()
+            backend.prepare_staged(buffers.staged, positions)
+            stacks = [segments.segments_of(buffers.segments, rows)]
+            self.final[:rows] = self._decode(tokens, positions, stacks, outputs)
+
+        self._replays[rows] = self.recorder.record(decode)
+
+
+class GraphRunner(Runner):
+    model: GraphedDecoder
+
+    def __init__(self, model: GraphedDecoder, backend: TritonBackend, threads: int | None) -> None:
+        super().__init__(model, backend, threads)
+        self._graphs: dict[tuple[int, int, frozenset[str]], tuple[Tensor, Tensor, Action]] = {}
+        self._generation = self.slots.generation
+
+    def release(self) -> None:
+        self._graphs = {}
+        super().release()
+
+    def _sample(self, records: np.ndarray) -> list[Array]:
+        count = len(records)
+        if not (count and self.model.replayed):
+            return super()._sample(records)
+        rows = _padded(count, PADDED_ROWS)
+        top = _padded(int(records["top_logprobs"].max()), PADDED_TOP_LOGPROBS)
+        if rows is None or top is None:
+            return super()._sample(records)
+        if self._generation != self.slots.generation:
+            self._graphs, self._generation = {}, self.slots.generation
+        key = rows, min(top, self.model.vocab), sampler.edits_in(records)
+        if key not in self._graphs:
+            self._graphs[key] = self._record(*key)
+        table, out, replay = self._graphs[key]
+        padded = np.concatenate([table_of(records), table_of(PADDING).repeat(rows - count, 0)])
+        table.copy_(upload(padded, table.device))
+        replay()
+        return [out[:count].clone()]
+
+    def _record(self, rows: int, top: int, edits: frozenset[str]) -> tuple[Tensor, Tensor, Action]:
+        model, slots = self.model, self.slots
+        table = upload(table_of(PADDING).repeat(rows, 0), self.backend.device)
+        out = table.new_zeros((rows, 1 + top, 2))
+
+        def sample() -> None:
+            for some, part in zip(*(x.split(GPU_LOGIT_ROWS) for x in (table, out)), strict=True):
+                states = model.final.index_select(0, sampler.column(some, "row")[:, 0].long())
+                part.copy_(sampling.sample(model.head(states), some, slots, top, edits))
+
+        return table, out, model.recorder.record(sample)

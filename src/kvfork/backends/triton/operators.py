@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
+from kvfork.backends.batch import Batch
+from kvfork.backends.devices import upload
 from kvfork.backends.torch.operators import HEAD_EPSILON, Angles, Operators, split_heads
-from kvfork.backends.torch.segments import Segments
+from kvfork.backends.torch.segments import Segments, describe, segments_of
 from kvfork.backends.torch.weights import Linear, Norm
 from kvfork.backends.triton import decoder_kernels as kernels
 from kvfork.backends.triton import expert_kernel, recurrent_kernels
@@ -72,6 +74,9 @@ class TritonOperators(Operators):
         )  # fmt: skip
         return out
 
+    def stack(self, batch: Batch, device: torch.device) -> list[Segments]:
+        return [segments_of(upload(describe(batch), device), len(batch.tokens))]
+
     def convolve(
         self,
         out: Tensor,
@@ -81,13 +86,10 @@ class TritonOperators(Operators):
         states: Tensor,
         segments: Segments,
     ) -> None:
-        if segments.longest > 1:
-            super().convolve(out, x, weight, bias, states, segments)
-            return
         channels, _, taps = weight.shape
         recurrent_kernels.convolve[len(segments.firsts), cdiv(channels, CHANNEL_TILE)](
             out, x, weight, bias, states, *_fields(segments), x.stride(0), states.stride(0),
-            channels, taps, CHANNEL_TILE, **OPTIONS,
+            channels, taps, next_power_of_2(taps), CHANNEL_TILE, **OPTIONS,
         )  # fmt: skip
 
     def delta_rule(
@@ -100,9 +102,6 @@ class TritonOperators(Operators):
         states: Tensor,
         segments: Segments,
     ) -> None:
-        if segments.longest > 1:
-            super().delta_rule(out, qkv, decay, beta, spec, states, segments)
-            return
         padded = next_power_of_2(spec.key_size)
         tile = min(next_power_of_2(spec.value_size), cdiv(STATE_TILE, padded))
         grid = len(segments.firsts), spec.value_heads, cdiv(spec.value_size, tile)
@@ -124,4 +123,4 @@ def _norm(x: Tensor, norm: Norm, added: Tensor | None, dtype: torch.dtype) -> Te
 
 
 def _fields(segments: Segments) -> tuple[Tensor, ...]:
-    return segments.firsts, segments.lengths, segments.positions, segments.sources, segments.targets
+    return tuple(getattr(segments, name) for name in recurrent_kernels.FIELDS)

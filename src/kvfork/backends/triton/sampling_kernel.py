@@ -1,4 +1,4 @@
-"""One program makes one draw, in a few passes over its logits and with no sort.
+"""One program samples one token, in a few passes over its logits and with no sort.
 
 A *score* is an edited logit less the largest, over the temperature. A *weight* is its exponential.
 """
@@ -6,10 +6,14 @@ A *score* is an edited logit less the largest, over the temperature. A *weight* 
 import triton
 import triton.language as tl
 
-from kvfork.backends.torch import sampler
 from kvfork.backends.triton.interpreter import max_of, min_of, running_sum, sum_of
+from kvfork.sampling import metadata
 
-SETTINGS = tl.constexpr(sampler.SETTINGS)
+WIDTH = tl.constexpr(metadata.WIDTH)
+TEMPERATURE, SCALE, FLOOR, TOP_K, TOP_P, MIN_P_FIRST, TOKEN, RAW, UNIFORM = (
+    tl.constexpr(metadata.COLUMNS[name])
+    for name in "temperature scale floor top_k top_p min_p_first token raw uniform".split()  # noqa: SIM905
+)
 INFINITY = tl.constexpr(float("inf"))
 
 
@@ -95,13 +99,15 @@ def _invert(
 
 
 @triton.jit
-def draw(out, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr):
-    """`table` is from `sampler.tabulate`. `edited` has a row for each draw, or is None."""
+def sample(
+    out, norms, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr
+):
+    """`edited` may be None. `norms` get what makes a logprob of any other logit."""
     index = tl.program_id(0).to(tl.int64)
-    settings = table + index * SETTINGS
-    scale, floor = tl.load(settings + 2).to(tl.float32), tl.load(settings + 3).to(tl.float32)
-    top_k, top_p = tl.load(settings + 8).to(tl.float32), tl.load(settings + 9)
-    raw_row = logits + tl.load(settings).to(tl.int64) * vocab
+    record = table + index * WIDTH
+    scale, floor = tl.load(record + SCALE).to(tl.float32), tl.load(record + FLOOR).to(tl.float32)
+    top_k, top_p = tl.load(record + TOP_K).to(tl.float32), tl.load(record + TOP_P)
+    raw_row = logits + index * vocab
     raw_top, token = _largest(raw_row, vocab, tile)
     if edited is None:
         row, top = raw_row, raw_top
@@ -115,7 +121,7 @@ def draw(out, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, ti
         cut = lowest
         if top_k > 0:
             cut = _cut(row, top, scale, cut, top_k, False, vocab, tile)
-        if tl.load(settings + 10) != 0:
+        if tl.load(record + MIN_P_FIRST) != 0:
             cut = tl.maximum(cut, floor)
         if top_p < 1:
             # The likeliest token weighs 1, and always stays.
@@ -123,17 +129,22 @@ def draw(out, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, ti
             cut = _cut(row, top, scale, cut, tl.maximum(mass, 1.0), True, vocab, tile)
         floor = tl.maximum(floor, cut)
 
-        if tl.load(settings + 5) != 0:
-            token = tl.load(settings + 4).to(tl.int32)
-        elif tl.load(settings + 6) == 0:
-            token = _invert(row, top, scale, floor, tl.load(settings + 1), vocab, tile, tiles)
-
-        if tl.load(settings + 7) != 0:
-            logprob = tl.load(raw_row + token).to(tl.float32) - raw_top
-            logprob -= tl.log(_weight(raw_row, raw_top, 1.0, lowest, vocab, tile))
+        if tl.load(record + TOKEN) >= 0:
+            token = tl.load(record + TOKEN).to(tl.int32)
+        elif tl.load(record + TEMPERATURE) > 0:
+            token = _invert(row, top, scale, floor, tl.load(record + UNIFORM), vocab, tile, tiles)
+        if tl.load(record + RAW) != 0:
+            top, scale, floor = raw_top, tl.full([], 1.0, tl.float32), lowest
+            logit = tl.load(raw_row + token).to(tl.float32)
+            log_weight = tl.log(_weight(raw_row, top, scale, floor, vocab, tile))
         else:
-            logprob = (tl.load(row + token).to(tl.float32) - top) * scale
-            logprob = tl.where(logprob >= floor, logprob, -INFINITY)
-            logprob -= tl.log(_weight(row, top, scale, floor, vocab, tile))
+            logit = tl.load(row + token).to(tl.float32)
+            log_weight = tl.log(_weight(row, top, scale, floor, vocab, tile))
+        score = (logit - top) * scale
+        logprob = tl.where(score >= floor, score - log_weight, -INFINITY)
+        tl.store(norms + 4 * index, top)
+        tl.store(norms + 4 * index + 1, scale)
+        tl.store(norms + 4 * index + 2, floor)
+        tl.store(norms + 4 * index + 3, log_weight)
     tl.store(out + 2 * index, token.to(tl.float64))
     tl.store(out + 2 * index + 1, logprob.to(tl.float64))

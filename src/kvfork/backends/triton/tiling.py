@@ -10,10 +10,9 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from kvfork.backends.batch import Batch
-from kvfork.backends.torch.runs import find_runs
-from kvfork.backends.torch.tensor_cache import row_slots
+from kvfork.backends.torch.key_runs import key_runs
 from kvfork.core.cache.kinds import Kind
-from kvfork.core.closed_form import blocks_for
+from kvfork.core.shared_runs import firsts
 
 NARROW = 16  # Queries in the least tile that a tensor core takes. Unshared decoding uses it.
 MIN_SPAN = 256  # Keys. A shorter span would cost more to merge than it saves.
@@ -27,7 +26,6 @@ class Tiling(NamedTuple, Generic[T]):
     """The arrays that the kernels read, or their lengths."""
 
     counts: T  # Of rows, narrow tasks and wide tasks: the arrays may be longer.
-    positions: T  # Of each row.
     slots: T  # Of the block that each row writes to.
     bounds: T  # Row r's partials are stored from bounds[r] to bounds[r + 1].
     narrow: T  # Tasks.
@@ -46,11 +44,12 @@ def tile(
     kind: Kind = Kind.FULL,
     window: int | None = None,
 ) -> Tiling[np.ndarray]:
-    """`wide` is the queries in a wide tile. Runs are cut into the narrow and wide tasks wanted."""
-    runs = find_runs(batch, block_size, kind, window)
-    starts, stops, sizes = np.array([(run.start, run.stop, len(run.rows)) for run in runs]).T
-    tables = [run.table[run.start // block_size : blocks_for(run.stop, block_size)] for run in runs]
-    offsets = _firsts(np.array([len(table) for table in tables])) - starts // block_size
+    """`wide` is the queries in a wide tile. Runs are cut into the narrow and wide tasks wanted.
+
+    The kernels stop at each row's position, so the tiling lasts until a row takes a block.
+    """
+    runs = key_runs(batch, block_size, kind, window, exact=False)
+    starts, stops, offsets, sizes = runs[:4]
     is_wide, keys = sizes * group > NARROW, stops - starts
     widths = np.where(is_wide, wide, NARROW)
     tiles = _ceil(sizes * group, widths)
@@ -66,33 +65,32 @@ def tile(
     span_stops = np.minimum(span_starts + lengths[run_of], stops[run_of])
 
     span_of, nth_row = _expand(sizes[run_of])
-    rows = np.concatenate([run.rows for run in runs])[_firsts(sizes)[run_of[span_of]] + nth_row]
+    rows = runs.rows[firsts(sizes)[run_of[span_of]] + nth_row]
     places = np.empty_like(rows)
     places[rows.argsort(kind="stable")] = np.arange(len(rows))
 
     span, nth_tile = _expand(tiles[run_of])
-    run, first = run_of[span], _firsts(sizes[run_of])[span] * group
+    run, first = run_of[span], firsts(sizes[run_of])[span] * group
     queries = first + nth_tile * widths[run], first + sizes[run] * group
     tasks = np.stack([*queries, offsets[run], span_starts[span], span_stops[span]], 1)
     order = (span_starts - span_stops)[span].argsort(kind="stable")  # The longest start first.
     narrow_tasks, wide_tasks = (tasks[order[is_wide[run[order]] == one]] for one in (False, True))
     return Tiling(
         counts=np.array([len(batch.tokens), len(narrow_tasks), len(wide_tasks)]),
-        positions=batch.positions(),
-        slots=row_slots(batch, block_size, kind),
+        slots=runs.written,
         bounds=np.concatenate([[0], np.bincount(rows).cumsum()]),
         narrow=narrow_tasks.ravel(),
         wide=wide_tasks.ravel(),
         rows=rows,
         places=places,
-        tables=np.concatenate(tables),
+        tables=runs.addresses,
     )
 
 
 def lay_out(lengths: Tiling[int]) -> Tiling[slice]:
     """Places in one buffer. All are 16-byte aligned, or Triton would compile for each case."""
-    firsts = _firsts(_ceil(np.array(lengths), 4) * 4).tolist()
-    return Tiling(*(slice(at, at + length) for at, length in zip(firsts, lengths, strict=True)))
+    starts = firsts(_ceil(np.array(lengths), 4) * 4).tolist()
+    return Tiling(*(slice(at, at + length) for at, length in zip(starts, lengths, strict=True)))
 
 
 def pack(tiling: Tiling[np.ndarray], layout: Tiling[slice]) -> np.ndarray:
@@ -107,11 +105,7 @@ def _ceil(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
     return np.asarray(-(-a // b))
 
 
-def _firsts(counts: np.ndarray) -> np.ndarray:
-    return np.asarray(counts.cumsum() - counts)
-
-
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """For `counts[i]` items of each i: every item's i, and its number among those."""
     owners = np.arange(len(counts)).repeat(counts)
-    return owners, np.arange(len(owners)) - _firsts(counts)[owners]
+    return owners, np.arange(len(owners)) - firsts(counts)[owners]

@@ -43,7 +43,7 @@ class SaveCall(ResultCall[None]):
             snapshot = take_snapshot(engine, origins)
             arrays.update(blocks=snapshot.blocks, ends=snapshot.ends)
             arrays.update((kind.name.lower(), rows) for kind, rows in snapshot.records.items())
-            weights = engine.fingerprint.digest()
+            weights = client.fingerprint.digest()
             metadata.update(weights=weights, block_size=str(snapshot.block_size))
 
         self.conclude = read_cache
@@ -103,7 +103,7 @@ class Loading:
         return [made for _, made in born]
 
     def _check_weights(self, engine: Engine) -> None:
-        ours = engine.fingerprint
+        ours = self._client.fingerprint
         if self._weights != (ours.digest_v1() if self._version == 1 else ours.digest()):
             raise ValueError("it was saved from other weights than this LLM's")
 

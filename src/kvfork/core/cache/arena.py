@@ -11,8 +11,7 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 
-from kvfork.core.cache.kinds import CacheBytes, Kind
-from kvfork.core.step import Copy
+from kvfork.core.cache.kinds import CacheBytes, Copy, Kind
 
 
 class Lane:
@@ -23,12 +22,22 @@ class Lane:
         # The slot of a place is `origin + direction * place`.
         self.origin, self.direction = (0, 1) if kind is Kind.FULL else (capacity // size - 1, -1)
         self.places = array("i")  # Of each owner. What an owner with no slot has means nothing.
+        self.listed = 0  # Owners that `places` has room for.
         self.owners: list[int | None] = []
         self.holes: dict[int, None] = {}
-        self.cached: set[int] = set()
+        self.cached: dict[int, None] = {}
 
     def slot(self, owner: int) -> int:
         return self.origin + self.direction * self.places[owner]
+
+    def list_owners(self, count: int) -> None:
+        if count > self.listed:
+            self.places.frombytes(bytes(self.places.itemsize * (2 * count - self.listed)))
+            self.listed = 2 * count
+
+    def swap(self, one: int, other: int) -> None:
+        self.places[one], self.places[other] = self.places[other], self.places[one]
+        self.owners[self.places[one]], self.owners[self.places[other]] = one, other
 
 
 class Arena:
@@ -37,6 +46,7 @@ class Arena:
     def __init__(self, sizes: CacheBytes, capacity: int) -> None:
         self.capacity = capacity
         self.evictors: dict[Kind, Callable[[int], None]] = {}  # Each calls `remove`.
+        self.moves = 0  # It rises whenever a block gets another address.
         self._sizes = sizes
         self.clear()
 
@@ -48,34 +58,35 @@ class Arena:
         self._taken = self._extent = 0  # Bytes, without the holes and with them.
 
     def make_room(self, kind: Kind) -> None:
-        while self._taken + self._sizes.of(kind) > self.capacity:
+        while kind in self.lanes and self._taken + self.lanes[kind].size > self.capacity:
             other, owner = next(iter(self._cached))
             self.evictors[other](owner)
 
     def place(self, kind: Kind, owner: int) -> None:
-        if not (lane := self.lanes.get(kind)):
+        if kind not in self.lanes:
             return
-        self.make_room(kind)
+        lane = self.lanes[kind]
+        if self._taken + lane.size > self.capacity:
+            self.make_room(kind)
         self._taken += lane.size
-        self.list_owners(kind, owner + 1)
+        self.moves += kind is not Kind.STATE
+        if owner >= lane.listed:
+            lane.list_owners(owner + 1)
         if lane.holes:
             place, _ = lane.holes.popitem()
             lane.owners[place] = owner
         else:
             place, self._extent = len(lane.owners), self._extent + lane.size
-            lane.owners.append(owner)
+            lane.owners += [owner]
             while self._extent > self.capacity:
                 self._shrink(next(other for other in self.lanes if other is not kind))
         lane.places[owner] = place
 
-    def list_owners(self, kind: Kind, count: int) -> None:
-        """Have `places` reach that far."""
-        places = self.lanes[kind].places
-        places.extend([0] * (count - len(places)))
-
     def remove(self, kind: Kind, owner: int) -> None:
-        self.uncache(kind, owner)
-        if lane := self.lanes.get(kind):
+        if kind in self.lanes:
+            lane = self.lanes[kind]
+            if owner in lane.cached:
+                del lane.cached[owner], self._cached[kind, owner]
             place = lane.places[owner]
             lane.owners[place] = lane.holes[place] = None
             self._taken -= lane.size
@@ -85,15 +96,17 @@ class Arena:
             self.copies.append((kind, lane.slot(source), lane.slot(target)))
 
     def cache(self, kind: Kind, owner: int, *, first: bool = False) -> None:
-        if lane := self.lanes.get(kind):
-            lane.cached.add(owner)
-            self._cached[kind, owner] = None
-            self._cached.move_to_end((kind, owner), last=not first)
+        if kind in self.lanes:
+            lane = self.lanes[kind]
+            if owner in lane.cached:
+                del self._cached[kind, owner]
+            lane.cached[owner] = self._cached[kind, owner] = None
+            if first:
+                self._cached.move_to_end((kind, owner), last=False)
 
     def uncache(self, kind: Kind, owner: int) -> None:
-        if (lane := self.lanes.get(kind)) and owner in lane.cached:
-            lane.cached.remove(owner)
-            del self._cached[kind, owner]
+        if (kind, owner) in self._cached:
+            del self.lanes[kind].cached[owner], self._cached[kind, owner]
 
     def check(self, kind: Kind, used: set[int], cached: set[int]) -> None:
         """Assert that just these owners have slots of a kind, and that no slots overlap."""
@@ -104,9 +117,8 @@ class Arena:
             owners = {lane.places[owner]: owner for owner in used | cached}
             assert len(owners) == len(used) + len(cached) == len(lane.owners) - len(lane.holes)
             assert all(lane.owners[place] == owner for place, owner in owners.items())
-            assert (
-                cached == lane.cached == {owner for other, owner in self._cached if other is kind}
-            )
+            assert cached == lane.cached.keys()
+            assert cached == {owner for other, owner in self._cached if other is kind}
 
     def _shrink(self, kind: Kind) -> None:
         lane = self.lanes[kind]
@@ -117,3 +129,4 @@ class Arena:
         source, (place, _) = lane.slot(owner), lane.holes.popitem()
         lane.owners[place], lane.places[owner] = owner, place
         self.copies.append((kind, source, lane.slot(owner)))
+        self.moves += 1

@@ -49,9 +49,10 @@ class ArenaPool(BlockPool):
 
     def seal(self, block: int, parent: int | None, content: Hashable) -> None:
         """Of twins the newest is elected: the other was not hit, so it lacks something."""
-        super().seal(block, parent, content)
-        if block in self.index.keys and (twin := self.index.prefer(block)) in self._cached:
-            self._evict(twin)
+        if (twin := self.index.seal(block, parent, content)) != block:
+            self.index.prefer(block)
+            if twin in self._cached:
+                self._evict(twin)
 
     def unseal(self, block: int) -> None:
         if (node := self.index.node(block)) is not None and self.index.elect(block) == block:
@@ -64,9 +65,9 @@ class ArenaPool(BlockPool):
         self._arena.check(Kind.FULL, used, set(self._cached))
 
     def _keep(self, block: int) -> None:
-        super()._keep(block)
+        self._cached[block] = None
         self._arena.cache(Kind.FULL, block)
-        if self.cached > self._most_cached:
+        if self._most_cached < _UNLIMITED and self.cached > self._most_cached:
             self._evict(next(iter(self._cached)))
 
     def _discard(self, block: int) -> None:

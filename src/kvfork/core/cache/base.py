@@ -3,11 +3,13 @@
 from collections.abc import Sequence as Some
 from typing import Protocol
 
+import numpy as np
+
 from kvfork.core.cache.eviction import Groups
 from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.sequence import Sequence, Table, Tip
-from kvfork.core.step import Chunk, Step
+from kvfork.core.step import Chunk, Schedule
 
 
 class Cache(Protocol):
@@ -22,6 +24,10 @@ class Cache(Protocol):
     prefix_cache: bool
     capacity: int
     max_length: int  # Of a sequence that fits the pool alone.
+
+    @property
+    def moves(self) -> int:
+        """It rises whenever a block gets another address."""
 
     @property
     def used(self) -> int: ...
@@ -65,6 +71,9 @@ class Cache(Protocol):
     def reserve(self, sequence: Sequence) -> bool:
         """Set aside what its uncomputed tokens will write to, or change nothing."""
 
+    def reserve_block(self, sequence: Sequence) -> bool:
+        """A quick `reserve`, for one token that begins a block. False if that will not do."""
+
     def unreserve(self, sequence: Sequence) -> None: ...
 
     def choose_cuts(
@@ -83,7 +92,16 @@ class Cache(Protocol):
     def grow(self, sequence: Sequence, stop: int) -> None:
         """It is sure to run in this step, as far as `stop`."""
 
-    def make_step(self, chunks: list[Chunk]) -> Step: ...
+    def add_drafts(self, sequence: Sequence, most: int) -> int:
+        """Grow by as many of its drafts as there is free room for. Returns their number."""
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        """Its drafts have run, and `tokens` stay. It can go on from just there."""
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        """It stops at the end of a block. Decoding seals a block only when it takes the next."""
+
+    def make_schedule(self, chunks: list[Chunk]) -> Schedule: ...
 
     def commit(self) -> None:
         """The step has run, and its sequences have their new `computed`."""
@@ -103,7 +121,10 @@ class Cache(Protocol):
         """The ids of its window's blocks or of its state, each with the first offset it has."""
 
     def slot(self, kind: Kind, owner: int) -> int:
-        """Where a block or a state lies, once the copies of the next `make_step` are made."""
+        """Where a block or a state lies, once the copies of the next `make_schedule` are made."""
+
+    def addresses(self, blocks: np.ndarray) -> dict[Kind, np.ndarray]:
+        """Likewise for many blocks, in each kind of cache that has blocks."""
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         """Assert its invariants, given every table that has a block."""

@@ -60,6 +60,9 @@ class Bounded(Dependent, Protocol[Hold]):
 
     def reserve(self, sequence: Sequence, count: int) -> None: ...
 
+    def takes_block_simply(self, sequence: Sequence) -> bool:
+        """Its next token begins a block, and needs no more than that block's part, if any."""
+
     def unreserve(self, sequence: Sequence) -> None: ...
 
     def reach(self, sequence: Sequence) -> int:
@@ -68,7 +71,16 @@ class Bounded(Dependent, Protocol[Hold]):
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
         """Its table has gained `blocks`, for a chunk that ends at `stop`."""
 
-    def segments(self, chunks: list[Chunk], room: int) -> list[Segment]: ...
+    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
+        """Its table has gained `blocks` more, for `count` drafts."""
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        """Let go of what only the drafts past `tokens` wrote, before their blocks go."""
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        """Its last block has just been sealed."""
+
+    def segments(self, chunks: list[Chunk], room: int) -> list[Segment] | None: ...
 
     def commit(self) -> None: ...
 

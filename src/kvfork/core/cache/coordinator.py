@@ -4,10 +4,12 @@ Forks, rewinds, prefix hits and evictions get one answer, which is the last posi
 kinds of cache can serve. Blocks past that are let go, and their tokens are computed again.
 """
 
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections import Counter
 from collections.abc import Sequence as Some
 from typing import Any
+
+import numpy as np
 
 from kvfork.core.cache.arena import Arena
 from kvfork.core.cache.arena_pool import ArenaPool
@@ -21,7 +23,7 @@ from kvfork.core.cache.retreat import Trial, in_order
 from kvfork.core.cache.window import WindowCache
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Sequence, Table, Tip
-from kvfork.core.step import Chunk, Step
+from kvfork.core.step import Chunk, Schedule
 
 
 class Coordinator:
@@ -66,6 +68,10 @@ class Coordinator:
     @property
     def used(self) -> int:
         return self.pool.used * self.sizes.block + self._bounded.used * self._part
+
+    @property
+    def moves(self) -> int:
+        return self._arena.moves
 
     @property
     def cached(self) -> int:
@@ -150,6 +156,16 @@ class Coordinator:
         bounded.reserve(sequence, bounded.need(sequence, False, {}))
         return True
 
+    def reserve_block(self, sequence: Sequence) -> bool:
+        fits = self.used + self.sizes.whole_block <= self.capacity
+        if not (fits and self._bounded.takes_block_simply(sequence)):
+            return False
+        sequence.reserved = 1
+        self.pool.reserve(1)
+        if self.sizes.window:
+            self._bounded.reserve(sequence, 1)
+        return True
+
     def unreserve(self, sequence: Sequence) -> None:
         self._full.unreserve(sequence)
         self._bounded.unreserve(sequence)
@@ -191,17 +207,35 @@ class Coordinator:
             sequence.tip = Tip()
             sequence.tip.refs = 1
         self._bounded.grow(sequence, sequence.num_blocks - blocks, stop)
-        self._grown.append(sequence.tip)
+        self._grown += [sequence.tip]
 
-    def make_step(self, chunks: list[Chunk]) -> Step:
-        arena, segments = self._arena, self._bounded.segments(chunks, self._room())
+    def add_drafts(self, sequence: Sequence, most: int) -> int:
+        sizes, size, blocks = self.sizes, self.block_size, sequence.num_blocks
+
+        def cost(count: int) -> int:
+            more = blocks_for(sequence.length + count, size) - blocks
+            return more * sizes.whole_block + count * sizes.state
+
+        count = bisect_right(range(1, most + 1), self.capacity - self.used, key=cost)
+        if count:
+            self._full.add_drafts(sequence, count)
+            self._bounded.add_drafts(sequence, sequence.num_blocks - blocks, count)
+        return count
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        self._bounded.trim(sequence, tokens)
+        self._full.trim(sequence, tokens)
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        if self.prefix_cache and sequence.tip and sequence.last_block not in self.pool.index.keys:
+            self._full.seal_last_block(sequence)
+            self._bounded.seal_last_block(sequence)
+
+    def make_schedule(self, chunks: list[Chunk]) -> Schedule:
+        segments = self._bounded.segments(chunks, self._room())
         self._note_peak()
-        lanes = arena.lanes.copy()
-        lanes.pop(Kind.STATE, None)
-        for kind in lanes:
-            arena.list_owners(kind, len(self.pool.refs))
-        copies, arena.copies = arena.copies, []
-        return Step(copies, chunks, segments, lanes)
+        copies, self._arena.copies = self._arena.copies, []
+        return Schedule(copies, chunks, segments)
 
     def commit(self) -> None:
         for tip in self._grown:
@@ -230,6 +264,14 @@ class Coordinator:
 
     def slot(self, kind: Kind, owner: int) -> int:
         return self._arena.lanes[kind].slot(owner)
+
+    def addresses(self, blocks: np.ndarray) -> dict[Kind, np.ndarray]:
+        found: dict[Kind, np.ndarray] = {}
+        for kind, lane in self._arena.lanes.items():
+            if kind is not Kind.STATE:
+                lane.list_owners(len(self.pool.refs))
+                found[kind] = lane.origin + lane.direction * np.frombuffer(lane.places, "i")[blocks]
+        return found
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         self._full.check(tables, running)
@@ -290,4 +332,5 @@ class Coordinator:
 
     def _note_peak(self) -> None:
         self.peak_used = max(self.peak_used, self.used)
-        self.peak_states_used = max(self.peak_states_used, self.states_used)
+        if self.sizes.state:
+            self.peak_states_used = max(self.peak_states_used, self._bounded.used)

@@ -5,12 +5,11 @@ from collections.abc import Iterable
 from itertools import chain
 
 from kvfork.core.cache.pool import BlockPool
-from kvfork.core.sequence import Table, Tip
+from kvfork.core.sequence import End, Table
 
 # Cutting costs time for each table that is cut, so a block with many holders takes more with it.
 _HOLDERS_PER_BLOCK = 16
 
-End = int | Tip  # The last block of a table, or its tip if it has one.
 Groups = dict[End, dict[Table, None]]
 
 

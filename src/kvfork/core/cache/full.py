@@ -2,18 +2,20 @@
 
 from collections.abc import Sequence as Some
 
+import numpy as np
+
 from kvfork.core.cache.eviction import Groups, choose_losses
 from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Sequence, Table, Tip
-from kvfork.core.step import Chunk, Step
+from kvfork.core.step import Chunk, Schedule
 
 
 class FullCache:
     """Makes every change to a table. None costs more than the blocks that it adds or drops."""
 
-    states_used = peak_states_used = 0
+    states_used = peak_states_used = moves = 0
 
     def __init__(
         self,
@@ -90,6 +92,13 @@ class FullCache:
         self.set_aside(sequence)
         return True
 
+    def reserve_block(self, sequence: Sequence) -> bool:
+        if self.pool.used >= self.pool.capacity:
+            return False
+        sequence.reserved = 1
+        self.pool.reserve(1)
+        return True
+
     def own_last_block(self, sequence: Sequence, *, spare: bool, held: int = 0) -> bool:
         """Make the block that its next token goes into its own. True if that took a copy.
 
@@ -144,22 +153,32 @@ class FullCache:
 
         They are sealed before they are written, for hits in the very same step.
         """
-        pool, size, last = self.pool, self.block_size, sequence.last_block
-        sealing, count = self.prefix_cache, -(-stop // size)
-        for at in range(sequence.computed // size, count):
-            if at >= sequence.num_blocks:
-                last = pool.allocate(last)
-            if sealing and (at + 1) * size <= stop:
-                assert last is not None
-                content = sequence.content(at * size, (at + 1) * size)
-                if sealing := content is not None:
-                    pool.seal(last, pool.parents[last] if at else None, content)
-        sequence.reserved -= count - sequence.num_blocks
-        sequence.last_block, sequence.num_blocks = last, count
+        while sequence.num_blocks * self.block_size < stop:
+            sequence.last_block = self.pool.allocate(sequence.last_block)
+            sequence.num_blocks += 1
+            sequence.reserved -= 1
+        known = sequence.length - sequence.in_flight
+        self._seal(sequence, sequence.computed, stop if stop < known else known)
 
-    def make_step(self, chunks: list[Chunk]) -> Step:
+    def add_drafts(self, sequence: Sequence, most: int) -> int:
+        room = (sequence.num_blocks + self.pool.available) * self.block_size - sequence.length
+        stop = sequence.length + min(most, room)
+        self.pool.reserve(blocks := blocks_for(stop, self.block_size) - sequence.num_blocks)
+        sequence.reserved += blocks
+        self.grow(sequence, stop)
+        return stop - sequence.length
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        first_draft = sequence.computed - sequence.drafts
+        self.truncate(sequence, tokens)
+        self._seal(sequence, first_draft, tokens)
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        self._seal(sequence, sequence.computed, sequence.computed)
+
+    def make_schedule(self, chunks: list[Chunk]) -> Schedule:
         copies, self.pool.copies = self.pool.copies, []
-        return Step(copies, chunks)
+        return Schedule(copies, chunks)
 
     def commit(self) -> None:
         """Tables were changed as the step was made."""
@@ -184,6 +203,9 @@ class FullCache:
 
     def slot(self, kind: Kind, owner: int) -> int:
         return owner
+
+    def addresses(self, blocks: np.ndarray) -> dict[Kind, np.ndarray]:
+        return {Kind.FULL: blocks}
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
         for table in tables:
@@ -222,6 +244,21 @@ class FullCache:
         count += len(found)
         self._point(table, last, count, count * size)
         pool.release(last)
+
+    def _seal(self, sequence: Sequence, start: int, stop: int) -> None:
+        """The blocks that end from `start` to `stop`."""
+        pool, size = self.pool, self.block_size
+        first, end = (start - 1) // size if start else 0, stop // size
+        if first >= end or not self.prefix_cache:
+            return
+        blocks: list[int] = [sequence.last_block]  # type: ignore[list-item]
+        for _ in range(first + 1, sequence.num_blocks):
+            blocks += [pool.parents[blocks[-1]]]
+        for at, block in zip(range(first, end), blocks[::-1], strict=False):
+            if block not in pool.index.keys:
+                if (content := sequence.content(at * size, (at + 1) * size)) is None:
+                    return
+                pool.seal(block, pool.parents[block] if at else None, content)
 
     def _end(self, table: Table, count: int) -> int | None:
         """The last of a table's first `count` blocks."""

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from enum import IntEnum
+from functools import cached_property
 
 # The one that a sequence writes, and the one that its siblings are still to start from.
 STATES_TO_FINISH = 2
@@ -13,6 +14,9 @@ class Kind(IntEnum):
     STATE = 2  # One recurrent state, which each token overwrites.
 
 
+Copy = tuple[Kind, int, int]  # The addresses of its source and its target.
+
+
 @dataclass(frozen=True)
 class CacheBytes:
     """Of all the layers of each kind together. A model has windows or states, and not both."""
@@ -22,12 +26,12 @@ class CacheBytes:
     state: int = 0
     window: int = 0  # In tokens: the longest of any layer that has one.
 
-    @property
+    @cached_property
     def bounded(self) -> Kind | None:
         """The kind whose cache does not grow with a sequence, if there is one."""
         return Kind.STATE if self.state else Kind.WINDOW if self.window_block else None
 
-    @property
+    @cached_property
     def whole_block(self) -> int:
         """A block of every layer that has blocks."""
         return self.block + self.window_block

@@ -4,9 +4,10 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
-from kvfork.core.cache.kinds import Kind
+from kvfork.core.cache.kinds import Copy, Kind
 from kvfork.core.cache.prefix import PrefixIndex
-from kvfork.core.step import Copy
+
+_ONE_MORE = array("i", [0])
 
 
 class BlockPool:
@@ -36,6 +37,7 @@ class BlockPool:
         self.refs: list[int] = []
         self.parents = array("i")
         self.serials: list[int] = []  # Tells one use of a block id from the next.
+        self.listed = array("i")  # For `RunFinder`. It is -1 for a block that is newly in use.
         self.index = PrefixIndex()
         self.copies: list[Copy] = []  # Owed before the next write.
         self._free: list[int] = []
@@ -78,15 +80,15 @@ class BlockPool:
         """A reserved block to follow `parent`, which takes over the caller's reference to that."""
         if self._free:
             block = self._free.pop()
-        elif len(self.refs) < self.capacity:
-            block = len(self.refs)
-            self.refs.append(0)
-            self.serials.append(0)
-            self.parents.append(0)
+        elif (block := len(self.refs)) < self.capacity:
+            self.refs += [0]
+            self.serials += [0]
+            self.parents += _ONE_MORE
+            self.listed += _ONE_MORE
         else:
             block, _ = self._cached.popitem(last=False)
             self.unseal(block)
-        self.refs[block] = 1
+        self.refs[block], self.listed[block] = 1, -1
         self.parents[block] = block if parent is None else parent
         self.serials[block] = self.allocated = self.allocated + 1
         return block
@@ -95,7 +97,7 @@ class BlockPool:
         """As `allocate`, but of one cached block, whose content stays."""
         del self._cached[block]
         self.used += 1
-        self.refs[block] = 1
+        self.refs[block], self.listed[block] = 1, -1
         self.parents[block] = block if parent is None else parent
 
     def copy(self, source: int, target: int) -> None:
@@ -120,7 +122,10 @@ class BlockPool:
                 return
             self.used -= 1
             if block in sealed:
-                self._cache(block)
+                if (twin := self.index.elect(block)) == block:
+                    self._keep(block)
+                else:
+                    self._yield_to(twin, block)
             else:
                 self._discard(block)
             parent = parents[block]
@@ -137,19 +142,15 @@ class BlockPool:
         assert all(self.index.elect(block) == block for block in self._cached)
         self.index.check({*used, *self._cached})
 
-    def _cache(self, block: int) -> None:
-        twin = self.index.elect(block)
-        if twin == block:
-            self._keep(block)
-            return
+    def _yield_to(self, twin: int, block: int) -> None:
         self.unseal(block)
         self._discard(block)
         if twin in self._cached:
+            del self._cached[twin]
             self._keep(twin)
 
     def _keep(self, block: int) -> None:
         self._cached[block] = None
-        self._cached.move_to_end(block)
 
     def _discard(self, block: int) -> None:
         self._free.append(block)

@@ -22,19 +22,22 @@ class PrefixIndex:
 
     def find(self, parent: int | None, content: Hashable) -> int | None:
         """The block that holds `content` right after the tokens of block `parent`."""
-        key = self._key(parent, content)
-        return None if key is None else self._blocks.get(key)
+        if parent is None:
+            return self._blocks.get((None, content))
+        return self._blocks.get((self._nodes[parent], content)) if parent in self._nodes else None
 
-    def seal(self, block: int, parent: int | None, content: Hashable) -> None:
-        key = self._key(parent, content)
-        if key is None:
-            return
-        first = self._blocks.setdefault(key, block)
-        self.keys[block] = key
-        if first == block:
-            self._nodes[block] = self._nodes_made = self._nodes_made + 1
-        else:
-            self._nodes[block] = self._nodes[first]
+    def seal(self, block: int, parent: int | None, content: Hashable) -> int:
+        """Returns the twin that the index points to, which is `block` if it has none."""
+        nodes = self._nodes
+        if parent is not None and parent not in nodes:
+            return block
+        key = self.keys[block] = None if parent is None else nodes[parent], content
+        if key in self._blocks:
+            nodes[block] = nodes[first := self._blocks[key]]
+            return first
+        self._blocks[key] = block
+        nodes[block] = self._nodes_made = self._nodes_made + 1
+        return block
 
     def unseal(self, block: int) -> None:
         key = self.keys.pop(block)
@@ -46,11 +49,9 @@ class PrefixIndex:
         """The twin of `block` that the index points to: `block` itself, if no other is left."""
         return self._blocks.setdefault(self.keys[block], block)
 
-    def prefer(self, block: int) -> int:
-        """Point to this twin. Returns the one that it pointed to."""
-        key = self.keys[block]
-        twin, self._blocks[key] = self._blocks[key], block
-        return twin
+    def prefer(self, block: int) -> None:
+        """Point to this twin."""
+        self._blocks[self.keys[block]] = block
 
     def node(self, block: int) -> int | None:
         """What stands for all tokens up to the end of a sealed block."""
@@ -59,9 +60,3 @@ class PrefixIndex:
     def check(self, held: set[int]) -> None:
         assert set(self.keys) == set(self._nodes) <= held, "a free block is sealed"
         assert all(self.keys[block] == key for key, block in self._blocks.items())
-
-    def _key(self, parent: int | None, content: Hashable) -> Key | None:
-        if parent is None:
-            return None, content
-        node = self._nodes.get(parent)
-        return None if node is None else (node, content)

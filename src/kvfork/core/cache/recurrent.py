@@ -1,23 +1,15 @@
 """The cache of recurrent layers: copy-on-write for a state, in the pass that updates it."""
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
-from typing import NamedTuple
 
 from kvfork.core.cache.arena import Arena
 from kvfork.core.cache.bounded import Found
 from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
-from kvfork.core.cache.resume_points import Mark, marks_for
+from kvfork.core.cache.resume_points import Mark, lasting_interval, marks_for
 from kvfork.core.cache.states import State, StatePool
 from kvfork.core.sequence import Sequence, Table, Tip
 from kvfork.core.step import Chunk, Segment
-
-
-class _Wish(NamedTuple):
-    """For a resume point, which is made only if the step leaves room."""
-
-    mark: Mark
-    node: int | None
 
 
 class RecurrentCache:
@@ -37,6 +29,7 @@ class RecurrentCache:
         self._sizes = sizes
         self._block_size = block_size
         self._prefix_cache = prefix_cache
+        self._interval = lasting_interval(block_size)
         self._states = StatePool(arena, sizes.state)
         self.clear()
 
@@ -44,7 +37,10 @@ class RecurrentCache:
         self._states.clear()
         self._reserved = 0
         self._claimed: list[State] = []  # Those that were given a writer.
-        self._wishes: dict[Sequence, dict[int, _Wish]] = {}  # By position.
+        # Resume points by position, which are made only if the step leaves room.
+        self._wishes: dict[Sequence, dict[int, Mark]] = {}
+        self._moving_up: dict[int, Sequence] = {}  # By the node of the block that each has filled.
+        self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes, without drafts.
         self._wished_nodes: set[int | None] = set()
         self._written: dict[Sequence, list[State]] = {}
 
@@ -113,6 +109,10 @@ class RecurrentCache:
             sequence.tip.hold.writer = sequence
             self._claimed.append(sequence.tip.hold)
 
+    def takes_block_simply(self, sequence: Sequence) -> bool:
+        state = sequence.tip.hold  # type: ignore[union-attr]
+        return state.pins == 1 and not state.mark  # So nobody else can come to hold it.
+
     def unreserve(self, sequence: Sequence) -> None:
         self._reserved -= sequence.reserved_parts
         sequence.reserved_parts = 0
@@ -127,55 +127,73 @@ class RecurrentCache:
         return sequence.length
 
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
-        size, index = self._block_size, self._pool.index
-        marks = marks_for(sequence, stop, size, prefix_cache=self._prefix_cache)
-        nodes = {}
-        for at, block in self._pool.backwards(sequence.last_block, sequence.num_blocks):
-            if not marks or (at + 1) * size <= sequence.computed:
-                break
-            nodes[(at + 1) * size] = index.node(block)
-        wishes = self._wishes[sequence] = {}
-        for position, mark in marks.items():
-            node = nodes.get(position)
-            new = node is not None and not (
-                node in self._states.by_node or node in self._wished_nodes
-            )
-            if new or sequence.rewinds or position == sequence.computed:
-                wishes[position] = _Wish(mark, node)
-            if new:
-                self._wished_nodes.add(node)
+        assert sequence.tip
+        assert sequence.request
+        start, state = sequence.computed, sequence.tip.hold
+        if (
+            blocks
+            and sequence.length - start == 1
+            and start % self._interval
+            and start > sequence.request.prompt
+            and sequence.tip.writable
+            and not (sequence.reserved_parts or sequence.drafts or state.mark)
+            and not (sequence.rewinds and sequence.in_flight)
+        ):
+            if self._prefix_cache and (node := self._node_at(sequence, start)) is not None:
+                self._moving_up[node] = sequence
+            return
+        self._wish(sequence, stop)
+
+    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
+        """Each gets a state of its own."""
+        self._reserved += count
+        self._wish(sequence, sequence.length + count)
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        self._reserved -= sequence.drafts
+        written = self._written[sequence]
+        while written[-1].position > tokens:
+            self._states.discard(written.pop())
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        assert sequence.tip
+        self._keep(sequence, sequence.tip.hold, Mark.BOUNDARY)
 
     def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
         """Resume points get what room is left, so nobody ever waits for one."""
         for state in self._claimed:
             state.writer = None
         self._claimed = []
-        pieces: list[Segment] = []
+        pieces: dict[Sequence, list[Segment]] = {}
+        for sequence in self._wishes:
+            room = self._cut(sequence, room, pieces.setdefault(sequence, []))
+        if self._moving_up:
+            pieces |= self._move_up(room)
+        by_id: list[Segment] = []
         for sequence, start, stop in chunks:
-            if sequence in self._wishes:
-                room = self._cut(sequence, stop, room, pieces)
+            if sequence in pieces:
+                by_id += pieces[sequence]
             else:
                 state = sequence.tip.hold  # type: ignore[union-attr]
                 state.position = stop
-                pieces.append((stop - start, state.id, state.id))
-        slot = self._arena.lanes[Kind.STATE].slot  # Only now, since allocating may move states.
-        return [(tokens, slot(source), slot(target)) for tokens, source, target in pieces]
+                by_id += [(stop - start, state.id, state.id)]
+        lane = self._arena.lanes[Kind.STATE]  # Only now, since allocating may move states.
+        last, places = lane.origin, lane.places
+        return [(tokens, last - places[old], last - places[new]) for tokens, old, new in by_id]
 
     def commit(self) -> None:
         states = self._states
         for sequence, written in self._written.items():
             assert sequence.tip
-            assert sequence.request
             self.unreserve(sequence)
-            before = sequence.tip.hold
+            before, wishes = sequence.tip.hold, self._wishes[sequence]
             for state in written:
                 states.pin(state)
                 states.link(state, before)
                 if before:
                     states.unpin(before)
-                if wish := self._wishes[sequence].get(state.position):
-                    state.minor = wish.mark is Mark.BOUNDARY and sequence.request.width > 1
-                    states.keep(state, *wish)
+                if state.position in wishes:
+                    self._keep(sequence, state, wishes[state.position])
                 before = state
             sequence.tip.hold = before
         self._wishes, self._wished_nodes, self._written = {}, set(), {}
@@ -204,13 +222,69 @@ class RecurrentCache:
         assert self._reserved == reserved
         self._states.check(tip.hold for tip in tips)
 
-    def _cut(self, sequence: Sequence, stop: int, room: int, pieces: list[Segment]) -> int:
+    def _wish(self, sequence: Sequence, stop: int) -> None:
+        marks = marks_for(sequence, stop, self._block_size, prefix_cache=self._prefix_cache)
+        wishes = self._wishes.setdefault(sequence, {})
+        for position, mark in marks.items():
+            node = self._node_at(sequence, position)
+            new = node is not None and not (
+                node in self._states.by_node or node in self._wished_nodes
+            )
+            # The state before the chunk is there already, and so is that of a draft.
+            there = position == sequence.computed or (
+                sequence.drafts and position >= sequence.length
+            )
+            if new or there or sequence.rewinds:
+                wishes[position] = mark
+            if new:
+                self._wished_nodes.add(node)
+        self._stops[sequence] = min(stop, sequence.length)
+
+    def _keep(self, sequence: Sequence, state: State, mark: Mark) -> None:
+        assert sequence.request
+        if not state.mark:
+            state.minor = mark is Mark.BOUNDARY and sequence.request.width > 1
+        self._states.keep(state, mark, self._node_at(sequence, state.position))
+
+    def _node_at(self, sequence: Sequence, position: int) -> int | None:
+        """Of the block that ends there."""
+        block: int = sequence.last_block  # type: ignore[assignment]
+        if position % self._block_size:
+            return None
+        for _ in range(position // self._block_size, sequence.num_blocks):
+            block = self._pool.parents[block]
+        return self._pool.index.node(block)
+
+    def _move_up(self, room: int) -> dict[Sequence, list[Segment]]:
+        """Decoding has filled a block. The state swaps places with the resume point of the block
+        before, and so writes over that.
+        """
+        states, lane, pieces = self._states, self._arena.lanes[Kind.STATE], {}
+        moving = [
+            (node, one) for node, one in self._moving_up.items() if node not in states.by_node
+        ]
+        self._moving_up = {}
+        for _, sequence in moving:
+            state = sequence.tip.hold  # type: ignore[union-attr]
+            if room > 0 and not (state.before and state.before.superseded):
+                states.insert_before(state, minor=sequence.request.width > 1)  # type: ignore[union-attr]
+                room -= 1
+        for node, sequence in moving:  # Only now, since an allocation may evict a resume point.
+            state = sequence.tip.hold  # type: ignore[union-attr]
+            if (kept := state.before) and kept.superseded:
+                lane.swap(kept.id, state.id)
+                states.move_up(kept, state.position, node)
+                state.position += 1
+                pieces[sequence] = [(1, kept.id, state.id)]
+        return pieces
+
+    def _cut(self, sequence: Sequence, room: int, pieces: list[Segment]) -> int:
         """Add a chunk's segments, by the ids of their states. Returns the room left."""
         assert sequence.tip
         states, wishes, start = self._states, self._wishes[sequence], sequence.computed
-        state = sequence.tip.hold
+        state, stop = sequence.tip.hold, self._stops.pop(sequence)
         if start in wishes:
-            states.keep(state, *wishes[start])
+            self._keep(sequence, state, wishes[start])
         source = state and state.id
         if sequence.reserved_parts:
             target = states.allocate()
@@ -221,11 +295,11 @@ class RecurrentCache:
         ends = [position for position in wishes if start < position < stop]
         ends = ends[max(0, len(ends) - room) :]
         written = self._written[sequence] = []
-        for end in (*ends, stop):
+        for end in (*ends, *range(stop, stop + sequence.drafts + 1)):
+            if written:
+                source, target = target, states.allocate()
             pieces.append((end - start, target if source is None else source, target))
-            written.append(State(target, end))
-            if end < stop:
-                start, source, target = end, target, states.allocate()
+            written.append(State(target, start := end))
         return room - len(ends)
 
     def _nodes(self, hits: Table, floor: int) -> Iterator[int]:

@@ -15,6 +15,11 @@ class Mark(Enum):
     LASTING = auto()
     BOUNDARY = auto()  # A sample's latest full block, since it may end at any token.
     START = auto()  # Where a branch stood before it grew.
+    PLACEHOLDER = auto()  # Where a branch stays if the placeholder turns out to end it.
+
+
+def lasting_interval(block_size: int) -> int:
+    return max(1, MOST_RECOMPUTED // block_size) * block_size
 
 
 def marks_for(
@@ -32,12 +37,16 @@ def marks_for(
     if sequence.request.width > 1 and start == prompt:  # The samples fork here.
         lasting.append(start)
     if prefix_cache or sequence.rewinds:
-        interval = max(1, MOST_RECOMPUTED // block_size) * block_size
+        interval = lasting_interval(block_size)
         lasting += range(start + -start % interval, stop + 1, interval)
     if prefix_cache and sequence.length - start > 1:
         last = prompt - prompt % block_size
         lasting += sequence.junction, *range(last, 0, -block_size)[:_AT_PROMPT_END]
-    elif prefix_cache and not stop % block_size:
-        marks[stop] = Mark.BOUNDARY
+    if prefix_cache:  # Where decoding has filled a block, or is about to.
+        first = sequence.length if sequence.length - start > 1 else start + (start <= prompt)
+        boundaries = range(first + -first % block_size, stop + 1, block_size)
+        marks = dict.fromkeys(boundaries, Mark.BOUNDARY) | marks
+    if sequence.rewinds and sequence.in_flight:
+        marks.setdefault(start, Mark.PLACEHOLDER)
     marks.update(dict.fromkeys(lasting, Mark.LASTING))
     return {at: marks[at] for at in sorted(marks) if at and start <= at <= stop}

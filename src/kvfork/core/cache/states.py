@@ -29,6 +29,12 @@ class State:
         self.node: int | None = None  # Of the prefix index, if it is found there.
         self.writer: Sequence | None = None  # Who counts on overwriting it in this step.
 
+    @property
+    def superseded(self) -> bool:
+        """The next boundary of the one sample that follows it takes its place."""
+        unshared = self.followers == 1 and not self.pins
+        return self.mark is Mark.BOUNDARY and self.id is not None and unshared
+
     def history(self) -> Iterator["State"]:
         state: State | None = self
         while state:
@@ -92,7 +98,9 @@ class StatePool:
 
     def link(self, state: State, before: State | None) -> None:
         """Have it follow the first that is left of `before` and those before that."""
-        old, state.before = state.before, before and next(before.history(), None)
+        while before and before.id is None:
+            before = before.before
+        old, state.before = state.before, before
         if state.before:
             state.before.followers += 1
         while old:
@@ -105,7 +113,7 @@ class StatePool:
 
     def keep(self, state: State, mark: Mark, node: int | None) -> None:
         """Mark a pinned state, and drop the one that it takes the place of."""
-        if state.mark is not Mark.LASTING:
+        if not state.mark or (state.mark is not Mark.LASTING and mark is not Mark.PLACEHOLDER):
             state.mark = mark
         if node is not None and self.by_node.setdefault(node, state) is state:
             state.node = node
@@ -118,6 +126,25 @@ class StatePool:
                 self.link(state, state.before)
                 return
             state = state.before
+
+    def insert_before(self, state: State, *, minor: bool) -> None:
+        """A resume point that holds nothing until it is moved up."""
+        kept = State(id := self.allocate(), state.position)
+        kept.before, kept.followers, kept.minor, state.before = state.before, 1, minor, kept
+        self.keep(kept, Mark.BOUNDARY, None)
+        self._cache(kept, id)
+
+    def move_up(self, kept: State, position: int, node: int) -> None:
+        """Have a resume point stand for a later position, once the caller has put that in it."""
+        assert kept.id is not None
+        self.unindex(kept)
+        kept.position, kept.node, self.by_node[node] = position, node, kept
+        self._cached.move_to_end(kept.id, last=not kept.minor)
+        self._arena.cache(Kind.STATE, kept.id, first=kept.minor)
+
+    def discard(self, state: State) -> None:
+        """Of one that was written and never pinned."""
+        self._drop(state)
 
     def unindex(self, state: State) -> None:
         if state.node is not None:

@@ -2,7 +2,6 @@
 
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping
-from itertools import islice
 
 from kvfork.core.cache.arena import Arena
 from kvfork.core.cache.bounded import Found
@@ -10,7 +9,7 @@ from kvfork.core.cache.kinds import CacheBytes, Kind
 from kvfork.core.cache.pool import BlockPool
 from kvfork.core.closed_form import blocks_for
 from kvfork.core.sequence import Sequence, Table, Tip
-from kvfork.core.step import Chunk, Segment
+from kvfork.core.step import Chunk
 
 Hold = deque[int]  # The last blocks of a table, in order.
 _UNLIMITED = 2**62
@@ -36,6 +35,8 @@ class WindowCache:
         self._max_batch_tokens = max_batch_tokens
         self._prefix_cache = prefix_cache
         self._span = blocks_for(sizes.window, block_size) + 1  # The most between two steps.
+        # A table keeps enough to resume where its last block begins, as a prefix hit will.
+        self._kept = blocks_for(max(1, sizes.window - 1), block_size) + 1
         arena.evictors[Kind.WINDOW] = self.forget_block
         self.clear()
 
@@ -108,6 +109,9 @@ class WindowCache:
         self.used += count
         sequence.reserved_parts += count
 
+    def takes_block_simply(self, sequence: Sequence) -> bool:
+        return True
+
     def unreserve(self, sequence: Sequence) -> None:
         self.reserve(sequence, -sequence.reserved_parts)
 
@@ -123,16 +127,28 @@ class WindowCache:
 
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
         assert sequence.tip
-        self.unreserve(sequence)
+        self.used -= sequence.reserved_parts
+        sequence.reserved_parts = 0
         if sequence.tip.hold is None:
             sequence.tip.hold = Hold()
-        for block in self._last_blocks(sequence, blocks):
+        sequence.tip.hold += (new := self._last_blocks(sequence, blocks))
+        for block in new:
             self._add(block)
-            sequence.tip.hold.append(block)
-        self._grown.append(sequence)
+        self._grown += [sequence]
 
-    def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
-        return []
+    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
+        self.grow(sequence, blocks, sequence.length + count)
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        assert sequence.tip
+        for _ in range(blocks_for(tokens, self._block_size), sequence.num_blocks):
+            self._unpin(sequence.tip.hold.pop())
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        """A part is found through its block."""
+
+    def segments(self, chunks: list[Chunk], room: int) -> None:
+        return None
 
     def commit(self) -> None:
         """Nothing changes until forks of the chunks' earlier tokens have been made."""
@@ -145,17 +161,20 @@ class WindowCache:
             hold, request = sequence.tip.hold, sequence.request
             # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
             wanted = request.prompt if self._prefix_cache or request.width > 1 else 0
-            first = self._first_kept(sequence.num_blocks)
-            for at in range(sequence.num_blocks - len(hold), first):
-                self._unpin(block := hold.popleft())
-                if not (sequence.rewinds or at * size < wanted or self._pins[block]):
+            for at in range(sequence.num_blocks - len(hold), sequence.num_blocks - self._kept):
+                block = hold.popleft()
+                if sequence.rewinds or at * size < wanted or self._pins[block] > 1:
+                    self._unpin(block)
+                else:
+                    self._pins[block], self.used = 0, self.used - 1
                     self.forget_block(block)
 
     def forget_block(self, block: int) -> None:
         if block in self._pins:
-            pins = self._pins.pop(block)
-            assert not pins, "a pinned part outlives its block"
-            self._starts.pop(block, None)
+            assert not self._pins[block], "a pinned part outlives its block"
+            del self._pins[block]
+            if block in self._starts:
+                del self._starts[block]
             self._arena.remove(Kind.WINDOW, block)
 
     def forget_node(self, node: int) -> None:
@@ -165,7 +184,7 @@ class WindowCache:
         if known > self._first_seen(tokens):
             return 0
         blocks = blocks_for(tokens, self._block_size)
-        return blocks - max(known // self._block_size, self._first_kept(blocks))
+        return blocks - max(known // self._block_size, blocks - self._kept)
 
     def restore(self, table: Table, known: int) -> Hold:
         hold = Hold(self._last_blocks(table, self.parts_at(table.computed, known)))
@@ -200,13 +219,13 @@ class WindowCache:
     def _first_needed(self, position: int) -> int:
         return self._first_seen(position) // self._block_size
 
-    def _first_kept(self, blocks: int) -> int:
-        """A table keeps enough to resume where its last block begins, as a prefix hit will."""
-        return self._first_needed((blocks - 1) * self._block_size)
-
     def _last_blocks(self, table: Table, count: int) -> list[int]:
-        blocks = islice(self._pool.backwards(table.last_block, table.num_blocks), count)
-        return [block for _, block in blocks][::-1]
+        blocks: list[int] = []
+        block: int = table.last_block  # type: ignore[assignment]
+        for _ in range(count):
+            blocks += [block]
+            block = self._pool.parents[block]
+        return blocks[::-1]
 
     def _add(self, block: int) -> None:
         self._arena.place(Kind.WINDOW, block)

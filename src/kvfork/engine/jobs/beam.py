@@ -15,8 +15,8 @@ from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
 from kvfork.sampling.cursor import Cursor, ShapeError
-from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.masks import flags_of, mask_of
+from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.text.incremental import continue_text, past_the_start
 
 # If each beam listed enough tokens to fill the width, a round would cost the width squared. So the
@@ -56,16 +56,14 @@ class BeamJob(Job):
 
     def __init__(self, limits: Limits, origin: Origin, params: BeamSearchParams) -> None:
         self._origin, prompt = origin.salted(params.cache_salt), origin.tokens.ids().tolist()
-        self._chat = origin.chat
-        if origin.chat:
-            self._chat, params = limits.for_reply(origin.chat, params)
+        super().__init__(params.beam_width)
+        self._chat, shape = limits.for_reply(origin.chat, params)
         limits.check_length(len(prompt), params.max_tokens)
-        self.width = params.beam_width
         self._prompt = prompt
         self._params = params
         self._codec = limits.codec
         self._stop_tokens = limits.stop_tokens(params)
-        self._shape = origin.cursor_for(params) or limits.shape(params)
+        self._shape = origin.cursor_for(params) or shape
         self._stop_mask = mask_of(self._stop_tokens, limits.codec.vocab)
         self._allowed = limits.unsuppressed
         # Enough to fill the width from one beam alone, even if every stop token comes first.
@@ -80,33 +78,36 @@ class BeamJob(Job):
         self._begin_round([(sequence, _Beam(), self._shape)])
         return [self._origin.run(sequence)]
 
-    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
+    def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
         offer = self._offers[sequence]
-        draw = Draw(rows[0], top_logprobs=offer.listed, token=0)
+        listing = SamplingMetadata(top_logprobs=offer.listed, token=0)
         mask = self._allowed
         if cursor := offer.cursor:
             shaped = cursor.mask | self._stop_mask if cursor.accepting else cursor.mask
             mask = shaped if mask is None else shaped & mask
         if mask is None:
-            return [draw]
+            return [listing]
         # The best tokens under the mask, and then the raw logprob of any one: see `accept`.
         token = int(flags_of(mask, self._codec.vocab).argmax())
-        return [draw._replace(raw=False, mask=mask, token=token), Draw(rows[0], token=token)]
+        return [
+            listing._replace(raw=False, allowed=mask, token=token),
+            SamplingMetadata(token=token),
+        ]
 
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
+    def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
         offer = self._offers[sequence]
-        offer.top, self._awaited = picks[0][2], self._awaited - 1
-        if len(picks) > 1:  # Scores are the model's own, or a forced token would cost nothing.
-            shift = picks[1][1] - picks[0][1]
+        offer.top, self._awaited = tokens[0][2], self._awaited - 1
+        if len(tokens) > 1:  # Scores are the model's own, or a forced token would cost nothing.
+            shift = tokens[1][1] - tokens[0][1]
             offer.top = [(token, logprob + shift) for token, logprob in offer.top]
-        actions: list[Action] = [Count(sequence, offer.footprint), Pause(sequence)]
+        actions: list[Action] = [Count(sequence, sequence.length, offer.footprint), Pause(sequence)]
         return actions if self._awaited else actions + self._end_round()
 
     def result(self) -> Result:
         outputs = [self._output(index, beam) for index, (beam, _) in enumerate(self._finished)]
         if self._chat:
             outputs = [replace(output, message=self._chat.message(output)) for output in outputs]
-        memory = self._usage.memory(footprint for _, footprint in self._finished)
+        memory = self._usage.memory((one for _, one in self._finished), self._usage.copies)
         return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
 
     def _begin_round(self, beams: list[_Survivor]) -> None:

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
-from kvfork.engine.job import Action, Borrow, Follow, Job, Merged, Return
+from kvfork.backends.batch import Reading
+from kvfork.engine.job import Action, Borrow, Follow, Return
+from kvfork.engine.jobs.sampling import SamplingJob
 from kvfork.engine.sequence import TokenSequence
-from kvfork.sampling.draw import Draw, Pick
 from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
 
@@ -19,68 +20,56 @@ class Growth:
     after: Tokens | None = None  # With the tokens that were drawn, once it has ended.
 
 
-class ExtendJob(Job):
+class ExtendJob(SamplingJob):
     """Its branches have equal tokens. The first of those that still do runs for them all."""
 
     def __init__(self, growths: list[Growth]) -> None:
-        self.width = len(growths)
-        self._growths = growths
-        self._live: dict[TokenSequence, list[Growth]] = {}
+        super().__init__(len(growths), merge=True)
+        self._growths = {growth.sample: growth for growth in growths}
 
     def start(self) -> list[Action]:
-        growths = [one for one in self._growths if not one.sequence.released]
-        growths.sort(key=lambda one: -one.sequence.computed)
-        self.done = not growths
+        samples = self._not_freed(list(self._growths))
+        samples.sort(key=lambda one: -self._growths[one].sequence.computed)
+        self.done = not samples
         if self.done:
             return []
-        self._live[growths[0].sequence] = growths
-        return [Borrow(growths[0].sequence, growths[0].before)]
+        first = self._growths[samples[0]]
+        self._assign(first.sequence, samples)
+        return [Borrow(first.sequence, first.before)]
 
-    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        growths = self._live[sequence]
-        if len(growths) > 1:  # The engine does not know that the others have a part here.
-            growths[:] = [one for one in growths if not one.sequence.released]
-        return [one.sample.draw(rows[0]) for one in growths]
-
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
-        growths = self._live[sequence]
-        for growth, pick in zip(growths, picks, strict=True):
-            growth.sample.accept(pick)
-        sequence.push(picks[0][0])
-        if len(growths) == 1 and not growths[0].sample.finish_reason:
-            return []
-        actions: list[Action] = [Merged(len(growths) - 1)]
-        groups: dict[int, list[Growth]] = {}
-        del self._live[sequence]
-        for growth in growths:
-            sample = growth.sample
-            if not sample.finish_reason:
-                groups.setdefault(sample.tokens[-1], []).append(growth)
-                continue
-            growth.after = growth.before.plus(sample.tokens, sample.logprobs)
-            if growth.sequence is not sequence:
-                actions.append(
-                    Follow(sequence, growth.sequence, growth.before, growth.after, False)
-                )
-        for group in groups.values():
-            actions += self._lead(sequence, group)
-        if after := growths[0].after:
-            sequence.rebase(after)
-            actions.append(Return(sequence))
-        self.done = not self._live
-        return actions
+    def reads(self, sequence: TokenSequence) -> Reading | None:
+        # The engine does not know that the other branches have a part here.
+        self._samples_on[sequence] = self._not_freed(self._samples_on[sequence])
+        return super().reads(sequence)
 
     def abort(self, sequence: TokenSequence) -> list[Action]:
-        others = [one for one in self._live.pop(sequence)[1:] if not one.sequence.released]
-        actions = self._lead(sequence, others) if others else []
-        self.done = not self._live
-        return actions
+        others = self._not_freed(self._samples_on.pop(sequence)[1:])
+        return (self._lead(sequence, others) if others else []) + self._go_on()
 
-    def _lead(self, sequence: TokenSequence, group: list[Growth]) -> list[Action]:
-        """Have the first of a group run for it, from the cache of `sequence`."""
-        first = group[0]
-        self._live[first.sequence] = group
+    def _spread(
+        self, sequence: TokenSequence, ended: list[Sample], groups: list[list[Sample]]
+    ) -> list[Action]:
+        # Branches may have been freed while the step was in flight.
+        followers = [self._end(sequence, one) for one in self._not_freed(ended)[::-1]]
+        leaders = [self._lead(sequence, some) for some in map(self._not_freed, groups) if some]
+        return [action for actions in (*leaders, *followers) for action in actions]
+
+    def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
+        growth = self._growths[sample]
+        after = growth.after = growth.before.plus(sample.tokens, sample.logprobs)
+        if growth.sequence is not sequence:
+            return [Follow(sequence, growth.sequence, after, False)]
+        sequence.rebase(after)
+        return [Return(sequence)]
+
+    def _lead(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
+        """Have the first one's branch run for them all, from the cache of `sequence`."""
+        first = self._growths[samples[0]]
+        self._assign(first.sequence, samples)
         if first.sequence is sequence:
+            sequence.push(samples[0].tokens[-1])
             return []
-        tokens = first.before.plus(first.sample.tokens)
-        return [Follow(sequence, first.sequence, first.before, tokens, True)]
+        return [Follow(sequence, first.sequence, first.before.plus(samples[0].tokens), True)]
+
+    def _not_freed(self, samples: list[Sample]) -> list[Sample]:
+        return [sample for sample in samples if not self._growths[sample].sequence.released]

@@ -2,7 +2,8 @@
 
 from torch import Tensor
 
-from kvfork.engine.job import Action, Borrow, Job, Reading
+from kvfork.backends.batch import Reading
+from kvfork.engine.job import Action, Borrow, Job
 from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
 
@@ -13,7 +14,8 @@ class ReadJob(Job):
     row: Tensor
 
     def __init__(self, origin: Origin, reads: Reading, *, borrow: bool = False) -> None:
-        self.reads = reads
+        super().__init__()
+        self._reads = reads
         self._origin = origin
         self._borrow = borrow
 
@@ -22,6 +24,9 @@ class ReadJob(Job):
         if self._borrow and parent:
             return [Borrow(parent, tokens)]
         return [self._origin.run(TokenSequence(tokens))]
+
+    def reads(self, sequence: TokenSequence) -> Reading:
+        return self._reads
 
     def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
         self.row, self.done = row, True

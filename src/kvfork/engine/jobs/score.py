@@ -1,12 +1,13 @@
 """The logprobs of given tokens after some others."""
 
+from collections import defaultdict, deque
 from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvfork.engine.job import Action, Fork, Job, Release
 from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
-from kvfork.sampling.draw import Draw, Pick
+from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 
 
 class _Stretch(NamedTuple):
@@ -27,34 +28,40 @@ class ScoreJob(Job):
         temperature: float = 1.0,
         top_logprobs: int = 0,
     ) -> None:
-        self.picks: list[list[Pick]] = [[] for _ in continuations]
+        super().__init__()
+        self.scores: list[list[SampledToken]] = [[] for _ in continuations]
         self.done = not any(continuations)
         self._origin = origin
         self._continuations = continuations
-        self._draw = Draw(0, 0.0, temperature, top_logprobs=top_logprobs, raw=temperature == 1)
+        self._metadata = SamplingMetadata(
+            temperature=temperature, top_logprobs=top_logprobs, raw=temperature == 1
+        )
         self._stretches: dict[TokenSequence, _Stretch] = {}
-        self._asked: dict[TokenSequence, list[list[int]]] = {}  # For each draw, who wants it.
+        # For each step in flight, and each token that it scores: who wants that.
+        self._asked = defaultdict[TokenSequence, deque[list[list[int]]]](deque)
 
     def start(self) -> list[Action]:
         members = [index for index, tokens in enumerate(self._continuations) if tokens]
         return [self._origin.run(self._stretch(TokenSequence(self._origin.tokens), members))]
 
-    def draws(self, sequence: TokenSequence, rows: range) -> list[Draw]:
-        members, draws = self._stretches[sequence].members, []
-        asked = self._asked[sequence] = []
-        for at, row in enumerate(rows, sequence.reusable + 1 - self._origin.tokens.length):
-            for token, some in self._by_token(members, at).items():
-                draws.append(self._draw._replace(row=row, token=token))
+    def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
+        members, metadata, asked = self._stretches[sequence].members, [], []
+        first = sequence.reusable + 1 - self._origin.tokens.length
+        for row in range(rows):
+            for token, some in self._by_token(members, first + row).items():
+                metadata.append(self._metadata._replace(row=row, token=token))
                 asked.append(some)
-        sequence.score_from = sequence.reusable + len(rows)
-        return draws
+        self._asked[sequence].append(asked)
+        sequence.score_from = sequence.reusable + rows
+        return metadata
 
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
-        for pick, members in zip(picks, self._asked.pop(sequence), strict=True):
+    def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
+        for token, members in zip(tokens, self._asked[sequence].popleft(), strict=True):
             for member in members:
-                self.picks[member].append(pick)
-        if sequence.reusable < sequence.length:
+                self.scores[member].append(token)
+        if self._asked[sequence] or sequence.reusable < sequence.length:
             return []
+        del self._asked[sequence]
         members, stop = self._stretches.pop(sequence)
         groups = self._by_token(self._longer(members, stop), stop - 1)
         children = list(map(self._stretch, sequence.children(list(groups)), groups.values()))

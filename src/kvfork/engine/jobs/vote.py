@@ -1,20 +1,22 @@
 """Samples of one prompt, drawn in rounds until their vote is decided."""
 
-from kvfork.engine.job import Action, Pause
+from functools import partial
+from itertools import count, takewhile
+
+from kvfork.engine.job import Action, Defer, Pause
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.origin import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.outputs import Answering, Counts, Output, Result, Vote
-from kvfork.params import SamplingParams
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
-from kvfork.sampling.draw import Pick
-from kvfork.text.reader import ChatPrompt
+from kvfork.sampling.rules import Rules
+from kvfork.sampling.sample import Sample
 
 
 class VoteJob(SampleJob):
-    """The prompt's sequence draws all first tokens, and then stays paused for rounds to fork.
+    """The prompt's sequence samples all first tokens, and then stays paused for rounds to fork.
 
     Samples vote in the order of their numbers, so it does not matter which of them ends first.
     """
@@ -22,40 +24,31 @@ class VoteJob(SampleJob):
     def __init__(
         self,
         limits: Limits,
-        prompt: list[int] | ChatPrompt | Origin,
-        params: SamplingParams,
+        origin: Origin,
+        rules: Rules,
         numbering: seeds.Numbering,
         answer: Answering,
         confidence: float,
     ) -> None:
-        if params.best_of is not None:
+        if rules.params.best_of is not None:
             raise ValueError("best_of does not go with a vote, in which every sample counts")
-        super().__init__(limits, prompt, params, numbering)
+        super().__init__(limits, origin, rules, numbering)
         self._answer = answer
-        self._ballot = Ballot(params.n, confidence)
+        self._ballot = Ballot(rules.params.n, confidence)
         self.width = self._ballot.next_round()
         self._root: TokenSequence
-        self._first_picks: list[Pick] = []
         self._started = 0
         self._outputs: list[Output] = []
-
-    def accept(self, sequence: TokenSequence, picks: list[Pick]) -> list[Action]:
-        if self.begun:
-            actions = super().accept(sequence, picks)
-        else:
-            self.begun, self._root, self._first_picks = True, sequence, picks
-            del self._live[sequence]
-            actions = [Pause(sequence)]
-        while not self._count_votes() and not self._live:
-            actions += self._begin_round()
-        return actions
+        self._counting = False  # The ballot and the outputs are another thread's meanwhile.
 
     def result(self) -> Result:
         return self._result(self._outputs, len(self._outputs))
 
     def vote(self) -> Vote:
-        counts = Counts(dict(self._ballot.counts.most_common()))
-        confidence = float(self._ballot.confidence)
+        counts, confidence = (
+            Counts(dict(self._ballot.counts.most_common())),
+            self._ballot.confidence,
+        )
         answer = next(iter(counts), None)
         cut_off = counts.cut_off = sum(map(self._answer.passes_over, self._outputs))
         result = self.result()
@@ -63,18 +56,35 @@ class VoteJob(SampleJob):
             answer=answer, counts=counts, confidence=confidence, result=result, cut_off=cut_off
         )
 
-    def _count_votes(self) -> bool:
-        """Of the next samples in order, as far as they have ended. True once it is decided."""
-        ballot, self.done = self._ballot, False
-        while not self.done and ballot.cast in self._footprints:
-            self._outputs.append(output := self._output(self._samples[ballot.cast]))
-            ballot.add(self._answer(output))
-            self.done = ballot.closed
-        return self.done
+    def _part(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
+        if self._forked:
+            return super()._part(sequence, samples)
+        self._forked, self._root = True, sequence
+        return [Pause(sequence)]
 
-    def _begin_round(self) -> list[Action]:
-        first, self._started = self._started, self._started + self._ballot.next_round()
-        samples = self._samples[first : self._started]
-        for sample in samples:
-            sample.accept(self._first_picks[sample.index])
-        return self._spread(self._root, samples, stay=True)
+    def _go_on(self) -> list[Action]:
+        actions: list[Action] = []
+        while not self._counting:
+            self.done = self._ballot.closed
+            ended = list(takewhile(self._footprints.__contains__, count(self._ballot.cast)))
+            if self.done or (self._samples_on and not ended):
+                break
+            if not ended:
+                first, self._started = self._started, self._started + self._ballot.next_round()
+                samples = self._samples[first : self._started]
+                actions += self._spread(self._root, *self._grouped(samples), stay=True)
+            elif self._answer.is_pattern:
+                self._count_votes(ended)
+            else:
+                self._counting = True
+                actions.append(Defer(partial(self._count_votes, ended), self._counted))
+        return actions
+
+    def _count_votes(self, ended: list[int]) -> None:
+        for index in takewhile(lambda _: not self._ballot.closed, ended):
+            self._outputs.append(output := self._output(self._samples[index]))
+            self._ballot.add(self._answer(output))
+
+    def _counted(self, _: None) -> list[Action]:
+        self._counting = False
+        return self._go_on()

@@ -15,12 +15,16 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
+from kvfork.backends.slots import Array
+from kvfork.core.cache.kinds import Kind
+from kvfork.core.shared_runs import SharedRuns
 from kvfork.models.adapter.network import TRIAL_TOKENS, Network
 from kvfork.models.pieces import Piece
 
 
 class Adapter:
     def __init__(self, network: Network, backend: Backend) -> None:
+        self.vocab = network.vocab
         self._network = network
         self._backend = backend
         self._logits = torch.empty(0)
@@ -35,11 +39,12 @@ class Adapter:
                 target = target[first : first + len(tensor), outputs.start : outputs.stop]
             target.copy_(tensor)
 
-    def forward(self, batch: Batch) -> None:
+    def forward(self, batch: Batch, tokens: Array | None = None) -> None:
         self._backend.prepare(batch)
         outputs = batch.output_rows()
         arrays = batch.tokens, batch.positions(), outputs if len(outputs) else np.zeros(1)
-        inputs = (upload(array.astype(np.int64), self._network.device) for array in arrays)
+        inputs = [upload(array.astype(np.int64), self._network.device) for array in arrays]
+        inputs[0] = inputs[0] if tokens is None else torch.as_tensor(tokens).long()
         handler = _BackendHandler(self._backend, self._network)
         self._logits, self._states = self._network.run(handler, *inputs)
 
@@ -89,9 +94,10 @@ def verify(network: Network, platform: Platform) -> None:
     for pieces in ([(0, 0, 3), (1, 0, 2)], [(1, 2, TRIAL_TOKENS), (0, 3, TRIAL_TOKENS)]):
         rows = np.concatenate([tokens[one, start:stop] for one, start, stop in pieces])
         chunks = [(start, stop - start, stop - start) for _, start, stop in pieces]
-        tables = [one for one, _, _ in pieces]
         ints = partial(np.asarray, dtype=np.int32)
-        model.forward(Batch(ints(rows), ints(chunks), ints(tables)))
+        blocks = {Kind.FULL: ints([one for one, _, _ in pieces])}
+        runs = SharedRuns(ints([(0, 1, 1)] * 2), ints([0, 1]), blocks)
+        model.forward(Batch(ints(rows), ints(chunks), runs))
         parts = model.logits(0, len(rows)).split([count for _, count, _ in chunks])
         for (one, start, stop), part in zip(pieces, parts, strict=True):
             actual[one, start:stop] = part

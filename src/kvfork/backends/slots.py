@@ -1,0 +1,86 @@
+"""What running samples keep beside the model, so that a step need say only what has changed.
+
+    slot       record                        last token   counts
+      1        key, temperature, bias 1 ...  504          [0 0 2 0 ...]      biases   masks
+      2        key, temperature, bias 1 ...  17           [1 0 0 0 ...]      1 [...]  1 [...]
+
+Biases and masks are held once, however many records name them. Row 0 of every table stands for
+none. `engine/slots.py` chooses the rows. Tables grow when a row is first named.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from kvfork.backends.batch import Sampling
+from kvfork.backends.devices import upload
+from kvfork.sampling.metadata import RECORD
+from kvfork.sampling.seeds import uniforms
+
+Array = Any  # NumPy's with no device, or else a tensor there.
+
+
+class SlotTables:
+    def __init__(self, vocab: int, device: torch.device | None) -> None:
+        self.generation = 0  # It rises when a table moves.
+        self._vocab, self._device, words = vocab, device, -(-vocab // 32)
+        self._records = np.zeros(1, RECORD)  # On the host, which makes the random numbers.
+        # Each id stands for itself, and the slots follow, so one lookup fills the placeholders in.
+        self.tokens = self.put(np.arange(vocab + 1, dtype=np.int32))
+        self.counts = self.put(np.zeros((1, 32 * words), np.int32))
+        self.biases = self.put(np.zeros((1, 32 * words), np.float32))
+        self.masks = self.put(np.full((1, words), -1, np.int32))
+
+    def put(self, array: np.ndarray) -> Array:
+        return array if self._device is None else upload(array, self._device)
+
+    def update(self, sampling: Sampling) -> np.ndarray:
+        """Take in what is new. Returns a record for each token to sample."""
+        slots, new = sampling.wanted[:, 0], sampling.records
+        records: np.ndarray
+        if new.size:
+            self._write(sampling)
+            records = np.concatenate([self._records, new[::-1]])[slots]
+        else:
+            records = self._records[slots]
+        records["row"], positions = sampling.wanted[:, 1], sampling.wanted[:, 2]
+        records["uniform"] = uniforms(records["key"], positions)
+        records["unbanned"] *= positions < records["min_position"]
+        return records
+
+    def keep(self, slots: Array, counts: Array, tokens: Array) -> None:
+        """Note sampled tokens in their records' slots, which the host need not have seen."""
+        self.tokens[self._vocab + slots] = tokens
+        self.counts[slots * (counts > 0), tokens] += 1
+
+    def _write(self, sampling: Sampling) -> None:
+        staying = sampling.records[sampling.records["slot"] > 0]
+        slots = staying["slot"].astype(np.int64)
+        if (most := int(slots.max(initial=0))) >= len(self._records):
+            self._records = np.concatenate([self._records, np.zeros(most, RECORD)])
+            self.tokens = self._grown(self.tokens, self._vocab + len(self._records))
+        self._records[slots] = staying
+        self.biases = self._with_rows(self.biases, sampling.biases)
+        self.masks = self._with_rows(self.masks, sampling.masks)
+        if counted := sampling.counted:
+            self.counts = self._grown(self.counts, 1 << max(counted).bit_length())
+            self.counts[self.put(np.array(list(counted)))] = 0
+            width = self.counts.shape[1]
+            places = np.concatenate([slot * width + tokens for slot, tokens in counted.items()])
+            places, numbers = np.unique(places, return_counts=True)
+            self.counts.reshape(-1)[self.put(places)] = self.put(numbers.astype(np.int32))
+
+    def _with_rows(self, table: Array, rows: dict[int, np.ndarray]) -> Array:
+        if rows:
+            table = self._grown(table, 1 << max(rows).bit_length())
+            table[self.put(np.array(list(rows)))] = self.put(np.stack(list(rows.values())))
+        return table
+
+    def _grown(self, table: Array, rows: int) -> Array:
+        if rows <= len(table):
+            return table
+        shape, self.generation = (rows, *table.shape[1:]), self.generation + 1
+        new = np.zeros(shape, table.dtype) if self._device is None else table.new_zeros(shape)
+        new[: len(table)] = table
+        return new

@@ -1,0 +1,45 @@
+"""Makes the jobs that sample and score, for the library, the server and batch files alike."""
+
+from dataclasses import dataclass, field
+
+from kvfork.engine.jobs.sample import SampleJob as SampleJob
+from kvfork.engine.jobs.score import ScoreJob as ScoreJob
+from kvfork.engine.jobs.vote import VoteJob as VoteJob
+from kvfork.engine.limits import Limits
+from kvfork.engine.origin import Origin
+from kvfork.outputs import Answering
+from kvfork.params import SamplingParams
+from kvfork.sampling.rules import Rules
+from kvfork.sampling.seeds import Numbering
+from kvfork.text.reader import ChatPrompt
+
+
+@dataclass(frozen=True)
+class Jobs:
+    """Of one call. Parameters that its prompts share are checked once, and held once."""
+
+    limits: Limits
+    numbering: Numbering = field(default_factory=Numbering)
+    stream: bool = False
+    vote: tuple[Answering, float] | None = None  # How samples answer, and the confidence wanted.
+    resolved: dict[int, Rules] = field(default_factory=dict)  # By the identity of their `params`.
+
+    def rules(self, params: SamplingParams) -> Rules:
+        if id(params) not in self.resolved:
+            self.resolved[id(params)] = self.limits.rules(params)
+        return self.resolved[id(params)]
+
+    def sample(self, prompt: list[int] | ChatPrompt | Origin, params: SamplingParams) -> SampleJob:
+        given = self.limits, Origin.of(prompt), self.rules(params), self.numbering
+        return VoteJob(*given, *self.vote) if self.vote else SampleJob(*given, stream=self.stream)
+
+    def score(
+        self,
+        prompt: Origin,
+        continuations: list[list[int]],
+        temperature: float = 1.0,
+        top_logprobs: int = 0,
+    ) -> ScoreJob:
+        self.limits.check_length(prompt.tokens.length, max(map(len, continuations), default=0))
+        top_logprobs = min(top_logprobs, self.limits.codec.vocab)
+        return ScoreJob(prompt, continuations, temperature=temperature, top_logprobs=top_logprobs)

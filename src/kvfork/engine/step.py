@@ -1,0 +1,182 @@
+"""One step on its way: from a schedule to a backend's arrays, and from its tokens to the jobs.
+
+The loops here make no call for a row that only goes on decoding.
+"""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from kvfork.backends.batch import Batch, Reading, Step
+from kvfork.backends.runner import Launched, Runner, Sampled
+from kvfork.core.shared_runs import SharedRuns
+from kvfork.core.step import Schedule
+from kvfork.engine.job import Action, Job
+from kvfork.engine.sequence import TokenSequence
+from kvfork.engine.slots import Slots
+from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.sample import Sample
+
+Event = tuple[Job, Callable[[], list[Action]]]  # The function calls the job, and may raise.
+
+
+class _Question(NamedTuple):
+    """What a job wants of a sequence that has no `sample`: some tokens, or else a whole row."""
+
+    job: Job
+    sequence: TokenSequence
+    tokens: slice
+    row: tuple[Reading, int] | None
+    last: bool  # The sequence has no more to compute.
+
+
+class InFlight:
+    """A step that has been launched, and whose tokens nobody has had yet."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self._chunks: list[tuple[TokenSequence, int, int]] = schedule.chunks  # type: ignore[assignment]
+        self._schedule = schedule
+        self.jobs: list[Job] = [chunk[0].request for chunk in self._chunks]  # type: ignore[misc]
+        # Each with the number of its token among the step's, and the position of that.
+        self._samples: list[tuple[TokenSequence, Sample, int, int]] = []
+        self._questions: list[_Question] = []
+        self._failures: list[tuple[Job, Exception]] = []
+        self._launched: Launched
+
+    @property
+    def mostly_waits(self) -> bool:
+        """So many rows need their token first that a step without them is not worth running."""
+        waiting = len(self._questions) + len([one for one in self._samples if one[1].cursor])
+        return 2 * waiting > self._tokens
+
+    def launch(self, runner: Runner, runs: SharedRuns, slots: Slots) -> None:
+        self._start_samples(slots)
+        tokens, chunks, wanted = list[int](), list[int](), list[int]()
+        reads: dict[Reading, list[int]] = {}
+        vocab, row, count = runner.model.vocab, 0, 0
+        for sequence, start, stop in self._chunks:
+            sample, last = sequence.sample, stop == sequence.length
+            if sample and sequence.in_flight:
+                tokens += [vocab + sample.slot]
+            elif last and stop - start == 1 and sequence.tail:
+                tokens += sequence.tail[-1:]
+            else:
+                tokens += sequence.ids(start, stop)
+            if not sample:
+                outputs = max(0, stop - max(start, sequence.reusable))
+                if outputs:
+                    wanted += self._ask(sequence, stop, outputs, row, count, slots, reads)
+                    count = len(wanted) // 3
+            elif outputs := last and sample.slot > 0:
+                self._samples += [(sequence, sample, count, stop)]
+                wanted += sample.slot, row, stop
+                count += 1
+            sequence.in_flight += last
+            chunks += start, stop - start, outputs
+            row += outputs
+        self._tokens, segments = len(tokens), self._schedule.segments
+        batch = Batch(
+            np.array(tokens, np.int32),
+            np.array(chunks, np.int32).reshape(-1, 3),
+            runs,
+            np.array(segments, np.int32) if segments else None,
+        )
+        self._launched = runner.launch(Step(self._schedule.copies, batch, slots.end(wanted), reads))
+
+    def add_placeholders(self) -> None:
+        """Samples go on as if their tokens were known. One that turns out to end wastes a row."""
+        for sequence, sample, _, position in self._samples:
+            if sequence.sample is sample and position < sample.last_position and not sample.cursor:
+                sequence.length += 1
+
+    def collect(self, runner: Runner) -> list[Event]:
+        """Waits for the device and gives samples their tokens. Only events are left for later."""
+        tokens, logprobs, tops = sampled = runner.collect(self._launched)
+        events: list[Event] = [(job, partial(_raise, error)) for job, error in self._failures]
+        for sequence, sample, at, position in self._samples:
+            if sequence.sample is sample:  # Or else it has ended or been cancelled meanwhile.
+                token, logprob = tokens[at], logprobs[at]
+                sequence.tail += [token]
+                sequence.length, sequence.in_flight = position + 1, sequence.in_flight - 1
+                sample.tokens += [token]
+                sample.logprobs += [logprob]
+                if (rules := sample.rules).metadata.top_logprobs:
+                    sample.top_logprobs += [dict(tops[at])]
+                ends = position == sample.last_position or token in rules.stop_tokens
+                if ends or sample.eager or logprob != logprob:
+                    job: Job = sequence.request  # type: ignore[assignment]
+                    events += [(job, partial(_settle, job, sequence, sample))]
+        for question in self._questions:
+            if question.sequence.request is question.job:
+                events += [(question.job, partial(self._answer, question, sampled))]
+        return events
+
+    def _start_samples(self, slots: Slots) -> None:
+        running = [s for s, _, stop in self._chunks if s.sample and stop == s.length]
+        slots.begin([sequence.sample for sequence in running])  # type: ignore[misc]
+        for sequence in [s for s in running if not s.sample.slot or s.sample.cursor]:  # type: ignore[union-attr]
+            try:
+                slots.start(sequence.sample)  # type: ignore[arg-type]
+            except Exception as error:  # It fails that call alone.
+                self._failures.append((sequence.request, error))  # type: ignore[arg-type]
+
+    def _ask(
+        self,
+        sequence: TokenSequence,
+        stop: int,
+        outputs: int,
+        row: int,
+        count: int,
+        slots: Slots,
+        reads: dict[Reading, list[int]],
+    ) -> list[int]:
+        job: Job = sequence.request  # type: ignore[assignment]
+        wanted, reading = list[int](), job.reads(sequence)
+        if reading:
+            reads.setdefault(reading, []).append(row)
+        else:
+            try:
+                metadata = job.metadata(sequence, outputs)
+            except Exception as error:
+                self._failures.append((job, error))
+                return []
+            for slot, one in zip(
+                slots.once(metadata, job.sampled(sequence)), metadata, strict=True
+            ):
+                wanted += slot, row + one.row, stop - outputs + one.row + 1
+        tokens, last = slice(count, count + len(wanted) // 3), stop == sequence.length
+        self._questions.append(_Question(job, sequence, tokens, reading and (reading, row), last))
+        return wanted
+
+    def _answer(self, question: _Question, sampled: Sampled) -> list[Action]:
+        job, sequence, tokens, row, last = question
+        sequence.in_flight -= last
+        if row:
+            return job.accept_row(sequence, self._launched.rows[row])
+        return job.accept(sequence, checked(sampled, tokens))
+
+
+def checked(sampled: Sampled, some: slice) -> list[SampledToken]:
+    tokens, logprobs, tops = (part[some] for part in sampled)
+    _check_finite(logprobs)  # type: ignore[arg-type]
+    return list(zip(tokens, logprobs, tops, strict=True))  # type: ignore[arg-type]
+
+
+def _settle(job: Job, sequence: TokenSequence, sample: Sample) -> list[Action]:
+    _check_finite(sample.logprobs[-1:])
+    sample.settle()
+    return job.advance(sequence)
+
+
+def _check_finite(logprobs: list[float]) -> None:
+    if any(map(math.isnan, logprobs)):
+        raise FloatingPointError(
+            "the model's logits are not finite: its weights are damaged, or overflow"
+        )
+
+
+def _raise(error: Exception) -> list[Action]:
+    raise error

@@ -1,0 +1,72 @@
+"""A thread for one call's functions of the user's, so that no other call waits for them."""
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from functools import partial
+from queue import SimpleQueue
+
+from kvfork.engine.job import Action, Defer, Job
+from kvfork.engine.step import Event
+
+_AT_A_TIME = 512  # Each result may be a row of logits.
+PATIENCE = 1.0  # Seconds. Sequences that wait for longer give their blocks to whoever needs them.
+
+Task = tuple[Job, Defer]
+
+
+class WorkerThread(threading.Thread):
+    owner: object  # The engine, which its functions cannot wait for.
+
+
+class Worker:
+    """It runs all that a step has left, and then reports, so those rows go on together."""
+
+    def __init__(self, owner: object, report: Callable[[list[Event]], None]) -> None:
+        self.backlog = deque[Task]()
+        self.busy = False  # The engine clears it, once it has had the report.
+        self._owner, self._report = owner, report
+        self._inbox = SimpleQueue[list[Task] | None]()
+        self._thread: WorkerThread | None = None
+        self._stopped, self._since = False, 0.0
+
+    @property
+    def stalled(self) -> bool:
+        return self.busy and time.monotonic() - self._since > PATIENCE
+
+    def dispatch(self) -> None:
+        if self.busy or not self.backlog:
+            return
+        if not (self._thread and self._thread.is_alive()):  # `os.fork` leaves it behind.
+            self._inbox = SimpleQueue()
+            self._thread = WorkerThread(target=self._run, name="kvfork-worker", daemon=True)
+            self._thread.owner = self._owner
+            self._thread.start()
+        self.busy, self._since, count = True, time.monotonic(), min(len(self.backlog), _AT_A_TIME)
+        self._inbox.put([self.backlog.popleft() for _ in range(count)])
+
+    def stop(self) -> None:
+        """No further function is begun."""
+        self._stopped = True
+        self._inbox.put(None)
+
+    def _run(self) -> None:
+        for tasks in iter(self._inbox.get, None):
+            events: list[Event] = []
+            for job, (function, then) in tasks:
+                if self._stopped:
+                    return
+                try:
+                    events.append((job, partial(then, function())))
+                except BaseException as error:
+                    events.append((job, partial(_fail, error)))
+                    break
+            self._report(events)
+
+
+def _fail(error: BaseException) -> list[Action]:
+    if isinstance(error, Exception):
+        raise error
+    # Such as SystemExit, which would end an event loop that other calls share.
+    raise RuntimeError(f"a function that was given to the call raised {error!r}") from error
