@@ -15,7 +15,7 @@ import torch
 
 from kvfork.backends.batch import Sampling
 from kvfork.backends.devices import upload
-from kvfork.sampling.metadata import RECORD
+from kvfork.sampling.metadata import RECORD, table_of
 from kvfork.sampling.seeds import uniforms
 
 Array = Any  # NumPy's with no device, or else a tensor there.
@@ -38,12 +38,11 @@ class SlotTables:
     def update(self, sampling: Sampling) -> np.ndarray:
         """Take in what is new. Returns a record for each token to sample."""
         slots, new = sampling.wanted[:, 0], sampling.records
-        records: np.ndarray
         if new.size:
             self._write(sampling)
-            records = np.concatenate([self._records, new[::-1]])[slots]
-        else:
-            records = self._records[slots]
+        table = table_of(self._records)  # NumPy is far quicker on that than on named fields.
+        table = np.concatenate([table, table_of(new)[::-1]]) if new.size else table
+        records = np.ndarray(slots.size, RECORD, table[slots])
         records["row"], positions = sampling.wanted[:, 1], sampling.wanted[:, 2]
         records["uniform"] = uniforms(records["key"], positions)
         records["unbanned"] *= positions < records["min_position"]

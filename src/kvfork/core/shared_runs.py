@@ -7,6 +7,7 @@ A *run* is a stretch of blocks that the same chunks hold, so attention reads it 
     chunk 2 ─┘                  └─ [3] [4]        [7 9]      3      2       0          and so on
 """
 
+from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -60,10 +61,11 @@ class RunFinder:
         """The same object as last time, unless a chunk has come, gone or taken a block."""
         cache, listed = self._cache, self._cache.pool.listed
         lasts: list[int] = [chunk[0].last_block for chunk in chunks]  # type: ignore[misc]
-        unlisted = [at for at, block in enumerate(lasts) if listed[block] < 0]
+        ids = np.frombuffer(array("i", lasts), "i")
+        unlisted = (np.frombuffer(listed, "i")[ids] < 0).nonzero()[0].tolist()
         if unlisted or self._key != (lasts, cache.moves):
             self._list([(lasts[at], chunks[at][0].num_blocks) for at in unlisted])
-            table, holders = self._cut(np.array([listed[block] for block in lasts]))
+            table, holders = self._cut(np.frombuffer(listed, "i")[ids].astype(np.int64))
             self._runs = SharedRuns(table, holders, cache.addresses(self._blocks))
             self._key = lasts, cache.moves
         return self._runs

@@ -148,7 +148,7 @@ class Engine:
                 self._in_flight = None
                 self._handle(step.collect(runner))
         except BaseException as error:  # A device may report one step's fault in the next.
-            self.recover(error, [job.caller for one in (earlier, step) if one for job in one.jobs])
+            self.recover(error, [call for one in (earlier, step) if one for call in one.calls])
             return True
         return bool(earlier or step)
 

@@ -3,6 +3,7 @@
 Nothing is ever given back. What a step does not use may be taken, and is sent again when needed.
 """
 
+from array import array
 from collections.abc import Iterable
 from itertools import chain
 
@@ -44,13 +45,13 @@ class _Arrays(_Rows):
         self._rows: dict[int, int] = {}
         self._used: set[int] = set()
 
-    def row(self, array: np.ndarray) -> int:
-        row = self._rows.get(id(array), 0)
+    def row(self, values: np.ndarray) -> int:
+        row = self._rows.get(id(values), 0)
         if not row:
             while (row := self.take(chain.from_iterable(self.of_slots.values()))) in self._used:
                 pass
             self._rows.pop(id(self._arrays.get(row)), None)
-            self._rows[id(array)], self._arrays[row], self.new[row] = row, array, array
+            self._rows[id(values)], self._arrays[row], self.new[row] = row, values, values
         self._used.add(row)
         return row
 
@@ -65,11 +66,11 @@ class Slots:
     def __init__(self) -> None:
         self._slots, self._biases, self._masks = _Rows(), _Arrays(), _Arrays()
         self._samples: dict[int, Sample] = {}
-        self._running: list[Sample] = []
+        self._running: list[Sample | None] = []
         self._records: list[tuple[object, ...]] = []
         self._counted: dict[int, np.ndarray] = {}
 
-    def begin(self, running: list[Sample]) -> None:
+    def begin(self, running: list[Sample | None]) -> None:
         """These keep the slots that they have."""
         self._running = running
 
@@ -97,7 +98,7 @@ class Slots:
 
     def end(self, wanted: list[int]) -> Sampling:
         """`wanted` has three numbers for each token: see `Sampling`."""
-        table = np.array(wanted, np.int32).reshape(-1, 3)
+        table = np.frombuffer(array("i", wanted), np.int32).reshape(-1, 3)
         if not self._records:
             return Sampling(table, _NO_RECORDS)
         masks = {row: mask.view(np.int32) for row, mask in self._masks.new.items()}
@@ -114,7 +115,7 @@ class Slots:
             sample.slot = 0
 
     def _take(self, counted: list[int] | None) -> int:
-        slot = self._slots.take(sample.slot for sample in self._running)
+        slot = self._slots.take(sample.slot for sample in self._running if sample)
         if slot in self._samples:
             self._samples.pop(slot).slot = 0
         if counted is not None:

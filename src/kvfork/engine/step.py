@@ -4,6 +4,7 @@ The loops here make no call for a row that only goes on decoding.
 """
 
 import math
+from array import array
 from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
@@ -12,6 +13,7 @@ import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
 from kvfork.backends.runner import Launched, Runner, Sampled
+from kvfork.core.sequence import Caller
 from kvfork.core.shared_runs import SharedRuns
 from kvfork.core.step import Schedule
 from kvfork.engine.job import Action, Job
@@ -39,18 +41,22 @@ class InFlight:
     def __init__(self, schedule: Schedule) -> None:
         self._chunks: list[tuple[TokenSequence, int, int]] = schedule.chunks  # type: ignore[assignment]
         self._schedule = schedule
-        self.jobs: list[Job] = [chunk[0].request for chunk in self._chunks]  # type: ignore[misc]
         # Each with the number of its token among the step's, and the position of that.
         self._samples: list[tuple[TokenSequence, Sample, int, int]] = []
         self._questions: list[_Question] = []
         self._failures: list[tuple[Job, Exception]] = []
+        self._tokens = self._constrained = 0
         self._launched: Launched
+
+    @property
+    def calls(self) -> list[Caller]:
+        """Those that still have a part in it."""
+        return [one.request.caller for one, _, _ in self._chunks if one.request]
 
     @property
     def mostly_waits(self) -> bool:
         """So many rows need their token first that a step without them is not worth running."""
-        waiting = len(self._questions) + len([one for one in self._samples if one[1].cursor])
-        return 2 * waiting > self._tokens
+        return 2 * (len(self._questions) + self._constrained) > self._tokens
 
     def launch(self, runner: Runner, runs: SharedRuns, slots: Slots) -> None:
         self._start_samples(slots)
@@ -79,8 +85,8 @@ class InFlight:
             row += outputs
         self._tokens, segments = len(tokens), self._schedule.segments
         batch = Batch(
-            np.array(tokens, np.int32),
-            np.array(chunks, np.int32).reshape(-1, 3),
+            np.frombuffer(array("i", tokens), np.int32),
+            np.frombuffer(array("i", chunks), np.int32).reshape(-1, 3),
             runs,
             np.array(segments, np.int32) if segments else None,
         )
@@ -103,9 +109,9 @@ class InFlight:
                 sequence.length, sequence.in_flight = position + 1, sequence.in_flight - 1
                 sample.tokens += [token]
                 sample.logprobs += [logprob]
-                if (rules := sample.rules).metadata.top_logprobs:
+                if sample.lists_top:
                     sample.top_logprobs += [dict(tops[at])]
-                ends = position == sample.last_position or token in rules.stop_tokens
+                ends = position == sample.last_position or token in sample.stop_tokens
                 if ends or sample.eager or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]
                     events += [(job, partial(_settle, job, sequence, sample))]
@@ -115,11 +121,15 @@ class InFlight:
         return events
 
     def _start_samples(self, slots: Slots) -> None:
-        running = [s for s, _, stop in self._chunks if s.sample and stop == s.length]
-        slots.begin([sequence.sample for sequence in running])  # type: ignore[misc]
-        for sequence in [s for s in running if not s.sample.slot or s.sample.cursor]:  # type: ignore[union-attr]
+        """Those that have no slot get one, and those under a shape their next mask."""
+        running = [one.sample for one, _, _ in self._chunks]
+        slots.begin(running)
+        for at in [at for at, one in enumerate(running) if one and (one.cursor or not one.slot)]:
+            sequence, _, stop = self._chunks[at]
             try:
-                slots.start(sequence.sample)  # type: ignore[arg-type]
+                if sequence.sample and stop == sequence.length:
+                    slots.start(sequence.sample)
+                    self._constrained += bool(sequence.sample.cursor)
             except Exception as error:  # It fails that call alone.
                 self._failures.append((sequence.request, error))  # type: ignore[arg-type]
 

@@ -52,9 +52,16 @@ class SampleGroup:
 class Sample:
     """Whoever adds a token calls `settle`, if that can matter: see `eager`."""
 
+    __slots__ = (
+        "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent", "_streamed", "cursor",
+        "eager", "finish_reason", "group", "index", "last_position", "lists_top", "logprobs", "rules",
+        "slot", "stop_reason", "stop_tokens", "tokens", "top_logprobs",
+    )  # fmt: skip
+
     def __init__(self, group: SampleGroup, path: seeds.Path, index: int) -> None:
         self.group, self.index = group, index
         self.rules = rules = group.rules
+        self.stop_tokens, self.lists_top = rules.stop_tokens, bool(rules.params.top_logprobs)
         self.cursor = group.constraint or group.shape
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
@@ -87,7 +94,7 @@ class Sample:
         token, logprob, top = sampled
         self.tokens += [token]
         self.logprobs += [logprob]
-        if self.rules.params.top_logprobs:
+        if self.lists_top:
             self.top_logprobs += [dict(top)]
         self.settle()
 

@@ -2,15 +2,15 @@
 
 import secrets
 from array import array
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
-from functools import partial
 from hashlib import blake2b
 
 import numpy as np
 
 # A path names a place in a fork tree: the prompt, then every turn taken from it.
 Path = bytes
+_MESSAGE = np.dtype([("key", "V16"), ("position", ">u8")])
 MAX_SEED_DIGITS = 4300  # Python writes no longer integer out.
 
 
@@ -41,7 +41,8 @@ def stream_key(path: Path, seed: int | None) -> bytes:
 
 def uniforms(keys: np.ndarray, positions: np.ndarray) -> np.ndarray:
     """For each key and position: the first 53 bits of their hash, as a fraction."""
-    messages = np.empty(keys.size, [("key", "V16"), ("position", ">u8")])
+    messages = np.empty(keys.size, _MESSAGE)
     messages["key"], messages["position"] = keys, positions
-    hashes = map(partial(blake2b, digest_size=8), messages.view("V24").tolist())
+    hashes = list(map(blake2b.copy, [blake2b(digest_size=8)] * keys.size))
+    deque(map(blake2b.update, hashes, np.ndarray(keys.size, "V24", messages).tolist()), 0)
     return np.asarray((np.frombuffer(b"".join(map(blake2b.digest, hashes)), ">u8") >> 11) / 2**53)

@@ -67,7 +67,8 @@ def tile(
     span_of, nth_row = _expand(sizes[run_of])
     rows = runs.rows[firsts(sizes)[run_of[span_of]] + nth_row]
     places = np.empty_like(rows)
-    places[rows.argsort(kind="stable")] = np.arange(len(rows))
+    small = rows.astype(np.min_scalar_type(len(batch.tokens)))  # NumPy sorts those by radix.
+    places[small.argsort(kind="stable")] = np.arange(len(rows))
 
     span, nth_tile = _expand(tiles[run_of])
     run, first = run_of[span], firsts(sizes[run_of])[span] * group
