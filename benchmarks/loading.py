@@ -15,7 +15,7 @@ from pathlib import Path
 from workloads import MODELS
 
 from kvfork.models.formats import QUANTIZATIONS
-from kvfork.models.gguf.paths import is_gguf
+from kvfork.loading.gguf.paths import is_gguf
 from kvfork.planner.weights import weights_of_spec
 
 
@@ -26,7 +26,7 @@ def status(field: str) -> int:
 def measure(model: str, label: str) -> None:
     from kvfork import LLM
     from kvfork.models.families import spec_of_loaded
-    from kvfork.weights.sources import open_source
+    from kvfork.loading.sources import open_source
 
     # Imports and the tokenizer cost the same whatever the weights, so they are left out.
     source = open_source(model)

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from machine import AVX2_ONLY, has_bf16, held_to_avx2
 
-from kvfork.weights.repository import Repository
+from kvfork.loading.weights.repository import Repository
 
 HOME = Path(__file__).parent / ".peers"
 PACKAGES = {

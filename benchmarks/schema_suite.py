@@ -17,10 +17,10 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvfork import StructuredOutputsParams
-from kvfork.sampling.cursor import Cursor
-from kvfork.sampling.masks import flags_of
-from kvfork.sampling.shapes import Shapes
-from kvfork.text.codec import Codec
+from kvfork.structured.matcher import Cursor
+from kvfork.structured.masks import flags_of
+from kvfork.structured.compiler import Shapes
+from kvfork.text.tokenizer import Codec
 
 WALKS, MOST_BYTES = 30, 200
 

@@ -26,9 +26,9 @@ from transformers.tokenization_utils_base import generate_merges
 from wrappers import build_wrapper
 
 from kvfork import LLM
-from kvfork.models.gguf.header import Header
+from kvfork.loading.gguf.header import Header
 from kvfork.params import DEFAULT_MODEL
-from kvfork.weights.gguf_tokenizer import Vocabulary
+from kvfork.loading.gguf.tokenizer import Vocabulary
 
 PIECES = 600
 SENTENCEPIECE = ("gemma2", "gemma3", "gemma4", "gemma4_moe", "phi3", "mistral", "qwen2")

@@ -24,7 +24,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "transformers_inter
 
 from architectures import TOLERANCE, build_tiny, fork_error, own_logits
 
-import kvfork.models.adapter.model  # noqa: F401 (imported once, before the forks)
+import kvfork.loading.fallback.model  # noqa: F401 (imported once, before the forks)
 from kvfork import LLM
 
 SECONDS, MEMORY, TIE = 60, 4 << 30, 1e-6

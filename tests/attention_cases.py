@@ -7,8 +7,8 @@ from by_hand import batch_from
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.layout import CacheShape
-from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Caller, Request, Sequence
+from kvfork.scheduler.scheduler import Scheduler
+from kvfork.scheduler.sequence import Caller, Request, Sequence
 from kvfork.models.cache import KeysValues
 
 

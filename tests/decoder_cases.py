@@ -11,7 +11,7 @@ from families import saved
 from tiny import prompt_of, reference
 
 from kvfork.backends.layout import CacheShape
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece

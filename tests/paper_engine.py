@@ -4,9 +4,9 @@ import zlib
 
 from tables import check_runs, tables_of
 
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Caller, Request, Sequence
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.scheduler import Scheduler
+from kvfork.scheduler.sequence import Caller, Request, Sequence
 
 
 class PaperSequence(Sequence):

@@ -4,8 +4,8 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.shared_runs import SharedRuns
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.shared_runs import SharedRuns
 
 
 def holders_of(tables):

@@ -7,8 +7,8 @@ import pytest
 from tiny import END_OF_TURN, save_tiny
 
 from kvfork import SamplingParams, cow_memory_simulator
-from kvfork.cli import main
-from kvfork.cli.terminal import printable
+from kvfork.frontends.cli import main
+from kvfork.frontends.cli.terminal import printable
 
 
 @pytest.fixture
@@ -122,8 +122,8 @@ def test_simulate(run):
 
 def test_help_and_simulate_do_not_import_torch():
     program = (
-        "import sys, kvfork.cli;"
-        "kvfork.cli.main(['simulate', '--prompt-length=1', '--gen-lengths=1']);"
+        "import sys, kvfork.frontends.cli;"
+        "kvfork.frontends.cli.main(['simulate', '--prompt-length=1', '--gen-lengths=1']);"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
@@ -154,7 +154,7 @@ def test_a_misspelling_gets_its_near_match(run, tiny_model):
 
 def test_a_job_runs_where_there_is_no_fcntl(tiny_model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n')
-    program = "import sys; sys.modules['fcntl'] = None; import kvfork.cli; kvfork.cli.main()"
+    program = "import sys; sys.modules['fcntl'] = None; import kvfork.frontends.cli; kvfork.frontends.cli.main()"
     arguments = ["batch", "in.jsonl", "out.jsonl", "--model", tiny_model, "--max-tokens=1"]
     subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, check=True)
     assert "outputs" in json.loads((tmp_path / "out.jsonl").read_text())

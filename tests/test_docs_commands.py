@@ -14,8 +14,8 @@ import pytest
 from snippets import ROOT, commands
 from transformers import LlamaConfig
 
-from kvfork.batch.cluster import LOCAL, _connect
-from kvfork.cli import main
+from kvfork.frontends.batch.cluster import LOCAL, _connect
+from kvfork.frontends.cli import main
 
 pytestmark = pytest.mark.slow
 

@@ -27,6 +27,6 @@ def test_the_tuned_decoder_loads_without_transformers_model_code(tiny_model):
     """Importing it would raise the process's peak memory."""
     code = (
         f"import sys, kvfork; kvfork.LLM({tiny_model!r}, num_blocks=4);"
-        "print({'peft', 'kvfork.weights.live', 'transformers.modeling_utils'} & set(sys.modules))"
+        "print({'peft', 'kvfork.loading.weights.live', 'transformers.modeling_utils'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

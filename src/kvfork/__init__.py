@@ -3,12 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING
 
-from kvfork.core.closed_form import cow_memory_simulator
+from kvfork.scheduler.closed_form import cow_memory_simulator
 
 if TYPE_CHECKING:
     from kvfork.async_llm import AsyncLLM
     from kvfork.branch import Branch
-    from kvfork.dropin import hf_generate
+    from kvfork.compat.transformers import hf_generate
     from kvfork.llm import LLM
     from kvfork.outputs import Delta, Output, Result, Stats, Vote
     from kvfork.params import BeamSearchParams, SamplingParams, StructuredOutputsParams
@@ -27,7 +27,7 @@ _MODULES = {
     "Stats": "outputs",
     "StructuredOutputsParams": "params",
     "Vote": "outputs",
-    "hf_generate": "dropin",
+    "hf_generate": "compat.transformers",
     "plan": "planner",
 }
 

@@ -1,5 +1,5 @@
 import sys
 
-from kvfork.cli import main
+from kvfork.frontends.cli import main
 
 sys.exit(main())

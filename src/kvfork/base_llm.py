@@ -13,17 +13,17 @@ from kvfork.client import blocking, inputs
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
 from kvfork.client.update import UpdateCall
-from kvfork.core.checks import flag, integer, optional
-from kvfork.core.names import Advising, advising
-from kvfork.core.sizes import parse_bytes
+from kvfork.arguments.checks import flag, integer, optional
+from kvfork.arguments.names import Advising, advising
+from kvfork.arguments.sizes import parse_bytes
 from kvfork.engine.engine import Engine
-from kvfork.loader import LoadOptions, load
+from kvfork.loading.loader import LoadOptions, load
 from kvfork.outputs import Stats
 from kvfork.params import DEFAULT_MODEL, SamplingParams
-from kvfork.text.codec import Message, Prompt
+from kvfork.text.tokenizer import Message, Prompt
 from kvfork.text.template import read_template
-from kvfork.weights.repository import Hub
-from kvfork.weights.update import NamedTensors
+from kvfork.loading.weights.repository import Hub
+from kvfork.loading.weights.update import NamedTensors
 
 AnyPrompt = Prompt | Sequence[Message] | Branch
 Prompts = AnyPrompt | Sequence[AnyPrompt]

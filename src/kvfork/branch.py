@@ -10,12 +10,12 @@ from typing import Any, Self
 from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
-from kvfork.core.checks import integer
-from kvfork.engine.origin import Origin
+from kvfork.arguments.checks import integer
+from kvfork.engine.prompt import Origin
 from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, check_salt, optional_shape
 from kvfork.sampling import seeds
 from kvfork.text.chat import Chat
-from kvfork.text.codec import Message, Prompt, as_list, is_conversation
+from kvfork.text.tokenizer import Message, Prompt, as_list, is_conversation
 from kvfork.text.incremental import continue_text
 from kvfork.text.reader import chat_prompt
 from kvfork.text.tokens import salt_of

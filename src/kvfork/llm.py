@@ -13,10 +13,10 @@ from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.core.names import advising
+from kvfork.arguments.names import advising
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.text.codec import Message, Prompt
+from kvfork.text.tokenizer import Message, Prompt
 from kvfork.text.tools import tool_use
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal
 
-from kvfork.core.checks import flag
-from kvfork.core.closed_form import Memory
-from kvfork.core.names import Advising
+from kvfork.arguments.checks import flag
+from kvfork.scheduler.closed_form import Memory
+from kvfork.arguments.names import Advising
 
 FinishReason = Literal["stop", "length", "abort"]
 

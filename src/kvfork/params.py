@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal
 
-from kvfork.core.checks import flag, integer, number, optional
-from kvfork.core.names import AdvisingParams
+from kvfork.arguments.checks import flag, integer, number, optional
+from kvfork.arguments.names import AdvisingParams
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -13,7 +13,7 @@ from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.key_runs import key_runs
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues, State
 from kvfork.sampling.metadata import SamplingMetadata
 

@@ -14,7 +14,7 @@ from tiny import VOCAB, prompt_of, reference
 
 from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.layout import CacheShape
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import Activation, MlpSpec, weights_in

@@ -11,7 +11,7 @@ from kvfork.backends.base import AttentionParams
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues, State
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]

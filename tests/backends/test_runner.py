@@ -8,7 +8,7 @@ from decoder_cases import expected_states
 from tiny import prompt_of, reference, reference_logits, save_tiny
 
 from kvfork.backends.runner import CPU_LOGIT_ROWS
-from kvfork.loader import LoadOptions, load
+from kvfork.loading.loader import LoadOptions, load
 from kvfork.sampling.metadata import SamplingMetadata
 
 TOKENS = prompt_of(200)

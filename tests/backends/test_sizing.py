@@ -4,11 +4,11 @@ import torch
 from attention_cases import shape_of
 from tiny import reference, save_tiny
 
-from kvfork import loader
+from kvfork.loading import loader
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.sizing import default_memory, step_limits
-from kvfork.loader import LoadOptions, load
+from kvfork.loading.loader import LoadOptions, load
 
 
 @pytest.mark.parametrize("head_size", [6, 16, 40, 100])

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from kvfork.cli import main
+from kvfork.frontends.cli import main
 
 
 @pytest.fixture

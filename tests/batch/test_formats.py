@@ -11,8 +11,8 @@ from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
 from kvfork import SamplingParams, plan
-from kvfork.batch.rows import read_rows
-from kvfork.cli import main
+from kvfork.frontends.batch.rows import read_rows
+from kvfork.frontends.cli import main
 
 HI = [{"role": "user", "content": "hi"}]
 ROWS = [{"prompt": "a]", "tags": [1]}, {"prompt": "b"}]

@@ -11,7 +11,7 @@ import pytest
 from tiny import VOCAB, reference_logprobs
 
 from kvfork import SamplingParams
-from kvfork.batch.rows import read_rows
+from kvfork.frontends.batch.rows import read_rows
 
 PROMPTS = ['a, "b"; c', "two\nlines é"]
 

@@ -10,10 +10,10 @@ import pytest
 from checkpoints import configure, rewrite
 from tiny import save_tiny, tiny_tokenizer
 
-from kvfork.batch.cluster import cut, lay_out
-from kvfork.batch.journal import open_journal
-from kvfork.batch.rows import PromptRow
-from kvfork.cli import main
+from kvfork.frontends.batch.cluster import cut, lay_out
+from kvfork.frontends.batch.journal import open_journal
+from kvfork.frontends.batch.rows import PromptRow
+from kvfork.frontends.cli import main
 
 ROWS = [{"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(5)]
 

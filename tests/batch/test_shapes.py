@@ -1,6 +1,6 @@
 import json
 
-from kvfork.cli import main
+from kvfork.frontends.cli import main
 
 
 def texts(lines):

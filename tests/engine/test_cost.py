@@ -17,7 +17,7 @@ from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.engine.jobs import beam
 from kvfork.sampling.sample import Sample, SampleGroup
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 from kvfork.text.tokens import Tokens
 
 

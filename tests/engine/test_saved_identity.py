@@ -18,9 +18,9 @@ from tiny import prompt_of, reference, save_tiny
 
 from kvfork import AsyncLLM, SamplingParams, StructuredOutputsParams
 from kvfork.client.saving import calls
-from kvfork.files import Replacement
+from kvfork.files.replacement import Replacement
 from kvfork.models.pieces import Piece
-from kvfork.weights.fingerprint import Fingerprint
+from kvfork.loading.weights.fingerprint import Fingerprint
 
 PARAMS = SamplingParams(seed=2, max_tokens=4, ignore_eos=True)
 KINDS = pytest.mark.parametrize("name", ["llama3", "gemma2", "qwen3_5_moe", "granite"])
@@ -203,7 +203,7 @@ def test_a_cancelled_load_leaves_no_branch(make_llm, path, monkeypatch):
 KILLED = """
 import os, sys
 from pathlib import Path
-from kvfork.files import Replacement
+from kvfork.files.replacement import Replacement
 new = Replacement(Path(sys.argv[1]))
 new.path.write_bytes(b"half")
 os._exit(0)

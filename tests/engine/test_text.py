@@ -7,7 +7,7 @@ from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from kvfork import Output, Result, SamplingParams
 from kvfork.backends.runner import Runner
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer, continue_text
 
 

@@ -4,7 +4,8 @@ import pytest
 from families import saved
 from tiny import assert_exact, prompt_of, save_tiny
 
-from kvfork import SamplingParams, loader
+from kvfork import SamplingParams
+from kvfork.loading import loader
 from kvfork.backends import choice
 from kvfork.backends.triton.backend import TritonBackend
 

@@ -24,9 +24,9 @@ from kvfork.backends.torch.platform import TorchPlatform
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues
-from kvfork.sampling.masks import mask_of
+from kvfork.structured.masks import mask_of
 from kvfork.sampling.metadata import SamplingMetadata
 
 SHAPE = shape_of(2, 2, 12, 8, 16, torch.bfloat16)

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from kvfork import cow_memory_simulator, plan
-from kvfork.cli import main
+from kvfork.frontends.cli import main
 
 
 def policies(trace=None, **options):

@@ -7,7 +7,7 @@ from contextlib import redirect_stdout, suppress
 
 from release.pinned import DATA
 
-from kvfork.cli import main
+from kvfork.frontends.cli import main
 
 COMMANDS = ["sample", "simulate", "plan", "batch", "serve"]
 ENGINE = ["--threads=1", "--num-blocks=256"]

@@ -12,9 +12,9 @@ from prometheus_client.parser import text_string_to_metric_families
 from steps import wait_until
 
 from kvfork import LLM, AsyncLLM
-from kvfork.api.settings import ServerSettings
-from kvfork.server.app import create_app
-from kvfork.server.listener import bind, create_server, listen
+from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.server.app import create_app
+from kvfork.frontends.server.listener import bind, create_server, listen
 
 
 @dataclass

@@ -9,7 +9,7 @@ from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_log
 from transformers import LlamaTokenizer
 
 from kvfork import SamplingParams
-from kvfork.api.protocol import CompletionBody
+from kvfork.frontends.openai.protocol import CompletionBody
 from kvfork.backends.runner import Runner, Sampled
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.

@@ -17,8 +17,8 @@ from steps import wait_until
 from tiny import CONTEXT, prompt_of, save_tiny
 
 from kvfork import SamplingParams, plan
-from kvfork.cli import main
-from kvfork.text.codec import Codec
+from kvfork.frontends.cli import main
+from kvfork.text.tokenizer import Codec
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 

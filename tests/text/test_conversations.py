@@ -11,7 +11,7 @@ from tiny import TEMPLATE
 
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.text import chat
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 from kvfork.text.locality import is_local
 from kvfork.text.tokens import Tokens
 

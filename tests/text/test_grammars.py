@@ -18,9 +18,9 @@ from kvfork import SamplingParams
 from kvfork import StructuredOutputsParams as Shape
 from kvfork.engine.limits import Limits
 from kvfork.outputs import Delta
-from kvfork.sampling.masks import flags_of
-from kvfork.sampling.shapes import Shapes
-from kvfork.text.codec import Codec
+from kvfork.structured.masks import flags_of
+from kvfork.structured.compiler import Shapes
+from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
 from kvfork.text.tools import tool_use

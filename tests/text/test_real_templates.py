@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 from formats import HI, TOOLS, VOCAB, functions, tokenizer_of
 
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 from kvfork.text.reader import chat_prompt
 from kvfork.text.tools import tool_use
 

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfork.outputs import Delta
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
 from kvfork.text.replies.parser import parser_of

@@ -17,7 +17,7 @@ from transformers import (
 
 from kvfork import hf_generate
 from kvfork.backends.runner import Runner
-from kvfork.dropin.warpers import narrow_early
+from kvfork.compat.transformers.warpers import narrow_early
 
 PROMPTS = [prompt_of(37), prompt_of(5), prompt_of(37)]
 INPUTS = {

@@ -11,7 +11,7 @@ from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array, SlotTables
-from kvfork.core.cache.kinds import Copy, Kind
+from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.models.pieces import Piece
 
 

@@ -5,9 +5,9 @@ from typing import Literal
 
 import numpy as np
 
-from kvfork.core.cache.kinds import Copy
-from kvfork.core.shared_runs import Ints as Ints
-from kvfork.core.shared_runs import SharedRuns, ranges
+from kvfork.scheduler.kv_cache.kinds import Copy
+from kvfork.scheduler.shared_runs import Ints as Ints
+from kvfork.scheduler.shared_runs import SharedRuns, ranges
 
 Reading = Literal["logits", "hidden"]
 

@@ -1,7 +1,7 @@
 """Where each kind of cache lies in the one stretch of memory that a backend reserves.
 
 A *slot* holds one block, or one state, for all the layers of its kind. Two kinds lie over the same
-memory. One is filled from each end, and the scheduler keeps them apart (`core/cache/arena.py`):
+memory. One is filled from each end, and the scheduler keeps them apart (`scheduler/kv_cache/arena.py`):
 
     | full 0 | full 1 | full 2 | ->         <- | window n-2    | window n-1    |
      \\______/
@@ -14,7 +14,7 @@ from fractions import Fraction
 
 import torch
 
-from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.cache import (
     INT8,
     STATE_VALUE_BYTES,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from kvfork.backends.batch import Ints
 from kvfork.backends.layout import Layout
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 
 # Raise it when a kernel rounds or stores anything otherwise: saved caches are then computed again.
 RECORD_VERSION = 1

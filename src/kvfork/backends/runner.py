@@ -14,7 +14,7 @@ from kvfork.backends.batch import Ints, Reading, Sampling, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array
-from kvfork.core.cache.kinds import Copy, Kind
+from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 
 # Logits are made this many rows at a time: a whole step's would take hundreds of megabytes.
 # A GPU takes more, since each round reads the whole head.

@@ -13,13 +13,13 @@ from kvfork.backends.batch import Reading
 from kvfork.client import inputs
 from kvfork.client.forest import Node, descendants_first
 from kvfork.client.jobs import Jobs, SampleJob, VoteJob
-from kvfork.core.checks import flag, number
+from kvfork.arguments.checks import flag, number
 from kvfork.engine.call import Call
 from kvfork.engine.job import Job
 from kvfork.engine.jobs.beam import BeamJob
 from kvfork.engine.jobs.read import ReadJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.outputs import Answering, Result, Vote
 from kvfork.params import (
     MOST_VOTES,

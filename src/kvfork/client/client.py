@@ -11,9 +11,9 @@ from kvfork.client.forest import Forest
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
 from kvfork.engine.thread import EngineThread
-from kvfork.loader import LoadedModel
+from kvfork.loading.loader import LoadedModel
 from kvfork.outputs import Stats
-from kvfork.weights.update import NamedTensors, WeightUpdate
+from kvfork.loading.weights.update import NamedTensors, WeightUpdate
 
 T = TypeVar("T")
 

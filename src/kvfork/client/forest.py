@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.thread import EngineThread
 from kvfork.params import StructuredOutputsParams
 from kvfork.sampling import seeds
-from kvfork.sampling.constraint import Constraint
-from kvfork.sampling.cursor import Cursor
+from kvfork.structured.constraint import Constraint
+from kvfork.structured.matcher import Cursor
 from kvfork.text.chat import Chat
 from kvfork.text.tokens import Tokens
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from kvfork.text.codec import Codec, is_conversation
+from kvfork.text.tokenizer import Codec, is_conversation
 
 T = TypeVar("T")
 

@@ -6,10 +6,10 @@ from kvfork.engine.jobs.sample import SampleJob as SampleJob
 from kvfork.engine.jobs.score import ScoreJob as ScoreJob
 from kvfork.engine.jobs.vote import VoteJob as VoteJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.outputs import Answering
 from kvfork.params import SamplingParams
-from kvfork.sampling.rules import Rules
+from kvfork.sampling.resolved import Rules
 from kvfork.sampling.seeds import Numbering
 from kvfork.text.reader import ChatPrompt
 

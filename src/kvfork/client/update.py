@@ -2,8 +2,8 @@
 
 from kvfork.client.calls import ResultCall
 from kvfork.engine.engine import Engine
-from kvfork.weights.fingerprint import Fingerprint
-from kvfork.weights.update import WeightUpdate
+from kvfork.loading.weights.fingerprint import Fingerprint
+from kvfork.loading.weights.update import WeightUpdate
 
 
 class UpdateCall(ResultCall[None]):

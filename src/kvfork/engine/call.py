@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvfork.core.sequence import Caller
+from kvfork.scheduler.sequence import Caller
 from kvfork.engine.job import Job
 from kvfork.outputs import Delta
 

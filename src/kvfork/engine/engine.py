@@ -9,7 +9,7 @@ from typing import Any
 
 from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner
-from kvfork.core.scheduler import Scheduler
+from kvfork.scheduler.scheduler import Scheduler
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.job import (
     Action,

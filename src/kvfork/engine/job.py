@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.core.sequence import Request
+from kvfork.scheduler.sequence import Request
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import Footprint
 from kvfork.outputs import Delta

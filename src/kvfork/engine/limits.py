@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.sampling.cursor import Cursor
-from kvfork.sampling.masks import Mask, mask_of
-from kvfork.sampling.rules import Rules, resolve
+from kvfork.structured.matcher import Cursor
+from kvfork.structured.masks import Mask, mask_of
+from kvfork.sampling.resolved import Rules, resolve
 from kvfork.sampling.seeds import MAX_SEED_DIGITS
-from kvfork.sampling.shapes import Shapes
-from kvfork.text.codec import Codec, TooLongError
+from kvfork.structured.compiler import Shapes
+from kvfork.text.tokenizer import Codec, TooLongError
 from kvfork.text.reader import ChatPrompt
-from kvfork.text.replies.shape import reply_shape
+from kvfork.text.replies.grammar import reply_shape
 
 _SEED_LIMIT = 10**MAX_SEED_DIGITS
 

@@ -3,7 +3,7 @@
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
-from kvfork.core import sequence
+from kvfork.scheduler import sequence
 from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
 

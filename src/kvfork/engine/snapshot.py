@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfork.backends.batch import Ints
-from kvfork.core.cache.base import Cache
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.closed_form import blocks_for
-from kvfork.core.sequence import Table
+from kvfork.scheduler.kv_cache.base import Cache
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.closed_form import blocks_for
+from kvfork.scheduler.sequence import Table
 from kvfork.engine.engine import Engine
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 
 Records = NDArray[np.uint8]  # A row for each token, or for each state, as the backend stores it.

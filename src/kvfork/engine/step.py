@@ -13,9 +13,9 @@ import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
 from kvfork.backends.runner import Launched, Runner, Sampled
-from kvfork.core.sequence import Caller
-from kvfork.core.shared_runs import SharedRuns
-from kvfork.core.step import Schedule
+from kvfork.scheduler.sequence import Caller
+from kvfork.scheduler.shared_runs import SharedRuns
+from kvfork.scheduler.schedule import Schedule
 from kvfork.engine.job import Action, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots

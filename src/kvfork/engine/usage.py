@@ -3,9 +3,9 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvfork.core.cache.base import Cache
-from kvfork.core.closed_form import Memory, blocks_for, memory_figures
-from kvfork.core.sequence import Sequence
+from kvfork.scheduler.kv_cache.base import Cache
+from kvfork.scheduler.closed_form import Memory, blocks_for, memory_figures
+from kvfork.scheduler.sequence import Sequence
 
 
 class BlockUsage:

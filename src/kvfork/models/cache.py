@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.spec import AttentionSpec, ModelSpec
 
 STATE_VALUE_BYTES = 4  # A state sums thousands of updates, so it is float32 in any model.

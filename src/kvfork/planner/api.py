@@ -6,10 +6,10 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
-from kvfork.core.cache.kinds import CacheBytes
-from kvfork.core.checks import flag, integer, number
-from kvfork.core.names import advising
-from kvfork.core.sizes import parse_bytes
+from kvfork.scheduler.kv_cache.kinds import CacheBytes
+from kvfork.arguments.checks import flag, integer, number
+from kvfork.arguments.names import advising
+from kvfork.arguments.sizes import parse_bytes
 from kvfork.models.formats import QUANTIZATIONS
 from kvfork.planner.cache_size import PRECISIONS, CacheSize
 from kvfork.planner.cells import TIME_UNITS

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from kvfork.core.cache.kinds import CacheBytes, Kind
+from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.cache import INT8, KeysValues, LayerCache, Precision, cache_bytes, caches_of
 from kvfork.models.spec import ModelSpec
 

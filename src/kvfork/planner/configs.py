@@ -8,7 +8,7 @@ from pathlib import Path
 
 from kvfork.models.cache import Precision
 from kvfork.models.families import spec_of
-from kvfork.models.gguf.paths import choose, is_gguf, on_hub
+from kvfork.loading.gguf.paths import choose, is_gguf, on_hub
 from kvfork.models.spec import ModelSpec
 from kvfork.planner.cache_size import FP8, PRECISIONS, CacheSize, size_of_spec
 from kvfork.planner.generic import Config, guess_size
@@ -22,7 +22,7 @@ def cache_size(
 ) -> CacheSize:
     name = os.fspath(model)
     if is_gguf(name):
-        from kvfork.models.gguf.model import GgufModel  # The `gguf` package is slow to import.
+        from kvfork.loading.gguf.model import GgufModel  # The `gguf` package is slow to import.
 
         gguf = GgufModel(_locate_gguf(name))
         weights = weights_of_spec(gguf.binding.spec, gguf.binding.dtype, quantization)

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-from kvfork.core.checks import integer
+from kvfork.arguments.checks import integer
 from kvfork.models.cache import Precision
 from kvfork.planner.cache_size import CacheSize, replication_note
 

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from kvfork.core.closed_form import blocks_for
-from kvfork.core.scheduler import Scheduler
-from kvfork.core.sequence import Caller, Request, Sequence
-from kvfork.core.step import Schedule
+from kvfork.scheduler.closed_form import blocks_for
+from kvfork.scheduler.scheduler import Scheduler
+from kvfork.scheduler.sequence import Caller, Request, Sequence
+from kvfork.scheduler.schedule import Schedule
 from kvfork.planner.cache_size import CacheSize
 from kvfork.planner.traffic import TraceRequest, Traffic
 

@@ -12,7 +12,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from kvfork.files import Replacement
+from kvfork.files.replacement import Replacement
 from kvfork.planner import summary
 from kvfork.planner.curves import Curve, Curves
 from kvfork.planner.summary import GIB, Plan

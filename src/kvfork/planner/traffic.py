@@ -3,7 +3,7 @@
 import random
 from dataclasses import dataclass, replace
 
-from kvfork.core.checks import integer
+from kvfork.arguments.checks import integer
 
 MAX_LENGTH = 10 * 2**20  # The longest context that a published model claims.
 MAX_SAMPLES = 2**16

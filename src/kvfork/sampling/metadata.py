@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from kvfork.sampling.masks import Mask
+from kvfork.structured.masks import Mask
 
 
 class SamplingMetadata(NamedTuple):

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from kvfork.sampling.masks import flags_of
+from kvfork.structured.masks import flags_of
 from kvfork.sampling.sample import Sample
 
 

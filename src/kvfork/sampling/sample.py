@@ -6,10 +6,10 @@ from functools import cached_property
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.params import VllmParams
 from kvfork.sampling import seeds
-from kvfork.sampling.cursor import Cursor, ShapeError
-from kvfork.sampling.masks import mask_of_prompt
+from kvfork.structured.matcher import Cursor, ShapeError
+from kvfork.structured.masks import mask_of_prompt
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
-from kvfork.sampling.rules import Rules
+from kvfork.sampling.resolved import Rules
 from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
 

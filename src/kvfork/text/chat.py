@@ -8,7 +8,7 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from kvfork.text.codec import Codec, Message
+from kvfork.text.tokenizer import Codec, Message
 from kvfork.text.locality import REACH, is_local
 from kvfork.text.messages import check_messages
 from kvfork.text.reader import chat_prompt

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from os.path import commonprefix
 
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 
 _UNFINISHED = "\ufffd"
 # Tokens decoded before the new ones: enough for a leading space, or for a split character.

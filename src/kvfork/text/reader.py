@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from kvfork.outputs import Delta, Output
-from kvfork.text.codec import Codec, Message
+from kvfork.text.tokenizer import Codec, Message
 from kvfork.text.incremental import Detokenizer, continue_text
 from kvfork.text.messages import adapted, for_template
 from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall

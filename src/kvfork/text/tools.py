@@ -8,7 +8,7 @@ from typing import Any
 
 from transformers.utils.chat_template_utils import get_json_schema
 
-from kvfork.core.checks import flag
+from kvfork.arguments.checks import flag
 
 Json = dict[str, Any]
 

@@ -14,7 +14,7 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
 from kvfork.backends.records import Records, check_records
 from kvfork.backends.slots import SlotTables
-from kvfork.core.cache.kinds import Copy, Kind
+from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.sampling.metadata import COLUMNS, table_of
 
 PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.

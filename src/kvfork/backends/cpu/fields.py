@@ -8,7 +8,7 @@ import torch
 
 from kvfork.backends.layout import CacheShape, Layout, Region
 from kvfork.backends.rotary import frequencies
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues, LayerCache
 from kvfork.models.rotary import RotarySpec
 from kvfork.models.spec import ConvolutionSpec, LinearSpec, MixerSpec, ModelSpec, Weight

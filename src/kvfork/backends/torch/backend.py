@@ -12,7 +12,7 @@ from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.key_runs import key_runs
 from kvfork.backends.torch.tensor_cache import TensorCache
-from kvfork.core.cache.kinds import Kind
+from kvfork.scheduler.kv_cache.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
 MAX_RUN_KEYS = 1024

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from kvfork.backends.batch import Batch
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.shared_runs import firsts, ranges
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.shared_runs import firsts, ranges
 
 
 class KeyRuns(NamedTuple):

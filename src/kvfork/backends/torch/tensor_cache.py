@@ -18,7 +18,7 @@ from kvfork.backends.records import Records, check_places, check_records
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.operators import Operators
-from kvfork.core.cache.kinds import Copy, Kind
+from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.models.cache import KeysValues, State
 
 COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.

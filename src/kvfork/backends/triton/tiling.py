@@ -11,8 +11,8 @@ import numpy as np
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.torch.key_runs import key_runs
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.shared_runs import firsts
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.shared_runs import firsts
 
 NARROW = 16  # Queries in the least tile that a tensor core takes. Unshared decoding uses it.
 MIN_SPAN = 256  # Keys. A shorter span would cost more to merge than it saves.

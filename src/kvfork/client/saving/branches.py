@@ -10,10 +10,10 @@ from transformers.utils.chat_template_utils import get_json_schema
 
 from kvfork.client.forest import BranchState, Place
 from kvfork.client.saving.file import Arrays
-from kvfork.core.checks import flag, integer
+from kvfork.arguments.checks import flag, integer
 from kvfork.engine.limits import Limits
 from kvfork.params import StructuredOutputsParams
-from kvfork.sampling.constraint import Constraint
+from kvfork.structured.constraint import Constraint
 from kvfork.text.chat import Chat, Turn
 from kvfork.text.tokens import Tokens
 

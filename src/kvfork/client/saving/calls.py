@@ -11,13 +11,13 @@ from kvfork.client.client import Client
 from kvfork.client.forest import Node, descendants_first
 from kvfork.client.saving.branches import SavedBranch, decode, encode
 from kvfork.client.saving.file import Arrays, read_file, target_of, write_file
-from kvfork.core.cache.kinds import Kind
-from kvfork.core.checks import integer
+from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.arguments.checks import integer
 from kvfork.engine.engine import Engine
 from kvfork.engine.jobs.read import FillJob
 from kvfork.engine.snapshot import Snapshot, restore_snapshot, take_snapshot
-from kvfork.files import Replacement
-from kvfork.weights.settings import Settings
+from kvfork.files.replacement import Replacement
+from kvfork.loading.weights.settings import Settings
 
 T = TypeVar("T")
 

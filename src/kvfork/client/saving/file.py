@@ -13,7 +13,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from xxhash import xxh3_128
 
-from kvfork.weights.fingerprint import checksum_v1, digest_v1, row_sums, rows_of
+from kvfork.loading.weights.fingerprint import checksum_v1, digest_v1, row_sums, rows_of
 
 FORMAT, FORMAT_VERSION = "kvfork-branches", 2
 Arrays = dict[str, NDArray[Any]]

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from kvfork.core.names import suggestion
+from kvfork.arguments.names import suggestion
 
 # They change where, how fast or how loudly vLLM works, and not what it draws.
 ENGINE_TUNING = frozenset([

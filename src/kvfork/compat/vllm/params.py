@@ -9,7 +9,7 @@ from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
 import kvfork
 from kvfork.compat.vllm.arguments import SAMPLING_TUNING, pass_over
-from kvfork.core.checks import integer, number
+from kvfork.arguments.checks import integer, number
 from kvfork.params import MAX_BIAS, LogitsProcessor, VllmParams
 
 T = TypeVar("T", bound=type)

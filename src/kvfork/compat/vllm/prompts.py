@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from kvfork.client.inputs import each
 from kvfork.compat.vllm.arguments import pass_over
-from kvfork.core.checks import flag, integer
+from kvfork.arguments.checks import flag, integer
 from kvfork.params import check_salt
-from kvfork.text.codec import Codec
+from kvfork.text.tokenizer import Codec
 
 
 class Prompt(NamedTuple):

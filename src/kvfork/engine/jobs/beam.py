@@ -9,13 +9,13 @@ from typing import Literal
 
 from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
-from kvfork.sampling.cursor import Cursor, ShapeError
-from kvfork.sampling.masks import flags_of, mask_of
+from kvfork.structured.matcher import Cursor, ShapeError
+from kvfork.structured.masks import flags_of, mask_of
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.text.incremental import continue_text, past_the_start
 

@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kvfork.backends.batch import Reading
 from kvfork.engine.job import Action, Borrow, Job
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 
 

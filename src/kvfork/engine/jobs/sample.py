@@ -7,13 +7,13 @@ from kvfork.backends.batch import Reading
 from kvfork.engine.job import Action, Count, Fork, Release
 from kvfork.engine.jobs.sampling import SamplingJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import samples_drawn
 from kvfork.sampling import seeds
-from kvfork.sampling.rules import Rules
+from kvfork.sampling.resolved import Rules
 from kvfork.sampling.sample import Sample, SampleGroup
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvfork.engine.job import Action, Fork, Job, Release
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 

@@ -6,12 +6,12 @@ from itertools import count, takewhile
 from kvfork.engine.job import Action, Defer, Pause
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.origin import Origin
+from kvfork.engine.prompt import Origin
 from kvfork.engine.sequence import TokenSequence
 from kvfork.outputs import Answering, Counts, Output, Result, Vote
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
-from kvfork.sampling.rules import Rules
+from kvfork.sampling.resolved import Rules
 from kvfork.sampling.sample import Sample
 
 

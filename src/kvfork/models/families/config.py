@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvfork.core.checks import integer
+from kvfork.arguments.checks import integer
 from kvfork.models.spec import Activation, LinearSpec, NormSpec, Weight
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -1,5 +1,0 @@
-"""`model.generate(..., custom_generate=kvfork.hf_generate)`."""
-
-from kvfork.dropin.generate import hf_generate
-
-__all__ = ["hf_generate"]

@@ -1,0 +1,1 @@
+"""Reading tables of rows, and replacing a file all at once."""

@@ -1,0 +1,1 @@
+"""The server, batch jobs and the command, on top of `client/`."""

@@ -1,0 +1,35 @@
+"""What a row's line of output holds, besides what the journal needs."""
+
+from typing import Any
+
+from kvfork.frontends.batch.job import RowOutcome
+from kvfork.outputs import Output
+
+Json = dict[str, Any]
+
+
+def own_form(outcome: RowOutcome) -> Json:
+    line = {"input": outcome.row.fields}
+    if not outcome.result:
+        return line | {"error": outcome.error}
+    line["outputs"] = list(map(_output, outcome.result.outputs))
+    if vote := outcome.vote:
+        line["vote"] = {name: value for name, value in vars(vote).items() if name != "result"}
+    return line
+
+
+def openai_form(outcome: RowOutcome) -> Json:
+    row = outcome.row
+    line = {"id": f"batch_req_{row.index}", "custom_id": row.request.get("custom_id")}
+    if outcome.error:
+        error = {"code": outcome.code or "invalid_request_error", "message": outcome.error}
+        return line | {"response": None, "error": error}
+    response = {"status_code": 200, "request_id": f"req_{row.index}", "body": outcome.reply}
+    return line | {"response": response, "error": None}
+
+
+def _output(output: Output) -> Json:
+    fields = {name: value for name, value in vars(output).items() if name != "score"}
+    if not output.message:
+        del fields["message"]
+    return fields | {"cumulative_logprob": output.cumulative_logprob}

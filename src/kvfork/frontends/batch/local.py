@@ -1,0 +1,144 @@
+"""Rows through one engine."""
+
+import json
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from dataclasses import replace
+from functools import cached_property
+
+from kvfork.frontends.openai.errors import ApiError
+from kvfork.frontends.openai.intake import Intake
+from kvfork.frontends.openai.replies import Reply
+from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.openai.spelling import Spelling
+from kvfork.frontends.batch.digests import digests_of
+from kvfork.frontends.batch.job import BatchJob, RowOutcome
+from kvfork.frontends.batch.requests import reply_for
+from kvfork.frontends.batch.rows import PromptRow
+from kvfork.client import blocking, inputs
+from kvfork.client.client import Client
+from kvfork.client.jobs import Jobs, SampleJob, VoteJob
+from kvfork.client.response_format import shape_of
+from kvfork.engine.call import Call
+from kvfork.engine.job import Job
+from kvfork.llm import LLM
+from kvfork.outputs import Answering
+from kvfork.params import MAX_SAMPLES, samples_drawn
+from kvfork.structured.matcher import ShapeError
+from kvfork.sampling.seeds import Numbering
+from kvfork.text.tokenizer import Codec, is_conversation
+from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.tools import tool_use
+
+# Rows in memory: those that run, and finished ones that wait for an earlier one.
+MAX_ROWS = 1024
+MAX_WAITING = 128  # Enough to fill the room that two steps free.
+
+
+class _Rows:
+    """Makes the calls of a job's rows."""
+
+    def __init__(self, client: Client, batch: BatchJob) -> None:
+        limits, self.digests = client.limits, digests_of(client)
+        dated = limits.codec.dated(batch.date)
+        self.dated = dated is not None
+        self.batch = batch
+        self._limits = replace(limits, codec=dated or limits.codec)
+        self._resolved = {id(batch.params): self._limits.rules(batch.params)}
+
+    def job(self, row: PromptRow) -> SampleJob:
+        request, params = row.request, self.batch.params
+        if shape := shape_of(request.get("response_format"), request.get("structured_outputs")):
+            params = replace(params, structured_outputs=shape)
+        # Samples are numbered on from row to row, so they depend on no other row.
+        numbering = Numbering(row.index * samples_drawn(params))
+        return self._jobs(numbering).sample(_prompt(self._limits.codec, self.batch, row), params)
+
+    def reply(self, row: PromptRow) -> Reply:
+        body = row.request["body"]
+        # With a seed of its own, a request gets what the server would give it.
+        numbering = Numbering(row.index * MAX_SAMPLES if body.get("seed") is None else 0)
+        settings = ServerSettings(max_n=MAX_SAMPLES, shared_cache=True)
+        intake = Intake(
+            self._limits,
+            self._spelling,
+            settings,
+            self.batch.engine["model"],
+            self._jobs(numbering),
+        )
+        reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
+        [first, *others] = reply.call.parts
+        if not self.batch.openai and (others or first.echo is not None or not first.samples):
+            raise ValueError("several prompts, echo and max_tokens=0 need --output-format openai")
+        return reply
+
+    @cached_property
+    def _spelling(self) -> Spelling:
+        return Spelling(self._limits.codec)
+
+    def _jobs(self, numbering: Numbering) -> Jobs:
+        batch, vote = self.batch, None
+        if batch.vote is not None:
+            vote = Answering.of(batch.vote, batch.cut_off), batch.confidence or 1
+        return Jobs(self._limits, numbering, vote=vote, resolved=self._resolved.copy())
+
+
+class _RowCall(Call):
+    """It has no job if the row cannot run."""
+
+    def __init__(self, rows: _Rows, row: PromptRow) -> None:
+        self._outcome = RowOutcome(row, error=row.error, dated=rows.dated, digests=rows.digests)
+        self._reply: Reply | None = None
+        jobs: Sequence[Job] = ()
+        try:
+            if row.error:
+                pass
+            elif "body" in row.request:
+                reply = rows.reply(row)
+                jobs, self._reply = reply.call.jobs, reply if rows.batch.openai else None
+            elif rows.batch.openai:
+                raise ValueError('--output-format openai is for rows with a request in "body"')
+            else:
+                jobs = [rows.job(row)]
+        except (ValueError, TypeError, ApiError) as error:
+            code = error.code if isinstance(error, ApiError) else None
+            self._outcome = replace(self._outcome, error=str(error), code=code)
+        super().__init__(jobs)
+
+    def outcome(self) -> RowOutcome:
+        outcome = self._outcome
+        try:
+            self.over()
+        except (FloatingPointError, ShapeError) as error:  # Any other ends the job.
+            return replace(outcome, error=str(error))
+        if self._reply:
+            outcome = replace(outcome, reply=json.loads("".join(self._reply.whole())))
+        for job in self.jobs:
+            if isinstance(job, SampleJob):
+                vote = job.vote() if isinstance(job, VoteJob) else None
+                return replace(outcome, result=job.result(), vote=vote)
+        return outcome
+
+
+def run_rows(
+    llm: LLM, batch: BatchJob, rows: Iterable[PromptRow]
+) -> Generator[RowOutcome, None, None]:
+    """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
+    maker = _Rows(llm.client, batch)
+    maker.job(PromptRow(0, {}, [0]))  # Settings that no row could meet fail here.
+    calls = (_RowCall(maker, row) for row in rows)
+    with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
+        yield from map(_RowCall.outcome, ended)
+
+
+def _prompt(codec: Codec, batch: BatchJob, row: PromptRow) -> list[int] | ChatPrompt:
+    prompt, request, tokenizer = row.prompt, row.request, codec.tokenizer
+    if isinstance(prompt, str) and not batch.raw and tokenizer and tokenizer.chat_template:
+        prompt = [{"role": "user", "content": prompt}]
+    tools = request.get("tools")
+    use = tool_use(tools, request.get("tool_choice"), request.get("parallel_tool_calls", True))
+    if is_conversation(prompt):
+        return chat_prompt(codec, prompt, inputs.chat_options(tools, None), use)
+    if tools:
+        raise ValueError("tools need messages, or text that is put in the chat template")
+    return codec.encode(prompt, start=True)

@@ -1,0 +1,84 @@
+"""The choices of a chat completion."""
+
+import json
+
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.protocol import ChatBody
+from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
+from kvfork.frontends.openai.spelling import Spelling
+from kvfork.outputs import Delta, Output
+from kvfork.text.reader import Reader
+
+
+class ChatReply(Reply):
+    id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def __init__(self, call: ApiCall, body: ChatBody, spelling: Spelling, model: str) -> None:
+        super().__init__(call, body, spelling, model)
+        self._with_reasoning = body.include_reasoning is not False
+        self._unsent = {"prompt_token_ids": call.parts[0].tokens} if self._with_ids else {}
+        self._readers: dict[int, Reader] = {}
+
+    def chunk(self, part: Part, delta: Output | Delta) -> str:
+        empty: Json = {"index": delta.index, "logprobs": None}
+        before: list[Json] = []
+        after: list[Json] = []
+        if delta.index not in self._begun:
+            # The role comes alone: the official client counts a first chunk's logprobs twice.
+            content = None if part.chat and part.chat.use.tools else ""  # Calls come with none.
+            role = {"role": "assistant", "content": content, "refusal": None}
+            before.append(empty | {"delta": role, "finish_reason": None})
+        choice = self._choice(part, delta)
+        if choice["finish_reason"] and "tool_calls" in choice["delta"]:
+            # That client takes a call for done only in a later chunk.
+            after.append(empty | {"delta": {}, "finish_reason": choice["finish_reason"]})
+            choice["finish_reason"] = None
+        return "".join(self._chunk([one], None) for one in (*before, choice, *after))
+
+    def _once(self) -> Json:
+        fields, self._unsent = self._unsent, {}
+        return fields
+
+    def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
+        fields, calls = self._fields(part, new)
+        content: Json = {"delta": fields}
+        if not self.call.stream:
+            content = {"message": {"role": "assistant", "content": None, "refusal": None} | fields}
+        if calls and new.finish_reason == "stop":
+            content["finish_reason"] = "tool_calls"
+        if self.call.top_logprobs is not None:
+            entries = [
+                self._entry(token, logprob)
+                | {"top_logprobs": [self._entry(*pair) for pair in top.items()]}
+                for token, logprob, top in scored_tokens(new)
+            ]
+            content["logprobs"] = {"content": entries, "refusal": None}
+        return content
+
+    def _fields(self, part: Part, new: Output | Delta) -> tuple[Json, int]:
+        """What the message has gained, and how many calls it has in all."""
+        if not part.chat:
+            return {"content": new.text}, 0
+        if new.index not in self._readers:
+            self._readers[new.index] = Reader(part.chat)
+        reader = self._readers[new.index]
+        before, fields = reader.calls, reader.read(new)
+        for number, call in enumerate(fields.get("tool_calls", ()), before):
+            function = call["function"]
+            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
+            if self.call.stream:
+                call["index"] = number
+        if not self._with_reasoning:
+            fields.pop("reasoning_content", None)
+        if not fields.keys() - {"content"} and not part.chat.use.tools:
+            fields.setdefault("content", "")  # Simple clients join every chunk's.
+        if new.finish_reason and not reader.calls:
+            fields.setdefault("content", "")
+        return fields, reader.calls
+
+    def _entry(self, token: int, logprob: float) -> Json:
+        return {
+            "token": self._spelling.label(token),
+            "logprob": max(logprob, LOWEST_LOGPROB),
+            "bytes": list(self._spelling.bytes_of(token)),
+        }

@@ -1,0 +1,158 @@
+"""From a request's body to the engine's jobs, or to the reason why not."""
+
+import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from hashlib import sha256
+from typing import Any
+
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.errors import ApiError, blaming
+from kvfork.frontends.openai.protocol import Body, ChatBody, CompletionBody
+from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.openai.spelling import Spelling
+from kvfork.client.jobs import Jobs
+from kvfork.client.response_format import shape_of
+from kvfork.engine.limits import Limits
+from kvfork.engine.prompt import Origin
+from kvfork.params import SamplingParams
+from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.replies.format import THINK
+from kvfork.text.tools import tool_use
+
+# Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
+MAX_ECHO_REPEATS = 1 << 22
+
+_AS_GIVEN = {
+    "n", "temperature", "seed", "stop", "presence_penalty", "frequency_penalty", "min_p",
+    "ignore_eos", "min_tokens", "repetition_penalty", "stop_token_ids",
+    "include_stop_str_in_output", "skip_special_tokens", "allowed_token_ids",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Intake:
+    limits: Limits
+    spelling: Spelling
+    settings: ServerSettings
+    model: str
+    jobs: Jobs | None = None  # A batch job's own, which numbers its samples and may vote.
+
+    def check_model(self, model: str | None) -> None:
+        if model not in (None, self.model):
+            message = f"this server has the model {self.model!r}, not {model!r}"
+            raise ApiError(404, message, "model", "model_not_found")
+
+    def completion(
+        self, body: CompletionBody, sender: str = "", gone: Callable[[], bool] = bool
+    ) -> ApiCall:
+        """It stops once the client is `gone`."""
+        prompts: Any = body.prompt
+        if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
+            prompts = [prompts]
+        params = self._params(body, sender, len(prompts), body.max_tokens, body.logprobs or 0)
+        limits, parts, jobs = self.limits, [], self._jobs(body)
+        for index, prompt in enumerate(prompts):
+            if gone():
+                raise ApiError(499, "the client hung up")
+            with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
+                tokens = limits.codec.encode(prompt, start=True)
+                limits.check_length(len(tokens), body.max_tokens or 0)
+            echo = scores = samples = None
+            if body.echo:
+                echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
+                if body.logprobs is not None:
+                    first = Origin.of(tokens[:1]).salted(params.cache_salt)
+                    scores = jobs.score(first, [tokens[1:]], top_logprobs=body.logprobs)
+            if body.max_tokens:
+                with self._blaming(None, _shaping(body)):
+                    samples = jobs.sample(tokens, params)
+            parts.append(Part(index, tokens, echo, scores, samples))
+        repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
+        if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
+            param = "echo" if body.echo else "return_token_ids"
+            message = f"{param} would repeat {size} tokens and logprobs"
+            raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
+        return ApiCall(parts, params, body.logprobs, body.stream)
+
+    def chat(self, body: ChatBody, sender: str = "") -> ApiCall:
+        if body.top_logprobs and not body.logprobs:
+            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
+        max_tokens = body.max_completion_tokens or body.max_tokens
+        params = self._params(body, sender, 1, max_tokens, body.top_logprobs)
+        with self._blaming(None):
+            use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
+        with self._blaming("messages"):
+            messages = [message.plain() for message in body.messages]
+            prompt = chat_prompt(self.limits.codec, messages, body.options(), use)
+            self.limits.check_length(len(prompt.tokens), max_tokens or 1)
+        with self._blaming(None, _shaping(body)):
+            samples = self._jobs(body).sample(prompt, params)
+        part = Part(
+            0,
+            prompt.tokens,
+            None,
+            None,
+            samples,
+            samples.chat if self._is_read(body, prompt, params) else None,
+        )
+        return ApiCall([part], params, body.top_logprobs if body.logprobs else None, body.stream)
+
+    def _jobs(self, body: Body) -> Jobs:
+        return self.jobs or Jobs(self.limits, stream=body.stream)
+
+    def _params(
+        self, body: Body, sender: str, prompts: int, max_tokens: int | None, top_logprobs: int
+    ) -> SamplingParams:
+        self.check_model(body.model)
+        settings, best_of = self.settings, body.best_of or body.n
+        for param, what, size, limit in (
+            ("n", "n", body.n, settings.max_n),
+            ("best_of", "best_of", best_of, settings.max_n),
+            ("prompt", "the number of prompts", prompts, settings.max_prompts),
+            ("n", "the number of samples of all prompts", prompts * best_of, settings.max_samples),
+        ):
+            if size > limit:
+                raise ApiError(400, f"{what} is {size}, and this server's limit is {limit}", param)
+        if body.stream and best_of > body.n:
+            raise ApiError(400, "best_of above n cannot be streamed", "best_of")
+        if body.stream_options and not body.stream:
+            raise ApiError(400, "stream_options needs stream to be true", "stream_options")
+        with self._blaming(None):
+            return SamplingParams(
+                **body.model_dump(include=_AS_GIVEN),
+                best_of=None if best_of == body.n else best_of,
+                max_tokens=max_tokens or None,
+                top_k=max(0, body.top_k) if body.top_p else 1,  # top_p=0 leaves the best token.
+                top_p=body.top_p or 1,
+                logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
+                top_logprobs=top_logprobs,
+                structured_outputs=shape_of(body.response_format, body.structured_outputs),
+                cache_salt=self._scope(body, sender),
+            )
+
+    def _scope(self, body: Body, sender: str) -> str | None:
+        """Requests share cache only within one, or a hit would tell what another had sent."""
+        if self.settings.shared_cache:
+            return body.cache_salt
+        users = (json.dumps(one) for one in (body.user, body.safety_identifier) if one is not None)
+        scope = json.dumps([sender, list(dict.fromkeys(users)), body.cache_salt])
+        return sha256(scope.encode()).hexdigest()
+
+    def _blaming(self, param: str | None, other: str | None = None) -> AbstractContextManager[None]:
+        """With no `param`, the one that the refusal begins with, or else the `other`."""
+        named = () if param else ChatBody.model_fields
+        return blaming(param or other, self.limits.max_length, named)
+
+    def _is_read(self, body: ChatBody, prompt: ChatPrompt, params: SamplingParams) -> bool:
+        """A client that asks for nothing that needs it goes on finding `<think>` in the content."""
+        asks = body.tools, params.structured_outputs, body.reasoning_effort
+        always = self.settings.parse_reasoning or prompt.form.reasoning != THINK
+        return always or any(asks) or body.include_reasoning is not None
+
+
+def _shaping(body: Body) -> str | None:
+    """The field that a shape comes from."""
+    names = "response_format", "structured_outputs", "tools"
+    return next((name for name in names if getattr(body, name, None)), None)

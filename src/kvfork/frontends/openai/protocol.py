@@ -1,0 +1,148 @@
+"""The bodies of requests. A field that is not listed here is refused by name."""
+
+import inspect
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.frontends.openai.errors import ApiError
+from kvfork.frontends.openai.messages import Message
+from kvfork.frontends.openai.objects import Many, Object
+from kvfork.text.tools import MAX_TOOLS
+
+MAX_TOP_LOGPROBS = 20
+_MAX_MESSAGES = 1 << 15  # With the parts of their content, and their calls.
+_MAX_TOKENS = 1 << 20
+
+Stop = Annotated[str, Field(min_length=1, max_length=1024)]
+TokenId = Annotated[str, Field(pattern=r"^[0-9]{1,9}$")]
+Bias = Annotated[float, Field(ge=-100, le=100)]
+Effort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class StreamOptions(Object):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class Body(Object):
+    model: str | None = None
+    n: int = Field(1, ge=1)
+    best_of: int | None = Field(None, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
+    temperature: float = Field(1, ge=0, le=2)
+    top_p: float = Field(1, ge=0, le=1)
+    seed: int | None = None
+    stop: Stop | Annotated[Many[Stop], Field(max_length=64)] = Field([])
+    presence_penalty: float = Field(0, ge=-2, le=2)
+    frequency_penalty: float = Field(0, ge=-2, le=2)
+    logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+    response_format: dict[str, Any] | None = None
+    user: str | None = None
+    safety_identifier: Any = None
+
+    # As vLLM takes them.
+    top_k: int = Field(0, ge=-1)
+    min_p: float = Field(0, ge=0, le=1)
+    ignore_eos: bool = False
+    min_tokens: int = Field(0, ge=0)
+    repetition_penalty: float = Field(1, ge=1e-3, le=1e3)
+    stop_token_ids: Many[int] = Field([], max_length=1024)
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    allowed_token_ids: Many[int] | None = Field(None, max_length=_MAX_TOKENS)
+    structured_outputs: dict[str, Any] | None = None
+    return_token_ids: bool = False
+    cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+
+class CompletionBody(Body):
+    prompt: str | Many[str] | Many[int] | Many[Many[int]]
+    max_tokens: int | None = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    echo: bool = False
+
+    @field_validator("logprobs", mode="before")
+    @classmethod
+    def _take_a_flag(cls, logprobs: Any) -> Any:
+        return (int(logprobs) or None) if isinstance(logprobs, bool) else logprobs
+
+
+class Conversation(Object):
+    """All that goes into the chat template."""
+
+    messages: Many[Message] = Field(min_length=1)
+    tools: Many[dict[str, Any]] = Field([], max_length=MAX_TOOLS)
+    reasoning_effort: Effort | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = Field({})
+
+    @field_validator("messages", mode="before")
+    @classmethod
+    def _count_messages(cls, messages: Any) -> Any:
+        if isinstance(messages, list):
+            objects = [one for one in messages if isinstance(one, dict)]
+            lists = (one.get(name) for one in objects for name in ("content", "tool_calls"))
+            parts = sum(len(one) - 1 for one in lists if isinstance(one, list) and one)
+            if (count := len(messages) + parts) > _MAX_MESSAGES:
+                raise ValueError(
+                    f"there are {count} messages and parts; the limit is {_MAX_MESSAGES}"
+                )
+        return messages
+
+    @field_validator("tools")
+    @classmethod
+    def _name_other_types(cls, tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        for tool in tools:
+            if (kind := tool.get("type", "function")) != "function":
+                raise ValueError(f"a tool of type {kind!r} is not supported, only a function")
+        return tools
+
+    def options(self) -> dict[str, Any]:
+        # A client may set a template's variables, but not bring a template.
+        reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
+        for name in self.chat_template_kwargs.keys() & reserved:
+            param = f"chat_template_kwargs.{name}"
+            raise ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
+        options = dict(self.chat_template_kwargs)
+        if effort := self.reasoning_effort:
+            options = {"enable_thinking": effort != "none", **options, "reasoning_effort": effort}
+        if self.add_generation_prompt is not None:
+            options["add_generation_prompt"] = self.add_generation_prompt
+        options["continue_final_message"] = self.continue_final_message
+        return options | ({"tools": self.tools} if self.tools else {})
+
+
+class ChatBody(Body, Conversation):
+    max_completion_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    tool_choice: str | dict[str, Any] = "auto"
+    parallel_tool_calls: bool | None = None
+    include_reasoning: bool | None = None
+
+    # These cannot change an answer.
+    metadata: Any = None
+    prediction: Any = None
+    prompt_cache_key: Any = None
+    prompt_cache_options: Any = None
+    prompt_cache_retention: Any = None
+    service_tier: Any = None
+    store: Any = None
+
+
+class TokenizeBody(Conversation):
+    model: str | None = None
+    prompt: str | None = None
+    messages: Many[Message] = Field([])
+    add_special_tokens: bool | None = None  # By default for a prompt, and not for messages.
+    return_token_strs: bool = False
+
+
+class DetokenizeBody(Object):
+    model: str | None = None
+    tokens: Many[int] = Field(max_length=_MAX_TOKENS)

@@ -1,0 +1,99 @@
+"""A call's results in the API's shapes, whole or as chunks."""
+
+import json
+import time
+from collections.abc import Iterator
+from typing import Any
+from uuid import uuid4
+
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.protocol import Body
+from kvfork.frontends.openai.spelling import Spelling
+from kvfork.outputs import Delta, Output
+
+# JSON has no infinity, and this is the API's own figure for "very unlikely".
+LOWEST_LOGPROB = -9999.0
+
+Json = dict[str, Any]
+Scored = tuple[int, float, dict[int, float]]  # A token, its logprob, and the likeliest tokens.
+
+
+def event(data: Json) -> str:
+    return f"data: {json.dumps(data, allow_nan=False)}\n\n"
+
+
+class Reply:
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
+
+    def __init__(self, call: ApiCall, body: Body, spelling: Spelling, model: str) -> None:
+        self.call = call
+        self._spelling = spelling
+        self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
+        self._with_ids = body.return_token_ids
+        identifier = f"{self.id_prefix}-{uuid4().hex}"
+        self._head = {"id": identifier, "created": int(time.time()), "model": model}
+        self._begun: set[int] = set()
+
+    def whole(self) -> list[str]:
+        """In pieces, since one call of `dumps` or `join` holds up every other thread."""
+        body = {"object": self.whole_object, "usage": self._usage()}
+        rest = json.dumps(self._head | self._once() | body)
+        pieces = [rest[:-1], ', "choices": [']
+        for part in self.call.parts:
+            for output in part.samples.result().outputs if part.samples else self._nothing():
+                pieces += json.dumps(self._choice(part, output), allow_nan=False), ", "
+        return [*pieces[:-1], "]}"]
+
+    def chunk(self, part: Part, delta: Output | Delta) -> str:
+        return self._chunk([self._choice(part, delta)], None)
+
+    def last_chunks(self) -> Iterator[str]:
+        for part in self.call.parts:
+            if not part.samples:
+                yield from (self.chunk(part, output) for output in self._nothing())
+        if self._include_usage:
+            yield self._chunk([], self._usage())
+        yield "data: [DONE]\n\n"
+
+    def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
+        raise NotImplementedError
+
+    def _once(self) -> Json:
+        """Fields of the whole reply, or of its first chunk."""
+        return {}
+
+    def _chunk(self, choices: list[Json], usage: Json | None) -> str:
+        body = {"object": self.chunk_object, "choices": choices, **self._once()}
+        return event(self._head | body | ({"usage": usage} if self._include_usage else {}))
+
+    def _choice(self, part: Part, new: Output | Delta) -> Json:
+        index = part.index * self.call.params.n + new.index
+        content = self._content(part, index, new, first=index not in self._begun)
+        self._begun.add(index)
+        choice = {"index": index, "logprobs": None, "finish_reason": new.finish_reason, **content}
+        return choice | ({"token_ids": new.token_ids} if self._with_ids else {})
+
+    def _nothing(self) -> list[Output]:
+        """The outputs of max_tokens=0."""
+        empty: Json = {"text": "", "token_ids": [], "token_logprobs": [], "top_logprobs": []}
+        return [Output(index=i, finish_reason="length", **empty) for i in range(self.call.params.n)]
+
+    def _usage(self) -> Json:
+        parts = self.call.parts
+        prompt = sum(len(part.tokens) for part in parts)
+        completion = sum(part.samples.tokens_sampled for part in parts if part.samples)
+        # A prompt that is scored is computed whole.
+        cached = sum(p.samples.cached_tokens for p in parts if p.samples and not p.scores)
+        return {
+            "prompt_tokens": prompt,
+            "completion_tokens": completion,
+            "total_tokens": prompt + completion,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+
+def scored_tokens(new: Output | Delta) -> list[Scored]:
+    tops = [*new.top_logprobs] or [{}] * len(new.token_ids)
+    return list(zip(new.token_ids, new.token_logprobs, tops, strict=True))

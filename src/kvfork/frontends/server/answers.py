@@ -1,0 +1,115 @@
+"""Runs a call on the `AsyncLLM`, for as long as its client stays."""
+
+import asyncio
+import logging
+import time
+from collections.abc import AsyncIterator, Callable, Iterable
+
+from fastapi import Request, Response
+from fastapi.concurrency import run_in_threadpool
+from fastapi.responses import StreamingResponse
+
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.errors import ApiError
+from kvfork.frontends.openai.replies import Reply, event
+from kvfork.async_llm import AsyncLLM
+from kvfork.client import awaiting
+from kvfork.engine.call import CallCancelledError
+from kvfork.engine.job import Job
+from kvfork.outputs import Delta
+from kvfork.structured.matcher import ShapeError
+
+_LARGE = 1 << 20
+_WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.
+
+
+class Answers:
+    def __init__(self, llm: AsyncLLM, on_first_token: Callable[[float], None]) -> None:
+        self._client = llm.client
+        self._on_first_token = on_first_token
+        self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+
+    async def answer(
+        self, request: Request, make: Callable[[Callable[[], bool]], Reply]
+    ) -> Response:
+        """`make` runs on another thread. It gets a function that says if the client has gone."""
+        watcher = asyncio.create_task(_until_hang_up(request))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        reply = await run_in_threadpool(make, watcher.done)
+        call = reply.call
+        awaiting.submit(self._client, call)
+        watcher.add_done_callback(lambda _: self._client.cancel(call))
+        if call.stream:
+            headers = {"Cache-Control": "no-cache"}
+            return StreamingResponse(self._events(reply), 200, headers, "text/event-stream")
+        while not await self._news(call):
+            pass
+        pieces = await run_in_threadpool(reply.whole)
+        if (size := sum(map(len, pieces))) <= _LARGE:  # JSON as it is written here is ASCII.
+            return Response("".join(pieces), media_type="application/json")
+        headers = {"Content-Length": str(size)}
+        return StreamingResponse(_writes(pieces, slow=False), 200, headers, "application/json")
+
+    def cancel_all(self) -> None:
+        for watcher in self._watchers:
+            watcher.cancel()
+
+    async def _news(self, call: ApiCall) -> bool:
+        try:
+            return await awaiting.news(call)
+        except CallCancelledError:
+            raise ApiError(499, "the client hung up") from None
+        except ShapeError as error:
+            raise ApiError(400, str(error)) from None
+        except Exception as error:
+            logging.getLogger("kvfork.server").exception("a step failed")
+            cause = str(error) or type(error).__name__
+            raise ApiError(500, f"the engine failed: {cause}") from None
+        finally:
+            if call.arrived and any(part.samples and part.samples.answered for part in call.parts):
+                self._on_first_token(time.monotonic() - call.arrived)
+                call.arrived = None
+
+    async def _events(self, reply: Reply) -> AsyncIterator[str]:
+        """The engine never waits for a reader: its deltas queue in the call."""
+        call, over = reply.call, False
+        parts: dict[Job | None, Part] = {part.samples: part for part in call.parts}
+        held: dict[Part, list[Delta]] = {}
+        while not over:
+            try:
+                over = await self._news(call)
+            except ApiError as error:
+                yield event(error.body())
+                return
+            for _ in range(len(call.deltas)):
+                job, delta = call.deltas.popleft()
+                held.setdefault(parts[job], []).append(delta)
+            # A choice's first chunk carries the echo, and so waits for its logprobs.
+            ready = [part for part in held if not part.scores or part.scores.done]
+            chunks = (reply.chunk(part, delta) for part in ready for delta in held.pop(part))
+            async for text in _writes(chunks, slow=any(part.scores for part in ready)):
+                yield text
+        async for text in _writes(reply.last_chunks(), slow=any(p.scores for p in call.parts)):
+            yield text
+
+
+async def _until_hang_up(request: Request) -> None:
+    """The end of the response counts as a disconnection too."""
+    while (await request.receive())["type"] != "http.disconnect":
+        pass
+
+
+async def _writes(chunks: Iterable[str], *, slow: bool) -> AsyncIterator[str]:
+    """`slow` chunks, such as the logprobs of a whole prompt, are made off the event loop."""
+    unmade = iter(chunks)
+
+    def take() -> str:
+        text = ""
+        while len(text) < _WRITE_SIZE and (chunk := next(unmade, None)):
+            text += chunk
+        return text
+
+    while text := await run_in_threadpool(take) if slow else take():
+        yield text
+        await asyncio.sleep(0)

@@ -1,0 +1,1 @@
+"""The one way from arguments to an engine. `loader.py` is where it begins."""

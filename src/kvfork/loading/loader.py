@@ -1,0 +1,316 @@
+"""From `LLM`'s arguments to an engine, in one pass: config, spec, weights, backend."""
+
+import logging
+import os
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from hashlib import sha256
+from typing import NamedTuple
+
+import torch
+from transformers import PreTrainedTokenizerBase
+
+from kvfork.backends.choice import choose_platform, faster_than
+from kvfork.backends.devices import use_threads
+from kvfork.backends.layout import CacheShape
+from kvfork.backends.platform import Platform
+from kvfork.backends.records import RECORD_VERSION
+from kvfork.backends.runner import Runner
+from kvfork.backends.sizing import (
+    MAX_BLOCKS,
+    blocks_within,
+    default_memory,
+    free_memory_on,
+    pool_bytes,
+    step_limits,
+)
+from kvfork.engine.engine import Engine
+from kvfork.engine.limits import Limits
+from kvfork.models.cache import caches_of
+from kvfork.models.families import spec_of_loaded
+from kvfork.models.formats import QUANTIZATIONS, weight_bytes
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec
+from kvfork.structured.compiler import Shapes
+from kvfork.text.tokenizer import Codec
+from kvfork.text.template import with_template
+from kvfork.loading.trial import check_against, pool_for_trial
+from kvfork.loading.weights.base import WeightSource
+from kvfork.loading.weights.checks import check_unquantised
+from kvfork.loading.weights.fingerprint import Fingerprint
+from kvfork.loading.weights.names import Names
+from kvfork.loading.weights.precision import with_precision
+from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
+from kvfork.loading.weights.settings import Settings
+from kvfork.loading.sources import open_source
+from kvfork.loading.weights.tokenizer import read_tokenizer, usable
+from kvfork.loading.weights.update import WeightChecker
+
+DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
+
+
+@dataclass(frozen=True)
+class LoadOptions:
+    dtype: str = "auto"
+    device: str = "auto"
+    backend: str = "auto"
+    threads: int | None = None
+    block_size: int = 16
+    kv_memory: int | None = None
+    num_blocks: int | None = None
+    max_batch_tokens: int | None = None
+    max_num_seqs: int | None = None
+    share: bool = True
+    prefix_cache: bool = True
+    merge: bool = False
+    most_blocks: int | None = None  # All that the work could use, if that is known.
+    most_states: int = 0  # Besides those.
+    revision: str | None = None
+    tokenizer: PreTrainedTokenizerBase | str | os.PathLike[str] | None = None
+    chat_template: str | None = None  # Its text.
+    max_model_len: int | None = None
+    quantization: str | None = None
+    kv_dtype: str = "auto"
+    hub: Hub = DEFAULT_HUB
+    hashed: bool = True  # False if nothing will ask for the weights' fingerprint.
+    owns_model: bool = True  # False if it was handed one, which may be a trainer's.
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    engine: Engine
+    limits: Limits
+    checker: WeightChecker
+    implementation: str
+    fingerprint: Fingerprint
+    arithmetic: str  # Equal where one engine's cache serves another with the same weights.
+
+    @property
+    def settings(self) -> Settings:
+        return self.checker.settings
+
+
+class _Opened(NamedTuple):
+    runner: Runner
+    checker: WeightChecker
+    context: int
+    fingerprint: Fingerprint
+    model: object  # All but its weights that bears on its cache.
+
+
+def load(model: object, options: LoadOptions) -> LoadedModel:
+    """`model` is a hub id, a folder, a GGUF file or a transformers model."""
+    if options.dtype not in ("auto", *DTYPES):
+        raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
+    if options.quantization not in (None, *QUANTIZATIONS):
+        raise ValueError(
+            f"quantization must be None, {' or '.join(QUANTIZATIONS)}, not {options.quantization!r}"
+        )
+    platform = choose_platform(options.device, options.backend, options.threads)
+    if options.kv_dtype not in ("auto", "int8"):
+        raise ValueError(f"kv_dtype must be auto or int8, not {options.kv_dtype!r}")
+    if options.kv_dtype == "int8" and not platform.quantises_cache:
+        raise ValueError(
+            "kv_dtype='int8' needs the native backend, on a CPU: the torch and triton backends "
+            "keep their cache in the model's dtype"
+        )
+    source = open_source(model, options.revision, options.hub)
+    check_unquantised(source.config, but_mxfp4=source.model_class is None)
+    tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
+    if tokenizer is not None and tokenizer.eos_token_id is not None:
+        eos |= {tokenizer.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
+    try:
+        spec, untuned = _tuned_spec(source), None
+    except ValueError as error:
+        spec, untuned = None, str(error)
+    options = replace(options, owns_model=not isinstance(model, torch.nn.Module))
+    if spec:
+        opened = _load_tuned(source, spec, platform, options)
+    else:
+        opened = _load_adapted(source, untuned, platform, options)
+    runner = opened.runner
+    step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
+    engine = Engine(runner, *step, share=options.share, prefix_cache=options.prefix_cache)
+    codec, cache = Codec(tokenizer, runner.model.vocab, opened.context), engine.scheduler.cache
+    size = partial(pool_bytes, platform, runner.backend.shape)
+    limits = Limits(
+        codec,
+        eos,
+        opened.context,
+        cache.max_length,
+        lambda tokens: size(cache.least_blocks(tokens)),
+        Shapes(codec),
+        options.merge,
+        source.suppressed_token_ids(),
+    )
+    implementation, arithmetic = "tuned" if spec else "transformers", _arithmetic(opened)
+    return LoadedModel(
+        engine, limits, opened.checker, implementation, opened.fingerprint, arithmetic
+    )
+
+
+def _tokenizer(
+    model: object, source: WeightSource, options: LoadOptions
+) -> PreTrainedTokenizerBase | None:
+    given = None if source.spec and options.tokenizer == model else options.tokenizer
+    if isinstance(given, str | os.PathLike):
+        revision = options.revision if given == model else None
+        repository = Repository(os.fspath(given), revision, "tokenizer", hub=options.hub)
+        if (tokenizer := read_tokenizer(repository)) is None:
+            raise ValueError(f"{repository} has no tokenizer.json, or other vocabulary")
+    else:
+        tokenizer = source.tokenizer() if given is None else usable(given)
+    if options.chat_template is None:
+        return tokenizer
+    if tokenizer is None:
+        raise ValueError("chat_template needs a tokenizer, and the model has none: pass one")
+    return with_template(tokenizer, options.chat_template)
+
+
+def _tuned_spec(source: WeightSource) -> ModelSpec | None:
+    if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
+        return None  # A subclass may have a forward pass of its own.
+    return source.spec or spec_of_loaded(source.config)
+
+
+def _load_tuned(
+    source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
+) -> _Opened:
+    weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
+    names = Names(weights.spec)
+    fingerprint = Fingerprint(names.stacks)
+    if options.hashed:
+        weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
+    weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
+    spec, dtype = weights.spec, _dtype(options, weights.dtype)
+
+    block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
+    shape = _size_pool(block, platform, options, spec.vocab, weight_bytes(spec, dtype.itemsize))
+    if options.backend == "auto" and faster_than(platform, options.threads):
+        trusted = platform.open_tuned(spec, small := pool_for_trial(block))
+        trusted.model.load(weights.pieces)
+
+        def check(one: Platform) -> None:
+            check_against(one.open_tuned(spec, small, trusted.model), trusted, spec.vocab)
+
+        platform = _fastest(platform, options, check)
+        shape = _size_pool(block, platform, options, spec.vocab)
+        runner = platform.open_tuned(spec, shape, trusted.model)
+    else:
+        runner = platform.open_tuned(spec, shape)
+        runner.model.load(weights.pieces)
+
+    checker = WeightChecker(
+        spec.shapes(),
+        spec.ties(),
+        Settings.of(source.config),
+        names,
+        spec,
+        weights.fixed,
+        _takes_adapters(options, dtype),
+    )
+    return _Opened(runner, checker, spec.context, fingerprint, replace(spec, context=0))
+
+
+def _load_adapted(
+    source: WeightSource, untuned: str | None, platform: Platform, options: LoadOptions
+) -> _Opened:
+    # These import transformers' modelling code, and a tuned model starts faster without it.
+    from kvfork.loading.fallback.model import Adapter, verify
+    from kvfork.loading.fallback.names import SavedNames
+    from kvfork.loading.fallback.network import Network
+    from kvfork.loading.fallback.probe import context_of
+    from kvfork.loading.fallback.support import check_config, refusing, supported_class
+
+    with refusing(source.config.model_type, untuned):
+        model_class = supported_class(source.config, source.model_class)
+    if options.quantization:
+        raise ValueError(
+            f"quantization is for the tuned families, and this {source.config.model_type} model "
+            f"runs in the adapter{f' ({untuned})' if untuned else ''}: leave it out"
+        )
+    _context(options, context_of(source.config))  # Before any weight is fetched.
+    live = source.for_adapter(model_class)
+    dtype = _dtype(options, live.dtype)
+    use_threads(options.threads)
+    with refusing(live.config.model_type, untuned):
+        check_config(live.config, model_class)  # The class may have read the config its own way.
+        network = Network(live, platform.device, dtype)
+        verify(network, platform)
+    platform = _fastest(platform, options, partial(verify, network))
+
+    block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
+    shape = _size_pool(block, platform, options, network.vocab)
+    runner = platform.open_adapted(partial(Adapter, network), shape)
+
+    names, settings = SavedNames(network.module), Settings.of(live.config)
+    takes = _takes_adapters(options, network.dtype)
+    checker = WeightChecker(live.shapes(), live.ties(), settings, names, takes_adapters=takes)
+    fingerprint, constants = Fingerprint(names.stacks), Fingerprint()
+    if options.hashed:
+        deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
+        deque(constants.taking(Piece(name, one) for name, one in live.constants.items()), 0)
+    described = type(live.model), settings, constants.digest()
+    return _Opened(runner, checker, _context(options, network.context), fingerprint, described)
+
+
+def _fastest(
+    platform: Platform, options: LoadOptions, check: Callable[[Platform], None]
+) -> Platform:
+    """On a GPU, "auto" takes the Triton kernels if they pass a check there."""
+    if options.backend != "auto" or not (make := faster_than(platform, options.threads)):
+        return platform
+    try:
+        check(faster := make())
+    except Exception as error:  # A compiler or a driver may raise anything.
+        logging.getLogger("kvfork").warning(
+            "kvfork runs the slower torch backend, since its Triton kernels did not pass their "
+            "check on %s: %s", platform.device, error,
+        )  # fmt: skip
+        return platform
+    return faster
+
+
+def _arithmetic(opened: _Opened) -> str:
+    backend = opened.runner.backend
+    shape = replace(backend.shape, num_blocks=0, block_size=0)
+    described = RECORD_VERSION, backend.name, shape, opened.model
+    return sha256(repr(described).encode()).hexdigest()[:32]
+
+
+def _context(options: LoadOptions, longest: int) -> int:
+    if (context := options.max_model_len or longest) > longest:
+        raise ValueError(f"max_model_len is {context}, but the model's context holds {longest}")
+    return context
+
+
+def _dtype(options: LoadOptions, stored: torch.dtype) -> torch.dtype:
+    dtype = DTYPES.get(options.dtype, stored)
+    if dtype not in DTYPES.values():
+        raise ValueError(f"weights of {dtype} are not supported")
+    return dtype
+
+
+def _takes_adapters(options: LoadOptions, dtype: torch.dtype) -> bool:
+    """Whether its weights keep a PEFT adapter's small updates, or the user chose their rounding."""
+    return dtype == torch.float32 or options.dtype != "auto" or options.quantization is not None
+
+
+def _size_pool(
+    block: CacheShape, platform: Platform, options: LoadOptions, vocab: int, weight_bytes: int = 0
+) -> CacheShape:
+    """`weight_bytes` are those still to be allocated."""
+    free = free_memory_on(platform.device) - weight_bytes
+    step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
+    usual = default_memory(free, options.owns_model and platform.device.type != "cpu", vocab, step)
+    memory = options.kv_memory or min(usual, pool_bytes(platform, block, MAX_BLOCKS))
+    count = options.num_blocks or blocks_within(memory, platform, block)
+    if options.most_blocks:
+        count = min(count, options.most_blocks + block.bytes.blocks_for_states(options.most_states))
+    if count > MAX_BLOCKS:
+        raise ValueError(
+            f"kv_memory or num_blocks gives {count:,} blocks; the limit is {MAX_BLOCKS:,}"
+        )
+    return replace(block, num_blocks=count)

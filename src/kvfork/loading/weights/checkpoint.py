@@ -1,0 +1,123 @@
+"""A model as transformers saves it: a config, a tokenizer, and weights in one file or several."""
+
+import glob
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
+
+from kvfork.loading.gguf.paths import models_among
+from kvfork.models.spec import ModelSpec
+from kvfork.loading.weights.base import SpecWeights, eos_in
+from kvfork.loading.weights.checks import check_unquantised
+from kvfork.loading.weights.mapped import Format, MappedTensors
+from kvfork.loading.weights.names import Names
+from kvfork.loading.weights.pytorch_bin import PYTORCH_BIN
+from kvfork.loading.weights.repository import CONFIG, GENERATION_CONFIG, Repository, read_json, reading
+from kvfork.loading.weights.safetensors import SAFETENSORS
+from kvfork.loading.weights.stream import stream
+from kvfork.loading.weights.tokenizer import read_tokenizer
+
+if TYPE_CHECKING:
+    from kvfork.loading.weights.live import LiveModel
+
+_INDEX = ".index.json"
+
+
+class Checkpoint:
+    """Weights are fetched only when they are asked for."""
+
+    model_class: type | None = None
+    spec: ModelSpec | None = None
+
+    def __init__(self, repository: Repository) -> None:
+        self._repository = repository
+        if not repository.has(CONFIG):
+            raise ValueError(f"{repository} has no {CONFIG}{self._gguf_hint()}")
+        with reading(repository.folder / CONFIG):
+            self.config: PreTrainedConfig = AutoConfig.from_pretrained(
+                repository.folder, trust_remote_code=False
+            )
+
+    def tokenizer(self) -> PreTrainedTokenizerBase | None:
+        return read_tokenizer(self._repository)
+
+    def eos_token_ids(self) -> frozenset[int]:
+        path = self._repository.folder / GENERATION_CONFIG
+        ids = read_json(path).get("eos_token_id") if path.is_file() else None
+        with reading(path):
+            return eos_in(ids, self.config)
+
+    def suppressed_token_ids(self) -> frozenset[int]:
+        return frozenset()
+
+    def for_spec(self, spec: ModelSpec) -> SpecWeights:
+        names = Names(spec)
+        return stream(spec, names, self._tensors(lambda name: names.own(name) is not None))
+
+    def for_adapter(self, model_class: Any) -> "LiveModel":
+        from kvfork.loading.weights.live import LiveModel
+
+        return LiveModel(self.build(model_class))
+
+    def build(self, model_class: Any) -> Any:
+        """As transformers loads it, which knows each architecture's older tensor names."""
+        check_unquantised(self.config)
+        tensors = dict(self._tensors(lambda name: True))
+        with reading(f"the weights of {self._repository}"):
+            # Given the folder, it would apply a PEFT adapter there and report only on that.
+            model, report = model_class.from_pretrained(
+                None,
+                config=model_class.config_class.from_pretrained(self._repository.folder),
+                state_dict=tensors,
+                dtype="auto",
+                attn_implementation="eager",
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+            )
+        # transformers has filled these with random numbers.
+        if report["missing_keys"]:
+            raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
+        if report["mismatched_keys"]:
+            name, stored, wanted = min(report["mismatched_keys"])
+            raise ValueError(f"{name} has shape {tuple(stored)}; the config says {tuple(wanted)}")
+        return model
+
+    def find_weights(self) -> tuple[Format, str] | None:
+        """The file that holds or lists them, in transformers' order of preference."""
+        choices = [
+            (kind, kind.file + end) for kind in (SAFETENSORS, PYTORCH_BIN) for end in ("", _INDEX)
+        ]
+        if named := getattr(self.config, "transformers_weights", None):
+            choices = [(SAFETENSORS, named)]
+        for kind, name in choices:
+            self._repository.fetch(glob.escape(name))
+            if self._repository.has(name):
+                return kind, name
+        return None
+
+    def _gguf_hint(self) -> str:
+        repository = self._repository
+        if not (models := models_among(repository.files())):
+            return ""
+        how = f"its type, as in {repository.name}:Q4_K_M" if repository.on_hub else "its path"
+        return f". For a GGUF file, give {how}. There are {', '.join(models)}"
+
+    def _tensors(self, wanted: Callable[[str], bool]) -> MappedTensors:
+        """A shard with no tensor that is wanted is neither fetched nor opened."""
+        repository = self._repository
+        if not (found := self.find_weights()):
+            raise ValueError(
+                f"{repository} has no {SAFETENSORS.file} or {PYTORCH_BIN.file}{self._gguf_hint()}"
+            )
+        kind, name = found
+        files = [name]
+        if name.endswith(_INDEX):
+            index = read_json(repository.folder / name)
+            with reading(repository.folder / name):
+                files = sorted({file for one, file in index["weight_map"].items() if wanted(one)})
+            repository.fetch(*map(glob.escape, files))
+        for file in files:
+            if not repository.has(file):
+                raise ValueError(f"{repository} has no {file}")
+        return MappedTensors(kind, (repository.folder / file for file in files))

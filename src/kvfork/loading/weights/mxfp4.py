@@ -1,0 +1,52 @@
+"""gpt-oss's experts as they are published: NAME_blocks and NAME_scales in place of NAME."""
+
+from collections.abc import Iterator, Mapping
+from typing import NamedTuple
+
+import torch
+
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import Shape
+from kvfork.loading.weights.mapped import MappedTensors
+
+BLOCK = 32
+
+
+class Mxfp4(NamedTuple):
+    """The stored names."""
+
+    blocks: str  # [expert, output, block, byte]. Byte i has value 2i, and 2i + 1 above it.
+    scales: str  # [expert, output, block]
+
+    @classmethod
+    def names(cls, name: str) -> "Mxfp4":
+        return cls(f"{name}_blocks", f"{name}_scales")
+
+    @classmethod
+    def checked(
+        cls, name: str, shape: Shape, found: Mapping[str, str], tensors: MappedTensors
+    ) -> "Mxfp4":
+        experts, inputs, outputs = shape
+        if inputs % BLOCK:
+            raise ValueError(f"{name} cannot be in MXFP4, since it has {inputs} inputs")
+        blocks = experts, outputs, inputs // BLOCK
+        for part, wanted in zip(cls.names(name), ((*blocks, BLOCK // 2), blocks), strict=True):
+            if part not in found:
+                raise ValueError(f"the checkpoint has no tensor {part}")
+            tensor = tensors[found[part]]
+            if tensor.shape != wanted or tensor.dtype != torch.uint8:
+                raise ValueError(
+                    f"{part} is {tensor.dtype} of shape {tuple(tensor.shape)}; MXFP4 and the "
+                    f"config say torch.uint8 of {wanted}"
+                )
+        return cls(*(found[part] for part in cls.names(name)))
+
+    def pieces(self, name: str, tensors: MappedTensors) -> Iterator[Piece]:
+        """In GGUF's blocks: the scale, then byte i with value i, and i + 16 above it."""
+        for first, count in tensors.cuts(self.blocks):
+            early, late = tensors.read(self.blocks, first, count).chunk(2, -1)
+            blocks = early.new_empty(*early.shape[:-1], 1 + BLOCK // 2)
+            blocks[..., 0] = tensors.read(self.scales, first, count)
+            blocks[..., 1::2] = early & 0x0F | late << 4
+            blocks[..., 2::2] = early >> 4 | late & 0xF0
+            yield Piece(name, blocks.flatten(-2), first)

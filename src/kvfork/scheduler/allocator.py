@@ -1,0 +1,142 @@
+"""Gets a sequence its blocks, and stops or evicts those that must give way."""
+
+from kvfork.scheduler.kv_cache.base import Cache
+from kvfork.scheduler.kv_cache.eviction import Evictable, Groups
+from kvfork.scheduler.kv_cache.pending_prefixes import Stems
+from kvfork.scheduler.fair_shares import FairShares
+from kvfork.scheduler.pinned_prompts import Guards
+from kvfork.scheduler.sequence import Sequence, Table, Tip
+
+
+class Allocator:
+    """Every table that has blocks and does not run is listed in `idle` or in `stopped`."""
+
+    def __init__(self, cache: Cache, shares: FairShares) -> None:
+        self.preemptions = 0
+        self._cache = cache
+        self._shares = shares
+        self.clear()
+
+    def clear(self) -> None:
+        self.idle = Evictable()  # Branches and stems, least recently used first.
+        self.stopped = Evictable()  # Sequences that wait or are paused, the last to run first.
+        self.stems = Stems(self._cache, self.idle, lambda one: self.enqueue(one, first=True))
+        self.guards = Guards(self._cache, self.stopped)
+        self.deferred: dict[Sequence, bool] = {}  # They queue once their tokens are known.
+
+    def reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
+        """Evict what makes room for the sequence's tokens and take that room, or do nothing."""
+        cache, request = self._cache, sequence.request
+        assert request
+        used = cache.used
+        if headroom or not cache.reserve(sequence):
+            shortfall = cache.need(sequence) + headroom + used - cache.capacity
+            if shortfall > 0:
+                alone = self._shares.rows == sequence.running
+                cuts = cache.choose_cuts(sequence, candidates, shortfall, last_resort=alone)
+                if cuts is None:
+                    return False
+                if headroom:  # It is enough that this much could be evicted.
+                    return self.reserve(sequence, *candidates)
+                for table, tip in cuts.items():
+                    self._cut(table, tip)
+            used = cache.used
+            reserved = cache.reserve(sequence)
+            assert reserved
+        request.held += cache.used - used
+        return True
+
+    def make_room(self, sequence: Sequence, preemptions: int | None) -> bool:
+        """Reserve a running sequence's blocks. False if it has had to give way, or must stall.
+
+        `preemptions` is their count when the step began, or None if it may preempt nobody.
+        """
+        while not self.reserve(sequence, self.idle.groups, self.stopped.groups):
+            if preemptions is None:
+                return False
+            self.preempt(self._shares.victim())
+            if self._cache.share and self.preemptions == preemptions + 1:
+                self._thin_out()
+            if not sequence.running:
+                return False
+        return True
+
+    def add_drafts(self, sequence: Sequence, most: int) -> int:
+        """Drafts get only what is free. Returns how many have room."""
+        assert sequence.request
+        used, count = self._cache.used, self._cache.add_drafts(sequence, most)
+        sequence.request.held += self._cache.used - used
+        return count
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        assert sequence.request
+        used = self._cache.used
+        self._cache.trim(sequence, tokens)
+        sequence.drafts = 0
+        sequence.request.held += self._cache.used - used
+
+    def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
+        assert sequence.request
+        if sequence.in_flight:
+            self.deferred[sequence] = first
+            return
+        self._shares.enqueue(sequence, sequence.request, self._cache.need(sequence), first=first)
+
+    def enqueue_deferred(self) -> None:
+        deferred, self.deferred = self.deferred, {}
+        for sequence, first in deferred.items():
+            self.enqueue(sequence, first=first)
+
+    def stop(self, sequence: Sequence) -> None:
+        """It no longer runs or waits. The caller lists it, or releases its blocks."""
+        request = sequence.request
+        assert request
+        if sequence.running:
+            self._shares.stop(sequence, request)
+            if not sequence.computed % self._cache.block_size:
+                self._cache.seal_last_block(sequence)
+        elif sequence in request.waiting:
+            self._shares.dequeue(sequence, request)
+        elif sequence in self.deferred:
+            del self.deferred[sequence]
+        if sequence.reserved or self._cache.sizes.bounded:
+            used = self._cache.used
+            self._cache.unreserve(sequence)
+            request.held += self._cache.used - used
+        if sequence.builds or sequence.awaits:
+            self.stems.withdraw(sequence)
+
+    def preempt(self, sequence: Sequence) -> None:
+        """It keeps its blocks until others need them, and then loses only as many."""
+        self.preemptions += 1
+        self.stop(sequence)
+        self.stopped.add(sequence)
+        self.enqueue(sequence, first=True)
+
+    def _thin_out(self) -> None:
+        """Stop up to half of the samples, of those that only sharing has made room for.
+
+        One at a time, each would grow on blocks taken from others, only to lose them in its turn.
+        """
+        shares, capacity = self._shares, self._cache.capacity
+        unshared = sum(map(self._size_unshared, shares.order()))
+        for _ in range(shares.rows // 2):
+            victim = shares.victim()
+            if unshared <= capacity or not victim.request or victim.request.width == 1:
+                break
+            unshared -= self._size_unshared(victim)
+            self.preempt(victim)
+
+    def _size_unshared(self, sequence: Sequence) -> int:
+        return self._cache.sizes.sequence(sequence.num_blocks + 1, self._cache.block_size)
+
+    def _cut(self, table: Table, tip: Tip) -> None:
+        if isinstance(table, Sequence) and table.running:
+            self.preempt(table)
+        cache, used = self._cache, self._cache.used
+        cache.cut(table, tip)
+        if isinstance(table, Sequence):
+            # Only full blocks outlast its relatives' writes, but a state is of no use a bit early.
+            self.stems.claim(table, 1 if cache.sizes.bounded else cache.block_size)
+            if table.request:
+                table.request.held += cache.used - used

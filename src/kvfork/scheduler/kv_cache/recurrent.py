@@ -1,0 +1,316 @@
+"""The cache of recurrent layers: copy-on-write for a state, in the pass that updates it."""
+
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+
+from kvfork.scheduler.kv_cache.arena import Arena
+from kvfork.scheduler.kv_cache.hybrid import Found
+from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
+from kvfork.scheduler.kv_cache.pool import BlockPool
+from kvfork.scheduler.kv_cache.checkpoints import Mark, lasting_interval, marks_for
+from kvfork.scheduler.kv_cache.states import State, StatePool
+from kvfork.scheduler.sequence import Sequence, Table, Tip
+from kvfork.scheduler.schedule import Chunk, Segment
+
+
+class RecurrentCache:
+    """A chunk reads its tip's state. It writes over that, unless others hold it or it is kept."""
+
+    def __init__(
+        self,
+        pool: BlockPool,
+        arena: Arena,
+        sizes: CacheBytes,
+        block_size: int,
+        *,
+        prefix_cache: bool,
+    ) -> None:
+        self._pool = pool
+        self._arena = arena
+        self._sizes = sizes
+        self._block_size = block_size
+        self._prefix_cache = prefix_cache
+        self._interval = lasting_interval(block_size)
+        self._states = StatePool(arena, sizes.state)
+        self.clear()
+
+    def clear(self) -> None:
+        self._states.clear()
+        self._reserved = 0
+        self._claimed: list[State] = []  # Those that were given a writer.
+        # Resume points by position, which are made only if the step leaves room.
+        self._wishes: dict[Sequence, dict[int, Mark]] = {}
+        self._moving_up: dict[int, Sequence] = {}  # By the node of the block that each has filled.
+        self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes, without drafts.
+        self._wished_nodes: set[int | None] = set()
+        self._written: dict[Sequence, list[State]] = {}
+
+    @property
+    def used(self) -> int:
+        return self._states.pinned + self._reserved
+
+    def max_length(self, capacity: int) -> int:
+        blocks = self._sizes.blocks_within(capacity) if self._sizes.block else 2**62
+        return blocks * self._block_size
+
+    def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[State] | None:
+        for state in table.tip.hold.history() if table.tip else ():
+            if state.position <= floor:
+                break
+            if state.position <= tokens and _cost(state) <= max(0, room):
+                return Found(state.position, state)
+        return None
+
+    def find_hit(self, hits: Table, floor: int, room: int) -> Found[State] | None:
+        for node in self._nodes(hits, floor):
+            if (state := self._states.by_node.get(node)) and _cost(state) <= max(0, room):
+                state.mark, state.minor = Mark.LASTING, False
+                return Found(state.position, state)
+        return None
+
+    def expected(self, hits: Table, floor: int) -> bool:
+        return not self._wished_nodes.isdisjoint(self._nodes(hits, floor))
+
+    def pin(self, hold: State) -> State:
+        if writer := hold.writer:
+            hold.writer = None
+            self.reserve(writer, 1)
+        self._states.pin(hold)
+        return hold
+
+    def unpin(self, hold: State) -> None:
+        self._states.unpin(hold)
+
+    def parts(self, hold: State) -> Iterable[Hashable]:
+        return (hold,)
+
+    def pins(self, part: Hashable) -> int:
+        assert isinstance(part, State)
+        return part.pins
+
+    def duplicate(self, hold: State, table: Table) -> State:
+        assert hold.id is not None
+        copy = State(id := self._states.allocate(), hold.position)
+        self._arena.copy(Kind.STATE, hold.id, id)
+        return self.pin(copy)
+
+    def replace_last(self, hold: State, block: int) -> None:
+        """A state does not depend on which blocks hold its tokens."""
+
+    def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
+        state = sequence.tip and sequence.tip.hold
+        wanted = not state or shared or state.pins - dropped.get(state, 0) > 1
+        return int(wanted and not sequence.reserved_parts)
+
+    def reserve(self, sequence: Sequence, count: int) -> None:
+        self._reserved += count
+        sequence.reserved_parts += count
+        if not sequence.reserved_parts:
+            assert sequence.tip
+            sequence.tip.hold.writer = sequence
+            self._claimed.append(sequence.tip.hold)
+
+    def takes_block_simply(self, sequence: Sequence) -> bool:
+        state = sequence.tip.hold  # type: ignore[union-attr]
+        return state.pins == 1 and not state.mark  # So nobody else can come to hold it.
+
+    def unreserve(self, sequence: Sequence) -> None:
+        self._reserved -= sequence.reserved_parts
+        sequence.reserved_parts = 0
+        if sequence.tip and sequence.tip.hold:
+            sequence.tip.hold.writer = None
+
+    def reach(self, sequence: Sequence) -> int:
+        """Relatives can take a state only from the end of a chunk."""
+        for link in reversed(sequence.builds or ()):
+            if link.stem.heirs > 1 and link.tokens > sequence.computed:
+                return link.tokens
+        return sequence.length
+
+    def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
+        assert sequence.tip
+        assert sequence.request
+        start, state = sequence.computed, sequence.tip.hold
+        if (
+            blocks
+            and sequence.length - start == 1
+            and start % self._interval
+            and start > sequence.request.prompt
+            and sequence.tip.writable
+            and not (sequence.reserved_parts or sequence.drafts or state.mark)
+            and not (sequence.rewinds and sequence.in_flight)
+        ):
+            if self._prefix_cache and (node := self._node_at(sequence, start)) is not None:
+                self._moving_up[node] = sequence
+            return
+        self._wish(sequence, stop)
+
+    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
+        """Each gets a state of its own."""
+        self._reserved += count
+        self._wish(sequence, sequence.length + count)
+
+    def trim(self, sequence: Sequence, tokens: int) -> None:
+        self._reserved -= sequence.drafts
+        written = self._written[sequence]
+        while written[-1].position > tokens:
+            self._states.discard(written.pop())
+
+    def seal_last_block(self, sequence: Sequence) -> None:
+        assert sequence.tip
+        self._keep(sequence, sequence.tip.hold, Mark.BOUNDARY)
+
+    def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
+        """Resume points get what room is left, so nobody ever waits for one."""
+        for state in self._claimed:
+            state.writer = None
+        self._claimed = []
+        pieces: dict[Sequence, list[Segment]] = {}
+        for sequence in self._wishes:
+            room = self._cut(sequence, room, pieces.setdefault(sequence, []))
+        if self._moving_up:
+            pieces |= self._move_up(room)
+        by_id: list[Segment] = []
+        for sequence, start, stop in chunks:
+            if sequence in pieces:
+                by_id += pieces[sequence]
+            else:
+                state = sequence.tip.hold  # type: ignore[union-attr]
+                state.position = stop
+                by_id += [(stop - start, state.id, state.id)]
+        lane = self._arena.lanes[Kind.STATE]  # Only now, since allocating may move states.
+        last, places = lane.origin, lane.places
+        return [(tokens, last - places[old], last - places[new]) for tokens, old, new in by_id]
+
+    def commit(self) -> None:
+        states = self._states
+        for sequence, written in self._written.items():
+            assert sequence.tip
+            self.unreserve(sequence)
+            before, wishes = sequence.tip.hold, self._wishes[sequence]
+            for state in written:
+                states.pin(state)
+                states.link(state, before)
+                if before:
+                    states.unpin(before)
+                if state.position in wishes:
+                    self._keep(sequence, state, wishes[state.position])
+                before = state
+            sequence.tip.hold = before
+        self._wishes, self._wished_nodes, self._written = {}, set(), {}
+
+    def slide(self) -> None:
+        """A state leaves nothing behind."""
+
+    def forget_block(self, block: int) -> None:
+        """States go by nodes, which twins have in common."""
+
+    def forget_node(self, node: int) -> None:
+        self._states.forget_node(node)
+
+    def parts_at(self, tokens: int, known: int) -> int:
+        return 1
+
+    def restore(self, table: Table, known: int) -> State:
+        return self.pin(State(self._states.allocate(), table.computed))
+
+    def offsets(self, hold: State) -> dict[int, int]:
+        assert hold.id is not None
+        return {hold.id: 0}
+
+    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
+        assert all(tip.hold.position == table.computed for tip, table in tips.items())
+        assert self._reserved == reserved
+        self._states.check(tip.hold for tip in tips)
+
+    def _wish(self, sequence: Sequence, stop: int) -> None:
+        marks = marks_for(sequence, stop, self._block_size, prefix_cache=self._prefix_cache)
+        wishes = self._wishes.setdefault(sequence, {})
+        for position, mark in marks.items():
+            node = self._node_at(sequence, position)
+            new = node is not None and not (
+                node in self._states.by_node or node in self._wished_nodes
+            )
+            # The state before the chunk is there already, and so is that of a draft.
+            there = position == sequence.computed or (
+                sequence.drafts and position >= sequence.length
+            )
+            if new or there or sequence.rewinds:
+                wishes[position] = mark
+            if new:
+                self._wished_nodes.add(node)
+        self._stops[sequence] = min(stop, sequence.length)
+
+    def _keep(self, sequence: Sequence, state: State, mark: Mark) -> None:
+        assert sequence.request
+        if not state.mark:
+            state.minor = mark is Mark.BOUNDARY and sequence.request.width > 1
+        self._states.keep(state, mark, self._node_at(sequence, state.position))
+
+    def _node_at(self, sequence: Sequence, position: int) -> int | None:
+        """Of the block that ends there."""
+        block: int = sequence.last_block  # type: ignore[assignment]
+        if position % self._block_size:
+            return None
+        for _ in range(position // self._block_size, sequence.num_blocks):
+            block = self._pool.parents[block]
+        return self._pool.index.node(block)
+
+    def _move_up(self, room: int) -> dict[Sequence, list[Segment]]:
+        """Decoding has filled a block. The state swaps places with the resume point of the block
+        before, and so writes over that.
+        """
+        states, lane, pieces = self._states, self._arena.lanes[Kind.STATE], {}
+        moving = [
+            (node, one) for node, one in self._moving_up.items() if node not in states.by_node
+        ]
+        self._moving_up = {}
+        for _, sequence in moving:
+            state = sequence.tip.hold  # type: ignore[union-attr]
+            if room > 0 and not (state.before and state.before.superseded):
+                states.insert_before(state, minor=sequence.request.width > 1)  # type: ignore[union-attr]
+                room -= 1
+        for node, sequence in moving:  # Only now, since an allocation may evict a resume point.
+            state = sequence.tip.hold  # type: ignore[union-attr]
+            if (kept := state.before) and kept.superseded:
+                lane.swap(kept.id, state.id)
+                states.move_up(kept, state.position, node)
+                state.position += 1
+                pieces[sequence] = [(1, kept.id, state.id)]
+        return pieces
+
+    def _cut(self, sequence: Sequence, room: int, pieces: list[Segment]) -> int:
+        """Add a chunk's segments, by the ids of their states. Returns the room left."""
+        assert sequence.tip
+        states, wishes, start = self._states, self._wishes[sequence], sequence.computed
+        state, stop = sequence.tip.hold, self._stops.pop(sequence)
+        if start in wishes:
+            self._keep(sequence, state, wishes[start])
+        source = state and state.id
+        if sequence.reserved_parts:
+            target = states.allocate()
+        elif state.mark and room > 0:
+            target, room = states.allocate(), room - 1
+        else:
+            target = states.vacate(state)
+        ends = [position for position in wishes if start < position < stop]
+        ends = ends[max(0, len(ends) - room) :]
+        written = self._written[sequence] = []
+        for end in (*ends, *range(stop, stop + sequence.drafts + 1)):
+            if written:
+                source, target = target, states.allocate()
+            pieces.append((end - start, target if source is None else source, target))
+            written.append(State(target, start := end))
+        return room - len(ends)
+
+    def _nodes(self, hits: Table, floor: int) -> Iterator[int]:
+        """Of its blocks that end above `floor`, the last first."""
+        for at, block in self._pool.backwards(hits.last_block, hits.num_blocks):
+            if (at + 1) * self._block_size <= floor:
+                return
+            if (node := self._pool.index.node(block)) is not None:
+                yield node
+
+
+def _cost(state: State) -> int:
+    """Of pinning it. Its writer would then need a state of its own."""
+    return int(not state.pins or state.writer is not None)

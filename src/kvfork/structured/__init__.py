@@ -1,0 +1,1 @@
+"""Structured output: from a schema or a pattern to the tokens that may follow."""

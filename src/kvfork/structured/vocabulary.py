@@ -1,0 +1,82 @@
+"""A model's tokens, as llguidance sees them."""
+
+import json
+import re
+from collections.abc import Sequence
+from copy import copy
+from itertools import takewhile
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from kvfork.structured.masks import Mask, mask_of
+from kvfork.structured.numbers import Numbers
+from kvfork.text.tokenizer import Codec
+
+# The matcher's EOS is a token that no model has, since each request has stop tokens of its own.
+_END = "<|end of the shape|>"
+
+
+class Vocabulary:
+    def __init__(self, codec: Codec) -> None:
+        if codec.tokenizer is None:
+            raise ValueError("a shape needs a tokenizer")
+        if not hasattr(codec.tokenizer, "backend_tokenizer"):
+            kind = type(codec.tokenizer).__name__
+            raise ValueError(f"a shape needs a tokenizer with a tokenizer.json, not a {kind}")
+        backend = copy(codec.tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        backend.add_special_tokens([_END])
+        end = backend.token_to_id(_END)
+        try:
+            self.tokenizer = LLTokenizer(backend.to_str(), max(codec.vocab, end + 1), end)
+        except ValueError as error:
+            raise ValueError(
+                f"a shape needs a tokenizer that can spell any byte: {str(error)[:200]}"
+            ) from None
+        # The model's vocabulary may be padded past the tokenizer's, or stop short of it.
+        self._known = mask_of(range(min(codec.vocab, end)), codec.vocab)
+        self._size = min(codec.vocab, end)
+        self.numbers = Numbers(self.tokenizer, self._size)
+        self._special = {
+            token.content: number
+            for number, token in backend.get_added_tokens_decoder().items()
+            if self.tokenizer.is_special_token(number) and number != end
+        }
+        names = sorted(self._special, key=len, reverse=True)
+        self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    def mask(self, matcher: LLMatcher, number: bytes | None) -> Mask:
+        """The tokens that it can go on with. `number` is as in `Cursor`."""
+        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._known)) & self._known
+        if number is not None and (forbidden := self.numbers.forbidden(number, matcher)):
+            mask &= ~mask_of(forbidden, 32 * len(mask))
+        return mask
+
+    def leading_known(self, tokens: Sequence[int]) -> list[int]:
+        """Those before the first that the tokenizer lacks."""
+        return list(takewhile(lambda token: token < self._size, tokens))
+
+    def split(self, text: str) -> list[str]:
+        """Into special tokens, and the text between them."""
+        return [piece for piece in self._names.split(text) if piece]
+
+    def has_special(self, text: str) -> bool:
+        return bool(self._names.search(text))
+
+    def spelt(self, text: str) -> str:
+        """The Lark that matches just this text, in ordinary tokens."""
+        return _string(text)
+
+    def literal(self, text: str) -> str:
+        """The Lark that matches just this text, in which special tokens may be spelt."""
+        pieces = [
+            f"<[{self._special[piece]}]>" if piece in self._special else _string(piece)
+            for piece in self.split(text)
+        ]
+        return " ".join(pieces) or '""'
+
+
+def _string(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
