@@ -148,7 +148,7 @@ CASES = {
     "beams": beams,
     "stream": stream,
     "drop-in": drop_in,
-    "adapter": partial(sampling, "768/32/64", "distilbert/distilgpt2", exact=False),
+    "fallback": partial(sampling, "768/32/64", "distilbert/distilgpt2", exact=False),
     "torch": partial(sampling, "128/8/32", backend="torch", exact=False),
     "planner": partial(planner, request_rate=5),
     "planner-backlog": partial(planner, num_blocks=1000),

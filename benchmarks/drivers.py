@@ -36,8 +36,8 @@ def kvfork(model: str, threads: int, _: Workload, **options) -> Generate:
     llm = LLM(model, threads=threads, prefix_cache=False, kv_memory="16GiB", **options)
     decoder = llm.client.ask(lambda engine: engine.runner.model)
 
-    def counted(batch, forward=decoder.forward):
-        forward(batch)
+    def counted(*arguments, forward=decoder.forward):
+        forward(*arguments)
         if decoder.experts_used:
             generate.experts.append(decoder.experts_used)
 

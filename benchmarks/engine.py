@@ -24,6 +24,8 @@ from kvfork.backends.layout import CacheShape
 from kvfork.engine.engine import Engine
 from kvfork.models.cache import KeysValues, caches_of
 from kvfork.models.pieces import Piece
+from kvfork.scheduler.kinds import Kind
+from kvfork.scheduler.shared_runs import SharedRuns
 
 PARAMS = SamplingParams(ignore_eos=True, temperature=TEMPERATURE, top_k=TOP_K, top_p=TOP_P)
 PHASES = [
@@ -32,6 +34,17 @@ PHASES = [
     (NativeDecoder, "logits"),
     (NativeBackend, "sample"),
 ]
+
+
+def forks_of(shared: int, samples: int, start: int, count: int) -> Batch:
+    """Each runs `count` tokens from `start` on, after the same `shared` blocks of 16."""
+    own = -(-(start + count) // 16) - shared
+    table = [(0, shared, samples)] + [(shared, own, 1)] * (samples if own else 0)
+    holders = np.tile(np.arange(samples, dtype=np.int32), 1 + bool(own))
+    blocks = np.arange(shared + samples * own, dtype=np.int32)
+    tokens = np.arange(samples * count, dtype=np.int32) % 32
+    runs = SharedRuns(np.int32(table), holders, {Kind.FULL: blocks})
+    return Batch(tokens, np.int32([(start, count, count)] * samples), runs)
 
 
 def shares() -> None:
@@ -91,12 +104,7 @@ def layer() -> None:
     model = NativeDecoder(spec, backend)
     model.load(Piece(name, torch.randn(shape) / 64) for name, shape in spec.shapes().items())
 
-    def batch(samples, start, count):
-        own = -(-(start + count - 2048) // 16)
-        tables = [[*range(128), *range(128 + i * own, 128 + (i + 1) * own)] for i in range(samples)]
-        tokens = np.arange(samples * count, dtype=np.int32) % 32
-        return Batch(tokens, np.int32([(start, count, count)] * samples), np.int32(tables).ravel())
-
+    batch = partial(forks_of, 128)
     model.forward(batch(1, 0, 2048))
     measured, times = [], {}
     for samples, count in ((1, 1), (8, 1), (32, 1), (64, 1), (1, 512)):
@@ -115,10 +123,7 @@ def tasks() -> None:
     backend = NativeBackend(shape, instruction_sets()[0], 32)
     print("| step | tasks |\n| --- | --- |")
     for prompt, n in ((128, 8), (2048, 1), (2048, 32), (4096, 64)):
-        tables = np.int32([[*range(prompt // 16), 300 + i] for i in range(n)]).ravel()
-        batch = backend.convert(
-            Batch(np.zeros(n, np.int32), np.int32([(prompt, 1, 1)] * n), tables)
-        )
+        batch = backend.convert(forks_of(prompt // 16, n, prompt, 1))
         attention = backend.kernels.Attention(backend.threads, batch)
         print(f"| {prompt} shared tokens, n = {n} | {attention.tasks(layer=0, heads=9)} |")
 

@@ -215,7 +215,7 @@ class Bench:
                     self.check(f"{label}: off by {error:.1e}, limit {limit:.1e}", passed)
                     if self.on_gpu and not (routes and wide and backend == "torch"):
                         waits = _synchronisations(llm, prompt[:100], _params(samples, new))
-                        self.check(f"{label}: {waits} waits in {new} steps", waits == new)
+                        self.check(f"{label}: {waits} waits within {new} steps", waits == 0)
 
     def _best(self, action, repeats: int = 1) -> float:
         """Seconds a call, the best of two rounds that follow one for warming up."""
@@ -343,6 +343,7 @@ def _params(samples: int, new: int) -> SamplingParams:
 
 
 def _synchronisations(llm: LLM, prompt: list[int], params: SamplingParams) -> int:
+    """Those that PyTorch makes by itself. Waiting for a step's event is not among them."""
     llm.generate([prompt], params)  # Capturing a graph waits too, once.
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")

@@ -1,9 +1,9 @@
-"""The host's time for a decoding step on `triton-graphs`, beside an earlier commit. It needs no GPU.
+"""The host's time for a decoding step on `triton-graphs`, beside an earlier commit.
 
 python benchmarks/host.py f0aa05d
 
-No kernel is launched and no graph replayed. The model has one thin layer with the heads of an 8B
-model, so what is left is the engine, the tiling of attention, and the filling of buffers.
+It needs no GPU: no kernel is launched and no graph replayed. The model has one thin layer with the
+heads of an 8B model, so what is left is the engine, attention's tiling, and the filling of buffers.
 """
 
 import argparse

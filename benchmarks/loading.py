@@ -14,8 +14,8 @@ from pathlib import Path
 
 from workloads import MODELS
 
-from kvfork.models.formats import QUANTIZATIONS
 from kvfork.loading.gguf.paths import is_gguf
+from kvfork.models.formats import QUANTIZATIONS
 from kvfork.planner.weights import weights_of_spec
 
 
@@ -25,8 +25,8 @@ def status(field: str) -> int:
 
 def measure(model: str, label: str) -> None:
     from kvfork import LLM
-    from kvfork.models.families import spec_of_loaded
     from kvfork.loading.sources import open_source
+    from kvfork.models.families import spec_of_loaded
 
     # Imports and the tokenizer cost the same whatever the weights, so they are left out.
     source = open_source(model)
@@ -58,7 +58,7 @@ def save_others(name: str, folder: Path) -> dict[str, Path]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("model", nargs="?", default=MODELS["135M"], help="of a tuned family")
+    parser.add_argument("model", nargs="?", default=MODELS["135M"], help="of a native family")
     parser.add_argument("--no-copies", action="store_true", help="leave out the .bin and the LoRA")
     parser.add_argument("--measure", help=argparse.SUPPRESS)
     args = parser.parse_args()

@@ -18,22 +18,23 @@ struct SharedRun {
   bool operator<(const SharedRun& other) const { return first < other.first; }
 };
 
-// The slot of each block of one table, which is a path through the runs.
+// The address of each block of one table, which is a path through the runs.
 class BlockTable {
  public:
-  BlockTable(const int32_t* slots) : slots_(slots), begin_(&kWhole), end_(&kWhole + 1) {}
-  BlockTable(const int32_t* slots, const std::vector<SharedRun>& runs)
-      : slots_(slots), begin_(runs.data()), end_(begin_ + runs.size()) {}
+  BlockTable(const int32_t* addresses)
+      : addresses_(addresses), begin_(&kWhole), end_(&kWhole + 1) {}
+  BlockTable(const int32_t* addresses, const std::vector<SharedRun>& runs)
+      : addresses_(addresses), begin_(runs.data()), end_(begin_ + runs.size()) {}
 
   int32_t operator[](int index) const {
     const SharedRun* run = std::partition_point(
         begin_, end_ - 1, [&](const SharedRun& one) { return one.stop <= index; });
-    return slots_[run->first + index - run->start];
+    return addresses_[run->first + index - run->start];
   }
 
  private:
   static constexpr SharedRun kWhole{0, 1 << 24, 0};
-  const int32_t* slots_;
+  const int32_t* addresses_;
   const SharedRun *begin_, *end_;
 };
 
@@ -47,7 +48,7 @@ struct Chunk {
   int blocks() const { return runs.empty() ? 0 : runs.back().stop; }
 };
 
-// Rows that take a state from one slot to another, or to the same.
+// Rows that take a state from one address to another, or to the same.
 struct Segment {
   int first_row, rows;
   std::optional<int> before;  // At position 0 there is none, and the state is zero.
@@ -62,8 +63,8 @@ struct BatchArrays {
   std::vector<int32_t> chunks;   // A start, a count and a number of outputs for each.
   std::vector<int32_t> runs;     // A start, a number of blocks and a number of holders for each.
   std::vector<int32_t> holders;  // The runs' chunks, end to end.
-  std::array<std::vector<int32_t>, kState> slots;  // By kind: of the runs' blocks, end to end.
-  std::vector<int32_t> segments;                   // Rows and two slots for each.
+  std::array<std::vector<int32_t>, kState> addresses;  // By kind: of the runs' blocks, end to end.
+  std::vector<int32_t> segments;                       // Rows and two addresses for each.
 };
 
 class Batch {
@@ -73,8 +74,8 @@ class Batch {
     const size_t blocks = read_runs();
     for (Kind kind : {kFull, kWindow}) {
       if (!cache.has(kind)) continue;
-      require(arrays_.slots[kind].size() == blocks, "the slots do not match the runs");
-      for (int32_t slot : arrays_.slots[kind]) cache.check_slot(kind, slot);
+      require(arrays_.addresses[kind].size() == blocks, "the addresses do not match the runs");
+      for (int32_t address : arrays_.addresses[kind]) cache.check_address(kind, address);
     }
     if (cache.has(kState)) read_segments();
   }
@@ -82,7 +83,7 @@ class Batch {
   Batch(const Batch&) = delete;
 
   BlockTable table(Kind kind, const Chunk& chunk) const {
-    return {arrays_.slots[kind].data(), chunk.runs};
+    return {arrays_.addresses[kind].data(), chunk.runs};
   }
 
   const Cache& cache;
@@ -147,8 +148,8 @@ class Batch {
         require(i + 3 <= fields.size() && fields[i] > 0 && fields[i] <= chunk.count - done,
                 "the segments do not match the chunks");
         Segment segment{chunk.first_row + done, fields[i], {}, fields[i + 2]};
-        if (chunk.start + done) cache.check_slot(kState, *(segment.before = fields[i + 1]));
-        cache.check_slot(kState, segment.after);
+        if (chunk.start + done) cache.check_address(kState, *(segment.before = fields[i + 1]));
+        cache.check_address(kState, segment.after);
         segments.push_back(segment);
       }
       chunk.end_segment = int(segments.size());

@@ -12,15 +12,15 @@ namespace kvfork {
 
 enum Kind { kFull, kWindow, kState, kKinds };
 
-// Slot i of a kind begins `start + i * stride` bytes into the memory.
+// What has address i in a kind begins `start + i * stride` bytes into the memory.
 struct Region {
   size_t start = 0, stride = 0;
-  int slots = 0;
+  int capacity = 0;
 };
 
 struct LayerCache {
   Kind kind;
-  size_t offset;  // Of its part of a slot, in bytes.
+  size_t offset;  // Of its part of a block or a state, in bytes.
   int kv_heads, head_size;
   size_t state_values;
 
@@ -36,34 +36,34 @@ struct Layout {
   std::vector<std::optional<LayerCache>> layers;
 };
 
-// One layer's part of each slot.
-struct Slots {
+// One layer's part of each block or state.
+struct Addresses {
   char* first;
   size_t stride;
 
   template <class T>
-  T* at(int slot) const {
-    return reinterpret_cast<T*>(first + slot * stride);
+  T* at(int address) const {
+    return reinterpret_cast<T*>(first + address * stride);
   }
 };
 
-// Kinds lie over one another, so whatever a slot's holder has not written may be any bits.
+// Kinds lie over one another, so whatever a holder has not written may be any bits.
 class Cache {
  public:
   explicit Cache(Layout layout) : block_size(layout.block_size), layout_(std::move(layout)) {
     require(block_size > 0 && block_size <= 1 << 24, "the block size is out of range");
     require(layout_.size < size_t(1) << 48, "the cache is too large to address");
     for (const Region& region : layout_.regions)
-      require(
-          region.slots >= 0 && region.start + double(region.stride) * region.slots <= layout_.size,
-          "a kind's slots lie outside the cache");
+      require(region.capacity >= 0 &&
+                  region.start + double(region.stride) * region.capacity <= layout_.size,
+              "a kind's addresses lie outside the cache");
     for (const std::optional<LayerCache>& layer : layout_.layers) {
       if (!layer) continue;
       require(layer->head_size <= kMaxHeadSize, "head size must be from 1 to 512");
       const double bytes = double(token_bytes(*layer)) * layer->kv_heads * block_size +
                            double(layer->state_values) * sizeof(float);
       require(layer->offset + bytes <= layout_.regions[layer->kind].stride,
-              "a layer's cache lies outside its slot");
+              "a layer's cache lies outside its block or state");
     }
     release();
   }
@@ -96,18 +96,19 @@ class Cache {
   }
 
   // Until the next `release`.
-  Slots slots(int index) const {
+  Addresses addresses(int index) const {
     const Region& region = layout_.regions[layer(index).kind];
     return {memory_.data() + region.start + layer(index).offset, region.stride};
   }
 
   bool has(Kind kind) const { return layout_.regions[kind].stride; }
 
-  void check_slot(Kind kind, int slot) const {
-    require(slot >= 0 && slot < layout_.regions[kind].slots, "a slot is outside the pool");
+  void check_address(Kind kind, int address) const {
+    require(address >= 0 && address < layout_.regions[kind].capacity,
+            "an address is outside the pool");
   }
 
-  // Gives the memory back. What the slots held is gone.
+  // Gives the memory back. What it held is gone.
   void release() { memory_ = Buffer<char>(layout_.size); }
 
   // Each copy is a kind, a source and a target. A later copy sees the earlier ones.
@@ -115,15 +116,15 @@ class Cache {
     const auto kind_of = [&](int i) { return Kind(fields[3 * i]); };
     for (int i = 0; i < count; i++) {
       require(fields[3 * i] >= 0 && fields[3 * i] < kKinds, "no cache is of this kind");
-      for (int field : {1, 2}) check_slot(kind_of(i), fields[3 * i + field]);
+      for (int field : {1, 2}) check_address(kind_of(i), fields[3 * i + field]);
     }
-    // Each task takes one part of every slot, which keeps the order only within a kind.
+    // Each task takes one part of every copy, which keeps the order only within a kind.
     constexpr size_t kPart = 16 << 10;
     for (int first = 0, end = 0; first < count; first = end) {
       while (end < count && kind_of(end) == kind_of(first)) end++;
       const Region& region = layout_.regions[kind_of(first)];
       threads.run(int((region.stride + kPart - 1) / kPart), [&](int part, int) {
-        const Slots parts{memory_.data() + region.start + part * kPart, region.stride};
+        const Addresses parts{memory_.data() + region.start + part * kPart, region.stride};
         for (int i = first; i < end; i++)
           std::memmove(parts.at<char>(fields[3 * i + 2]), parts.at<char>(fields[3 * i + 1]),
                        std::min(kPart, region.stride - part * kPart));

@@ -139,7 +139,7 @@ inline void take(Fields& from, ModelSpec& to) {
   from.FIELD(softcap).FIELD(layer_inputs).FIELD(has_formats);
 }
 
-inline void take(Fields& from, Region& to) { from.FIELD(start).FIELD(stride).FIELD(slots); }
+inline void take(Fields& from, Region& to) { from.FIELD(start).FIELD(stride).FIELD(capacity); }
 
 inline void take(Fields& from, LayerCache& to) {
   std::string kind;

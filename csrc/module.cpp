@@ -35,11 +35,12 @@ std::vector<int32_t> to_vector(const A& array) {
 }
 
 template <class A>
-Records::Places places_of(const Records& all, const Ids& slots, const Ids& offsets, const A& some) {
-  require(length(offsets) == length(slots) && length(some) == length(slots) &&
+Records::Places places_of(const Records& all, const Ids& addresses, const Ids& offsets,
+                          const A& some) {
+  require(length(offsets) == length(addresses) && length(some) == length(addresses) &&
               some.shape(1) == all.bytes(),
-          "the records do not match the slots and the cache");
-  return {slots.data(), offsets.data(), length(slots)};
+          "the records do not match the addresses and the cache");
+  return {addresses.data(), offsets.data(), length(addresses)};
 }
 
 void bind_cache(nb::module_ m) {
@@ -61,17 +62,17 @@ void bind_cache(nb::module_ m) {
       .def_prop_ro("bytes", &Records::bytes)
       .def(
           "read",
-          [](const Records& self, Threads& threads, const Ids& slots, const Ids& offsets,
+          [](const Records& self, Threads& threads, const Ids& addresses, const Ids& offsets,
              const Array<uint8_t, -1, -1>& out) {
-            self.read(threads, places_of(self, slots, offsets, out),
+            self.read(threads, places_of(self, addresses, offsets, out),
                       reinterpret_cast<char*>(out.data()));
           },
           Unlocked())
       .def(
           "write",
-          [](const Records& self, Threads& threads, const Ids& slots, const Ids& offsets,
+          [](const Records& self, Threads& threads, const Ids& addresses, const Ids& offsets,
              const Array<const uint8_t, -1, -1>& records) {
-            self.write(threads, places_of(self, slots, offsets, records),
+            self.write(threads, places_of(self, addresses, offsets, records),
                        reinterpret_cast<const char*>(records.data()));
           },
           Unlocked());
@@ -80,15 +81,15 @@ void bind_cache(nb::module_ m) {
       .def(
           "__init__",
           [](Batch* self, const Cache& cache, const Triples& chunks, const Triples& runs,
-             const Ids& holders, const Ids& full_slots, const Ids& window_slots,
+             const Ids& holders, const Ids& full_addresses, const Ids& window_addresses,
              const Triples& segments) {
             new (self) Batch(cache, {to_vector(chunks),
                                      to_vector(runs),
                                      to_vector(holders),
-                                     {to_vector(full_slots), to_vector(window_slots)},
+                                     {to_vector(full_addresses), to_vector(window_addresses)},
                                      to_vector(segments)});
           },
-          "cache"_a, "chunks"_a, "runs"_a, "holders"_a, "full_slots"_a, "window_slots"_a,
+          "cache"_a, "chunks"_a, "runs"_a, "holders"_a, "full_addresses"_a, "window_addresses"_a,
           "segments"_a, nb::keep_alive<1, 2>());
 }
 

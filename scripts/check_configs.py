@@ -92,7 +92,7 @@ def sample(folder: Path, backend: str, prompt: list[int]):
     params = SamplingParams(n=2, max_tokens=NEW, seed=0, ignore_eos=True, temperature=1e3)
     with LLM(str(folder), backend=backend, dtype="float32", kv_memory="512MiB") as llm:
         if llm.implementation != "tuned":
-            raise ValueError("it ran in the adapter")
+            raise ValueError("it ran in the transformers fallback")
         return llm.generate([prompt], params)[0].outputs[0]
 
 

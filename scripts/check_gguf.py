@@ -27,8 +27,8 @@ from wrappers import build_wrapper
 
 from kvfork import LLM
 from kvfork.loading.gguf.header import Header
-from kvfork.params import DEFAULT_MODEL
 from kvfork.loading.gguf.tokenizer import Vocabulary
+from kvfork.params import DEFAULT_MODEL
 
 PIECES = 600
 SENTENCEPIECE = ("gemma2", "gemma3", "gemma4", "gemma4_moe", "phi3", "mistral", "qwen2")

@@ -64,7 +64,7 @@ def judge(kind: str, seed: int = 0) -> tuple[str, str]:
     if error > TOLERANCE and routing.closest < TIE and not seed:
         verdict, detail = judge(kind, seed=1)
         return verdict, f"{detail} (second seed; the first has experts {routing.closest:.0e} apart)"
-    way = "tuned" if llm.implementation == "tuned" else "adapter"
+    way = "native" if llm.implementation == "tuned" else "fallback"
     return way if error <= TOLERANCE else "WRONG", f"{error:.1e}"
 
 

@@ -7,9 +7,9 @@ from by_hand import batch_from
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.layout import CacheShape
+from kvfork.models.cache import KeysValues
 from kvfork.scheduler.scheduler import Scheduler
 from kvfork.scheduler.sequence import Caller, Request, Sequence
-from kvfork.models.cache import KeysValues
 
 
 def shape_of(layers, kv_heads, head_size, num_blocks, block_size, dtype):

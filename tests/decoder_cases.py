@@ -11,11 +11,11 @@ from families import saved
 from tiny import prompt_of, reference
 
 from kvfork.backends.layout import CacheShape
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece
 from kvfork.sampling.metadata import SamplingMetadata
+from kvfork.scheduler.kinds import Kind
 
 BLOCK, BLOCKS, STATES = 4, 48, 12
 UNUSED = 0  # A block and a state that no sequence is given.
@@ -54,7 +54,7 @@ class Line:
 
 
 class Tree:
-    """Plays the scheduler's part. Its blocks and states are numbered apart from their slots."""
+    """Plays the scheduler's part. Its blocks and states are numbered apart from their addresses."""
 
     def __init__(self, platform, name, spec=None, dtype=torch.float32):
         self.name, self.spec = name, spec or spec_of_case(name)
@@ -66,33 +66,35 @@ class Tree:
             )
         self.regions = platform.layout(shape).regions
         self.paged = [kind for kind in self.regions if kind is not Kind.STATE]
-        self.runner = platform.open_tuned(self.spec, shape)
+        self.runner = platform.open_native(self.spec, shape)
         self.blocks, self.states, self.copies, self.errors = count(1), count(1), [], []
 
     def poison(self):
-        """Fill every slot in use with NaN, by way of the weights, which any backend allows."""
+        """Fill every address in use with NaN, by way of the weights, which any backend allows."""
         self.runner.model.load(
             piece._replace(tensor=piece.tensor * torch.nan)
             for piece in pieces_of(self.name, self.spec)
         )
         lines = [Line([5] * BLOCK, [block]) for block in range(BLOCKS)]
-        segments = [(BLOCK, *[self.slot(Kind.STATE, state)] * 2) for state in range(STATES)]
+        segments = [(BLOCK, *[self.address(Kind.STATE, state)] * 2) for state in range(STATES)]
         size = STATES if self.bytes.state else BLOCKS
         for first in range(0, BLOCKS, size):
             batch = self.batch([(line, 0, 0) for line in lines[first : first + size]], segments)
             run(self.runner, batch)
 
-    def slot(self, kind, number):
+    def address(self, kind, number):
         if kind is Kind.FULL or kind not in self.regions:
             return number * 5 % BLOCKS
-        return self.regions[kind].slots - 1 - number
+        return self.regions[kind].capacity - 1 - number
 
     def fork(self, line):
         blocks = line.blocks.copy()
         if len(line.tokens) % BLOCK:
             blocks[-1] = next(self.blocks)
             for kind in self.paged:
-                self.copies.append((kind, *(self.slot(kind, b[-1]) for b in (line.blocks, blocks))))
+                self.copies.append(
+                    (kind, *(self.address(kind, b[-1]) for b in (line.blocks, blocks)))
+                )
         return Line(line.tokens.copy(), blocks, line.state)
 
     def step(self, *work, in_place=False, outputs=True):
@@ -106,8 +108,11 @@ class Tree:
             states = [line.state]
             for index in range(len(lengths)):
                 states.append(states[-1] if in_place or index % 2 else next(self.states))
-            line.state, slots = states[-1], [self.slot(Kind.STATE, state) for state in states]
-            segments += [(n, *pair) for n, pair in zip(lengths, pairwise(slots), strict=True)]
+            line.state, addresses = (
+                states[-1],
+                [self.address(Kind.STATE, state) for state in states],
+            )
+            segments += [(n, *pair) for n, pair in zip(lengths, pairwise(addresses), strict=True)]
         rows = list(range(sum(wanted for _, _, wanted in chunks)))
         batch, metadata = self.batch(chunks, segments), [SamplingMetadata()] * bool(rows)
         _, self.read = run(self.runner, batch, metadata, self.copies, logits=rows, hidden=rows)
@@ -124,8 +129,10 @@ class Tree:
             for block in line.blocks[max(0, start - self.bytes.window + 1) // BLOCK :]
         }
         addresses = {
-            Kind.FULL: lambda block: self.slot(Kind.FULL, block),
-            Kind.WINDOW: lambda block: self.slot(Kind.WINDOW, block if block in seen else UNUSED),
+            Kind.FULL: lambda block: self.address(Kind.FULL, block),
+            Kind.WINDOW: lambda block: self.address(
+                Kind.WINDOW, block if block in seen else UNUSED
+            ),
         }
         return batch_from(
             [token for line, start, _ in chunks for token in line.tokens[start:]],
@@ -136,7 +143,7 @@ class Tree:
         )
 
     def move(self, line):
-        """A line with the same cache in fresh slots, by way of records."""
+        """A line with the same cache in fresh addresses, by way of records."""
         moved = Line(line.tokens.copy(), [next(self.blocks) for _ in line.blocks])
         moved.state = next(self.states)
         for kind in self.regions:
@@ -145,8 +152,8 @@ class Tree:
                 np.int32([one.state] if kind is Kind.STATE else one.blocks)[at // BLOCK]
                 for one in (line, moved)
             )
-            records = self.runner.read(kind, self.slot(kind, old), at % BLOCK)
-            self.runner.write(kind, self.slot(kind, new), at % BLOCK, records)
+            records = self.runner.read(kind, self.address(kind, old), at % BLOCK)
+            self.runner.write(kind, self.address(kind, new), at % BLOCK, records)
         return moved
 
     def grow(self, long=75):

@@ -1,10 +1,10 @@
-"""An engine on paper: its cache holds, in each slot, all tokens up to that slot's position."""
+"""An engine on paper: its cache holds, for each position, all tokens up to there."""
 
 import zlib
 
 from tables import check_runs, tables_of
 
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.scheduler import Scheduler
 from kvfork.scheduler.sequence import Caller, Request, Sequence
 
@@ -39,21 +39,21 @@ class PaperMemory:
     """Laid out as in a backend, so a write destroys whatever the other kind had there."""
 
     def __init__(self, sizes, capacity):
-        self.sizes, self.capacity, self.slots = sizes, capacity, {kind: {} for kind in Kind}
+        self.sizes, self.capacity, self.addresses = sizes, capacity, {kind: {} for kind in Kind}
 
-    def read(self, kind, slot):
-        return self.slots[kind].get(slot, {})
+    def read(self, kind, address):
+        return self.addresses[kind].get(address, {})
 
-    def write(self, kind, slot, content):
-        first = self._start(kind) + slot * self.sizes.of(kind)
+    def write(self, kind, address, content):
+        first = self._start(kind) + address * self.sizes.of(kind)
         last = first + self.sizes.of(kind) - 1
         assert 0 <= first <= last < self.capacity
         for other in Kind:
             if other is not kind and (size := self.sizes.of(other)):
                 start = self._start(other)
                 for lost in range((first - start) // size, (last - start) // size + 1):
-                    self.slots[other].pop(lost, None)
-        self.slots[kind][slot] = content
+                    self.addresses[other].pop(lost, None)
+        self.addresses[kind][address] = content
 
     def _start(self, kind):
         return 0 if kind is Kind.FULL else self.capacity % self.sizes.of(kind)
@@ -161,16 +161,16 @@ class PaperEngine:
         runs = self.scheduler.shared_runs(step)
         written, tables = {}, tables_of(runs, kind)
         check_runs(runs, [self.pool.blocks(one.last_block) for one, _, _ in step.chunks])
-        for slots, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
-            assert len(slots) == -(-stop // self.size)
+        for addresses, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+            assert len(addresses) == -(-stop // self.size)
             for position in range(start, stop):
-                slot = slots[position // self.size]
-                assert written.setdefault(slot, sequence) is sequence
+                address = addresses[position // self.size]
+                assert written.setdefault(address, sequence) is sequence
                 entry = {position % self.size: sequence.up_to(position + 1)}
-                self.memory.write(kind, slot, self.memory.read(kind, slot) | entry)
-        for slots, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
+                self.memory.write(kind, address, self.memory.read(kind, address) | entry)
+        for addresses, (sequence, start, stop) in zip(tables, step.chunks, strict=True):
             for position in range(max(0, start - window + 1), stop):
-                block = self.memory.read(kind, slots[position // self.size])
+                block = self.memory.read(kind, addresses[position // self.size])
                 assert block[position % self.size] == sequence.up_to(position + 1)
 
     def _recur(self, step):
@@ -186,7 +186,7 @@ class PaperEngine:
                 self.memory.write(Kind.STATE, target, {0: sequence.up_to(position)})
             assert position == stop
         assert next(segments, None) is None
-        assert all(readers.get(slot, set()) <= {writer} for slot, writer in writers.items())
+        assert all(readers.get(address, set()) <= {writer} for address, writer in writers.items())
 
     def _advance(self, sequence):
         request = sequence.request

@@ -4,7 +4,7 @@ from itertools import groupby, islice
 
 import numpy as np
 
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.shared_runs import SharedRuns
 
 

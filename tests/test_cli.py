@@ -154,7 +154,7 @@ def test_a_misspelling_gets_its_near_match(run, tiny_model):
 
 def test_a_job_runs_where_there_is_no_fcntl(tiny_model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"prompt": "a"}\n')
-    program = "import sys; sys.modules['fcntl'] = None; import kvfork.frontends.cli; kvfork.frontends.cli.main()"
+    program = "import sys; sys.modules['fcntl'] = None; import kvfork.__main__"
     arguments = ["batch", "in.jsonl", "out.jsonl", "--model", tiny_model, "--max-tokens=1"]
     subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, check=True)
     assert "outputs" in json.loads((tmp_path / "out.jsonl").read_text())

@@ -23,10 +23,11 @@ def test_bad_engine_arguments_are_named(tiny_model, name, value):
 
 
 @pytest.mark.slow
-def test_the_tuned_decoder_loads_without_transformers_model_code(tiny_model):
+def test_the_native_decoder_loads_without_transformers_model_code(tiny_model):
     """Importing it would raise the process's peak memory."""
     code = (
         f"import sys, kvfork; kvfork.LLM({tiny_model!r}, num_blocks=4);"
-        "print({'peft', 'kvfork.loading.weights.live', 'transformers.modeling_utils'} & set(sys.modules))"
+        "print({'peft', 'kvfork.loading.weights.live', 'transformers.modeling_utils'}"
+        " & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

@@ -1,4 +1,4 @@
-// The cache a token at a time, for moving it to other slots, other block sizes or a file.
+// The cache a token at a time, for moving it to other addresses, other block sizes or a file.
 //
 // A record is what every layer of one kind keeps for a token, as it is stored; or a whole state.
 //
@@ -14,7 +14,7 @@ namespace kvfork {
 class Records {
  public:
   struct Places {
-    const int32_t *slots, *offsets;  // An offset counts tokens. States have none.
+    const int32_t *addresses, *offsets;  // An offset counts tokens. States have none.
     int count;
   };
 
@@ -45,7 +45,7 @@ class Records {
 
   void move(Threads& threads, Places places, char* records, bool writes) const {
     for (int i = 0; i < places.count; i++) {
-      cache_.check_slot(kind_, places.slots[i]);
+      cache_.check_address(kind_, places.addresses[i]);
       require(kind_ == kState || (places.offsets[i] >= 0 && places.offsets[i] < cache_.block_size),
               "an offset is outside its block");
     }
@@ -53,17 +53,17 @@ class Records {
     const int most = kind_ == kState ? 1 : kTile;
     threads.run(ceil_div(places.count, most), [&](int task, int) {
       const int first = task * most, count = std::min(most, places.count - first);
-      const Places some{places.slots + first, places.offsets + first, count};
+      const Places some{places.addresses + first, places.offsets + first, count};
       for (const Part& part : parts_) {
         char* at = records + first * bytes_ + part.start;
-        if (kind_ == kState) move_state(part.layer, some.slots[0], at, writes);
+        if (kind_ == kState) move_state(part.layer, some.addresses[0], at, writes);
         else move_tokens(part.layer, some, at, writes);
       }
     });
   }
 
-  void move_state(int layer, int slot, char* record, bool writes) const {
-    char* state = cache_.slots(layer).at<char>(slot);
+  void move_state(int layer, int address, char* record, bool writes) const {
+    char* state = cache_.addresses(layer).at<char>(address);
     const size_t bytes = cache_.layer(layer).state_values * sizeof(float);
     std::memcpy(writes ? state : record, writes ? record : state, bytes);
   }
@@ -76,8 +76,8 @@ class Records {
       for (int head = 0; head < layer.kv_heads; head++)
         for (int i = 0; i < places.count; i++) {
           char* token = records + i * bytes_ + head * size;
-          if (writes) tiles.put(places.slots + i, places.offsets[i], head, token, false);
-          else tiles.get(places.slots + i, places.offsets[i], head, token);
+          if (writes) tiles.put(places.addresses + i, places.offsets[i], head, token, false);
+          else tiles.get(places.addresses + i, places.offsets[i], head, token);
         }
     });
   }

@@ -18,7 +18,7 @@ class Tiles {
   using Stored = typename F::Stored;
 
   Tiles(const Cache& cache, int layer)
-      : slots_(cache.slots(layer)),
+      : addresses_(cache.addresses(layer)),
         kind_(cache.layer(layer).kind),
         width_(cache.layer(layer).width()),
         block_size_(cache.block_size) {}
@@ -79,7 +79,7 @@ class Tiles {
   int scales_of(int index) const { return 2 * width_ * kTile + index * F::kScaleValues; }
 
   Stored* at(const BlockTable& table, int position, int head) const {
-    return slots_.at<Stored>(table[position / block_size_]) +
+    return addresses_.at<Stored>(table[position / block_size_]) +
            (size_t(head) * block_size_ + position % block_size_) * token_size(width_);
   }
 
@@ -109,7 +109,7 @@ class Tiles {
     }
   }
 
-  Slots slots_;
+  Addresses addresses_;
   Kind kind_;
   int width_, block_size_;
 };

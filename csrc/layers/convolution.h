@@ -29,8 +29,8 @@ class Convolution {
 
   size_t state_values() const { return size_t(channels_) * (taps_ - 1); }
 
-  // The layer's part of each slot begins with the convolution's state.
-  static Inputs inputs(Slots states, const Matrix& rows, const Segment& segment) {
+  // The layer's part of a state begins with the convolution's state.
+  static Inputs inputs(Addresses states, const Matrix& rows, const Segment& segment) {
     return {segment.before ? states.at<float>(*segment.before) : nullptr, rows, segment};
   }
 
@@ -50,7 +50,7 @@ class Convolution {
   }
 
   // Writes some channels of the state after the segment, perhaps over the one before it.
-  void keep(const Inputs& inputs, Slots states, int first, int count) const {
+  void keep(const Inputs& inputs, Addresses states, int first, int count) const {
     float* to = states.at<float>(inputs.segment.after) + first;
     for (int index = inputs.segment.rows + 1 - taps_; index < inputs.segment.rows; index++) {
       std::memcpy(to, row(inputs, index) + first, count * sizeof(float));

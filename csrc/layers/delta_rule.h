@@ -9,7 +9,7 @@
 
 namespace kvfork {
 
-// Its part of a slot is the convolution's state, then that of each value head.
+// Its part of a state is the convolution's state, then that of each value head.
 class DeltaRuleMixer final : public Mixer {
  public:
   DeltaRuleMixer(Weights& weights, Workspace& work, const DeltaRuleSpec& spec, int layer)
@@ -77,7 +77,7 @@ class DeltaRuleMixer final : public Mixer {
     const int key_room = round_up(keys, kPanel), value_room = round_up(values, kBandColumns);
     const int token_room = 2 * key_room + value_room;
     float* const scratch = work.scratch(thread, kTokens * token_room + keys * kBandColumns);
-    const Slots states = work.cache.slots(layer_);
+    const Addresses states = work.cache.addresses(layer_);
     const auto inputs = Convolution::inputs(states, work.projected, segment);
     float* const after = states.at<float>(segment.after);
 

@@ -39,7 +39,7 @@ class ShortConvMixer final : public Mixer {
   static constexpr int kTaskChannels = 256;
 
   void mix(const Workspace& work, const Segment& segment, int first, int count) const {
-    const Slots states = work.cache.slots(layer_);
+    const Addresses states = work.cache.addresses(layer_);
     const auto inputs = Convolution::inputs(states, work.projected, segment);
     for (int index = 0; index < segment.rows; index++) {
       const int row = segment.first_row + index;

@@ -9,12 +9,12 @@ from typing import Any, Self
 
 from torch import Tensor
 
+from kvfork.arguments.names import advising
 from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
+from kvfork.branch import Branch, nodes_of, reading, tokenized, tokenized_each
 from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.arguments.names import advising
 from kvfork.files.replacement import Replacement
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
@@ -30,9 +30,9 @@ class AsyncLLM(BaseLLM):
         self, prompts: Prompts, params: Params = None, *, progress: bool = False
     ) -> list[Result]:
         """Sample continuations of each prompt, all in one batch."""
-        origins = origins_of(self.client, prompts)
+        batch = tokenized_each(self.client, prompts)
         call = await awaiting.make(
-            params, partial(calls.generate, self.client.limits, origins, params)
+            params, partial(calls.generate, self.client.limits, batch, params)
         )
         return await awaiting.run(self.client, call, progress)
 
@@ -61,9 +61,9 @@ class AsyncLLM(BaseLLM):
         self, prompt: AnyPrompt, params: SamplingParams | None = None
     ) -> AsyncGenerator[Delta, None]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        call = partial(calls.stream, self.client.limits, origin_of(self.client, prompt), params)
-        if inputs.has_shapes(params):
-            return awaiting.shaped_deltas(self.client, call)
+        call = partial(calls.stream, self.client.limits, tokenized(self.client, prompt), params)
+        if inputs.has_grammars(params):
+            return awaiting.constrained_deltas(self.client, call)
         return awaiting.deltas(self.client, call())
 
     @advising
@@ -75,9 +75,9 @@ class AsyncLLM(BaseLLM):
         progress: bool = False,
     ) -> list[Result]:
         """Each prompt's `beam_width` best continuations, the best first."""
-        origins = origins_of(self.client, prompts)
+        batch = tokenized_each(self.client, prompts)
         call = await awaiting.make(
-            params, partial(calls.beam_search, self.client.limits, origins, params)
+            params, partial(calls.beam_search, self.client.limits, batch, params)
         )
         return await awaiting.run(self.client, call, progress)
 
@@ -94,10 +94,8 @@ class AsyncLLM(BaseLLM):
         progress: bool = False,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        origins, answering = origins_of(self.client, prompts), Answering.of(answer, cut_off)
-        make = partial(
-            calls.vote, self.client.limits, origins, answering, params, confidence, merge
-        )
+        batch, answering = tokenized_each(self.client, prompts), Answering.of(answer, cut_off)
+        make = partial(calls.vote, self.client.limits, batch, answering, params, confidence, merge)
         call = await awaiting.make(params, make)
         return await awaiting.run(self.client, call, progress)
 

@@ -8,22 +8,22 @@ from typing import Any, Self
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
+from kvfork.arguments.checks import flag, integer, optional
+from kvfork.arguments.names import Advising, advising
+from kvfork.arguments.sizes import parse_bytes
 from kvfork.branch import Branch, root_of
 from kvfork.client import blocking, inputs
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
 from kvfork.client.update import UpdateCall
-from kvfork.arguments.checks import flag, integer, optional
-from kvfork.arguments.names import Advising, advising
-from kvfork.arguments.sizes import parse_bytes
 from kvfork.engine.engine import Engine
 from kvfork.loading.loader import LoadOptions, load
-from kvfork.outputs import Stats
-from kvfork.params import DEFAULT_MODEL, SamplingParams
-from kvfork.text.tokenizer import Message, Prompt
-from kvfork.text.template import read_template
 from kvfork.loading.weights.repository import Hub
 from kvfork.loading.weights.update import NamedTensors
+from kvfork.outputs import Stats
+from kvfork.params import DEFAULT_MODEL, SamplingParams
+from kvfork.text.template import read_template
+from kvfork.text.tokenizer import Message, Prompt
 
 AnyPrompt = Prompt | Sequence[Message] | Branch
 Prompts = AnyPrompt | Sequence[AnyPrompt]
@@ -98,7 +98,7 @@ class BaseLLM(Advising):
         loaded = load(model, options)
         self.backend = loaded.engine.runner.backend.name
         self.implementation = loaded.implementation
-        self.tokenizer = loaded.limits.codec.tokenizer
+        self.tokenizer = loaded.limits.tokenizer.hf
         self.client = Client(loaded)
         self.max_model_len = self.client.limits.max_length
 

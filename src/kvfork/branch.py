@@ -7,17 +7,17 @@ from functools import partial
 from numbers import Integral
 from typing import Any, Self
 
+from kvfork.arguments.checks import integer
 from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
-from kvfork.arguments.checks import integer
-from kvfork.engine.prompt import Origin
-from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, check_salt, optional_shape
+from kvfork.engine.prompt import TokenPrompt
+from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, check_salt, optional_grammar
 from kvfork.sampling import seeds
 from kvfork.text.chat import Chat
-from kvfork.text.tokenizer import Message, Prompt, as_list, is_conversation
 from kvfork.text.incremental import continue_text
 from kvfork.text.reader import chat_prompt
+from kvfork.text.tokenizer import Message, Prompt, as_list, is_conversation
 from kvfork.text.tokens import salt_of
 from kvfork.text.tools import ToolUse
 
@@ -44,17 +44,17 @@ class Branch:
 
     @property
     def text(self) -> str:
-        codec, tokens = self._client.codec, self.token_ids
-        text = codec.decode(tokens)
+        tokenizer, tokens = self._client.tokenizer, self.token_ids
+        text = tokenizer.decode(tokens)
         # Decoded whole, a cut character may spoil its neighbours.
-        return continue_text(codec, [], tokens) if "\ufffd" in text else text
+        return continue_text(tokenizer, [], tokens) if "\ufffd" in text else text
 
     @property
     def completion_text(self) -> str:
         """The text after the root's prompt."""
         state = self._live().state
         tokens, start = state.tokens, state.prompt_length
-        return continue_text(self._client.codec, tokens.cut(start), tokens.ids(start))
+        return continue_text(self._client.tokenizer, tokens.cut(start), tokens.ids(start))
 
     @property
     def finished(self) -> bool:
@@ -79,24 +79,24 @@ class Branch:
 
     def append(self, tokens: Prompt) -> None:
         """Add text (with no BOS) or token ids."""
-        node, added = self._live(), self._client.codec.encode(tokens, start=False)
+        node, added = self._live(), self._client.tokenizer.encode(tokens, start=False)
         eos = self._client.limits.eos_token_ids
         self._client.forest.change(node, lambda old: old.spliced(old.tokens.length, added, eos))
 
     def constrain(self, shape: StructuredOutputsParams | None) -> None:
         """What follows must fit `shape`, until that is complete. None lifts the constraint."""
-        node, shape = self._live(), optional_shape("shape", shape)
-        first = self._client.limits.shapes.compile(shape) if shape else None
+        node, shape = self._live(), optional_grammar("shape", shape)
+        first = self._client.limits.compiler.compile(shape) if shape else None
         self._client.forest.change(node, lambda old: old.constrained(shape, first))
 
     def append_messages(self, messages: Sequence[Message]) -> None:
         """Close the assistant's turn, add messages, and open its next turn."""
 
         def with_messages(old: BranchState) -> BranchState:
-            keep, added, chat = old.chat.add(self._client.codec, old.tokens, messages)
-            if old.cursor and not old.cursor.accepting:
+            keep, added, chat = old.chat.add(self._client.tokenizer, old.tokens, messages)
+            if old.matcher and not old.matcher.accepting:
                 raise ValueError(
-                    "the branch's shape is not complete: extend it, or constrain(None)"
+                    "the branch's grammar is not complete: extend it, or constrain(None)"
                 )
             new = old.spliced(keep, [])
             new = new.constrained(None, None) if new.constraint else new  # It ends with its turn.
@@ -161,16 +161,16 @@ def root_of(
 ) -> Branch:
     """Of text, token ids, a conversation, or a branch's tokens."""
     client.check_open()
-    salt, codec = salt_of(check_salt(cache_salt)), client.codec
+    salt, tokenizer = salt_of(check_salt(cache_salt)), client.tokenizer
     if is_conversation(prompt):
-        tokens, chat = Chat.begin(codec, prompt, options)
+        tokens, chat = Chat.begin(tokenizer, prompt, options)
     elif isinstance(prompt, Branch):
         state = nodes_of(client, prompt)[0].state
         if options:
             raise ValueError("a branch keeps its own tools and chat template arguments")
         tokens, chat, salt = prompt.token_ids, state.chat, salt or state.tokens.salt
     else:
-        tokens, chat = codec.encode(prompt, start=True), Chat(options)
+        tokens, chat = tokenizer.encode(prompt, start=True), Chat(options)
     return client.forest.plant(tokens, chat, partial(Branch, client), salt)
 
 
@@ -187,18 +187,18 @@ def reading(client: Client, prompts: Any) -> Iterator[list[Node]]:
         yield inputs.each("branch", node_of, _listed(prompts))
 
 
-def origin_of(client: Client, prompt: Any) -> Origin:
+def tokenized(client: Client, prompt: Any) -> TokenPrompt:
     """Of text, token ids, a conversation or a branch."""
     if isinstance(prompt, Branch):
-        return nodes_of(client, prompt)[0].origin()
-    codec = client.codec
+        return nodes_of(client, prompt)[0].as_prompt()
+    tokenizer = client.tokenizer
     if is_conversation(prompt):
-        return Origin.of(chat_prompt(codec, prompt, {}, ToolUse({})))
-    return Origin.of(codec.encode(prompt, start=True))
+        return TokenPrompt.of(chat_prompt(tokenizer, prompt, {}, ToolUse({})))
+    return TokenPrompt.of(tokenizer.encode(prompt, start=True))
 
 
-def origins_of(client: Client, prompts: Any) -> list[Origin]:
-    return inputs.each("prompt", partial(origin_of, client), _listed(prompts))
+def tokenized_each(client: Client, prompts: Any) -> list[TokenPrompt]:
+    return inputs.each("prompt", partial(tokenized, client), _listed(prompts))
 
 
 def _listed(prompts: Any) -> Sequence[Any]:

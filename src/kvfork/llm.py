@@ -8,12 +8,12 @@ from typing import Any
 
 from torch import Tensor
 
+from kvfork.arguments.names import advising
 from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, origin_of, origins_of, reading
+from kvfork.branch import Branch, nodes_of, reading, tokenized, tokenized_each
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.arguments.names import advising
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.tokenizer import Message, Prompt
@@ -28,7 +28,7 @@ class LLM(BaseLLM):
         self, prompts: Prompts, params: Params = None, *, progress: bool = True
     ) -> list[Result]:
         """Sample continuations of each prompt, all in one batch."""
-        call = calls.generate(self.client.limits, origins_of(self.client, prompts), params)
+        call = calls.generate(self.client.limits, tokenized_each(self.client, prompts), params)
         return blocking.run(self.client, call, progress)
 
     @advising
@@ -53,7 +53,7 @@ class LLM(BaseLLM):
     @advising
     def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> Iterator[Delta]:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        call = calls.stream(self.client.limits, origin_of(self.client, prompt), params)
+        call = calls.stream(self.client.limits, tokenized(self.client, prompt), params)
         return blocking.deltas(self.client, call)
 
     @advising
@@ -65,7 +65,7 @@ class LLM(BaseLLM):
         progress: bool = True,
     ) -> list[Result]:
         """Each prompt's `beam_width` best continuations, the best first."""
-        call = calls.beam_search(self.client.limits, origins_of(self.client, prompts), params)
+        call = calls.beam_search(self.client.limits, tokenized_each(self.client, prompts), params)
         return blocking.run(self.client, call, progress)
 
     @advising
@@ -81,8 +81,8 @@ class LLM(BaseLLM):
         progress: bool = True,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        origins, answering = origins_of(self.client, prompts), Answering.of(answer, cut_off)
-        call = calls.vote(self.client.limits, origins, answering, params, confidence, merge)
+        batch, answering = tokenized_each(self.client, prompts), Answering.of(answer, cut_off)
+        call = calls.vote(self.client.limits, batch, answering, params, confidence, merge)
         return blocking.run(self.client, call, progress)
 
     @advising

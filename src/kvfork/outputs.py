@@ -9,8 +9,8 @@ from functools import partial
 from typing import Any, Literal
 
 from kvfork.arguments.checks import flag
-from kvfork.scheduler.closed_form import Memory
 from kvfork.arguments.names import Advising
+from kvfork.scheduler.closed_form import Memory
 
 FinishReason = Literal["stop", "length", "abort"]
 

@@ -1,4 +1,4 @@
-"""How to draw: the parameters of sampling, of beam search, and of a reply's shape."""
+"""How to draw: the parameters of sampling, of beam search, and of a reply's grammar."""
 
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -19,7 +19,7 @@ MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
 MAX_BIAS = 1e9
-MAX_SHAPE_CHARACTERS = 200_000
+MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
 
 LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
@@ -27,7 +27,7 @@ LogitsProcessor = Callable[[list[int], "Tensor"], "Tensor"]
 
 @dataclass(frozen=True, kw_only=True)
 class StructuredOutputsParams(AdvisingParams):
-    """The shape that a text must have. See docs/structured-output.md."""
+    """The grammar that a text must have. See docs/structured-output.md."""
 
     json: Any = None  # A schema, its text or a Pydantic model. It is kept as the first of those.
     regex: str | None = None
@@ -44,7 +44,7 @@ class StructuredOutputsParams(AdvisingParams):
         given += ["json_object"] * json_object
         if len(given) != 1:
             raise ValueError(
-                "a shape is exactly one of json, regex, choice, grammar and json_object, "
+                "give exactly one of json, regex, choice, grammar and json_object, "
                 f"but got {' and '.join(given) or 'none'}"
             )
         vars(self).update(
@@ -59,7 +59,7 @@ class StructuredOutputsParams(AdvisingParams):
 
     @cached_property
     def key(self) -> str:
-        """Equal for shapes that compile alike. The order of a schema's properties counts."""
+        """Equal for grammars that compile alike. The order of a schema's properties counts."""
         given = {name: value for name, value in asdict(self).items() if value is not None}
         if not self.disable_any_whitespace:  # Batch outputs hold a digest of this.
             del given["disable_any_whitespace"]
@@ -132,7 +132,7 @@ class SamplingParams(AdvisingParams):
             frequency_penalty=number("frequency_penalty", self.frequency_penalty, -2, 2),
             logit_bias=_biases(self.logit_bias),
             top_logprobs=integer("top_logprobs", self.top_logprobs, 0, most_listed),
-            structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
+            structured_outputs=optional_grammar("structured_outputs", self.structured_outputs),
             allowed_token_ids=_allowed(self.allowed_token_ids),
             logits_processors=_processors(self.logits_processors),
             skip_special_tokens=flag("skip_special_tokens", self.skip_special_tokens),
@@ -169,7 +169,7 @@ class BeamSearchParams(AdvisingParams):
             early_stopping=flag("early_stopping", self.early_stopping),
             stop_token_ids=_token_ids(self.stop_token_ids),
             ignore_eos=flag("ignore_eos", self.ignore_eos),
-            structured_outputs=optional_shape("structured_outputs", self.structured_outputs),
+            structured_outputs=optional_grammar("structured_outputs", self.structured_outputs),
             cache_salt=check_salt(self.cache_salt),
         )
 
@@ -187,7 +187,7 @@ def samples_drawn(params: SamplingParams) -> int:
     return params.best_of or params.n
 
 
-def optional_shape(name: str, value: object) -> StructuredOutputsParams | None:
+def optional_grammar(name: str, value: object) -> StructuredOutputsParams | None:
     if not isinstance(value, StructuredOutputsParams | None):
         raise TypeError(f"{name} must be StructuredOutputsParams, not {type(value).__name__}")
     return value
@@ -225,9 +225,9 @@ def parse_schema(given: Any) -> Any:
 def _text(name: str, value: object) -> str:
     if not isinstance(value, str):
         raise TypeError(f"{name} must be text, not {type(value).__name__}")
-    if len(value) > MAX_SHAPE_CHARACTERS:
+    if len(value) > MAX_GRAMMAR_CHARACTERS:
         raise ValueError(
-            f"{name} has {len(value):,} characters, and the limit is {MAX_SHAPE_CHARACTERS:,}"
+            f"{name} has {len(value):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}"
         )
     value.encode()  # Names a lone surrogate.
     return value

@@ -13,9 +13,9 @@ from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.key_runs import key_runs
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues, State
 from kvfork.sampling.metadata import SamplingMetadata
+from kvfork.scheduler.kinds import Kind
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 SHAPE = shape_of(1, 1, 16, 64, 16, torch.float32)
@@ -89,8 +89,8 @@ def test_the_kernels_check_what_they_are_handed(isa):
         native.sample(torch.zeros(1, 10), records, slots)
 
     for call, message in [
-        (lambda: convert((0, 1, 1), [64]), "slot"),
-        (lambda: convert((0, 1, 1), [-1]), "slot"),
+        (lambda: convert((0, 1, 1), [64]), "address"),
+        (lambda: convert((0, 1, 1), [-1]), "address"),
         (lambda: convert((16, 1, 1), [0]), "do not match its tokens"),
         (lambda: convert((0, 1, 1), [0, 1]), "do not match its tokens"),
         (lambda: convert((0, 1, 1), [0], holders=[1]), "no chunk"),
@@ -99,8 +99,8 @@ def test_the_kernels_check_what_they_are_handed(isa):
         (lambda: convert((-1, 1, 1), [0]), "positions"),
         (lambda: convert((5, 2**31 - 1, 1), [0]), "positions"),
         (lambda: convert((0, 1, 2), [0]), "outputs"),
-        (lambda: native.copy_blocks([(Kind.FULL, 0, 64)]), "slot"),
-        (lambda: native.copy_blocks([(Kind.STATE, 0, 1)]), "slot"),
+        (lambda: native.copy_blocks([(Kind.FULL, 0, 64)]), "address"),
+        (lambda: native.copy_blocks([(Kind.STATE, 0, 1)]), "address"),
         (lambda: native.attend(1, x, x, x, AttentionParams(1)), "layer"),
         (lambda: native.attend(0, x, x[..., :8], x, AttentionParams(1)), "shape"),
         (lambda: with_field("row", 1), "row"),

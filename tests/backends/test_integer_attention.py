@@ -9,7 +9,7 @@ from attention_cases import batch_of, check_random_tree, dense, shape_of
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 
 CACHES = [(isa, True) for isa in instruction_sets()]
 CACHES += [(isa, False) for isa in instruction_sets() if isa in ("avx2", "avx512-vnni")]

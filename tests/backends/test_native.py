@@ -14,10 +14,10 @@ from tiny import VOCAB, prompt_of, reference
 
 from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.layout import CacheShape
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import caches_of
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import Activation, MlpSpec, weights_in
+from kvfork.scheduler.kinds import Kind
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 PROMPT, LENGTH = 240, 290  # A whole number of blocks of each size; past the first span of keys.
@@ -36,7 +36,7 @@ class Forks:
         room = self.states and self.states * self.bytes.state // self.bytes.block
         shape = replace(shape, num_blocks=2 * self.blocks + room)
         self.regions = platform.layout(shape).regions
-        self.model = platform.open_tuned(spec, shape).model
+        self.model = platform.open_native(spec, shape).model
         pieces = list(pieces_of(name, spec))
         self.model.load(piece._replace(tensor=piece.tensor * torch.nan) for piece in pieces)
         for first in range(0, self.blocks, self.states or self.blocks):
@@ -54,19 +54,22 @@ class Forks:
             for a, b in pairwise(sorted(cuts)):
                 segments.append((b - a, after if a else before, after))
         segments = np.int32(segments)
-        segments[:, 1:] = self.slots(Kind.STATE, segments[:, 1:])
+        segments[:, 1:] = self.addresses(Kind.STATE, segments[:, 1:])
         self.model.forward(
             batch_from(
                 [token for chunk in chunks for token in chunk[0]],
                 [(start, len(tokens), wanted) for tokens, start, wanted, *_ in chunks],
                 [chunk[3] for chunk in chunks],
                 segments,
-                {Kind.FULL: int, Kind.WINDOW: lambda b: self.slots(Kind.WINDOW, b * (b in seen))},
+                {
+                    Kind.FULL: int,
+                    Kind.WINDOW: lambda b: self.addresses(Kind.WINDOW, b * (b in seen)),
+                },
             )
         )
 
-    def slots(self, kind, numbers):
-        return (self.regions[kind].slots if kind in self.regions else 0) - 1 - np.int32(numbers)
+    def addresses(self, kind, numbers):
+        return (self.regions[kind].capacity if kind in self.regions else 0) - 1 - np.int32(numbers)
 
     def run(self, rng=None):
         """Logits by line and position. With no `rng`, of all rows and with the fewest steps."""
@@ -106,7 +109,7 @@ def test_no_bit_depends_on_batch_chunk_segment_block_size_or_threads(isa, name):
 
 def decoder_of(isa, spec):
     shape = CacheShape(caches_of(spec), 32, 16, torch.float32)
-    return NativePlatform(isa, 1).open_tuned(spec, shape).model
+    return NativePlatform(isa, 1).open_native(spec, shape).model
 
 
 def one_chunk(tokens, segments=None, start=0):
@@ -153,8 +156,8 @@ def test_the_decoder_checks_what_it_is_handed(isa):
         (lambda: decoder.forward(one_chunk([1])), "segments"),
         (lambda: decoder.forward(one_chunk([1], [(2, 1, 1)])), "segments"),
         (lambda: decoder.forward(one_chunk([1], [(1, 1, 1)] * 2)), "segments"),
-        (lambda: decoder.forward(one_chunk([1], [(1, 1, 10**6)])), "slot"),
-        (lambda: decoder.forward(one_chunk([1], [(1, -1, 1)], start=1)), "slot"),
+        (lambda: decoder.forward(one_chunk([1], [(1, 1, 10**6)])), "address"),
+        (lambda: decoder.forward(one_chunk([1], [(1, -1, 1)], start=1)), "address"),
         (lambda: decoder.logits(0, 1), "output rows"),
     ]:  # fmt: skip
         with pytest.raises(ValueError, match=message):

@@ -16,11 +16,11 @@ BATCH = batch_from(TOKENS, [(0, 200, 200)], [range(13)])
 
 
 @pytest.fixture(scope="module")
-def adapted_model(tmp_path_factory):
+def fallback_model(tmp_path_factory):
     return save_tiny(tmp_path_factory.mktemp("gemma"), "gemma", head_dim=12)
 
 
-@pytest.fixture(params=["tiny_model", "adapted_model"])
+@pytest.fixture(params=["tiny_model", "fallback_model"])
 def model(request):
     return request.getfixturevalue(request.param)
 
@@ -59,7 +59,7 @@ def test_draws_and_logits_are_made_a_few_rows_at_a_time(tiny_model, backend):
 
 @pytest.mark.parametrize(
     ("model", "backend"),
-    [("tiny_model", "torch"), ("adapted_model", "torch"), ("adapted_model", "native")],
+    [("tiny_model", "torch"), ("fallback_model", "torch"), ("fallback_model", "native")],
     indirect=["model"],
 )
 def test_another_thread_runs_with_the_threads_asked_for(request, model, backend):

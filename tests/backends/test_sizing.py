@@ -4,10 +4,10 @@ import torch
 from attention_cases import shape_of
 from tiny import reference, save_tiny
 
-from kvfork.loading import loader
 from kvfork.backends.cpu.backend import NativeBackend
 from kvfork.backends.cpu.platform import NativePlatform
 from kvfork.backends.sizing import default_memory, step_limits
+from kvfork.loading import loader
 from kvfork.loading.loader import LoadOptions, load
 
 
@@ -23,7 +23,9 @@ def test_a_native_block_takes_what_its_platform_says(isa, head_size, block_size)
     assert taken == pytest.approx(NativePlatform(isa).layout(shape).size, 0.02)
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma"])  # The second runs in the adapter.
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma"]
+)  # The second runs in the transformers fallback.
 def test_kv_memory_holds_for_heads_that_the_kernels_pad(tmp_path, backend, kind):
     options = LoadOptions("auto", "cpu", backend, None, 16, 1 << 20, None)
     loaded = load(save_tiny(tmp_path, kind, head_dim=18), options)

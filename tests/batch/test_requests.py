@@ -21,7 +21,7 @@ NAMES = ("messages", "tools", "tool_choice", "response_format")
 
 
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
-def test_a_row_takes_tools_and_a_shape(batch, jsonl, tmp_path, kind):
+def test_a_row_takes_tools_and_a_grammar(batch, jsonl, tmp_path, kind):
     rows = [
         (HI, [PICK], "required", None),
         (HI, [PING], "required", None),
@@ -39,11 +39,11 @@ def test_a_row_takes_tools_and_a_shape(batch, jsonl, tmp_path, kind):
         ]
         with source.open("w", newline="") as file:
             csv.writer(file).writerows([NAMES, *cells])
-    status, [pick, ping, shaped, wrong], _ = batch(source, "--max-tokens=200")
+    status, [pick, ping, constrained, wrong], _ = batch(source, "--max-tokens=200")
     assert (status, "no tools" in wrong["error"]) == (3, True)
     assert [functions(one["message"]) for one in pick["outputs"]] == [[("pick", {"a": "x"})]] * 2
     assert [functions(one["message"]) for one in ping["outputs"]] == [[("ping", {})]] * 2
-    assert {one["message"]["content"] for one in shaped["outputs"]} <= {"true", "false"}
+    assert {one["message"]["content"] for one in constrained["outputs"]} <= {"true", "false"}
 
 
 def test_a_rows_messages_are_read_as_the_librarys_are(batch, jsonl):
@@ -66,7 +66,7 @@ def test_a_custom_id_that_comes_twice_is_refused(batch, jsonl, tmp_path):
     assert "'b' in row 1 (line 2) and in row 3 (line 4)" in err
 
 
-def test_a_shape_that_gets_stuck_fails_its_row_alone(batch, jsonl):
+def test_a_grammar_that_gets_stuck_fails_its_row_alone(batch, jsonl):
     allowed = tiny_tokenizer().encode("x", add_special_tokens=False)
     body = {"prompt": "a", "allowed_token_ids": allowed}
     rows = [

@@ -56,7 +56,7 @@ def assert_positions(model, before, tokens, positions, listed):
             assert (row > row[one] + 1e-4).sum() < found.rank <= (row > row[one] - 1e-4).sum()
 
 
-def test_defaults_and_shapes(make, make_llm):
+def test_defaults_and_grammars(make, make_llm):
     llm = make(gpu_memory_utilization=0.9, tensor_parallel_size=2, trust_remote_code=True)
     params = SamplingParams(n=2, seed=3, top_k=-1, ignore_eos=True)
     ids = llm.get_tokenizer().encode("abc")
@@ -132,7 +132,7 @@ def test_a_sample_stops_at_the_end_of_the_context(make):
         make().generate([prompt_of(CONTEXT)], params)
 
 
-def test_chat_a_shape_and_sleep(make):
+def test_chat_a_grammar_and_sleep(make):
     llm = make(enable_sleep_mode=True)
     params = SamplingParams(structured_outputs=StructuredOutputsParams(choice=["yes", "no"]))
     params = pickle.loads(pickle.dumps(params.clone()))
@@ -265,7 +265,7 @@ def test_json_with_no_whitespace(make):
     space = dict.fromkeys(tiny_tokenizer().encode(" \n", add_special_tokens=False), 20)
     engine = {"structured_outputs_config": {"disable_any_whitespace": True, "backend": "guidance"}}
     for options, compact in ({}, False), ({}, True), (engine, False):
-        shape = StructuredOutputsParams(json=schema, disable_any_whitespace=compact)
-        params = SamplingParams(structured_outputs=shape, logit_bias=space)
+        grammar = StructuredOutputsParams(json=schema, disable_any_whitespace=compact)
+        params = SamplingParams(structured_outputs=grammar, logit_bias=space)
         text = make(**options).generate("a", params)[0].outputs[0].text
         assert (text == "[1,1,1]") == bool(options or compact)

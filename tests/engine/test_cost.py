@@ -17,7 +17,7 @@ from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.engine.jobs import beam
 from kvfork.sampling.sample import Sample, SampleGroup
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tokens import Tokens
 
 
@@ -248,17 +248,17 @@ def test_beams_in_a_tight_pool_compute_little_twice(make_llm, prefix_cache):
 )
 @pytest.mark.slow
 def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatch, text, stop):
-    llm, decoded, decode = make_llm(long_model), [], Codec.decode
+    llm, decoded, decode = make_llm(long_model), [], Tokenizer.decode
     monkeypatch.setattr(
-        Codec, "decode", lambda *a, **k: decoded.append(len(a[1])) or decode(*a, **k)
+        Tokenizer, "decode", lambda *a, **k: decoded.append(len(a[1])) or decode(*a, **k)
     )
     unit = llm.tokenizer.encode("\u0100" if text == b"\x80" else text, add_special_tokens=False)
     unit = unit[-1:] if text == b"\x80" else unit
 
     def cost(count):
         tokens, pieces = unit * count, []
-        rules = llm.client.limits.rules(fixed(1, stop=stop))
-        sample = Sample(SampleGroup(rules, Tokens([BOS]), len(tokens), streamed=True), b"", 0)
+        resolved = llm.client.limits.resolve(fixed(1, stop=stop))
+        sample = Sample(SampleGroup(resolved, Tokens([BOS]), len(tokens), streamed=True), b"", 0)
 
         def stream():
             for token in tokens:

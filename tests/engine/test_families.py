@@ -12,7 +12,7 @@ from kvfork import AsyncLLM, BeamSearchParams, SamplingParams, cow_memory_simula
 
 PROMPT = prompt_of(270)  # Past a span of keys.
 EACH = pytest.mark.parametrize("name", BEYOND_LLAMA)
-BOUNDED = pytest.mark.parametrize("name", ["mistral", "gemma3", *RECURRENT])
+HYBRID = pytest.mark.parametrize("name", ["mistral", "gemma3", *RECURRENT])
 
 
 def params(n=4, new=24):
@@ -46,7 +46,7 @@ def test_nothing_else_changes_a_bit(make_llm, name, dtype):
     assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
 
 
-@BOUNDED
+@HYBRID
 def test_a_tree_is_the_same_with_or_without_cache_and_eviction(make_llm, name):
     def grow(llm):
         level = [llm.branch(prompt_of(70))]
@@ -77,7 +77,7 @@ def test_beams_are_those_of_transformers(make_llm, name):
         assert [output.token_ids for output in result.outputs] == expected[:, 21:].tolist()
 
 
-@BOUNDED
+@HYBRID
 @pytest.mark.parametrize("prefix_cache", [True, False])
 @pytest.mark.parametrize("num_blocks", [20, 2048])
 def test_a_rewind_to_long_before_the_window_is_exact(make_llm, name, prefix_cache, num_blocks):
@@ -90,7 +90,7 @@ def test_a_rewind_to_long_before_the_window_is_exact(make_llm, name, prefix_cach
     assert output.token_logprobs == pytest.approx(expected, abs=1e-3)
 
 
-@BOUNDED
+@HYBRID
 def test_blocks_count_positions_and_the_prompt_is_computed_once(make_llm, name):
     llm = make_llm(saved(name))
     [result] = llm.generate([PROMPT], params(6, 40))
@@ -132,7 +132,7 @@ def test_samples_run_in_waves_from_one_state(make_llm, name):
     assert llm.stats().tokens_computed < 2 * 270 + 30 * 9
 
 
-@BOUNDED
+@HYBRID
 def test_a_pool_too_small_names_the_size_that_it_needs(make_llm, name):
     with pytest.raises(ValueError, match="kv_memory must be at least") as refusal:
         make_llm(saved(name), num_blocks=1).generate([PROMPT], params())
@@ -143,7 +143,7 @@ def test_a_pool_too_small_names_the_size_that_it_needs(make_llm, name):
         make_llm(saved(name), num_blocks=None, kv_memory=size - 1).generate([PROMPT], params())
 
 
-@BOUNDED
+@HYBRID
 def test_a_cancelled_extend_and_a_fork_during_one_are_exact(make_llm, name):
     async def main():
         llm = make_llm(saved(name), kind=AsyncLLM, num_blocks=64)

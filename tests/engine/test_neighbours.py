@@ -43,8 +43,8 @@ def test_slots_and_rows_are_used_again(make_llm):
 
 
 def test_parameters_that_prompts_share_are_checked_once(make_llm, monkeypatch):
-    llm, checked, rules = make_llm(), [], Limits.rules
-    monkeypatch.setattr(Limits, "rules", lambda *given: checked.append(1) or rules(*given))
+    llm, checked, resolved = make_llm(), [], Limits.resolve
+    monkeypatch.setattr(Limits, "resolve", lambda *given: checked.append(1) or resolved(*given))
     llm.generate([[5], [6], [7]], PARAMS)
     llm.chat([[{"role": "user", "content": "a"}]] * 3, PARAMS)
     llm.extend(llm.branch([5]).fork(3), replace(PARAMS, n=1))
@@ -59,7 +59,7 @@ def leave(*_):
 def test_only_the_call_at_fault_fails(make_llm, monkeypatch, overlap):
     llm, metadata = make_llm(kind=AsyncLLM, overlap=overlap), Sample.metadata
     monkeypatch.setattr(
-        Sample, "metadata", lambda one: metadata(one) if one.rules.params.seed != 13 else 1 / 0
+        Sample, "metadata", lambda one: metadata(one) if one.resolved.params.seed != 13 else 1 / 0
     )
 
     branch = llm.branch("abc")

@@ -109,8 +109,8 @@ def test_a_branch_that_ran_past_its_end_goes_on_at_no_further_cost(make_llm, nam
 
 def test_rows_that_wait_for_their_token_do_not_hold_the_others_up(make_llm, steps):
     llm, fixed = make_llm(overlap=True), replace(STOPPING, stop_token_ids=[], max_tokens=20)
-    shaped = replace(fixed, structured_outputs=StructuredOutputsParams(regex="[a-f]{99}"))
-    llm.generate([[5], [6]], [replace(fixed, n=4), shaped])
+    constrained = replace(fixed, structured_outputs=StructuredOutputsParams(regex="[a-f]{99}"))
+    llm.generate([[5], [6]], [replace(fixed, n=4), constrained])
     rows = [len(batch.tokens) for batch in steps.batches]
     assert rows[:5] == [2, 5, 4, 5, 4]
     assert sum(rows) == 2 + 5 * 19

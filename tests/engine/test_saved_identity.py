@@ -19,8 +19,8 @@ from tiny import prompt_of, reference, save_tiny
 from kvfork import AsyncLLM, SamplingParams, StructuredOutputsParams
 from kvfork.client.saving import calls
 from kvfork.files.replacement import Replacement
-from kvfork.models.pieces import Piece
 from kvfork.loading.weights.fingerprint import Fingerprint
+from kvfork.models.pieces import Piece
 
 PARAMS = SamplingParams(seed=2, max_tokens=4, ignore_eos=True)
 KINDS = pytest.mark.parametrize("name", ["llama3", "gemma2", "qwen3_5_moe", "granite"])

@@ -1,14 +1,15 @@
 import random
 
 import pytest
+import tokenizers
 from tiny import BOS, VOCAB, prompt_of, save_tiny, tiny_tokenizer
-from tokenizers import Tokenizer, decoders, models, normalizers
+from tokenizers import decoders, models, normalizers
 from transformers import LlamaTokenizer, PreTrainedTokenizerFast
 
 from kvfork import Output, Result, SamplingParams
 from kvfork.backends.runner import Runner
-from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer, continue_text
+from kvfork.text.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -57,12 +58,12 @@ def test_stop_strings(say, stop, text, reason, tokens):
 
 @pytest.mark.parametrize("skip_special", [True, False])
 def test_text_decoded_at_the_end_is_the_text_that_is_streamed(make_llm, skip_special):
-    codec, rng = make_llm().client.codec, random.Random(0)
-    broken = codec.encode("é日👩 a", start=False)
+    tokenizer, rng = make_llm().client.tokenizer, random.Random(0)
+    broken = tokenizer.encode("é日👩 a", start=False)
     for _ in range(3000):
-        known = rng.choice([broken, [*broken, BOS], range(codec.vocab)])
+        known = rng.choice([broken, [*broken, BOS], range(tokenizer.vocab)])
         before, tokens = (rng.choices(known, k=rng.randint(1, most)) for most in (12, 60))
-        one = Detokenizer(codec, before, skip_special)
+        one = Detokenizer(tokenizer, before, skip_special)
         assert one.whole(tokens) == "".join([*map(one.push, tokens), one.flush()]), (before, tokens)
 
 
@@ -78,17 +79,20 @@ def test_split_characters_stream_whole(say):
 
 @pytest.mark.parametrize("seed", range(30))
 def test_any_tokens_decode_as_the_tokenizer_does(seed):
-    codec, tokens = Codec(tiny_tokenizer(), VOCAB), random.Random(seed).choices(range(VOCAB), k=80)
-    text = continue_text(codec, [BOS], tokens)
-    assert text == codec.tokenizer.decode(tokens, skip_special_tokens=True)
+    tokenizer, tokens = (
+        Tokenizer(tiny_tokenizer(), VOCAB),
+        random.Random(seed).choices(range(VOCAB), k=80),
+    )
+    text = continue_text(tokenizer, [BOS], tokens)
+    assert text == tokenizer.hf.decode(tokens, skip_special_tokens=True)
 
 
 def test_sentencepiece_keeps_its_leading_spaces_and_byte_fallback():
     words = ["▁", "a", "▁a", *(f"<0x{byte:02X}>" for byte in range(256))]
     model = models.BPE({w: i for i, w in enumerate(words)}, [("▁", "a")], byte_fallback=True)
-    tokenizer = Tokenizer(model)
-    tokenizer.normalizer = normalizers.Replace(" ", "▁")
-    tokenizer.decoder = decoders.Sequence(
+    fast = tokenizers.Tokenizer(model)
+    fast.normalizer = normalizers.Replace(" ", "▁")
+    fast.decoder = decoders.Sequence(
         [
             decoders.Replace("▁", " "),
             decoders.ByteFallback(),
@@ -96,11 +100,11 @@ def test_sentencepiece_keeps_its_leading_spaces_and_byte_fallback():
             decoders.Strip(" ", 1),
         ]
     )
-    codec = Codec(PreTrainedTokenizerFast(tokenizer_object=tokenizer), len(words))
+    tokenizer = Tokenizer(PreTrainedTokenizerFast(tokenizer_object=fast), len(words))
     for before in (" a", " a日本", "é😀"):
         for text in (" a a  a a a a 日本語😀é a", "日本語😀é a"):
-            detokenizer, found = Detokenizer(codec, codec.encode(before, start=False)), ""
-            for token in codec.encode(text, start=False):
+            detokenizer, found = Detokenizer(tokenizer, tokenizer.encode(before, start=False)), ""
+            for token in tokenizer.encode(text, start=False):
                 found += detokenizer.push(token)
                 assert text.startswith(found)
             assert found == text

@@ -39,7 +39,7 @@ def tool_of(model, **more):
     return {"type": "function", "function": function}
 
 
-SHAPED = [tool_of(Trip), tool_of(Note), PING]
+CONSTRAINED = [tool_of(Trip), tool_of(Note), PING]
 
 
 def hurried(llm, **params):
@@ -68,31 +68,36 @@ def finished(result):
 @family_with_tokens
 def test_a_required_call_fits_its_schema(make_llm, chat_model, name):
     llm = make_llm(chat_model, tokenizer=tokenizer_of(name))
-    [result] = llm.chat(HI, hurried(llm, n=24), tools=SHAPED, tool_choice="required")
+    [result] = llm.chat(HI, hurried(llm, n=24), tools=CONSTRAINED, tool_choice="required")
     for message in finished(result):
         assert (message["content"], bool(message["tool_calls"])) == ("", True)
-        assert_fit(message, SHAPED)
+        assert_fit(message, CONSTRAINED)
     assert {n for m in finished(result) for n, _ in functions(m)} == {"trip", "note", "ping"}
     json.dumps(asdict(result))
 
     named = {"type": "function", "function": {"name": "trip"}}
-    [result] = llm.chat(HI, hurried(llm), tools=SHAPED, tool_choice=named)
+    [result] = llm.chat(HI, hurried(llm), tools=CONSTRAINED, tool_choice=named)
     assert {tuple(n for n, _ in functions(m)) for m in finished(result)} == {("trip",)}
-    assert llm.chat(HI, hurried(llm), tools=SHAPED, tool_choice="trip")[0].outputs == result.outputs
+    assert (
+        llm.chat(HI, hurried(llm), tools=CONSTRAINED, tool_choice="trip")[0].outputs
+        == result.outputs
+    )
 
 
 @every_family
 def test_the_grammar_takes_the_familys_own_way_of_writing(make_llm, chat_model, name, monkeypatch):
-    """A sample that is told to say what its shape forbids raises."""
+    """A sample that is told to say what its grammar forbids raises."""
     family, llm = FAMILIES[name], make_llm(chat_model, tokenizer=tokenizer_of(name))
     thought = family.thought and family.thought % "Hm."
     strict = [{"function": WEATHER["function"] | {"strict": True}}, PING]
     odd = {"function": {"name": "odd", "parameters": {"not": {}}}}
 
-    def say(text, shape=None, **options):
+    def say(text, grammar=None, **options):
         script(monkeypatch, llm.tokenizer, thought + text)
         return (
-            llm.chat(HI, SamplingParams(structured_outputs=shape), **options)[0].outputs[0].message
+            llm.chat(HI, SamplingParams(structured_outputs=grammar), **options)[0]
+            .outputs[0]
+            .message
         )
 
     expected = say(family.call, tools=TOOLS)
@@ -104,14 +109,14 @@ def test_the_grammar_takes_the_familys_own_way_of_writing(make_llm, chat_model, 
     with pytest.raises(ValueError, match="refused token"):
         say(family.call.replace("2", "0"), tools=strict)
 
-    shape, text = StructuredOutputsParams(json_object=True), '{"name": "we"}'
-    assert say(family.answer % text, shape, tools=TOOLS)["content"] == text
+    grammar, text = StructuredOutputsParams(json_object=True), '{"name": "we"}'
+    assert say(family.answer % text, grammar, tools=TOOLS)["content"] == text
     tag = "<|python_tag|>" * (name == "llama3")
-    assert say(tag + family.call, shape, tools=TOOLS) == expected
+    assert say(tag + family.call, grammar, tools=TOOLS) == expected
 
 
 @family_with_tokens
-def test_a_shape_holds_after_the_reasoning(make_llm, chat_model, name):
+def test_a_grammar_holds_after_the_reasoning(make_llm, chat_model, name):
     llm = make_llm(chat_model, tokenizer=tokenizer_of(name))
     params = hurried(llm, structured_outputs=StructuredOutputsParams(regex="[a-c]{3}"))
     [result] = llm.chat(HI, params)

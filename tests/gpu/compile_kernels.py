@@ -20,11 +20,11 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.scheduler.kv_cache.kinds import Kind
-from kvfork.scheduler.shared_runs import SharedRuns
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
 from kvfork.sampling.metadata import PADDING
+from kvfork.scheduler.kinds import Kind
+from kvfork.scheduler.shared_runs import SharedRuns
 
 ADDRESSES = dict.fromkeys([Kind.FULL, Kind.WINDOW], np.int32([0, 1, 2]))
 SIZES = {

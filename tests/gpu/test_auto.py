@@ -5,9 +5,9 @@ from families import saved
 from tiny import assert_exact, prompt_of, save_tiny
 
 from kvfork import SamplingParams
-from kvfork.loading import loader
 from kvfork.backends import choice
 from kvfork.backends.triton.backend import TritonBackend
+from kvfork.loading import loader
 
 
 @pytest.fixture

@@ -24,10 +24,10 @@ from kvfork.backends.torch.platform import TorchPlatform
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues
-from kvfork.structured.masks import mask_of
 from kvfork.sampling.metadata import SamplingMetadata
+from kvfork.scheduler.kinds import Kind
+from kvfork.structured.masks import mask_of
 
 SHAPE = shape_of(2, 2, 12, 8, 16, torch.bfloat16)
 

@@ -106,16 +106,16 @@ def test_every_query_meets_each_of_its_keys_once(seed):
     for tasks, width in (tiling.narrow, NARROW), (tiling.wide, 64):
         for first, end, offset, start, stop in tasks.reshape(-1, TASK_FIELDS):
             at = np.arange(start, stop)
-            slots = tiling.tables[offset + at // size] * size + at % size
+            addresses = tiling.tables[offset + at // size] * size + at % size
             for query in range(first, min(end, first + width)):
                 row = tiling.rows[query // group]
                 assert tiling.bounds[row] <= tiling.places[query // group] < tiling.bounds[row + 1]
-                assert (slots == own[row][start:stop]).all()
+                assert (addresses == own[row][start:stop]).all()
                 met[row, query % group, start:stop] += 1
     assert sorted(tiling.places) == list(range(len(tiling.rows)))
     for row, position in enumerate(batch.positions()):
         assert (met[row, :, : position + 1] == 1).all()
-        assert tiling.slots[row] == own[row][position] // size
+        assert tiling.addresses[row] == own[row][position] // size
 
 
 def test_a_window_reads_only_what_it_covers():

@@ -9,9 +9,9 @@ from safetensors.torch import load_file, save_file
 from tiny import assert_exact, reference, save_tiny
 
 from kvfork import LLM, SamplingParams
-from kvfork.models.families import spec_of_loaded
-from kvfork.loading.weights import mapped
 from kvfork.loading.sources import open_source
+from kvfork.loading.weights import mapped
+from kvfork.models.families import spec_of_loaded
 
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 

@@ -16,8 +16,8 @@ from tiny import reference, save_tiny
 from wrappers import build_wrapper
 
 from kvfork import LLM, plan
-from kvfork.frontends.cli import main
 from kvfork.compat import vllm
+from kvfork.frontends.cli import main
 
 httpx = getattr(_http, "httpx2", None) or _http.httpx  # The one that this version uses.
 NAME = "owner/tiny"

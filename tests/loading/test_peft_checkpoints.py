@@ -156,6 +156,6 @@ def test_an_adapter_that_cannot_run_is_refused(tiny_model, tmp_path, monkeypatch
     (tmp_path / WEIGHTS).unlink()
     with pytest.raises(ValueError, match=f"but no {WEIGHTS}"):
         LLM(tmp_path)
-    monkeypatch.setattr("kvfork.loading.weights.peft_checkpoint.find_spec", lambda name: None)
+    monkeypatch.setattr("kvfork.loading.sources.peft_checkpoint.find_spec", lambda name: None)
     with pytest.raises(ValueError, match=r"kvfork\[peft\]"):
         LLM(tmp_path)

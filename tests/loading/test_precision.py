@@ -67,9 +67,11 @@ def test_other_values_and_the_adapter_are_refused(tiny_model, tmp_path):
     with pytest.raises(ValueError, match="quantization must be None, int8 or int4, not 'awq'"):
         LLM(tiny_model, quantization="awq")
     save_tiny(tmp_path, "olmo")
-    with pytest.raises(ValueError, match=r"quantization .* olmo model runs in the adapter"):
+    with pytest.raises(
+        ValueError, match=r"quantization .* olmo model runs in the transformers fallback"
+    ):
         LLM(tmp_path, quantization="int8")
-    with pytest.raises(ValueError, match="quantization is for a tuned family"):
+    with pytest.raises(ValueError, match="quantization is for a native family"):
         plan(model=tmp_path, quantization="int8", prompt_length=1, output_length=1)
 
 

@@ -109,7 +109,7 @@ def test_a_backend_reads_nothing_from_a_name(tmp_path, backend):
     spec, tokens = spec_in(model), prompt_of(9)
     names = {name: f"tensor {index}" for index, name in enumerate(spec.shapes())}
     shape = CacheShape(caches_of(spec), 1, 16, torch.float32)
-    runner = choose_platform("cpu", backend).open_tuned(renamed(spec, names), shape)
+    runner = choose_platform("cpu", backend).open_native(renamed(spec, names), shape)
     tensors = load_file(tmp_path / "model.safetensors")
     runner.model.load(Piece(names[name], tensor) for name, tensor in tensors.items())
     _, read = run(runner, batch_from(tokens, [(0, 9, 1)], [[0]]), logits=[0])

@@ -109,11 +109,11 @@ struct Family {
       : prompt(prompt), window(window), cache(lay_out(format, quantised, block_size, layers)) {
     for (int i = 0; i < int(layers.size()); i++)
       if (layers[i] && !layers[i]->offset)
-        std::memset(cache.slots(i).first, 0xff,
-                    cache.slots(i).stride * slots(layers[i]->kind, block_size));
+        std::memset(cache.addresses(i).first, 0xff,
+                    cache.addresses(i).stride * addresses(layers[i]->kind, block_size));
   }
 
-  static int slots(Kind kind, int size) { return kind == kState ? kStates : 640 / size + 4; }
+  static int addresses(Kind kind, int size) { return kind == kState ? kStates : 640 / size + 4; }
 
   static Layout lay_out(Format format, bool quantised, int size,
                         std::vector<std::optional<LayerCache>>& layers) {
@@ -128,14 +128,14 @@ struct Family {
     }
     for (Kind kind : {kFull, kWindow, kState}) {
       Region& region = layout.regions[kind];
-      region = {layout.size, region.stride, slots(kind, size)};
-      layout.size += region.stride * region.slots;
+      region = {layout.size, region.stride, addresses(kind, size)};
+      layout.size += region.stride * region.capacity;
     }
     layout.layers = layers;
     return layout;
   }
 
-  // A long chunk is two segments. Blocks before a chunk's window get a slot that nobody writes.
+  // A long chunk is two segments. Blocks before a chunk's window get an address that nobody writes.
   Batch batch(const std::vector<Piece>& pieces) const {
     const int size = cache.block_size;
     BatchArrays arrays;
@@ -161,8 +161,8 @@ struct Family {
         if (!holders) continue;
         const int block = 1 + b + std::max(0, member) * ceil_div(64, size);
         arrays.runs.insert(arrays.runs.end(), {b, 1, holders});
-        arrays.slots[kFull].push_back(block);
-        arrays.slots[kWindow].push_back(seen ? block : 0);
+        arrays.addresses[kFull].push_back(block);
+        arrays.addresses[kWindow].push_back(seen ? block : 0);
       }
     return Batch(cache, arrays);
   }

@@ -3,11 +3,11 @@ import random
 import pytest
 
 from kvfork import cow_memory_simulator
+from kvfork.arguments.sizes import parse_bytes
+from kvfork.scheduler.kinds import CacheBytes
 from kvfork.scheduler.kv_cache.full import FullCache
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.sequence import Sequence
-from kvfork.arguments.sizes import parse_bytes
 
 KEYS = [
     "total_physical_blocks",

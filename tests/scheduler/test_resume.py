@@ -3,7 +3,7 @@
 import pytest
 from paper_engine import PaperEngine, PaperSequence
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
+from kvfork.scheduler.kinds import CacheBytes
 
 WINDOWS = CacheBytes(block=4, window_block=22, window=512)  # As in Gemma 3 1B.
 STATES = CacheBytes(block=1, state=100)  # As in Qwen3.5-0.8B.
@@ -158,7 +158,7 @@ def test_the_third_request_with_a_system_prompt_hits(sizes, system, together):
     assert engine.scheduler.tokens_computed <= 6 * 90 + 2 * system + 4 * (system % 16)
 
 
-def test_resume_points_take_half_the_pool_at_most_and_make_nobody_wait():
+def test_checkpoints_take_half_the_pool_at_most_and_make_nobody_wait():
     steps = {}
     for prefix_cache in (True, False):
         engine = engine_of(STATES, 800, prefix_cache=prefix_cache)
@@ -166,7 +166,7 @@ def test_resume_points_take_half_the_pool_at_most_and_make_nobody_wait():
             engine.submit([prompt] * 70, 2, 40)
         while engine.scheduler.busy:
             engine.step()
-            cached = len(engine.cache._bounded._states._cached)
+            cached = len(engine.cache._hybrid._states._cached)
             assert cached * STATES.state <= engine.cache.capacity // 2
         steps[prefix_cache] = engine.steps
     assert steps[True] <= steps[False]
@@ -176,7 +176,7 @@ def test_a_branch_that_grows_a_token_at_a_time_keeps_few_states():
     engine, branch = engine_of(STATES), PaperSequence([1] * 40)
     for _ in range(300):
         cost_of_extending(engine, [branch])
-    assert len(engine.cache._bounded._states._cached) <= 5
+    assert len(engine.cache._hybrid._states._cached) <= 5
 
 
 @BOTH

@@ -4,7 +4,7 @@ from itertools import cycle, product
 import pytest
 from paper_engine import PaperEngine, PaperSequence
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
+from kvfork.scheduler.kinds import CacheBytes
 from kvfork.scheduler.sequence import Caller, Request
 
 POLICIES = [{}, {"prefix_cache": False}, {"share": False}]
@@ -195,7 +195,7 @@ def test_the_cache_drops_the_least_recently_used_leaves_first():
     assert hits(engine, [*new, 9]) == 4
 
 
-def test_blocks_after_a_twin_are_found():
+def test_blocks_after_a_duplicate_are_found():
     engine = PaperEngine(100, 4)
     prompt = [1] * 8
     hits(engine, prompt)

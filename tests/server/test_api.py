@@ -9,8 +9,8 @@ from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_log
 from transformers import LlamaTokenizer
 
 from kvfork import SamplingParams
-from kvfork.frontends.openai.protocol import CompletionBody
 from kvfork.backends.runner import Runner, Sampled
+from kvfork.frontends.openai.protocol import CompletionBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 

@@ -69,15 +69,15 @@ def test_a_shared_cache_leaves_only_the_salt(serve):
     assert found == [True] * 9 + [False, True]
 
 
-def test_a_compiled_shape_is_not_shared_either(serve):
+def test_a_compiled_grammar_is_not_shared_either(serve):
     served = serve()
     for user in "aab":
         cached(served, {"user": user, "structured_outputs": {"regex": "secret"}})
-    assert len(served.llm.client.limits.shapes._kept) == 2
+    assert len(served.llm.client.limits.compiler._kept) == 2
 
 
 @pytest.mark.parametrize("regex", ["b", "ab"])
-def test_a_shape_that_no_allowed_token_fits_is_the_clients_fault(served, regex):
+def test_a_grammar_that_no_allowed_token_fits_is_the_clients_fault(served, regex):
     allowed = served.llm.tokenizer.encode("a", add_special_tokens=False)
     body = {
         "prompt": "x",

@@ -18,7 +18,7 @@ from tiny import CONTEXT, prompt_of, save_tiny
 
 from kvfork import SamplingParams, plan
 from kvfork.frontends.cli import main
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
 
@@ -79,13 +79,13 @@ def test_a_client_that_never_reads_its_stream_loses_its_place(serve):
 
 
 def test_checking_a_requests_prompts_stops_at_a_hang_up(serve, monkeypatch):
-    served, encode, seen = serve(max_queue=1), Codec.encode, []
+    served, encode, seen = serve(max_queue=1), Tokenizer.encode, []
 
     def slowly(*given, **options):
         seen.append(time.sleep(0.05))
         return encode(*given, **options)
 
-    monkeypatch.setattr(Codec, "encode", slowly)
+    monkeypatch.setattr(Tokenizer, "encode", slowly)
     with closing(served.send("/v1/completions", {"prompt": ["a"] * 2048})):
         wait_until(lambda: seen)
     wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
@@ -126,11 +126,11 @@ def test_the_planner_predicts_the_server(serve, steps, tiny_model, policy, num_b
     pool = {"block_size": 4, "num_blocks": num_blocks, "max_batch_tokens": budget}
     served, common = serve(pool | POLICIES[policy]), prompt_of(9)
     # The step before which it arrives, prompt tokens after the common ones, output length, n.
-    shapes = [(0, 15, 30, 40), (3, 50, 25, 3), (3, 1, 5, 1), (9, 3, 30, 2), (20, 10, 12, 6)]
+    grammars = [(0, 15, 30, 40), (3, 50, 25, 3), (3, 1, 5, 1), (9, 3, 30, 2), (20, 10, 12, 6)]
     trace = []
     with ExitStack() as stack:
         steps.hold()
-        for arrival, own, length, n in shapes:
+        for arrival, own, length, n in grammars:
             if arrival > len(steps) + 1:
                 steps.advance(arrival - len(steps) - 1)
             prompt = common + prompt_of(own, arrival)

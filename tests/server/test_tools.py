@@ -1,4 +1,4 @@
-"""Tools and shapes, through the official client."""
+"""Tools and grammars, through the official client."""
 
 import json
 import re
@@ -122,7 +122,7 @@ def test_the_clients_parse_and_its_stream_helper(served):
 
 
 @pytest.mark.parametrize(
-    ("fields", "shape"),
+    ("fields", "grammar"),
     [
         ({"response_format": {"type": "json_object"}}, {"json_object": True}),
         ({"structured_outputs": {"regex": "[a-c]{3}", "json": None}}, {"regex": "[a-c]{3}"}),
@@ -131,9 +131,9 @@ def test_the_clients_parse_and_its_stream_helper(served):
         ({"structured_outputs": {"grammar": 'start: "a"+'}}, {"grammar": 'start: "a"+'}),
     ],
 )
-def test_both_routes_take_a_shape(served, alone, fields, shape):
+def test_both_routes_take_a_grammar(served, alone, fields, grammar):
     common = {"n": 3, "seed": 2, "max_tokens": 9, "ignore_eos": False}
-    params = SamplingParams(**common, structured_outputs=StructuredOutputsParams(**shape))
+    params = SamplingParams(**common, structured_outputs=StructuredOutputsParams(**grammar))
     texts = [choice.text for choice in served.complete("a", **common, **fields).choices]
     assert texts == [output.text for output in alone.generate("a", params)[0].outputs]
     texts = [choice.message.content for choice in served.chat(**common, **fields).choices]

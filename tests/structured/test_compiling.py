@@ -1,4 +1,4 @@
-"""What a shape admits, what is refused, and what is kept. No model runs here."""
+"""What a grammar admits, what is refused, and what is kept. No model runs here."""
 
 import json
 import re
@@ -11,25 +11,25 @@ import pytest
 from tiny import VOCAB, tiny_tokenizer
 
 from kvfork import SamplingParams
-from kvfork import StructuredOutputsParams as Shape
-from kvfork.structured import compiler as shapes
+from kvfork import StructuredOutputsParams as Grammar
+from kvfork.structured import compiler as module
+from kvfork.structured.compiler import KEPT_GRAMMARS, GrammarCompiler
 from kvfork.structured.schema import OLD_COMPILER
-from kvfork.structured.compiler import KEPT_SHAPES, Shapes
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
-CODEC = Codec(tiny_tokenizer(), VOCAB)
+TOKENIZER = Tokenizer(tiny_tokenizer(), VOCAB)
 INTEGER = {"type": "integer"}
 
 
 @pytest.fixture
-def shapes():
-    return Shapes(CODEC)
+def compiler():
+    return GrammarCompiler(TOKENIZER)
 
 
-def admits(shapes, shape, text):
-    tokens = CODEC.encode(text, start=False)
-    taken, cursor = shapes.compile(shape).follow(tokens)
-    return taken == len(tokens) and cursor.accepting
+def admits(compiler, grammar, text):
+    tokens = TOKENIZER.encode(text, start=False)
+    taken, matcher = compiler.compile(grammar).follow(tokens)
+    return taken == len(tokens) and matcher.accepting
 
 
 def nested(depth, inner):
@@ -51,55 +51,56 @@ def nested(depth, inner):
         ({"items": {"$ref": "#"}, "type": "array", "uniqueItems": False}, "[[],[[]]]", "[[1]]"),
     ],
 )
-def test_no_schema_is_loosened(shapes, schema, good, bad):
+def test_no_schema_is_loosened(compiler, schema, good, bad):
     judge = jsonschema.Draft202012Validator(schema)
     assert judge.is_valid(json.loads(good))
-    assert admits(shapes, Shape(json=schema), good)
-    assert not admits(shapes, Shape(json=schema), bad)
+    assert admits(compiler, Grammar(json=schema), good)
+    assert not admits(compiler, Grammar(json=schema), bad)
 
 
-def test_a_name_cannot_be_spelt_otherwise_to_escape_its_schema(shapes):
-    shape = Shape(json={"properties": {"a\n": INTEGER}})
+def test_a_name_cannot_be_spelt_otherwise_to_escape_its_schema(compiler):
+    grammar = Grammar(json={"properties": {"a\n": INTEGER}})
     if OLD_COMPILER:
         with pytest.raises(ValueError, match="needs llguidance"):
-            shapes.compile(shape)
+            compiler.compile(grammar)
     else:
-        assert admits(shapes, shape, r'{"a\n":1}')
-        assert not admits(shapes, shape, r'{"a\u000a":"b"}')
+        assert admits(compiler, grammar, r'{"a\n":1}')
+        assert not admits(compiler, grammar, r'{"a\u000a":"b"}')
 
 
-def test_old_drafts_keywords_hold_across_an_applicator(shapes):
-    pair = Shape(json={"items": [INTEGER], "allOf": [{}], "additionalItems": False})
-    above = Shape(json={"minimum": 1, "allOf": [INTEGER], "exclusiveMinimum": True})
-    assert [admits(shapes, pair, text) for text in ("[1]", "[1,2]")] == [True, False]
-    assert [admits(shapes, above, text) for text in ("2", "1")] == [True, False]
+def test_old_drafts_keywords_hold_across_an_applicator(compiler):
+    pair = Grammar(json={"items": [INTEGER], "allOf": [{}], "additionalItems": False})
+    above = Grammar(json={"minimum": 1, "allOf": [INTEGER], "exclusiveMinimum": True})
+    assert [admits(compiler, pair, text) for text in ("[1]", "[1,2]")] == [True, False]
+    assert [admits(compiler, above, text) for text in ("2", "1")] == [True, False]
 
 
 @pytest.mark.parametrize("pattern", [r"\d", r"\D", r"\w", r"\W", r"[^\s]", r"\S", r"[^\W\d]"])
-def test_a_class_matches_nothing_that_python_would_not(shapes, pattern):
-    shape = Shape(regex=pattern)
+def test_a_class_matches_nothing_that_python_would_not(compiler, pattern):
+    grammar = Grammar(regex=pattern)
     for character in "a1 -_\n":
-        assert admits(shapes, shape, character) == bool(re.match(pattern, character))
+        assert admits(compiler, grammar, character) == bool(re.match(pattern, character))
     for character in "é²٣\u0301\x1c\xa0日‿":
-        assert re.match(pattern, character) or not admits(shapes, shape, character)
+        assert re.match(pattern, character) or not admits(compiler, grammar, character)
 
 
 @pytest.mark.parametrize(
-    "shape", [Shape(json_object=True), Shape(grammar='start: %json {"type": "object"} // %json')]
+    "grammar",
+    [Grammar(json_object=True), Grammar(grammar='start: %json {"type": "object"} // %json')],
 )
-def test_whitespace_is_bounded(shapes, shape):
+def test_whitespace_is_bounded(compiler, grammar):
     indent = None if OLD_COMPILER else 4
-    assert admits(shapes, shape, json.dumps({"a": [1, {"b": None}]}, indent=indent))
+    assert admits(compiler, grammar, json.dumps({"a": [1, {"b": None}]}, indent=indent))
     for text in ('{"a":[1,  2]}', "{\n\n}", "{  }", "{\n" + " " * 21 + "}", " {}", "{} "):
-        assert not admits(shapes, shape, text)
+        assert not admits(compiler, grammar, text)
 
 
-def test_grammars(shapes):
-    framed = Shape(regex="[0-9]", within=f"start: /[a-z]*/ {shapes.literal('<end>!')} @shape")
-    assert [admits(shapes, framed, text) for text in ("so<end>!1", "so1")] == [True, False]
-    assert admits(shapes, Shape(grammar='root ::= "a" [0-9]+'), "a12")
-    assert admits(shapes, Shape(grammar='start: "%json {" /%json/'), "%json {%json")
-    assert admits(shapes, Shape(choice=['"\\\n\x7f😀', "a<end>"]), '"\\\n\x7f😀')
+def test_grammars(compiler):
+    framed = Grammar(regex="[0-9]", within=f"start: /[a-z]*/ {compiler.literal('<end>!')} @shape")
+    assert [admits(compiler, framed, text) for text in ("so<end>!1", "so1")] == [True, False]
+    assert admits(compiler, Grammar(grammar='root ::= "a" [0-9]+'), "a12")
+    assert admits(compiler, Grammar(grammar='start: "%json {" /%json/'), "%json {%json")
+    assert admits(compiler, Grammar(choice=['"\\\n\x7f😀', "a<end>"]), '"\\\n\x7f😀')
 
 
 CHAIN = {f"d{i}": nested(90, {"$ref": f"#/$defs/d{i + 1}"}) for i in range(80)}
@@ -143,31 +144,31 @@ REFUSED = [
 
 
 @pytest.mark.parametrize(("given", "cause"), REFUSED, ids=[cause for _, cause in REFUSED])
-def test_a_bad_shape_is_refused_with_its_cause(shapes, given, cause):
+def test_a_bad_grammar_is_refused_with_its_cause(compiler, given, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
-        shapes.compile(Shape(**given))
+        compiler.compile(Grammar(**given))
 
 
-def test_a_shape_is_plain_data_of_its_own():
+def test_a_grammar_is_plain_data_of_its_own():
     schema = {"enum": [1]}
-    shape = Shape(json=schema)
+    grammar = Grammar(json=schema)
     schema["enum"].append(2)
-    saved = json.loads(json.dumps(asdict(SamplingParams(structured_outputs=shape))))
-    assert Shape(**saved["structured_outputs"]) == shape == Shape(json='{"enum": [1]}')
+    saved = json.loads(json.dumps(asdict(SamplingParams(structured_outputs=grammar))))
+    assert Grammar(**saved["structured_outputs"]) == grammar == Grammar(json='{"enum": [1]}')
 
 
-def test_the_latest_shapes_are_kept_until_they_are_worn(shapes):
-    used, unused = shapes.compile(Shape(regex="a")), shapes.compile(Shape(regex="b"))
-    for number in range(KEPT_SHAPES):
-        shapes.compile(Shape(regex=str(number)))
-        assert shapes.compile(Shape(regex="a")) is used
-    assert shapes.compile(Shape(regex="b")) is not unused
+def test_the_latest_grammars_are_kept_until_they_are_worn(compiler):
+    used, unused = compiler.compile(Grammar(regex="a")), compiler.compile(Grammar(regex="b"))
+    for number in range(KEPT_GRAMMARS):
+        compiler.compile(Grammar(regex=str(number)))
+        assert compiler.compile(Grammar(regex="a")) is used
+    assert compiler.compile(Grammar(regex="b")) is not unused
     used.wear.failed = True
-    assert shapes.compile(Shape(regex="a")) is not used
+    assert compiler.compile(Grammar(regex="a")) is not used
 
 
-def test_a_slow_shape_is_compiled_once_and_holds_up_no_other(shapes, monkeypatch):
-    entered, leave, compiled, real = threading.Event(), threading.Event(), [], module.grammar_of
+def test_a_slow_grammar_is_compiled_once_and_holds_up_no_other(compiler, monkeypatch):
+    entered, leave, compiled, real = threading.Event(), threading.Event(), [], module.lark_of
 
     def slow(params, vocabulary):
         compiled.append(params.regex)
@@ -176,11 +177,11 @@ def test_a_slow_shape_is_compiled_once_and_holds_up_no_other(shapes, monkeypatch
             assert leave.wait(30)
         return real(params, vocabulary)
 
-    monkeypatch.setattr(module, "grammar_of", slow)
+    monkeypatch.setattr(module, "lark_of", slow)
     with ThreadPoolExecutor(3) as pool:
-        waiting = [pool.submit(shapes.compile, Shape(regex="slow")) for _ in range(3)]
+        waiting = [pool.submit(compiler.compile, Grammar(regex="slow")) for _ in range(3)]
         assert entered.wait(30)
-        shapes.compile(Shape(regex="quick"))
+        compiler.compile(Grammar(regex="quick"))
         leave.set()
     assert len({id(one.result()) for one in waiting}) == 1
     assert compiled == ["slow", "quick"]

@@ -8,11 +8,11 @@ import pytest
 from tiny import EOS
 
 from kvfork import AsyncLLM, SamplingParams
-from kvfork import StructuredOutputsParams as Shape
+from kvfork import StructuredOutputsParams as Grammar
 from kvfork.branch import nodes_of
-from kvfork.structured.matcher import Cursor
+from kvfork.structured.matcher import Matcher
 
-CODE = Shape(regex=r"[0-9]{3}-[x-z]{3}")
+CODE = Grammar(regex=r"[0-9]{3}-[x-z]{3}")
 GO = SamplingParams(seed=0, max_tokens=20)
 
 
@@ -20,13 +20,13 @@ def fits(branch):
     return re.fullmatch(CODE.regex, branch.completion_text)
 
 
-def cursor_of(llm, branch):
-    return nodes_of(llm.client, branch)[0].state.cursor
+def matcher_of(llm, branch):
+    return nodes_of(llm.client, branch)[0].state.matcher
 
 
-def constrained(llm, shape=CODE, prompt="abc"):
+def constrained(llm, grammar=CODE, prompt="abc"):
     branch = llm.branch(prompt)
-    branch.constrain(shape)
+    branch.constrain(grammar)
     return branch
 
 
@@ -35,7 +35,7 @@ def test_forks_inherit_it_where_it_stands_and_copy_nothing(make_llm):
     root = constrained(llm)
     llm.extend(root, SamplingParams(max_tokens=2))
     kids = root.fork(1000)
-    assert {cursor_of(llm, kid) for kid in kids} == {cursor_of(llm, root)}
+    assert {matcher_of(llm, kid) for kid in kids} == {matcher_of(llm, root)}
     kids[0].constrain(None)
     kids[0].append("free")
     outputs = llm.extend(kids[1:9], GO)
@@ -50,13 +50,13 @@ def test_forks_draw_what_generate_does(make_llm):
     assert llm.extend(constrained(llm).fork(4), GO) == result.outputs
 
 
-def test_it_ends_with_its_shape_and_a_rewind_brings_it_back(make_llm):
+def test_it_ends_with_its_grammar_and_a_rewind_brings_it_back(make_llm):
     llm = make_llm()
     branch = constrained(llm)
     llm.extend(branch, GO)
     assert not branch.finished
     assert len(llm.extend(branch, SamplingParams(max_tokens=3, ignore_eos=True))[0].token_ids) == 3
-    branch.constrain(Shape(choice=["!"]))
+    branch.constrain(Grammar(choice=["!"]))
     branch.rewind(5)
     llm.extend(branch, GO)
     assert fits(branch)
@@ -80,9 +80,9 @@ def test_a_forbidden_append_changes_nothing(make_llm):
     assert llm.extend(branch, GO) == llm.extend(twin, GO)
 
 
-def test_a_shape_that_may_go_on_ends_with_eos_or_with_its_turn(make_llm):
+def test_a_grammar_that_may_go_on_ends_with_eos_or_with_its_turn(make_llm):
     llm = make_llm()
-    drawn, given, turn = constrained(llm, Shape(regex="[0-9]+")).fork(3)
+    drawn, given, turn = constrained(llm, Grammar(regex="[0-9]+")).fork(3)
     llm.extend(drawn, SamplingParams(logit_bias={EOS: 100}))
     assert drawn.finished
     given.append("1")
@@ -92,7 +92,7 @@ def test_a_shape_that_may_go_on_ends_with_eos_or_with_its_turn(make_llm):
     for branch in (drawn, given, turn):
         branch.append("xy")
         branch.rewind(1)
-        assert cursor_of(llm, branch) is None
+        assert matcher_of(llm, branch) is None
     drawn.rewind(2)
     with pytest.raises(ValueError, match="forbids"):
         drawn.append("x")
@@ -108,7 +108,7 @@ def test_stops_pause_it(make_llm):
         assert fits(branch)
 
 
-def test_any_mix_of_changes_ends_in_the_shape(make_llm):
+def test_any_mix_of_changes_ends_in_the_grammar(make_llm):
     llm, rng = make_llm(num_blocks=4), random.Random(0)
     branches = [constrained(llm)]
     for seed in range(150):
@@ -127,7 +127,7 @@ def test_any_mix_of_changes_ends_in_the_shape(make_llm):
 
 def test_a_cancelled_extend_leaves_it_as_it_was(make_llm):
     llm = make_llm(kind=AsyncLLM)
-    long = Shape(regex=r"[0-9]{3}-[x-z]{400}")
+    long = Grammar(regex=r"[0-9]{3}-[x-z]{400}")
 
     async def main():
         loop = asyncio.get_running_loop()
@@ -153,15 +153,15 @@ def test_a_cancelled_extend_leaves_it_as_it_was(make_llm):
 
 @pytest.mark.parametrize("appending", [True, False])
 def test_rewinds_follow_few_tokens_again(make_llm, monkeypatch, appending):
-    llm, followed, follow = make_llm(), [], Cursor.follow
+    llm, followed, follow = make_llm(), [], Matcher.follow
     branch, digits = llm.branch("x"), llm.tokenizer.encode("12", add_special_tokens=False)
-    branch.constrain(Shape(regex="([0-9]{2})*!"))
+    branch.constrain(Grammar(regex="([0-9]{2})*!"))
 
     def counting(self, tokens):
         followed.append(len(tokens))
         return follow(self, tokens)
 
-    monkeypatch.setattr(Cursor, "follow", counting)
+    monkeypatch.setattr(Matcher, "follow", counting)
     branch.append(digits * 200 * (not appending))
     for _ in range(399):
         branch.append(digits * appending)

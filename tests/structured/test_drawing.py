@@ -1,4 +1,4 @@
-"""Samples and beams under shapes, allowed tokens and logits processors."""
+"""Samples and beams under grammars, allowed tokens and logits processors."""
 
 import asyncio
 import itertools
@@ -25,8 +25,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from kvfork import LLM, AsyncLLM, BeamSearchParams, SamplingParams
-from kvfork import StructuredOutputsParams as Shape
-from kvfork.structured import compiler as shapes
+from kvfork import StructuredOutputsParams as Grammar
+from kvfork.structured import compiler
 
 
 class Verdict(BaseModel, extra="forbid"):
@@ -39,9 +39,9 @@ class Verdict(BaseModel, extra="forbid"):
 PATTERN = r" ?[β-ω]{2}-\d{1,3}(é|😀)?[^a-z]"
 CHOICES = ["yes", "yes, and", " no", "日本語"]
 JUDGES = [
-    (Shape(json=Verdict), lambda text: not jsonschema.validate(json.loads(text), SCHEMA)),
-    (Shape(regex=PATTERN), re.compile(PATTERN).fullmatch),
-    (Shape(choice=CHOICES), CHOICES.__contains__),
+    (Grammar(json=Verdict), lambda text: not jsonschema.validate(json.loads(text), SCHEMA)),
+    (Grammar(regex=PATTERN), re.compile(PATTERN).fullmatch),
+    (Grammar(choice=CHOICES), CHOICES.__contains__),
 ]
 SCHEMA = Verdict.model_json_schema()
 
@@ -52,8 +52,8 @@ def draw(llm, prompt="abc", **settings):
 
 
 def assert_all_fit(llm, prompt="abc", n=16):
-    for shape, fits in JUDGES:
-        outputs = draw(llm, prompt, n=n, temperature=1.5, structured_outputs=shape).outputs
+    for grammar, fits in JUDGES:
+        outputs = draw(llm, prompt, n=n, temperature=1.5, structured_outputs=grammar).outputs
         assert {output.finish_reason for output in outputs} == {"stop"}
         assert [output.text for output in outputs if not fits(output.text)] == []
         assert len({output.text for output in outputs}) > 1
@@ -99,7 +99,7 @@ def test_a_real_model_fits(smol):
 def test_the_mask_is_before_top_k_and_raw_logprobs_are_before_it(make_llm, tiny_model, backend):
     llm = make_llm(backend=backend)
     digits = ids(llm, "0123456789")
-    for rule in ({"structured_outputs": Shape(regex=r"\d{4}")}, {"allowed_token_ids": digits}):
+    for rule in ({"structured_outputs": Grammar(regex=r"\d{4}")}, {"allowed_token_ids": digits}):
         assert_exact(tiny_model, draw(llm, max_tokens=4, **rule))
         result = draw(llm, max_tokens=4, top_k=3, top_logprobs=5, logprobs_mode="sampling", **rule)
         for output in result.outputs:
@@ -118,25 +118,27 @@ def test_each_instruction_set_masks_alike(make_llm, isa, monkeypatch):
 
 
 def test_bits_depend_on_no_neighbour_and_no_preemption(make_llm):
-    shaped = SamplingParams(n=6, seed=1, max_tokens=100, structured_outputs=Shape(json=Verdict))
+    constrained = SamplingParams(
+        n=6, seed=1, max_tokens=100, structured_outputs=Grammar(json=Verdict)
+    )
     free = SamplingParams(n=3, seed=2, max_tokens=40)
     negated = replace(free, seed=3, logits_processors=[lambda _, logits: logits.neg_()])
-    roomy, tight, each = make_llm(), make_llm(num_blocks=8), [shaped, free, negated]
+    roomy, tight, each = make_llm(), make_llm(num_blocks=8), [constrained, free, negated]
     alone = [roomy.generate("abc", params)[0].outputs for params in each]
     assert [result.outputs for result in tight.generate(["abc"] * 3, each)] == alone
     assert tight.stats().preemptions
     texts = [""] * 6
-    for delta in roomy.stream("abc", shaped):
+    for delta in roomy.stream("abc", constrained):
         texts[delta.index] += delta.text
     assert texts == [output.text for output in alone[0]]
-    best = roomy.generate("abc", replace(shaped, n=2, best_of=6))[0].outputs
+    best = roomy.generate("abc", replace(constrained, n=2, best_of=6))[0].outputs
     assert {output.text for output in best} <= set(texts)
 
 
-def test_nothing_stops_a_sample_within_its_shape(make_llm):
+def test_nothing_stops_a_sample_within_its_grammar(make_llm):
     llm = make_llm()
-    [dash, x], shape = ids(llm, "-x"), Shape(regex=r"\d-\d{1,5}")
-    eager = {"structured_outputs": shape, "logit_bias": {EOS: 50, dash: 100}, "stop": ["-"]}
+    [dash, x], grammar = ids(llm, "-x"), Grammar(regex=r"\d-\d{1,5}")
+    eager = {"structured_outputs": grammar, "logit_bias": {EOS: 50, dash: 100}, "stop": ["-"]}
     for settings, length, last in [
         ({}, 3, EOS),
         ({"stop_token_ids": [dash]}, 3, dash),
@@ -145,18 +147,18 @@ def test_nothing_stops_a_sample_within_its_shape(make_llm):
         ({"ignore_eos": True}, 7, None),
     ]:
         for output in draw(llm, **eager, **settings).outputs:
-            assert re.fullmatch(shape.regex, output.text)
+            assert re.fullmatch(grammar.regex, output.text)
             assert (len(output.text), output.finish_reason) == (length, "stop")
             assert output.token_ids[length:] == [last] * (last is not None)
     assert draw(llm, max_tokens=2, **eager).outputs[0].finish_reason == "length"
-    with pytest.raises(ValueError, match="allowed_token_ids has no token that the shape"):
-        draw(llm, structured_outputs=shape, allowed_token_ids=[x])
+    with pytest.raises(ValueError, match="allowed_token_ids has no token that the grammar"):
+        draw(llm, structured_outputs=grammar, allowed_token_ids=[x])
 
 
 @pytest.mark.parametrize("pattern", ["[0-3]{2}", "[0-3]{1,2}"])
-def test_beams_find_the_likeliest_texts_of_a_shape(make_llm, tiny_model, backend, pattern):
-    llm, shape = make_llm(backend=backend), Shape(regex=pattern)
-    [result] = llm.beam_search("abc", BeamSearchParams(beam_width=4, structured_outputs=shape))
+def test_beams_find_the_likeliest_texts_of_a_grammar(make_llm, tiny_model, backend, pattern):
+    llm, grammar = make_llm(backend=backend), Grammar(regex=pattern)
+    [result] = llm.beam_search("abc", BeamSearchParams(beam_width=4, structured_outputs=grammar))
     digits, prompt = ids(llm, "0123"), result.prompt_token_ids
     last = digits + [EOS, END_OF_TURN] * ("," in pattern)
     scores = {
@@ -170,7 +172,7 @@ def test_beams_find_the_likeliest_texts_of_a_shape(make_llm, tiny_model, backend
 
 
 def test_fewer_texts_than_beams(make_llm):
-    params = BeamSearchParams(beam_width=8, structured_outputs=Shape(choice=["1", "234"]))
+    params = BeamSearchParams(beam_width=8, structured_outputs=Grammar(choice=["1", "234"]))
     assert {o.text for o in make_llm().beam_search("abc", params)[0].outputs} == {"1", "234"}
 
 
@@ -222,20 +224,20 @@ def test_a_bad_processor_fails_its_own_call_alone(make_llm, processor, error, ca
 
 
 def test_special_tokens_can_be_kept(make_llm):
-    llm, shape = make_llm(), Shape(grammar='start: "a" <s> "b" </s>')
-    assert draw(llm, structured_outputs=shape).outputs[0].text == "ab"
-    [kept] = draw(llm, n=1, structured_outputs=shape, skip_special_tokens=False).outputs
+    llm, grammar = make_llm(), Grammar(grammar='start: "a" <s> "b" </s>')
+    assert draw(llm, structured_outputs=grammar).outputs[0].text == "ab"
+    [kept] = draw(llm, n=1, structured_outputs=grammar, skip_special_tokens=False).outputs
     assert (kept.text, kept.finish_reason, kept.token_ids[-1]) == ("a<s>b", "stop", EOS)
 
 
 def test_async_calls_compile_off_the_loop(make_llm, monkeypatch):
-    llm, threads, real = make_llm(kind=AsyncLLM), [], shapes.grammar_of
+    llm, threads, real = make_llm(kind=AsyncLLM), [], compiler.lark_of
     monkeypatch.setattr(
-        shapes, "grammar_of", lambda *given: threads.append(threading.get_ident()) or real(*given)
+        compiler, "lark_of", lambda *given: threads.append(threading.get_ident()) or real(*given)
     )
 
     def only(text, kind=SamplingParams):
-        return kind(structured_outputs=Shape(choice=[text]))
+        return kind(structured_outputs=Grammar(choice=[text]))
 
     async def main():
         return [

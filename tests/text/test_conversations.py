@@ -11,8 +11,8 @@ from tiny import TEMPLATE
 
 from kvfork import BeamSearchParams, SamplingParams
 from kvfork.text import chat
-from kvfork.text.tokenizer import Codec
 from kvfork.text.locality import is_local
+from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tokens import Tokens
 
 REAL = {
@@ -23,10 +23,10 @@ CALL = {"id": "123456789", "type": "function", "function": {"name": "ping", "arg
 EACH = "{% for m in messages %}@{{ m.role }}: {{ m.content }}<end>{% endfor %}"
 
 
-def codec_of(template):
-    tokenizer = copy(tokenizer_of("plain"))
-    tokenizer.chat_template = template
-    return Codec(tokenizer, VOCAB)
+def with_template(template):
+    hf = copy(tokenizer_of("plain"))
+    hf.chat_template = template
+    return Tokenizer(hf, VOCAB)
 
 
 def said(*roles):
@@ -48,7 +48,7 @@ def said(*roles):
     ids=["opening", "later", "beside a call"],
 )
 def test_every_text_is_in_the_prompt_once(name, messages):
-    text = codec_of(REAL[name]).render(messages, {"tools": TOOLS})
+    text = with_template(REAL[name]).render(messages, {"tools": TOOLS})
     assert [text.count(message["content"]) for message in messages] == [1] * len(messages)
 
 
@@ -62,16 +62,16 @@ def test_a_template_that_would_leave_a_text_out_is_refused(make_llm):
         branch.append_messages(said("system", "user"))
 
 
-def converse(codec, turns):
-    rng, (ids, state) = random.Random(0), chat.Chat.begin(codec, said("system", "user"), {})
+def converse(tokenizer, turns):
+    rng, (ids, state) = random.Random(0), chat.Chat.begin(tokenizer, said("system", "user"), {})
     tokens = Tokens(ids)
     for turn in range(turns):
         messages = [{"role": "user", "content": f"q{turn}"}]
         if rng.random() < 0.5:
-            tokens = tokens.plus(codec.encode(f"a{turn}", start=False))
+            tokens = tokens.plus(tokenizer.encode(f"a{turn}", start=False))
         else:
             messages.insert(0, {"role": "assistant", "content": f"a{turn}"})
-        keep, added, state = state.add(codec, tokens, messages)
+        keep, added, state = state.add(tokenizer, tokens, messages)
         tokens = tokens.cut(keep).plus(added)
     return tokens.ids()
 
@@ -80,7 +80,7 @@ def converse(codec, turns):
 def test_the_middle_of_a_chat_is_left_out_only_where_that_changes_nothing(name, monkeypatch):
     def outcome():
         try:
-            return converse(codec_of(REAL[name]), 12)
+            return converse(with_template(REAL[name]), 12)
         except ValueError as error:
             return str(error)
 
@@ -106,13 +106,13 @@ def test_a_template_that_may_look_further_is_known(part):
 
 def test_a_long_chat_costs_in_proportion(make_llm, tmp_path, monkeypatch):
     llm = make_llm(chat_template="{% for m in messages %}{{ m.content }}{% endfor %}")
-    rendered, render, sizes = [], Codec.render, []
+    rendered, render, sizes = [], Tokenizer.render, []
 
     def counting(self, messages, *more):
         rendered.append(len(messages))
         return render(self, messages, *more)
 
-    monkeypatch.setattr(Codec, "render", counting)
+    monkeypatch.setattr(Tokenizer, "render", counting)
     branch = llm.branch(HI)
     for _ in range(2):
         for _ in range(100):

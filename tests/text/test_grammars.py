@@ -15,14 +15,14 @@ import pytest
 from formats import FAMILIES, HI, VOCAB, functions, tokenizer_of
 
 from kvfork import SamplingParams
-from kvfork import StructuredOutputsParams as Shape
+from kvfork import StructuredOutputsParams as Grammar
 from kvfork.engine.limits import Limits
 from kvfork.outputs import Delta
+from kvfork.structured.compiler import GrammarCompiler
 from kvfork.structured.masks import flags_of
-from kvfork.structured.compiler import Shapes
-from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
+from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
 STRING, NUMBER = {"type": "string"}, {"type": "number"}
@@ -64,43 +64,43 @@ ENDINGS = ['"', "}", "]", "\n</parameter>\n", "</think>", "<tool_call>", "</func
 
 @cache
 def limits_of(name):
-    codec = Codec(tokenizer_of(name), VOCAB)
-    return Limits(codec, frozenset(), 4096, 4096, int, Shapes(codec))
+    tokenizer = Tokenizer(tokenizer_of(name), VOCAB)
+    return Limits(tokenizer, frozenset(), 4096, 4096, int, GrammarCompiler(tokenizer))
 
 
-def spelt(codec, text):
-    return [token for letter in text for token in codec.encode(letter, start=False)]
+def spelt(tokenizer, text):
+    return [token for letter in text for token in tokenizer.encode(letter, start=False)]
 
 
-def follow(cursor, tokens):
+def follow(matcher, tokens):
     """As far as the masks allow, as sampling would."""
     taken = []
     for token in tokens:
-        if not flags_of(cursor.mask, VOCAB)[token]:
+        if not flags_of(matcher.mask, VOCAB)[token]:
             break
-        cursor = cursor.after(token)
+        matcher = matcher.after(token)
         taken.append(token)
-    return taken, cursor
+    return taken, matcher
 
 
-def walk(cursor, rng, runs, endings, leave=0.3):
-    """Random tokens that the shape accepts, or None if it has not ended in time."""
+def walk(matcher, rng, runs, endings, leave=0.3):
+    """Random tokens that the grammar accepts, or None if it has not ended in time."""
     tokens = []
     for _ in range(400):
-        if cursor.complete or (cursor.accepting and rng.random() < leave):
+        if matcher.complete or (matcher.accepting and rng.random() < leave):
             return tokens
-        allowed, chance = np.flatnonzero(flags_of(cursor.mask, VOCAB)).tolist(), rng.random()
+        allowed, chance = np.flatnonzero(flags_of(matcher.mask, VOCAB)).tolist(), rng.random()
         some = rng.choice(runs if chance < 0.4 else endings) if chance < 0.8 else []
-        taken, cursor = follow(cursor, some)
+        taken, matcher = follow(matcher, some)
         if not taken:
-            taken, cursor = follow(cursor, [rng.choice(allowed)])
+            taken, matcher = follow(matcher, [rng.choice(allowed)])
         tokens += taken
     return None
 
 
 def read(prompt, tokens, reason="stop"):
     """A token at a time, which must come to the same as all at once."""
-    reader, detokenizer, calls = Reader(prompt), Detokenizer(prompt.codec, prompt.tokens), []
+    reader, detokenizer, calls = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), []
     rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
     for count, token in enumerate(tokens, 1):
         text, last = detokenizer.push(token), count == len(tokens)
@@ -111,28 +111,27 @@ def read(prompt, tokens, reason="stop"):
     return calls
 
 
-def shaped(name, choice="required", shape=None):
+def constrained(name, choice="required", grammar=None):
     limits = limits_of(name)
-    prompt = chat_prompt(limits.codec, HI, {"tools": TOOLS}, tool_use(TOOLS, choice))
-    prompt, params = limits.for_reply(prompt, SamplingParams(structured_outputs=shape))
-    return prompt, limits.shape(params)
+    prompt = chat_prompt(limits.tokenizer, HI, {"tools": TOOLS}, tool_use(TOOLS, choice))
+    return limits.for_reply(prompt, SamplingParams(structured_outputs=grammar))
 
 
-@pytest.mark.parametrize("mode", ["required", "auto", "or a shape"])
+@pytest.mark.parametrize("mode", ["required", "auto", "or a grammar"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_any_text_that_the_grammar_allows_is_read_as_calls_that_fit(name, mode):
-    shape = Shape(regex=r"=(?s:.*)") if mode == "or a shape" else None
-    prompt, start = shaped(name, "required" if mode == "required" else "auto", shape)
-    codec, rng, called = prompt.codec, random.Random(f"{name} {mode}"), 0
-    runs = [spelt(codec, trap) for trap in TRAPS]
-    endings = [codec.encode(text, start=False) for text in (*ENDINGS, *prompt.form.tokens)]
-    opening = codec.encode(prompt.form.call.open, start=False)
+    grammar = Grammar(regex=r"=(?s:.*)") if mode == "or a grammar" else None
+    prompt, start = constrained(name, "required" if mode == "required" else "auto", grammar)
+    tokenizer, rng, called = prompt.tokenizer, random.Random(f"{name} {mode}"), 0
+    runs = [spelt(tokenizer, trap) for trap in TRAPS]
+    endings = [tokenizer.encode(text, start=False) for text in (*ENDINGS, *prompt.form.tokens)]
+    opening = tokenizer.encode(prompt.form.call.open, start=False)
     for _ in range(30):
-        lead, cursor = follow(start, opening * (rng.random() < 0.3))
-        if not (rest := walk(cursor, rng, runs, endings, 0.8 if mode == "required" else 0.1)):
+        lead, matcher = follow(start, opening * (rng.random() < 0.3))
+        if not (rest := walk(matcher, rng, runs, endings, 0.8 if mode == "required" else 0.1)):
             continue
         tokens = lead + rest
-        calls, text = read(prompt, tokens), codec.decode(tokens, skip_special=False)
+        calls, text = read(prompt, tokens), tokenizer.decode(tokens, skip_special=False)
         if mode == "required":
             assert calls, text
             assert prompt.message_of(tokens)["content"] == "", text
@@ -147,27 +146,27 @@ def test_any_text_that_the_grammar_allows_is_read_as_calls_that_fit(name, mode):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_a_string_is_read_back_whatever_it_spells(name):
-    prompt, start = shaped(name, "text")
-    family, codec, allowed = FAMILIES[name], prompt.codec, 0
+    prompt, start = constrained(name, "text")
+    family, tokenizer, allowed = FAMILIES[name], prompt.tokenizer, 0
     call = family.call.replace("weather", "text").replace("city", "a")
     for days in (', "days": 2', ",days:2", "<parameter=days>\n2\n</parameter>\n"):
         call = call.replace(days, "")
     before, after = ((family.thought and family.thought % "Hm.") + call).split("75001")
     for trap in TRAPS:
         written = json.dumps(trap, ensure_ascii=False)[1:-1] if after[0] == '"' else trap
-        tokens = codec.encode(before, start=False) + spelt(codec, written)
-        tokens += codec.encode(after, start=False)
+        tokens = tokenizer.encode(before, start=False) + spelt(tokenizer, written)
+        tokens += tokenizer.encode(after, start=False)
         if start.follow(tokens)[0] == len(tokens):
             assert read(prompt, tokens) == [("text", {"a": trap})]
             allowed += 1
     assert allowed >= len(TRAPS) - 4
 
 
-def drawable(shape, text):
+def drawable(grammar, text):
     limits = limits_of("plain")
-    tokens = spelt(limits.codec, text)
-    taken, cursor = follow(limits.shapes.compile(shape), tokens)
-    return taken == tokens and cursor.accepting
+    tokens = spelt(limits.tokenizer, text)
+    taken, matcher = follow(limits.compiler.compile(grammar), tokens)
+    return taken == tokens and matcher.accepting
 
 
 @pytest.mark.parametrize(
@@ -179,25 +178,25 @@ def drawable(shape, text):
 )  # fmt: skip
 def test_only_a_number_that_a_float_holds_can_be_drawn(number):
     held = math.isfinite(float(number)) and (float(number) != 0 or number == "0e999")
-    assert drawable(Shape(json=NUMBER), number) == held
-    assert drawable(Shape(json_object=True), f'{{"a":[{number}]}}') == held
-    assert drawable(Shape(json=STRING), f'" {number}"')
-    assert drawable(Shape(json=STRING | {"pattern": "^[0-9a-fE.+-]+$"}), f'"{number}"')
-    assert drawable(Shape(regex="[0-9eE.+-]+"), number)
+    assert drawable(Grammar(json=NUMBER), number) == held
+    assert drawable(Grammar(json_object=True), f'{{"a":[{number}]}}') == held
+    assert drawable(Grammar(json=STRING), f'" {number}"')
+    assert drawable(Grammar(json=STRING | {"pattern": "^[0-9a-fE.+-]+$"}), f'"{number}"')
+    assert drawable(Grammar(regex="[0-9eE.+-]+"), number)
 
 
 @pytest.mark.parametrize("digits", [12, 20, 300, 308])
 def test_a_number_can_always_go_on(digits):
     limits = limits_of("plain")
     for end in (".5", "e+0", "E-1"):
-        tokens = spelt(limits.codec, "9" * digits + end)
-        assert follow(limits.shapes.compile(Shape(json=NUMBER)), tokens)[1].accepting
+        tokens = spelt(limits.tokenizer, "9" * digits + end)
+        assert follow(limits.compiler.compile(Grammar(json=NUMBER)), tokens)[1].accepting
 
 
 def test_a_number_is_never_read_as_its_exclusive_bound():
-    shape = Shape(json=NUMBER | {"exclusiveMinimum": 0.5, "exclusiveMaximum": 1})
+    grammar = Grammar(json=NUMBER | {"exclusiveMinimum": 0.5, "exclusiveMaximum": 1})
     numbers = ["0.99", "0." + "9" * 15, "0." + "9" * 17, "0.5" + "0" * 17 + "1"]
-    assert [drawable(shape, number) for number in numbers] == [True, True, False, False]
+    assert [drawable(grammar, number) for number in numbers] == [True, True, False, False]
 
 
 TYPES = {
@@ -220,12 +219,12 @@ TYPES = {
 @pytest.mark.parametrize("kind", TYPES, ids=lambda kind: kind.__name__)
 def test_a_format_allows_only_what_pydantic_accepts(kind):
     adapter, limits, rng = pydantic.TypeAdapter(kind), limits_of("plain"), random.Random(0)
-    shape, (good, bad) = Shape(json=adapter.json_schema()), TYPES[kind]
-    assert [text for text in good + bad if drawable(shape, f'"{text}"')] == good
+    grammar, (good, bad) = Grammar(json=adapter.json_schema()), TYPES[kind]
+    assert [text for text in good + bad if drawable(grammar, f'"{text}"')] == good
     traps = "02-29", "00", "9" * 9, "60", "xn--a", "test", "localhost", ".0x1", "http", "file", "//"
-    runs, endings = ([spelt(limits.codec, t) for t in some] for some in (traps, '"@.:T'))
-    start = limits.shapes.compile(shape)
+    runs, endings = ([spelt(limits.tokenizer, t) for t in some] for some in (traps, '"@.:T'))
+    start = limits.compiler.compile(grammar)
     walks = [tokens for _ in range(150) if (tokens := walk(start, rng, runs, endings))]
     assert len(walks) > 100
     for tokens in walks:
-        adapter.validate_json(limits.codec.decode(tokens))
+        adapter.validate_json(limits.tokenizer.decode(tokens))

@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 from formats import HI, TOOLS, VOCAB, functions, tokenizer_of
 
-from kvfork.text.tokenizer import Codec
 from kvfork.text.reader import chat_prompt
+from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
 FOLDER = Path(find_spec("trl").origin).with_name("chat_templates")
@@ -31,22 +31,22 @@ TEMPLATES = {
 @pytest.mark.parametrize("name", TEMPLATES)
 def test_a_message_that_is_sent_back_renders_the_same(name, calls):
     family, ends, thinks = TEMPLATES[name]
-    tokenizer = copy(tokenizer_of(family))
-    tokenizer.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
-    codec, options = Codec(tokenizer, VOCAB), {"tools": TOOLS, "enable_thinking": thinks}
+    hf = copy(tokenizer_of(family))
+    hf.chat_template = (FOLDER / f"{name}.jinja").read_text("utf-8")
+    tokenizer, options = Tokenizer(hf, VOCAB), {"tools": TOOLS, "enable_thinking": thinks}
     said = {"role": "assistant", "content": "" if calls else "It rains."}
     said |= {"tool_calls": [CALL]} if calls else {}
     said |= {"reasoning_content": "Let me see."} if thinks else {}
 
     def rendered(message):
-        return codec.render([*HI, message], options | {"add_generation_prompt": False})
+        return tokenizer.render([*HI, message], options | {"add_generation_prompt": False})
 
-    start, whole = codec.render(HI, options), rendered(said)
+    start, whole = tokenizer.render(HI, options), rendered(said)
     assert whole.startswith(start)
     reply = whole.removeprefix(start)
     reply = reply[: max(map(reply.rfind, ends))]
-    prompt = chat_prompt(codec, HI, options, tool_use(TOOLS))
-    message = prompt.message_of(codec.encode(reply, start=False))
+    prompt = chat_prompt(tokenizer, HI, options, tool_use(TOOLS))
+    message = prompt.message_of(tokenizer.encode(reply, start=False))
     assert message["content"] == said["content"]
     assert message.get("reasoning_content") == said.get("reasoning_content")
     assert functions(message) == [("weather", ARGUMENTS)] * calls

@@ -8,10 +8,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from kvfork.outputs import Delta
-from kvfork.text.tokenizer import Codec
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
 from kvfork.text.replies.parser import parser_of
+from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
 CALL = ("weather", {"city": "75001", "days": 2})
@@ -19,17 +19,20 @@ every_family = pytest.mark.parametrize("name", FAMILIES)
 
 
 def prompt_of(name, messages=HI, tools=TOOLS, choice="auto", parallel=True, **options):
-    codec = Codec(tokenizer_of(name), VOCAB)
+    tokenizer = Tokenizer(tokenizer_of(name), VOCAB)
     return chat_prompt(
-        codec, messages, {"tools": tools, **options}, tool_use(tools, choice, parallel)
+        tokenizer, messages, {"tools": tools, **options}, tool_use(tools, choice, parallel)
     )
 
 
 def read(name, text, reason="stop", **options):
     """A token at a time, which must come to the same as all at once."""
     prompt = prompt_of(name, **options)
-    tokens, message = prompt.codec.encode(text, start=False), {"role": "assistant", "content": ""}
-    reader, detokenizer, whole = Reader(prompt), Detokenizer(prompt.codec, prompt.tokens), ""
+    tokens, message = (
+        prompt.tokenizer.encode(text, start=False),
+        {"role": "assistant", "content": ""},
+    )
+    reader, detokenizer, whole = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), ""
     rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
     for count, token in enumerate(tokens, 1):
         new, last = detokenizer.push(token), count == len(tokens)
@@ -56,9 +59,9 @@ def test_a_reply_is_read_and_renders_to_the_same_text(name, calls):
     assert message["content"] == ("" if calls else "Sunny 🌞")
     assert message.get("reasoning_content") == ("Hm, é.\n\nSo." if family.thought else None)
     assert functions(message) == [CALL] * calls
-    codec, options = prompt_of(name).codec, {"tools": TOOLS}
-    sent_back = codec.render([*HI, message], options | {"add_generation_prompt": False})
-    assert sent_back == codec.render(HI, options) + text + "<end>"
+    tokenizer, options = prompt_of(name).tokenizer, {"tools": TOOLS}
+    sent_back = tokenizer.render([*HI, message], options | {"add_generation_prompt": False})
+    assert sent_back == tokenizer.render(HI, options) + text + "<end>"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "smollm3", "qwen3.5", "gemma4"])
@@ -105,7 +108,7 @@ def test_what_is_no_whole_call_of_an_offered_tool_is_content(name):
 def test_arguments_that_could_not_be_sent_on(arguments):
     text = f'<tool_call>{{"name": "ping", "arguments": {arguments}}}</tool_call>'
     prompt = prompt_of("qwen3")
-    assert prompt.message_of(prompt.codec.encode(text, start=False))["content"] == text
+    assert prompt.message_of(prompt.tokenizer.encode(text, start=False))["content"] == text
 
 
 @pytest.mark.parametrize(

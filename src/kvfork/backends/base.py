@@ -11,8 +11,8 @@ from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array, SlotTables
-from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.models.pieces import Piece
+from kvfork.scheduler.kinds import Copy, Kind
 
 
 @dataclass(frozen=True)
@@ -39,10 +39,10 @@ class Backend(Protocol):
     def record_bytes(self, kind: Kind) -> int:
         """It does not depend on the block size. It is 0 for a kind that no layer has."""
 
-    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
-        """Of the token at each offset of the block in each slot. A state's offset is ignored."""
+    def read(self, kind: Kind, addresses: Ints, offsets: Ints) -> Records:
+        """Of the token at each offset of the block at each address. A state's offset is ignored."""
 
-    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None: ...
+    def write(self, kind: Kind, addresses: Ints, offsets: Ints, records: Records) -> None: ...
 
     def release(self) -> None:
         """Give the cache's memory back until the next step. What the blocks held is gone."""
@@ -71,7 +71,7 @@ class Backend(Protocol):
 
 
 class Model(Protocol):
-    """A backend's decoder for a spec, or the adapter."""
+    """A backend's decoder for a spec, or the transformers fallback."""
 
     vocab: int
 

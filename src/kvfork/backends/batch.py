@@ -5,7 +5,7 @@ from typing import Literal
 
 import numpy as np
 
-from kvfork.scheduler.kv_cache.kinds import Copy
+from kvfork.scheduler.kinds import Copy
 from kvfork.scheduler.shared_runs import Ints as Ints
 from kvfork.scheduler.shared_runs import SharedRuns, ranges
 

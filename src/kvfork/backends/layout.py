@@ -1,7 +1,7 @@
 """Where each kind of cache lies in the one stretch of memory that a backend reserves.
 
-A *slot* holds one block, or one state, for all the layers of its kind. Two kinds lie over the same
-memory. One is filled from each end, and the scheduler keeps them apart (`scheduler/kv_cache/arena.py`):
+An *address* is the number of one block, or one state, of all the layers of its kind. Two kinds lie
+over the same memory. One is filled from each end, and the scheduler's `arena.py` keeps them apart:
 
     | full 0 | full 1 | full 2 | ->         <- | window n-2    | window n-1    |
      \\______/
@@ -14,7 +14,6 @@ from fractions import Fraction
 
 import torch
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.cache import (
     INT8,
     STATE_VALUE_BYTES,
@@ -23,24 +22,25 @@ from kvfork.models.cache import (
     Precision,
     cache_bytes,
 )
+from kvfork.scheduler.kinds import CacheBytes, Kind
 
 LINE = 64  # Bytes. Each layer's state begins a cache line.
 
 
 @dataclass(frozen=True)
 class Region:
-    """Slot i of a kind begins `start + i * stride` bytes into the memory."""
+    """What has address i begins `start + i * stride` bytes into the memory."""
 
     start: int
     stride: int
-    slots: int
+    capacity: int
 
 
 @dataclass(frozen=True)
 class Layout:
     size: int
     regions: dict[Kind, Region]  # Of the kinds that some layer has.
-    offsets: tuple[int | None, ...]  # Where each layer's part of a slot begins, in bytes.
+    offsets: tuple[int | None, ...]  # Of each layer's part of a block or a state, in bytes.
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,10 @@ class CacheShape:
         size += -size % LINE if len(strides) > 1 else 0
         regions = {}
         for kind, stride in strides.items():
-            slots = pool // plain.of(kind)
-            regions[kind] = Region(0 if kind is Kind.FULL else size - slots * stride, stride, slots)
+            capacity = pool // plain.of(kind)
+            regions[kind] = Region(
+                0 if kind is Kind.FULL else size - capacity * stride, stride, capacity
+            )
         return Layout(size, regions, tuple(offsets))
 
 

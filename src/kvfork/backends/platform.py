@@ -28,8 +28,8 @@ class Platform(Protocol):
     def layout(self, shape: CacheShape) -> Layout:
         """The cache as this backend stores it, with its padding."""
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
-        """A runner on its own decoder, whose weights are still to be loaded, or are a `twin`'s."""
+    def open_native(self, spec: ModelSpec, shape: CacheShape, donor: Model | None = None) -> Runner:
+        """A runner on its own decoder, whose weights are still to be loaded, or are a `donor`'s."""
 
-    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+    def open_fallback(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         """A runner on a model whose layers run in PyTorch, and leave attention to the backend."""

@@ -14,7 +14,7 @@ from kvfork.backends.batch import Ints, Reading, Sampling, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array
-from kvfork.scheduler.kv_cache.kinds import Copy, Kind
+from kvfork.scheduler.kinds import Copy, Kind
 
 # Logits are made this many rows at a time: a whole step's would take hundreds of megabytes.
 # A GPU takes more, since each round reads the whole head.
@@ -87,13 +87,13 @@ class Runner:
             with self._on_this_thread():
                 self.backend.copy_blocks(copies)
 
-    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
+    def read(self, kind: Kind, addresses: Ints, offsets: Ints) -> Records:
         with self._on_this_thread():
-            return self.backend.read(kind, slots, offsets)
+            return self.backend.read(kind, addresses, offsets)
 
-    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
+    def write(self, kind: Kind, addresses: Ints, offsets: Ints, records: Records) -> None:
         with self._on_this_thread():
-            self.backend.write(kind, slots, offsets, records)
+            self.backend.write(kind, addresses, offsets, records)
 
     def release(self) -> None:
         """Give back the memory of the cache and of the slots. What they held is gone."""

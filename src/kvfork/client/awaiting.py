@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from kvfork.client.calls import ResultCall
 from kvfork.client.client import Client
-from kvfork.client.inputs import has_shapes
+from kvfork.client.inputs import has_grammars
 from kvfork.client.progress import progress_bar
 from kvfork.engine.call import Call
 from kvfork.outputs import Delta
@@ -30,8 +30,8 @@ class _LoopListener:
 
 
 async def make(params: object, call: Callable[[], C]) -> C:
-    """Make a call: on another thread if it has shapes, which may take long to compile."""
-    return await asyncio.to_thread(call) if has_shapes(params) else call()
+    """Make a call: on another thread if it has grammars, which may take long to compile."""
+    return await asyncio.to_thread(call) if has_grammars(params) else call()
 
 
 async def on_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
@@ -52,15 +52,15 @@ async def on_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:
 def submit(client: Client, call: Call) -> None:
     """Start a call. Whoever does must see it end, or cancel it."""
     loop = asyncio.get_running_loop()
-    call.waiter = asyncio.Event()
+    call.woken = asyncio.Event()
     client.submit(call, _LoopListener(loop))
     loop.call_soon(client.wake)  # Once the other tasks that are ready have made their calls.
 
 
-async def news(call: Call) -> bool:
+async def next_event(call: Call) -> bool:
     """Wait until the engine has something to tell. Returns `call.over()`."""
-    await call.waiter.wait()
-    call.waiter.clear()
+    await call.woken.wait()
+    call.woken.clear()
     return call.over()
 
 
@@ -68,7 +68,7 @@ async def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
     try:
         submit(client, call)
         with progress_bar(call, progress) as update:
-            while not await news(call):
+            while not await next_event(call):
                 update()
         return call.result()
     except BaseException:
@@ -84,7 +84,9 @@ def deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
     return generator
 
 
-async def shaped_deltas(client: Client, call: Callable[[], Call]) -> AsyncGenerator[Delta, None]:
+async def constrained_deltas(
+    client: Client, call: Callable[[], Call]
+) -> AsyncGenerator[Delta, None]:
     """`deltas` of a call that is made on another thread, when the first is asked for."""
     async with aclosing(deltas(client, await asyncio.to_thread(call))) as inner:
         async for delta in inner:
@@ -100,7 +102,7 @@ async def _deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
         submit(client, call)
         over = False
         while not over:
-            over = await news(call)
+            over = await next_event(call)
             while call.deltas:
                 reader = asyncio.current_task()
                 assert reader
@@ -115,4 +117,4 @@ async def _deltas(client: Client, call: Call) -> AsyncGenerator[Delta, None]:
 
 def _announce(calls: list[Call]) -> None:
     for call in calls:
-        call.waiter.set()
+        call.woken.set()

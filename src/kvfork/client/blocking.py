@@ -17,13 +17,13 @@ C = TypeVar("C", bound=Call)
 
 def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
     """Callers return this at once: Ctrl-C in any later line would find the call not undone."""
-    news: SimpleQueue[list[Call]] = SimpleQueue()
+    events: SimpleQueue[list[Call]] = SimpleQueue()
     try:
-        client.submit(call, news.put)
+        client.submit(call, events.put)
         client.wake()
         with progress_bar(call, progress) as update:
             while not call.over():
-                news.get()
+                events.get()
                 update()
         return call.result()
     except BaseException:
@@ -33,10 +33,10 @@ def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
 
 def deltas(client: Client, call: Call) -> Iterator[Delta]:
     """Steps are run as the deltas are read, or for other calls."""
-    news: SimpleQueue[list[Call]] = SimpleQueue()
+    events: SimpleQueue[list[Call]] = SimpleQueue()
     call.backpressure = True
     try:
-        client.submit(call, news.put)
+        client.submit(call, events.put)
         while True:
             over = call.over()
             if call.deltas:
@@ -45,7 +45,7 @@ def deltas(client: Client, call: Call) -> Iterator[Delta]:
                 return
             else:
                 client.resume(call)
-                news.get()
+                events.get()
     finally:
         client.cancel(call)
 
@@ -57,7 +57,7 @@ def in_order(
 
     At most `most` are open at a time, and `most_waiting` of those have not begun.
     """
-    news: SimpleQueue[list[Call]] = SimpleQueue()
+    events: SimpleQueue[list[Call]] = SimpleQueue()
     window, waiting = deque[C](), set[Call]()
     try:
         while True:
@@ -66,7 +66,7 @@ def in_order(
             ):
                 window.append(call)
                 waiting.add(call)
-                client.submit(call, news.put)
+                client.submit(call, events.put)
                 client.wake()
             if not window:
                 return
@@ -74,9 +74,9 @@ def in_order(
                 waiting.discard(window[0])
                 yield window.popleft()
             else:
-                waiting.difference_update(news.get())
-            while not news.empty():
-                waiting.difference_update(news.get())
+                waiting.difference_update(events.get())
+            while not events.empty():
+                waiting.difference_update(events.get())
     finally:
         for call in window:
             client.cancel(call)

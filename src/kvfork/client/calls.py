@@ -9,17 +9,17 @@ from typing import Any, Generic, TypeVar, cast
 import torch
 from torch import Tensor
 
+from kvfork.arguments.checks import flag, number
 from kvfork.backends.batch import Reading
 from kvfork.client import inputs
 from kvfork.client.forest import Node, descendants_first
 from kvfork.client.jobs import Jobs, SampleJob, VoteJob
-from kvfork.arguments.checks import flag, number
 from kvfork.engine.call import Call
 from kvfork.engine.job import Job
 from kvfork.engine.jobs.beam import BeamJob
 from kvfork.engine.jobs.read import ReadJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.outputs import Answering, Result, Vote
 from kvfork.params import (
     MOST_VOTES,
@@ -45,9 +45,9 @@ class ResultCall(Call, Generic[T]):
         return self._result()
 
 
-def generate(limits: Limits, origins: list[Origin], params: Any) -> ResultCall[list[Result]]:
-    each = inputs.one_each(params, len(origins), SamplingParams)
-    jobs = inputs.each("prompt", Jobs(limits).sample, origins, each)
+def generate(limits: Limits, prompts: list[TokenPrompt], params: Any) -> ResultCall[list[Result]]:
+    each = inputs.one_each(params, len(prompts), SamplingParams)
+    jobs = inputs.each("prompt", Jobs(limits).sample, prompts, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
@@ -57,53 +57,57 @@ def chat(
     batch, maker = inputs.conversations(conversations), Jobs(limits)
 
     def job(messages: Any, one: SamplingParams) -> SampleJob:
-        return maker.sample(chat_prompt(limits.codec, messages, options, use), one)
+        return maker.sample(chat_prompt(limits.tokenizer, messages, options, use), one)
 
     each = inputs.one_each(params, len(batch), SamplingParams)
     jobs = inputs.each("conversation", job, batch, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
-def stream(limits: Limits, origin: Origin, params: Any) -> Call:
+def stream(limits: Limits, prompt: TokenPrompt, params: Any) -> Call:
     [params] = inputs.one_each(params, 1, SamplingParams)
     if samples_drawn(params) > params.n:
         raise ValueError("best_of cannot be streamed: the best are known only at the end")
-    return Call([Jobs(limits, stream=True).sample(origin, params)])
+    return Call([Jobs(limits, stream=True).sample(prompt, params)])
 
 
-def beam_search(limits: Limits, origins: list[Origin], params: Any) -> ResultCall[list[Result]]:
-    each = inputs.one_each(params, len(origins), BeamSearchParams)
-    jobs = inputs.each("prompt", partial(BeamJob, limits), origins, each)
+def beam_search(
+    limits: Limits, prompts: list[TokenPrompt], params: Any
+) -> ResultCall[list[Result]]:
+    each = inputs.one_each(params, len(prompts), BeamSearchParams)
+    jobs = inputs.each("prompt", partial(BeamJob, limits), prompts, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
 def vote(
     limits: Limits,
-    origins: list[Origin],
+    prompts: list[TokenPrompt],
     answer: Answering,
     params: Any,
     confidence: Any,
     merge: Any,
 ) -> ResultCall[list[Vote]]:
     params = SamplingParams(n=MOST_VOTES) if params is None else params
-    each = inputs.one_each(params, len(origins), SamplingParams)
+    each = inputs.one_each(params, len(prompts), SamplingParams)
     limits = replace(limits, merge=flag("merge", merge))
     maker = Jobs(limits, vote=(answer, check_confidence(confidence)))
-    jobs = cast(list[VoteJob], inputs.each("prompt", maker.sample, origins, each))
+    jobs = cast(list[VoteJob], inputs.each("prompt", maker.sample, prompts, each))
     return ResultCall(jobs, lambda: [job.vote() for job in jobs])
 
 
 def logprobs(
     limits: Limits, nodes: list[Node], continuations: Any, temperature: object
 ) -> ResultCall[list[list[float]]]:
-    tokens = inputs.encode_continuations(limits.codec, continuations)
+    tokens = inputs.encode_continuations(limits.tokenizer, continuations)
     if len(nodes) != len(tokens):
         raise ValueError(f"got {len(tokens)} continuations for {len(nodes)} branches")
     heat = max(number("temperature", temperature, high=1e6, above=0), 1e-30)  # Not 0 in float32.
     by_node: dict[Node, list[list[int]]] = {}
     for node, one in zip(nodes, tokens, strict=True):
         by_node.setdefault(node, []).append(one)
-    jobs = {node: Jobs(limits).score(node.origin(), some, heat) for node, some in by_node.items()}
+    jobs = {
+        node: Jobs(limits).score(node.as_prompt(), some, heat) for node, some in by_node.items()
+    }
 
     def result() -> list[list[float]]:
         scores = {node: iter(job.scores) for node, job in jobs.items()}
@@ -113,8 +117,8 @@ def logprobs(
 
 
 def score(limits: Limits, nodes: list[Node], continuations: Any) -> ResultCall[list[list[float]]]:
-    tokens = inputs.encode_continuations(limits.codec, continuations)
-    jobs = [Jobs(limits).score(node.origin(), tokens) for node in nodes]
+    tokens = inputs.encode_continuations(limits.tokenizer, continuations)
+    jobs = [Jobs(limits).score(node.as_prompt(), tokens) for node in nodes]
     return ResultCall(
         jobs, lambda: [[math.fsum(token[1] for token in one) for one in job.scores] for job in jobs]
     )
@@ -122,12 +126,12 @@ def score(limits: Limits, nodes: list[Node], continuations: Any) -> ResultCall[l
 
 def next_logits(nodes: list[Node]) -> ResultCall[list[Tensor]]:
     """For branches that nobody else is using."""
-    jobs = [ReadJob(node.origin(), "logits", borrow=True) for node in nodes]
+    jobs = [ReadJob(node.as_prompt(), "logits", borrow=True) for node in nodes]
     return ResultCall(jobs, lambda: [job.row for job in jobs])
 
 
 def next_logprobs(limits: Limits, nodes: list[Node]) -> ResultCall[Tensor]:
-    call = _read(nodes, "logits", limits.codec.vocab)
+    call = _read(nodes, "logits", limits.tokenizer.vocab)
     return ResultCall(call.jobs, lambda: call.result().log_softmax(1))
 
 
@@ -137,7 +141,7 @@ def hidden_states(nodes: list[Node]) -> ResultCall[Tensor]:
 
 def _read(nodes: list[Node], reading: Reading, width: int) -> ResultCall[Tensor]:
     """With no branches, the result has no rows of that `width`."""
-    jobs = {node: ReadJob(node.origin(), reading) for node in nodes}
+    jobs = {node: ReadJob(node.as_prompt(), reading) for node in nodes}
     distinct = list(jobs)
     return ResultCall(
         [jobs[distinct[index]] for index in descendants_first(distinct)],

@@ -12,8 +12,8 @@ from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
 from kvfork.engine.thread import EngineThread
 from kvfork.loading.loader import LoadedModel
-from kvfork.outputs import Stats
 from kvfork.loading.weights.update import NamedTensors, WeightUpdate
+from kvfork.outputs import Stats
 
 T = TypeVar("T")
 
@@ -22,7 +22,7 @@ class Client:
     """Any thread may use it. The engine stops when this is closed, or when nothing refers to it."""
 
     def __init__(self, model: LoadedModel) -> None:
-        self.limits, self.codec = model.limits, model.limits.codec
+        self.limits, self.tokenizer = model.limits, model.limits.tokenizer
         self.fingerprint = model.fingerprint  # Only the engine's thread may use it.
         self.arithmetic = model.arithmetic
         self.settings = model.settings

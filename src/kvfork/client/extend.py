@@ -27,7 +27,7 @@ class ExtendCall(ResultCall[list[Output]]):
         self._nodes = nodes
         self._params = inputs.one_each(params, len(nodes), SamplingParams)
         # Now, since `begin` may run on an event loop.
-        self._shapes = inputs.each("branch", forest.limits.shape, self._params)
+        self._grammars = inputs.each("branch", forest.limits.grammar, self._params)
         self._maker = Jobs(forest.limits)
         self._parts: list[tuple[Growth, seeds.Path]] = []
         self._before: dict[Node, BranchState] = {}  # Of those that it has locked.
@@ -50,9 +50,9 @@ class ExtendCall(ResultCall[list[Output]]):
             elif growth.after:
                 finished = not params.ignore_eos and growth.sample.tokens[-1] in eos
                 constraint = node.state.constraint
-                if constraint and constraint.cursor:
-                    constraint = constraint.moved(growth.sample.cursor, growth.after.length)
-                    finished = finished and not constraint.cursor
+                if constraint and constraint.matcher:
+                    constraint = constraint.moved(growth.sample.matcher, growth.after.length)
+                    finished = finished and not constraint.matcher
                 node.state = replace(
                     node.state,
                     tokens=growth.after,
@@ -89,12 +89,11 @@ class ExtendCall(ResultCall[list[Output]]):
         else:
             room = min(params.max_tokens, limits.context - length)
             limits.check_length(length, room)
-        [repeats] = self._maker.numbering.take(
-            state.path, params.seed
-        )  # As of two roots of one prompt.
+        # As of two roots of one prompt.
+        [repeats] = self._maker.numbering.take(state.path, params.seed)
         path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
-        rules, constraint = self._maker.rules(params), node.origin().cursor_for(params)
-        group = SampleGroup(rules, state.tokens, room, self._shapes[index], constraint)
+        resolved, constraint = self._maker.resolve(params), node.as_prompt().matcher_for(params)
+        group = SampleGroup(resolved, state.tokens, room, self._grammars[index], constraint)
         sample = Sample(group, path, index)
         if not room:
             sample.finish_reason = "stop" if state.finished else "length"

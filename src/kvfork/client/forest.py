@@ -14,13 +14,13 @@ from typing import Any, TypeVar
 
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.thread import EngineThread
 from kvfork.params import StructuredOutputsParams
 from kvfork.sampling import seeds
 from kvfork.structured.constraint import Constraint
-from kvfork.structured.matcher import Cursor
+from kvfork.structured.matcher import Matcher
 from kvfork.text.chat import Chat
 from kvfork.text.tokens import Tokens
 
@@ -38,14 +38,14 @@ class BranchState:
     constraint: Constraint | None = None
 
     @property
-    def cursor(self) -> Cursor | None:
-        """Where it is in its shape, if one holds."""
-        return self.constraint.cursor if self.constraint else None
+    def matcher(self) -> Matcher | None:
+        """Where it is in its grammar, if one holds."""
+        return self.constraint.matcher if self.constraint else None
 
     def spliced(
         self, keep: int, added: Sequence[int], eos: frozenset[int] = frozenset()
     ) -> "BranchState":
-        """With some of its tokens, and others after them. One of `eos` may end its shape."""
+        """With some of its tokens, and others after them. One of `eos` may end its grammar."""
         if keep == self.tokens.length and not added:
             return self
         chat = self.chat.rewound(keep) if keep < self.tokens.length else self.chat
@@ -57,13 +57,13 @@ class BranchState:
         return BranchState(kept.plus(added), self.path, prompt_length, chat, False, constraint)
 
     def constrained(
-        self, shape: StructuredOutputsParams | None, first: Cursor | None
+        self, grammar: StructuredOutputsParams | None, first: Matcher | None
     ) -> "BranchState":
-        """With a shape, compiled as `first`, from its end on."""
+        """With a grammar, compiled as `first`, from its end on."""
         start, earlier = self.tokens.length, self.constraint
         if earlier and earlier.start == start:
             earlier = earlier.earlier
-        return replace(self, constraint=Constraint(shape, start, first, earlier, first))
+        return replace(self, constraint=Constraint(grammar, start, first, earlier, first))
 
 
 @dataclass(slots=True, eq=False, weakref_slot=True)
@@ -108,9 +108,9 @@ class Node:
     def forks(self) -> int:
         return _MOST_FORKS - length_hint(self.child_numbers)
 
-    def origin(self, state: BranchState | None = None) -> Origin:
+    def as_prompt(self, state: BranchState | None = None) -> TokenPrompt:
         state = state or self.state
-        return Origin(state.tokens, self.sequence, state.cursor)
+        return TokenPrompt(state.tokens, self.sequence, state.matcher)
 
 
 def descendants_first(nodes: list[Node]) -> list[int]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
-from kvfork.text.tokenizer import Codec, is_conversation
+from kvfork.text.tokenizer import Tokenizer, is_conversation
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def one_each(params: Any, count: int, kind: type[T]) -> list[T]:
     return list(params)
 
 
-def has_shapes(params: object) -> bool:
+def has_grammars(params: object) -> bool:
     listed = params if isinstance(params, list | tuple) else [params]
     return any(getattr(one, "structured_outputs", None) for one in listed)
 
@@ -50,7 +50,7 @@ def conversations(given: Any) -> Sequence[Any]:
     return batch
 
 
-def encode_continuations(codec: Codec, given: Any) -> list[list[int]]:
+def encode_continuations(tokenizer: Tokenizer, given: Any) -> list[list[int]]:
     if not isinstance(given, list | tuple):
         raise TypeError(f"continuations must be a list, not {type(given).__name__}")
-    return each("continuation", lambda one: codec.encode(one, start=False), given)
+    return each("continuation", lambda one: tokenizer.encode(one, start=False), given)

@@ -6,10 +6,10 @@ from kvfork.engine.jobs.sample import SampleJob as SampleJob
 from kvfork.engine.jobs.score import ScoreJob as ScoreJob
 from kvfork.engine.jobs.vote import VoteJob as VoteJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.outputs import Answering
 from kvfork.params import SamplingParams
-from kvfork.sampling.resolved import Rules
+from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.seeds import Numbering
 from kvfork.text.reader import ChatPrompt
 
@@ -22,24 +22,26 @@ class Jobs:
     numbering: Numbering = field(default_factory=Numbering)
     stream: bool = False
     vote: tuple[Answering, float] | None = None  # How samples answer, and the confidence wanted.
-    resolved: dict[int, Rules] = field(default_factory=dict)  # By the identity of their `params`.
+    known: dict[int, ResolvedParams] = field(default_factory=dict)  # By `id` of their params.
 
-    def rules(self, params: SamplingParams) -> Rules:
-        if id(params) not in self.resolved:
-            self.resolved[id(params)] = self.limits.rules(params)
-        return self.resolved[id(params)]
+    def resolve(self, params: SamplingParams) -> ResolvedParams:
+        if id(params) not in self.known:
+            self.known[id(params)] = self.limits.resolve(params)
+        return self.known[id(params)]
 
-    def sample(self, prompt: list[int] | ChatPrompt | Origin, params: SamplingParams) -> SampleJob:
-        given = self.limits, Origin.of(prompt), self.rules(params), self.numbering
+    def sample(
+        self, prompt: list[int] | ChatPrompt | TokenPrompt, params: SamplingParams
+    ) -> SampleJob:
+        given = self.limits, TokenPrompt.of(prompt), self.resolve(params), self.numbering
         return VoteJob(*given, *self.vote) if self.vote else SampleJob(*given, stream=self.stream)
 
     def score(
         self,
-        prompt: Origin,
+        prompt: TokenPrompt,
         continuations: list[list[int]],
         temperature: float = 1.0,
         top_logprobs: int = 0,
     ) -> ScoreJob:
         self.limits.check_length(prompt.tokens.length, max(map(len, continuations), default=0))
-        top_logprobs = min(top_logprobs, self.limits.codec.vocab)
+        top_logprobs = min(top_logprobs, self.limits.tokenizer.vocab)
         return ScoreJob(prompt, continuations, temperature=temperature, top_logprobs=top_logprobs)

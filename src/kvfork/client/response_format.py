@@ -1,4 +1,4 @@
-"""A shape, from the fields that the server and a batch job's rows take."""
+"""A grammar, from the fields that the server and a batch job's rows take."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -8,9 +8,11 @@ from kvfork.params import StructuredOutputsParams
 _KINDS = ("json", "regex", "choice", "grammar", "json_object", "disable_any_whitespace")
 
 
-def shape_of(response_format: object, structured_outputs: object) -> StructuredOutputsParams | None:
+def grammar_of(
+    response_format: object, structured_outputs: object
+) -> StructuredOutputsParams | None:
     """OpenAI's field, or vLLM's."""
-    shapes = []
+    grammars = []
     for name, read, given in (
         ("response_format", _from_openai, response_format),
         ("structured_outputs", _from_vllm, structured_outputs),
@@ -18,12 +20,12 @@ def shape_of(response_format: object, structured_outputs: object) -> StructuredO
         try:
             if not isinstance(given, Mapping | None):
                 raise TypeError(f"expected an object, not {type(given).__name__}")
-            shapes.append(read(given) if given else None)
+            grammars.append(read(given) if given else None)
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name}: {error}") from None
-    if all(shapes):
-        raise ValueError("response_format and structured_outputs both give a shape: give one")
-    return shapes[0] or shapes[1]
+    if all(grammars):
+        raise ValueError("response_format and structured_outputs both give a grammar: give one")
+    return grammars[0] or grammars[1]
 
 
 def _from_openai(given: Mapping[str, object]) -> StructuredOutputsParams | None:

@@ -59,18 +59,18 @@ class Tree:
 
 
 def draw_tree(forest: Forest, engine: Engine) -> Tree:
-    scheduler, codec = engine.scheduler, forest.limits.codec
+    scheduler, tokenizer = engine.scheduler, forest.limits.tokenizer
     nodes = {node.place.numbers(): node for node in list(forest.nodes) if not node.freed}
     for node in nodes.values():
         if not node.sequence.request:
             scheduler.gather(node.sequence)
     pool, tables, recurrent = scheduler.pool, scheduler.tables(), scheduler.cache.sizes.state
     holders = Counter(block for one in tables for block in pool.blocks(one.last_block))
-    state_holders = Counter(one.tip.hold for one in tables if recurrent and one.tip)
+    state_holders = Counter(one.checkpoint.hold for one in tables if recurrent and one.checkpoint)
     lines = []
     for indent, name in _walk(sorted(nodes)):
         tokens = nodes[name].state.tokens
-        text = codec.decode(tokens.ids(max(0, tokens.length - TAIL_TOKENS)))[-TAIL_CHARACTERS:]
+        text = tokenizer.decode(tokens.ids(max(0, tokens.length - TAIL_TOKENS)))[-TAIL_CHARACTERS:]
         label = f"{indent}{'.'.join(map(str, name))} ({tokens.length} tokens)"
         runs: list[BlockRange] = []
         sequence = nodes[name].sequence
@@ -79,7 +79,7 @@ def draw_tree(forest: Forest, engine: Engine) -> Tree:
                 runs[-1] = (runs[-1][0], block, holders[block])
             else:
                 runs.append((block, block, holders[block]))
-        state = sequence.tip.hold if recurrent and sequence.tip else None
+        state = sequence.checkpoint.hold if recurrent and sequence.checkpoint else None
         held = (state.id, state_holders[state]) if state else None
         lines.append(_Line(label, runs, held, repr(text) if text else ""))
     summary = f"{pool.used} blocks used, {pool.cached} cached; [blocks]xholders"

@@ -4,9 +4,9 @@ from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from kvfork.scheduler.sequence import Caller
 from kvfork.engine.job import Job
 from kvfork.outputs import Delta
+from kvfork.scheduler.sequence import Caller
 
 # After a step it gets, at once, all of its calls that have events. It runs on the engine's thread.
 Listener = Callable[[list["Call"]], object]
@@ -28,7 +28,7 @@ class Call(Caller):
         super().__init__()
         self.jobs = jobs
         self.listener: Listener | None = None
-        self.waiter: Any = None  # For the listener's own use.
+        self.woken: Any = None  # For the listener's own use.
         # With backpressure, no step is run for it from a delta on until the reader asks for more.
         self.backpressure = False
         self.wants_steps = True

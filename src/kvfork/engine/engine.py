@@ -9,7 +9,6 @@ from typing import Any
 
 from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner
-from kvfork.scheduler.scheduler import Scheduler
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.job import (
     Action,
@@ -32,6 +31,7 @@ from kvfork.engine.slots import Slots
 from kvfork.engine.step import Event, InFlight, checked
 from kvfork.engine.worker import Worker
 from kvfork.models.pieces import Piece
+from kvfork.scheduler.scheduler import Scheduler
 from kvfork.text.tokens import Tokens
 
 CLOSED = "this LLM is closed"
@@ -208,7 +208,7 @@ class Engine:
         self._changed[call] = None
 
     def recover(self, error: BaseException, suspects: Iterable[Any] = ()) -> None:
-        """Blocks may be sealed and not written, so all cache goes. With no suspect, all fail."""
+        """Blocks may be indexed and not written, so all cache goes. With no suspect, all fail."""
         failed, self._in_flight = dict.fromkeys(suspects) or list(self.calls), None
         self.drop_cache()
         self._clear_slots()

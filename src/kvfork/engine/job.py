@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.scheduler.sequence import Request
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import Footprint
 from kvfork.outputs import Delta
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
+from kvfork.scheduler.sequence import Request
 from kvfork.text.tokens import Tokens
 
 

@@ -5,39 +5,39 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.structured.matcher import Cursor
-from kvfork.structured.masks import Mask, mask_of
-from kvfork.sampling.resolved import Rules, resolve
+from kvfork.sampling.resolved import ResolvedParams, resolve
 from kvfork.sampling.seeds import MAX_SEED_DIGITS
-from kvfork.structured.compiler import Shapes
-from kvfork.text.tokenizer import Codec, TooLongError
+from kvfork.structured.compiler import GrammarCompiler
+from kvfork.structured.masks import Mask, mask_of
+from kvfork.structured.matcher import Matcher
 from kvfork.text.reader import ChatPrompt
-from kvfork.text.replies.grammar import reply_shape
+from kvfork.text.replies.grammar import reply_grammar
+from kvfork.text.tokenizer import Tokenizer, TooLongError
 
 _SEED_LIMIT = 10**MAX_SEED_DIGITS
 
 
 @dataclass(frozen=True)
 class Limits:
-    codec: Codec
+    tokenizer: Tokenizer
     eos_token_ids: frozenset[int]
     context: int
-    slots: int
+    pool_tokens: int
     least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
-    shapes: Shapes
+    compiler: GrammarCompiler
     merge: bool = False  # Samples that have drawn the same tokens run as one.
     suppressed: frozenset[int] = frozenset()  # The model's files say that these are never drawn.
 
     @cached_property
     def unsuppressed(self) -> Mask | None:
-        vocab = self.codec.vocab
+        vocab = self.tokenizer.vocab
         if not self.suppressed:
             return None
         return mask_of(range(vocab), vocab) & ~mask_of(self.suppressed, vocab)
 
     @property
     def max_length(self) -> int:
-        return min(self.context, self.slots)
+        return min(self.context, self.pool_tokens)
 
     def check_length(self, tokens: int, new: int = 0) -> None:
         if (total := tokens + new) <= self.max_length:
@@ -46,7 +46,7 @@ class Limits:
         if total > self.context:
             raise TooLongError(f"{needs}, but the model's context holds {self.context}")
         raise TooLongError(
-            f"{needs}, but the pool holds {self.slots}: "
+            f"{needs}, but the pool holds {self.pool_tokens}: "
             f"kv_memory must be at least {self.least_memory(total):,} bytes"
         )
 
@@ -57,21 +57,23 @@ class Limits:
 
     def stop_tokens(self, params: SamplingParams | BeamSearchParams) -> frozenset[int]:
         self._check_ids("stop_token_ids", params.stop_token_ids)
-        eos = () if params.ignore_eos else (t for t in self.eos_token_ids if t < self.codec.vocab)
+        eos = (
+            () if params.ignore_eos else (t for t in self.eos_token_ids if t < self.tokenizer.vocab)
+        )
         return frozenset([*params.stop_token_ids, *eos])
 
-    def rules(self, params: SamplingParams) -> Rules:
+    def resolve(self, params: SamplingParams) -> ResolvedParams:
         if abs(params.seed or 0) >= _SEED_LIMIT:
             raise ValueError(f"seed has more than the limit of {MAX_SEED_DIGITS:,} digits")
         self._check_ids("logit_bias", params.logit_bias or ())
-        if params.stop and self.codec.tokenizer is None:
+        if params.stop and self.tokenizer.hf is None:
             raise ValueError("stop strings need a tokenizer")
         # Special tokens have no text, so a stop string that spells one stops on its id.
-        special = self.codec.special_tokens
+        special = self.tokenizer.special_tokens
         reasons: dict[int, str | int] = {special[s]: s for s in params.stop if s in special}
         reasons |= {token: token for token in params.stop_token_ids}
         stop_tokens = self.stop_tokens(params).union(reasons)
-        if params.min_tokens and len(stop_tokens) == self.codec.vocab:
+        if params.min_tokens and len(stop_tokens) == self.tokenizer.vocab:
             raise ValueError("min_tokens cannot hold when every token is a stop token")
         if (allowed := params.allowed_token_ids) is not None:
             self._check_ids("allowed_token_ids", allowed)
@@ -81,29 +83,29 @@ class Limits:
                 raise ValueError(
                     "min_tokens cannot hold when allowed_token_ids are all stop tokens"
                 )
-        return resolve(params, self.codec, stop_tokens, reasons, self.unsuppressed)
+        return resolve(params, self.tokenizer, stop_tokens, reasons, self.unsuppressed)
 
-    def shape(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
+    def grammar(self, params: SamplingParams | BeamSearchParams) -> Matcher | None:
         """It may have to be compiled, so this is not for an event loop or the engine's thread."""
-        shape = params.structured_outputs
-        return self.shapes.compile(shape, params.cache_salt) if shape else None
+        grammar = params.structured_outputs
+        return self.compiler.compile(grammar, params.cache_salt) if grammar else None
 
     def for_reply(
         self, chat: ChatPrompt | None, params: SamplingParams | BeamSearchParams
-    ) -> tuple[ChatPrompt | None, Cursor | None]:
-        """In a chat, the shape is that of a whole reply: reasoning, then an answer or calls."""
+    ) -> tuple[ChatPrompt | None, Matcher | None]:
+        """In a chat, the grammar is that of a whole reply: reasoning, then an answer or calls."""
         if not (chat and (chat.use.enforced or params.structured_outputs)):
-            return chat, self.shape(params)
-        given, spelling = params.structured_outputs, self.shapes.prepare()
-        write = partial(reply_shape, chat.form, chat.stage, chat.use, given, spelling)
+            return chat, self.grammar(params)
+        given, spelling = params.structured_outputs, self.compiler.prepare()
+        write = partial(reply_grammar, chat.form, chat.stage, chat.use, given, spelling)
         try:
-            shape = self.shapes.compile(write(), params.cache_salt)
+            grammar = self.compiler.compile(write(), params.cache_salt)
         except ValueError:  # Perhaps for the schema of a tool that is not strict.
-            shape = self.shapes.compile(write(loose=True), params.cache_salt)
-        return replace(chat, use=replace(chat.use, or_shape=given is not None)), shape
+            grammar = self.compiler.compile(write(loose=True), params.cache_salt)
+        return replace(chat, use=replace(chat.use, or_grammar=given is not None)), grammar
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:
-            self.codec.check(list(tokens))
+            self.tokenizer.check(list(tokens))
         except ValueError as error:
             raise ValueError(f"{name}: {error}") from None

@@ -5,35 +5,35 @@ from typing import NamedTuple
 from kvfork.engine.job import Action, Fork, Run
 from kvfork.engine.sequence import TokenSequence
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.structured.matcher import Cursor
+from kvfork.structured.matcher import Matcher
 from kvfork.text.reader import ChatPrompt
 from kvfork.text.tokens import Tokens, salt_of
 
 
-class Origin(NamedTuple):
+class TokenPrompt(NamedTuple):
     """Some tokens, and the sequence of the branch that has them, if any. That does not grow."""
 
     tokens: Tokens
     parent: TokenSequence | None = None
-    cursor: Cursor | None = None  # Of the branch's constraint.
+    matcher: Matcher | None = None  # Of the branch's constraint.
     chat: ChatPrompt | None = None  # If the tokens are a conversation's.
 
     @staticmethod
-    def of(prompt: "list[int] | ChatPrompt | Origin") -> "Origin":
+    def of(prompt: "list[int] | ChatPrompt | TokenPrompt") -> "TokenPrompt":
         if isinstance(prompt, ChatPrompt):
-            return Origin(Tokens(prompt.tokens), chat=prompt)
-        return prompt if isinstance(prompt, Origin) else Origin(Tokens(prompt))
+            return TokenPrompt(Tokens(prompt.tokens), chat=prompt)
+        return prompt if isinstance(prompt, TokenPrompt) else TokenPrompt(Tokens(prompt))
 
-    def salted(self, cache_salt: str | None) -> "Origin":
+    def salted(self, cache_salt: str | None) -> "TokenPrompt":
         """With another salt than its branch's, it has the tokens and none of the cache."""
         if (salt := salt_of(cache_salt)) in (None, self.tokens.salt):
             return self
         return self._replace(tokens=Tokens(self.tokens.ids(), salt=salt), parent=None)
 
-    def cursor_for(self, params: SamplingParams | BeamSearchParams) -> Cursor | None:
-        if self.cursor and params.structured_outputs:
+    def matcher_for(self, params: SamplingParams | BeamSearchParams) -> Matcher | None:
+        if self.matcher and params.structured_outputs:
             raise ValueError("the branch has a constraint, so structured_outputs must be None")
-        return self.cursor
+        return self.matcher
 
     def run(self, sequence: TokenSequence) -> Action:
         """For a new sequence that begins with the tokens."""

@@ -3,8 +3,8 @@
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
-from kvfork.scheduler import sequence
 from kvfork.sampling.sample import Sample
+from kvfork.scheduler import sequence
 from kvfork.text.tokens import Tokens
 
 

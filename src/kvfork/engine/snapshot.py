@@ -8,13 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from kvfork.backends.batch import Ints
-from kvfork.scheduler.kv_cache.base import Cache
-from kvfork.scheduler.kv_cache.kinds import Kind
-from kvfork.scheduler.closed_form import blocks_for
-from kvfork.scheduler.sequence import Table
 from kvfork.engine.engine import Engine
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
+from kvfork.scheduler.closed_form import blocks_for
+from kvfork.scheduler.kinds import Kind
+from kvfork.scheduler.kv_cache.base import Cache
+from kvfork.scheduler.sequence import Table
 
 Records = NDArray[np.uint8]  # A row for each token, or for each state, as the backend stores it.
 
@@ -57,10 +57,10 @@ class Snapshot:
         return np.asarray(tokens - starts if kind is Kind.WINDOW else tokens)
 
 
-def take_snapshot(engine: Engine, origins: list[Origin]) -> Snapshot:
+def take_snapshot(engine: Engine, prompts: list[TokenPrompt]) -> Snapshot:
     forks: list[TokenSequence] = []
     try:
-        return _read(engine, [_standing_for(engine, origin, forks) for origin in origins])
+        return _read(engine, [_standing_for(engine, prompt, forks) for prompt in prompts])
     finally:
         for fork in forks:
             engine.free(fork)
@@ -78,7 +78,7 @@ def restore_snapshot(engine: Engine, snapshot: Snapshot, sequences: list[TokenSe
             restorer.place(sequence, *end)
         runner.copy(cache.make_schedule([]).copies)
         restorer.write()
-    except BaseException:  # Blocks may be sealed and not written.
+    except BaseException:  # Blocks may be indexed and not written.
         engine.drop_cache()
         raise
 
@@ -87,9 +87,9 @@ def _kinds(cache: Cache) -> list[Kind]:
     return [kind for kind in Kind if cache.sizes.of(kind)]
 
 
-def _standing_for(engine: Engine, origin: Origin, forks: list[TokenSequence]) -> Table:
+def _standing_for(engine: Engine, prompt: TokenPrompt, forks: list[TokenSequence]) -> Table:
     """A branch's own sequence, or a fork of it if that has grown in an `extend`."""
-    tokens, sequence = origin.tokens, origin.parent
+    tokens, sequence = prompt.tokens, prompt.parent
     assert sequence
     if sequence.request or sequence.released or sequence.base.common(tokens) < sequence.length:
         forks.append(TokenSequence(tokens))
@@ -137,12 +137,14 @@ def _read(engine: Engine, tables: list[Table]) -> Snapshot:
 
 
 def _addresses(cache: Cache, kind: Kind, spans: list[tuple[int, int, int]]) -> tuple[Ints, Ints]:
-    """The slot and the offset of each record, given owners with their first and last offsets."""
-    found = [(cache.slot(kind, owner), start, stop) for owner, start, stop in spans if start < stop]
-    slots, starts, stops = np.array(found, np.int64).reshape(-1, 3).T
+    """The address and the offset of each record, given owners with their first and last offsets."""
+    found = [
+        (cache.address(kind, owner), start, stop) for owner, start, stop in spans if start < stop
+    ]
+    addresses, starts, stops = np.array(found, np.int64).reshape(-1, 3).T
     counts = stops - starts
     offsets = np.arange(counts.sum()) - (counts.cumsum() - stops).repeat(counts)
-    return slots.repeat(counts).astype(np.int32), offsets.astype(np.int32)
+    return addresses.repeat(counts).astype(np.int32), offsets.astype(np.int32)
 
 
 class _Restorer:
@@ -156,15 +158,15 @@ class _Restorer:
         self._ends = {kind: snapshot.counts(kind).cumsum() for kind in (Kind.FULL, Kind.WINDOW)}
         self._blocks: dict[tuple[int, int], int] = {}
         self._tables: dict[tuple[int, int], Table] = {}
-        # For each owner of a slot: the first offset to write, and the records from there on.
+        # For each owner of an address: the first offset to write, and the records from there on.
         self._writes: dict[Kind, dict[int, tuple[int, Any]]] = {kind: {} for kind in Kind}
 
     def place(self, sequence: TokenSequence, last: int, computed: int, state: int) -> None:
         cache, scheduler, size = self._cache, self._engine.scheduler, self._cache.block_size
         if not computed:
             return
-        if twin := self._tables.get((last, computed)):
-            scheduler.share(twin, sequence)
+        if equal := self._tables.get((last, computed)):
+            scheduler.share(equal, sequence)
             return
         saved = _Chain(self._parents, last, computed, self._snapshot.block_size)
         shared, block = computed // size, None
@@ -197,13 +199,13 @@ class _Restorer:
         for kind, records in self._snapshot.records.items():
             # Kernels read a block whole, so what lies before the window must at least be finite.
             gaps = [(owner, 0, start) for owner, (start, _) in self._writes[kind].items() if start]
-            slots, offsets = _addresses(self._cache, kind, gaps)
+            addresses, offsets = _addresses(self._cache, kind, gaps)
             self._engine.runner.write(
-                kind, slots, offsets, np.zeros((len(slots), records.shape[1]), np.uint8)
+                kind, addresses, offsets, np.zeros((len(addresses), records.shape[1]), np.uint8)
             )
             for spans, rows in self._runs(kind):
-                addresses = _addresses(self._cache, kind, spans)
-                self._engine.runner.write(kind, *addresses, records[rows])
+                places = _addresses(self._cache, kind, spans)
+                self._engine.runner.write(kind, *places, records[rows])
 
     def _runs(self, kind: Kind) -> Iterator[tuple[list[tuple[int, int, int]], Any]]:
         """Stretches of records that follow one another, so that they need no gathering."""

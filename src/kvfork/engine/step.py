@@ -13,14 +13,14 @@ import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
 from kvfork.backends.runner import Launched, Runner, Sampled
-from kvfork.scheduler.sequence import Caller
-from kvfork.scheduler.shared_runs import SharedRuns
-from kvfork.scheduler.schedule import Schedule
 from kvfork.engine.job import Action, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
 from kvfork.sampling.metadata import SampledToken
 from kvfork.sampling.sample import Sample
+from kvfork.scheduler.schedule import Schedule
+from kvfork.scheduler.sequence import Caller
+from kvfork.scheduler.shared_runs import SharedRuns
 
 Event = tuple[Job, Callable[[], list[Action]]]  # The function calls the job, and may raise.
 
@@ -95,7 +95,7 @@ class InFlight:
     def add_placeholders(self) -> None:
         """Samples go on as if their tokens were known. One that turns out to end wastes a row."""
         for sequence, sample, _, position in self._samples:
-            if sequence.sample is sample and position < sample.last_position and not sample.cursor:
+            if sequence.sample is sample and position < sample.last_position and not sample.matcher:
                 sequence.length += 1
 
     def collect(self, runner: Runner) -> list[Event]:
@@ -121,15 +121,15 @@ class InFlight:
         return events
 
     def _start_samples(self, slots: Slots) -> None:
-        """Those that have no slot get one, and those under a shape their next mask."""
+        """Those that have no slot get one, and those under a grammar their next mask."""
         running = [one.sample for one, _, _ in self._chunks]
         slots.begin(running)
-        for at in [at for at, one in enumerate(running) if one and (one.cursor or not one.slot)]:
+        for at in [at for at, one in enumerate(running) if one and (one.matcher or not one.slot)]:
             sequence, _, stop = self._chunks[at]
             try:
                 if sequence.sample and stop == sequence.length:
                     slots.start(sequence.sample)
-                    self._constrained += bool(sequence.sample.cursor)
+                    self._constrained += bool(sequence.sample.matcher)
             except Exception as error:  # It fails that call alone.
                 self._failures.append((sequence.request, error))  # type: ignore[arg-type]
 

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.closed_form import Memory, blocks_for, memory_figures
+from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.sequence import Sequence
 
 

@@ -28,25 +28,24 @@ from kvfork.backends.sizing import (
 )
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
-from kvfork.models.cache import caches_of
-from kvfork.models.families import spec_of_loaded
-from kvfork.models.formats import QUANTIZATIONS, weight_bytes
-from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec
-from kvfork.structured.compiler import Shapes
-from kvfork.text.tokenizer import Codec
-from kvfork.text.template import with_template
+from kvfork.loading.sources import WeightSource, open_source
 from kvfork.loading.trial import check_against, pool_for_trial
-from kvfork.loading.weights.base import WeightSource
 from kvfork.loading.weights.checks import check_unquantised
 from kvfork.loading.weights.fingerprint import Fingerprint
 from kvfork.loading.weights.names import Names
 from kvfork.loading.weights.precision import with_precision
 from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
 from kvfork.loading.weights.settings import Settings
-from kvfork.loading.sources import open_source
 from kvfork.loading.weights.tokenizer import read_tokenizer, usable
 from kvfork.loading.weights.update import WeightChecker
+from kvfork.models.cache import caches_of
+from kvfork.models.families import spec_of_loaded
+from kvfork.models.formats import QUANTIZATIONS, weight_bytes
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec
+from kvfork.structured.compiler import GrammarCompiler
+from kvfork.text.template import with_template
+from kvfork.text.tokenizer import Tokenizer
 
 DTYPES = {"bfloat16": torch.bfloat16, "float16": torch.float16, "float32": torch.float32}
 
@@ -118,30 +117,30 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         )
     source = open_source(model, options.revision, options.hub)
     check_unquantised(source.config, but_mxfp4=source.model_class is None)
-    tokenizer, eos = _tokenizer(model, source, options), source.eos_token_ids()
-    if tokenizer is not None and tokenizer.eos_token_id is not None:
-        eos |= {tokenizer.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
+    hf, eos = _tokenizer(model, source, options), source.eos_token_ids()
+    if hf is not None and hf.eos_token_id is not None:
+        eos |= {hf.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
     try:
-        spec, untuned = _tuned_spec(source), None
+        spec, not_native = _native_spec(source), None
     except ValueError as error:
-        spec, untuned = None, str(error)
+        spec, not_native = None, str(error)
     options = replace(options, owns_model=not isinstance(model, torch.nn.Module))
     if spec:
-        opened = _load_tuned(source, spec, platform, options)
+        opened = _load_native(source, spec, platform, options)
     else:
-        opened = _load_adapted(source, untuned, platform, options)
+        opened = _load_fallback(source, not_native, platform, options)
     runner = opened.runner
     step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
     engine = Engine(runner, *step, share=options.share, prefix_cache=options.prefix_cache)
-    codec, cache = Codec(tokenizer, runner.model.vocab, opened.context), engine.scheduler.cache
+    tokenizer, cache = Tokenizer(hf, runner.model.vocab, opened.context), engine.scheduler.cache
     size = partial(pool_bytes, platform, runner.backend.shape)
     limits = Limits(
-        codec,
+        tokenizer,
         eos,
         opened.context,
         cache.max_length,
         lambda tokens: size(cache.least_blocks(tokens)),
-        Shapes(codec),
+        GrammarCompiler(tokenizer),
         options.merge,
         source.suppressed_token_ids(),
     )
@@ -169,13 +168,13 @@ def _tokenizer(
     return with_template(tokenizer, options.chat_template)
 
 
-def _tuned_spec(source: WeightSource) -> ModelSpec | None:
+def _native_spec(source: WeightSource) -> ModelSpec | None:
     if source.model_class and not source.model_class.__module__.startswith("transformers.models."):
         return None  # A subclass may have a forward pass of its own.
     return source.spec or spec_of_loaded(source.config)
 
 
-def _load_tuned(
+def _load_native(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> _Opened:
     weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
@@ -189,17 +188,17 @@ def _load_tuned(
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, spec.vocab, weight_bytes(spec, dtype.itemsize))
     if options.backend == "auto" and faster_than(platform, options.threads):
-        trusted = platform.open_tuned(spec, small := pool_for_trial(block))
+        trusted = platform.open_native(spec, small := pool_for_trial(block))
         trusted.model.load(weights.pieces)
 
         def check(one: Platform) -> None:
-            check_against(one.open_tuned(spec, small, trusted.model), trusted, spec.vocab)
+            check_against(one.open_native(spec, small, trusted.model), trusted, spec.vocab)
 
         platform = _fastest(platform, options, check)
         shape = _size_pool(block, platform, options, spec.vocab)
-        runner = platform.open_tuned(spec, shape, trusted.model)
+        runner = platform.open_native(spec, shape, trusted.model)
     else:
-        runner = platform.open_tuned(spec, shape)
+        runner = platform.open_native(spec, shape)
         runner.model.load(weights.pieces)
 
     checker = WeightChecker(
@@ -214,28 +213,29 @@ def _load_tuned(
     return _Opened(runner, checker, spec.context, fingerprint, replace(spec, context=0))
 
 
-def _load_adapted(
-    source: WeightSource, untuned: str | None, platform: Platform, options: LoadOptions
+def _load_fallback(
+    source: WeightSource, not_native: str | None, platform: Platform, options: LoadOptions
 ) -> _Opened:
-    # These import transformers' modelling code, and a tuned model starts faster without it.
-    from kvfork.loading.fallback.model import Adapter, verify
+    # These import transformers' modelling code, and a native model starts faster without it.
+    from kvfork.loading.fallback.model import FallbackModel, verify
     from kvfork.loading.fallback.names import SavedNames
     from kvfork.loading.fallback.network import Network
     from kvfork.loading.fallback.probe import context_of
     from kvfork.loading.fallback.support import check_config, refusing, supported_class
 
-    with refusing(source.config.model_type, untuned):
+    with refusing(source.config.model_type, not_native):
         model_class = supported_class(source.config, source.model_class)
     if options.quantization:
         raise ValueError(
-            f"quantization is for the tuned families, and this {source.config.model_type} model "
-            f"runs in the adapter{f' ({untuned})' if untuned else ''}: leave it out"
+            f"quantization is for the native families, and this {source.config.model_type} model "
+            f"runs in the transformers fallback{f' ({not_native})' if not_native else ''}: "
+            "leave it out"
         )
     _context(options, context_of(source.config))  # Before any weight is fetched.
-    live = source.for_adapter(model_class)
+    live = source.for_fallback(model_class)
     dtype = _dtype(options, live.dtype)
     use_threads(options.threads)
-    with refusing(live.config.model_type, untuned):
+    with refusing(live.config.model_type, not_native):
         check_config(live.config, model_class)  # The class may have read the config its own way.
         network = Network(live, platform.device, dtype)
         verify(network, platform)
@@ -243,7 +243,7 @@ def _load_adapted(
 
     block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, network.vocab)
-    runner = platform.open_adapted(partial(Adapter, network), shape)
+    runner = platform.open_fallback(partial(FallbackModel, network), shape)
 
     names, settings = SavedNames(network.module), Settings.of(live.config)
     takes = _takes_adapters(options, network.dtype)

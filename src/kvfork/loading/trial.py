@@ -12,11 +12,11 @@ from kvfork.engine.job import Job
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.jobs.score import ScoreJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.params import SamplingParams
 from kvfork.sampling.seeds import Numbering
-from kvfork.structured.compiler import Shapes
-from kvfork.text.tokenizer import Codec
+from kvfork.structured.compiler import GrammarCompiler
+from kvfork.text.tokenizer import Tokenizer
 
 # They fork inside a block, and decode for long enough that a step runs ahead.
 PROMPT_TOKENS = 21
@@ -32,12 +32,28 @@ def pool_for_trial(block: CacheShape) -> CacheShape:
 
 def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
     """One draws samples, and the other scores them. It raises if they disagree."""
-    prompt, codec = random.Random(0).choices(range(vocab), k=PROMPT_TOKENS), Codec(None, vocab)
-    limits = Limits(codec, frozenset(), 2 * PROMPT_TOKENS, 2 * PROMPT_TOKENS, int, Shapes(codec))
-    _run(tried, samples := SampleJob(limits, Origin.of(prompt), limits.rules(PARAMS), Numbering()))
+    prompt, tokenizer = (
+        random.Random(0).choices(range(vocab), k=PROMPT_TOKENS),
+        Tokenizer(None, vocab),
+    )
+    limits = Limits(
+        tokenizer,
+        frozenset(),
+        2 * PROMPT_TOKENS,
+        2 * PROMPT_TOKENS,
+        int,
+        GrammarCompiler(tokenizer),
+    )
+    _run(
+        tried,
+        samples := SampleJob(limits, TokenPrompt.of(prompt), limits.resolve(PARAMS), Numbering()),
+    )
     outputs = samples.result().outputs
     tokens = [output.token_ids for output in outputs]
-    _run(trusted, scores := ScoreJob(Origin.of(prompt), tokens, top_logprobs=min(_LISTED, vocab)))
+    _run(
+        trusted,
+        scores := ScoreJob(TokenPrompt.of(prompt), tokens, top_logprobs=min(_LISTED, vocab)),
+    )
     found = [logprob for output in outputs for logprob in output.token_logprobs]
     scored = [token for some in scores.scores for token in some]
     errors = [

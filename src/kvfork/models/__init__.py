@@ -1,1 +1,1 @@
-"""What a model computes: as a spec for the tuned families, or through the adapter."""
+"""What a model of a native family computes, as a spec."""

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.spec import AttentionSpec, ModelSpec
+from kvfork.scheduler.kinds import CacheBytes, Kind
 
 STATE_VALUE_BYTES = 4  # A state sums thousands of updates, so it is float32 in any model.
 

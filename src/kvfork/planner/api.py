@@ -6,7 +6,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
 from kvfork.arguments.checks import flag, integer, number
 from kvfork.arguments.names import advising
 from kvfork.arguments.sizes import parse_bytes
@@ -20,6 +19,7 @@ from kvfork.planner.runs import run_all
 from kvfork.planner.summary import Plan, as_dict, as_text
 from kvfork.planner.traces import Trace, TraceSchema, read_trace
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, Traffic, at_rate, describe
+from kvfork.scheduler.kinds import CacheBytes
 
 MAX_RUNS = 1000
 

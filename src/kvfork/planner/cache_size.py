@@ -2,9 +2,9 @@
 
 from dataclasses import dataclass, replace
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.models.cache import INT8, KeysValues, LayerCache, Precision, cache_bytes, caches_of
 from kvfork.models.spec import ModelSpec
+from kvfork.scheduler.kinds import CacheBytes, Kind
 
 FP8 = Precision(1)
 PRECISIONS = {

@@ -6,9 +6,9 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
+from kvfork.loading.gguf.paths import choose, is_gguf, on_hub
 from kvfork.models.cache import Precision
 from kvfork.models.families import spec_of
-from kvfork.loading.gguf.paths import choose, is_gguf, on_hub
 from kvfork.models.spec import ModelSpec
 from kvfork.planner.cache_size import FP8, PRECISIONS, CacheSize, size_of_spec
 from kvfork.planner.generic import Config, guess_size

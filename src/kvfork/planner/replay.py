@@ -3,12 +3,12 @@
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
-from kvfork.scheduler.closed_form import blocks_for
-from kvfork.scheduler.scheduler import Scheduler
-from kvfork.scheduler.sequence import Caller, Request, Sequence
-from kvfork.scheduler.schedule import Schedule
 from kvfork.planner.cache_size import CacheSize
 from kvfork.planner.traffic import TraceRequest, Traffic
+from kvfork.scheduler.closed_form import blocks_for
+from kvfork.scheduler.schedule import Schedule
+from kvfork.scheduler.scheduler import Scheduler
+from kvfork.scheduler.sequence import Caller, Request, Sequence
 
 POLICIES = ("unshared", "cow", "cow+prefix")
 MAX_BLOCKS = 2**26  # Each costs the planner's own process about 100 bytes, and 400 when cached.

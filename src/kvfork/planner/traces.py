@@ -7,11 +7,11 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TypeVar
 
-from kvfork.scheduler.closed_form import blocks_for
 from kvfork.arguments.names import near_match
+from kvfork.files.tabular import Header, NoHeaderError, Record, read_records
 from kvfork.planner.cells import Clock, blank, items, whole_number
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, TraceRequest, Traffic
-from kvfork.files.tabular import Header, NoHeaderError, Record, read_records
+from kvfork.scheduler.closed_form import blocks_for
 
 Trace = str | os.PathLike[str] | Iterable[Mapping[str, object]]
 _T = TypeVar("_T")

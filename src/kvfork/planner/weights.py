@@ -27,7 +27,7 @@ def weights_of_config(
         )
     elif given or not spec:
         if quantization:
-            raise ValueError("quantization is for a tuned family in 16 or 32 bits: leave it out")
+            raise ValueError("quantization is for a native family in 16 or 32 bits: leave it out")
         return None
     wide = "float32" in (config.get("dtype"), config.get("torch_dtype"))
     return weights_of_spec(spec, "float32" if wide else "bfloat16", quantization)

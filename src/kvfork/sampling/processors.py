@@ -3,14 +3,14 @@
 import torch
 from torch import Tensor
 
-from kvfork.structured.masks import flags_of
 from kvfork.sampling.sample import Sample
+from kvfork.structured.masks import flags_of
 
 
 @torch.no_grad()
 def process(sample: Sample, row: Tensor) -> Tensor:
     """The logits to sample from, in float32. `row` stays as it is."""
-    logits, params, metadata = row.clone(), sample.rules.params, sample.metadata()
+    logits, params, metadata = row.clone(), sample.resolved.params, sample.metadata()
     for processor in params.logits_processors:
         logits = processor(list(sample.tokens), logits)
         if not isinstance(logits, Tensor):

@@ -6,10 +6,10 @@ from functools import cached_property
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.params import VllmParams
 from kvfork.sampling import seeds
-from kvfork.structured.matcher import Cursor, ShapeError
-from kvfork.structured.masks import mask_of_prompt
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
-from kvfork.sampling.resolved import Rules
+from kvfork.sampling.resolved import ResolvedParams
+from kvfork.structured.masks import mask_of_prompt
+from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
 
@@ -18,51 +18,73 @@ from kvfork.text.tokens import Tokens
 class SampleGroup:
     """What the samples of one prompt have in common."""
 
-    rules: Rules
+    resolved: ResolvedParams
     before: Tokens
     max_tokens: int
-    shape: Cursor | None = None  # The beginning of `params.structured_outputs`.
-    # A branch's. Its shape outlasts a sample, and so may be stopped within.
-    constraint: Cursor | None = None
+    grammar: Matcher | None = None  # The beginning of `params.structured_outputs`.
+    # A branch's. Its grammar outlasts a sample, and so may be stopped within.
+    constraint: Matcher | None = None
     streamed: bool = False
 
     def __post_init__(self) -> None:
-        if self.max_tokens and (cursor := self.constraint or self.shape):
-            self.rules.mask(cursor, 0)
+        if self.max_tokens and (matcher := self.constraint or self.grammar):
+            self.resolved.mask(matcher, 0)
 
     @cached_property
     def metadata(self) -> SamplingMetadata:
-        rules, metadata = self.rules, self.rules.metadata
-        repeats = rules.params.repetition_penalty != 1
+        resolved, metadata = self.resolved, self.resolved.metadata
+        repeats = resolved.params.repetition_penalty != 1
         return metadata._replace(
-            min_position=self.before.length + rules.params.min_tokens,
-            seen=mask_of_prompt(self.before, rules.codec.vocab) if repeats else None,
-            # A shape may need a stop token as text, so under one its mask leaves them out.
-            unbanned=None if self.constraint or self.shape else metadata.unbanned,
+            min_position=self.before.length + resolved.params.min_tokens,
+            seen=mask_of_prompt(self.before, resolved.tokenizer.vocab) if repeats else None,
+            # A grammar may need a stop token as text, so under one its mask leaves them out.
+            unbanned=None if self.constraint or self.grammar else metadata.unbanned,
         )
 
     @cached_property
     def detokenizer(self) -> Detokenizer:
         """At the prompt's end. Each sample has a copy."""
-        rules, before = self.rules, self.before
-        context = past_the_start(rules.codec, before) if self.constraint or self.shape else before
-        return Detokenizer(rules.codec, context, rules.params.skip_special_tokens)
+        resolved, before = self.resolved, self.before
+        context = (
+            past_the_start(resolved.tokenizer, before)
+            if self.constraint or self.grammar
+            else before
+        )
+        return Detokenizer(resolved.tokenizer, context, resolved.params.skip_special_tokens)
 
 
 class Sample:
     """Whoever adds a token calls `settle`, if that can matter: see `eager`."""
 
     __slots__ = (
-        "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent", "_streamed", "cursor",
-        "eager", "finish_reason", "group", "index", "last_position", "lists_top", "logprobs", "rules",
-        "slot", "stop_reason", "stop_tokens", "tokens", "top_logprobs",
+        "_detokenizer",
+        "_finds_stops",
+        "_held",
+        "_key",
+        "_pieces",
+        "_silent",
+        "_streamed",
+        "eager",
+        "finish_reason",
+        "group",
+        "index",
+        "last_position",
+        "lists_top",
+        "logprobs",
+        "matcher",
+        "resolved",
+        "slot",
+        "stop_reason",
+        "stop_tokens",
+        "tokens",
+        "top_logprobs",
     )  # fmt: skip
 
     def __init__(self, group: SampleGroup, path: seeds.Path, index: int) -> None:
         self.group, self.index = group, index
-        self.rules = rules = group.rules
-        self.stop_tokens, self.lists_top = rules.stop_tokens, bool(rules.params.top_logprobs)
-        self.cursor = group.constraint or group.shape
+        self.resolved = resolved = group.resolved
+        self.stop_tokens, self.lists_top = resolved.stop_tokens, bool(resolved.params.top_logprobs)
+        self.matcher = group.constraint or group.grammar
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
@@ -70,24 +92,24 @@ class Sample:
         self.stop_reason: str | int | None = None
         self.slot = 0  # The engine's. 0 is none.
         self.last_position = group.before.length + group.max_tokens - 1
-        self._finds_stops = bool(rules.params.stop) and not group.shape
+        self._finds_stops = bool(resolved.params.stop) and not group.grammar
         # Otherwise its text is decoded at the end, all at once.
         self._detokenizer = (
             group.detokenizer.copy() if group.streamed or self._finds_stops else None
         )
         # Each token must be settled, and not just a stop token or that at the last position.
-        self.eager = bool(self._detokenizer or self.cursor)
-        self._key = seeds.stream_key(path, rules.params.seed)
+        self.eager = bool(self._detokenizer or self.matcher)
+        self._key = seeds.stream_key(path, resolved.params.seed)
         self._silent = False  # Its last token is no part of its text.
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
         self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0
 
     def metadata(self) -> SamplingMetadata:
-        """For its next token. Only under a shape does that change."""
+        """For its next token. Only under a grammar does that change."""
         metadata = SamplingMetadata(self._key, *self.group.metadata[1:])
-        if self.cursor:
-            return metadata._replace(allowed=self.rules.mask(self.cursor, len(self.tokens)))
+        if self.matcher:
+            return metadata._replace(allowed=self.resolved.mask(self.matcher, len(self.tokens)))
         return metadata
 
     def accept(self, sampled: SampledToken) -> None:
@@ -99,13 +121,13 @@ class Sample:
         self.settle()
 
     def settle(self) -> None:
-        """Follow its last token in the shape and in the text, and see whether that ends it."""
-        token, rules, params = self.tokens[-1], self.rules, self.rules.params
-        if self._advance(token) if self.cursor else token in rules.stop_tokens:
-            self.finish_reason, self.stop_reason = "stop", rules.stop_reasons.get(token)
+        """Follow its last token in the grammar and in the text, and see whether that ends it."""
+        token, resolved, params = self.tokens[-1], self.resolved, self.resolved.params
+        if self._advance(token) if self.matcher else token in resolved.stop_tokens:
+            self.finish_reason, self.stop_reason = "stop", resolved.stop_reasons.get(token)
             shown = self.stop_reason is not None or isinstance(params, VllmParams)
             self._silent = not (params.include_stop_str_in_output and shown)
-        elif self.cursor and self.cursor.complete:
+        elif self.matcher and self.matcher.complete:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.group.max_tokens:
             self.finish_reason = "length"
@@ -146,24 +168,28 @@ class Sample:
         )
 
     def _advance(self, token: int) -> bool:
-        """Move on in the shape. True if the token stops the sample, and so is not of its text."""
-        before, rules = self.cursor, self.rules
+        """Move on in the grammar. True if the token stops the sample, and so is not of its text."""
+        before, resolved = self.matcher, self.resolved
         assert before
-        self.cursor = before.after(token)
-        if self.cursor is None:
-            if not (before.accepting and token in rules.stop_tokens):
-                raise ShapeError(f"the shape is too complex to follow: it refused token {token}")
+        self.matcher = before.after(token)
+        if self.matcher is None:
+            if not (before.accepting and token in resolved.stop_tokens):
+                raise GrammarError(
+                    f"the grammar is too complex to follow: it refused token {token}"
+                )
             return True
-        if token not in rules.stop_tokens:
+        if token not in resolved.stop_tokens:
             return False
-        if self.cursor.complete and token in rules.codec.special_ids:  # The grammar ends with it.
+        if (
+            self.matcher.complete and token in resolved.tokenizer.special_ids
+        ):  # The grammar ends with it.
             return True
-        pauses = not self.group.shape and token in rules.stop_reasons
-        return (before.accepting or pauses) and len(self.tokens) >= rules.params.min_tokens
+        pauses = not self.group.grammar and token in resolved.stop_reasons
+        return (before.accepting or pauses) and len(self.tokens) >= resolved.params.min_tokens
 
     def _up_to_a_stop(self, new: str) -> str:
         """The text that is now certain."""
-        strings, params, text = self.rules.stop_strings, self.rules.params, self._held + new
+        strings, params, text = self.resolved.stop_strings, self.resolved.params, self._held + new
         may_stop = new and len(self.tokens) >= params.min_tokens
         if may_stop and (found := strings.find(text, len(self._held))):
             start, stop = found

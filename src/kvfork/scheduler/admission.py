@@ -4,10 +4,10 @@ from collections.abc import Iterable
 from itertools import islice
 
 from kvfork.scheduler.allocator import Allocator
-from kvfork.scheduler.kv_cache.base import Cache
-from kvfork.scheduler.kv_cache.eviction import Groups, group, unlist
 from kvfork.scheduler.fair_shares import SIZE_RATIO, FairShares
 from kvfork.scheduler.headroom import Headroom
+from kvfork.scheduler.kv_cache.base import Cache
+from kvfork.scheduler.kv_cache.eviction import Groups, group, unlist
 from kvfork.scheduler.sequence import Request, Sequence
 
 
@@ -33,7 +33,7 @@ class Admission:
         then = None if alone else self._refused.get(attempt)
         if then and then[0] <= cache.used and then[1] == self._changes():
             return False  # Another try would walk the same blocks in vain.
-        if sequence.stem and not allocator.stems.inherit(sequence):
+        if sequence.prefix and not allocator.pending_prefixes.inherit(sequence):
             shares.dequeue(sequence, request)
             allocator.stopped.add(sequence)
             return False

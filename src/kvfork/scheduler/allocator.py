@@ -1,11 +1,11 @@
 """Gets a sequence its blocks, and stops or evicts those that must give way."""
 
+from kvfork.scheduler.fair_shares import FairShares
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.kv_cache.eviction import Evictable, Groups
-from kvfork.scheduler.kv_cache.pending_prefixes import Stems
-from kvfork.scheduler.fair_shares import FairShares
-from kvfork.scheduler.pinned_prompts import Guards
-from kvfork.scheduler.sequence import Sequence, Table, Tip
+from kvfork.scheduler.kv_cache.pending_prefixes import PendingPrefixes
+from kvfork.scheduler.pinned_prompts import PinnedPrompts
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
 
 class Allocator:
@@ -18,10 +18,12 @@ class Allocator:
         self.clear()
 
     def clear(self) -> None:
-        self.idle = Evictable()  # Branches and stems, least recently used first.
+        self.idle = Evictable()  # Branches and prefixes, least recently used first.
         self.stopped = Evictable()  # Sequences that wait or are paused, the last to run first.
-        self.stems = Stems(self._cache, self.idle, lambda one: self.enqueue(one, first=True))
-        self.guards = Guards(self._cache, self.stopped)
+        self.pending_prefixes = PendingPrefixes(
+            self._cache, self.idle, lambda one: self.enqueue(one, first=True)
+        )
+        self.pinned_prompts = PinnedPrompts(self._cache, self.stopped)
         self.deferred: dict[Sequence, bool] = {}  # They queue once their tokens are known.
 
     def reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
@@ -38,8 +40,8 @@ class Allocator:
                     return False
                 if headroom:  # It is enough that this much could be evicted.
                     return self.reserve(sequence, *candidates)
-                for table, tip in cuts.items():
-                    self._cut(table, tip)
+                for table, checkpoint in cuts.items():
+                    self._cut(table, checkpoint)
             used = cache.used
             reserved = cache.reserve(sequence)
             assert reserved
@@ -94,17 +96,17 @@ class Allocator:
         if sequence.running:
             self._shares.stop(sequence, request)
             if not sequence.computed % self._cache.block_size:
-                self._cache.seal_last_block(sequence)
+                self._cache.cache_last_block(sequence)
         elif sequence in request.waiting:
             self._shares.dequeue(sequence, request)
         elif sequence in self.deferred:
             del self.deferred[sequence]
-        if sequence.reserved or self._cache.sizes.bounded:
+        if sequence.reserved or self._cache.sizes.hybrid:
             used = self._cache.used
             self._cache.unreserve(sequence)
             request.held += self._cache.used - used
         if sequence.builds or sequence.awaits:
-            self.stems.withdraw(sequence)
+            self.pending_prefixes.withdraw(sequence)
 
     def preempt(self, sequence: Sequence) -> None:
         """It keeps its blocks until others need them, and then loses only as many."""
@@ -130,13 +132,13 @@ class Allocator:
     def _size_unshared(self, sequence: Sequence) -> int:
         return self._cache.sizes.sequence(sequence.num_blocks + 1, self._cache.block_size)
 
-    def _cut(self, table: Table, tip: Tip) -> None:
+    def _cut(self, table: Table, checkpoint: Checkpoint) -> None:
         if isinstance(table, Sequence) and table.running:
             self.preempt(table)
         cache, used = self._cache, self._cache.used
-        cache.cut(table, tip)
+        cache.cut(table, checkpoint)
         if isinstance(table, Sequence):
             # Only full blocks outlast its relatives' writes, but a state is of no use a bit early.
-            self.stems.claim(table, 1 if cache.sizes.bounded else cache.block_size)
+            self.pending_prefixes.claim(table, 1 if cache.sizes.hybrid else cache.block_size)
             if table.request:
                 table.request.held += cache.used - used

@@ -1,6 +1,6 @@
 """The room that admission leaves for samples to grow in."""
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
+from kvfork.scheduler.kinds import CacheBytes
 from kvfork.scheduler.sequence import Request, Sequence
 
 _MEMORY = 32  # Samples over which the mean length of an output is taken.
@@ -25,7 +25,7 @@ class Headroom:
     def observe(self, sequence: Sequence, request: Request) -> None:
         """Learn from a sequence that has ended."""
         self._observed = min(self._observed + 1, _MEMORY)
-        self._mean += (sequence.length - request.prompt - self._mean) / self._observed
+        self._mean += (sequence.length - request.prompt_length - self._mean) / self._observed
 
     def most(self, sequences: int) -> float:
         """A bound on the bytes to leave for that many sequences."""
@@ -43,10 +43,13 @@ class Headroom:
 
     def _growth(self, sequence: Sequence, request: Request, count: int) -> float:
         """Of `count` sequences like this one; or of all that it will fork into."""
-        drawn, saved = sequence.length - request.prompt, request.prompt * (1 - 1 / request.width)
+        drawn, saved = (
+            sequence.length - request.prompt_length,
+            request.prompt_length * (1 - 1 / request.width),
+        )
         each = min(max((self._mean - drawn) / 2, self._block_size), saved)
         return each * (count if drawn else request.width)
 
 
 def _forks_ahead(sequence: Sequence, request: Request) -> int:
-    return request.width if request.width > 1 and sequence.length == request.prompt else 0
+    return request.width if request.width > 1 and sequence.length == request.prompt_length else 0

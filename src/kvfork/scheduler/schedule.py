@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from kvfork.scheduler.kv_cache.kinds import Copy
+from kvfork.scheduler.kinds import Copy
 from kvfork.scheduler.sequence import Sequence
 
 Chunk = tuple[Sequence, int, int]  # A sequence, and the start and stop of the tokens to compute.

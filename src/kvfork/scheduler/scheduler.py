@@ -5,16 +5,16 @@ from itertools import islice
 
 from kvfork.scheduler.admission import Admission
 from kvfork.scheduler.allocator import Allocator
+from kvfork.scheduler.fair_shares import FairShares
+from kvfork.scheduler.kinds import CacheBytes
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.kv_cache.coordinator import Coordinator
 from kvfork.scheduler.kv_cache.eviction import unlist
 from kvfork.scheduler.kv_cache.full import FullCache
-from kvfork.scheduler.kv_cache.kinds import CacheBytes
 from kvfork.scheduler.kv_cache.pool import BlockPool
-from kvfork.scheduler.fair_shares import FairShares
+from kvfork.scheduler.schedule import Chunk, Schedule
 from kvfork.scheduler.sequence import Caller, Request, Sequence, Table
 from kvfork.scheduler.shared_runs import RunFinder, SharedRuns
-from kvfork.scheduler.schedule import Chunk, Schedule
 
 
 class Scheduler:
@@ -42,7 +42,7 @@ class Scheduler:
         sizes, policy = sizes or CacheBytes(), {"share": share, "prefix_cache": prefix_cache}
         self.cache: Cache = (
             Coordinator(num_blocks, block_size, sizes, max_batch_tokens=max_batch_tokens, **policy)
-            if sizes.bounded
+            if sizes.hybrid
             else FullCache(BlockPool(num_blocks), block_size, sizes, **policy)
         )
         self.pool = self.cache.pool
@@ -76,12 +76,12 @@ class Scheduler:
         """End a request. The sequences that it still has become idle, and keep their blocks."""
         for sequence in list(request.sequences):
             self.remove(sequence)
-        self._allocator.guards.dismiss(request)
+        self._allocator.pinned_prompts.dismiss(request)
         self.shares.close(request)
 
     def add(self, sequence: Sequence, request: Request) -> None:
         """Have a new, idle or paused sequence run."""
-        sequence.request, request.prompt = request, request.prompt or sequence.length
+        sequence.request, request.prompt_length = request, request.prompt_length or sequence.length
         request.sequences[sequence] = None
         decodes = sequence.length - sequence.computed == 1 and not sequence.claim
         if sequence.computed == sequence.length:  # It wants its last logits again.
@@ -122,7 +122,7 @@ class Scheduler:
         """Only the first `tokens` of an idle sequence stay as they are."""
         wanted = min(tokens, sequence.computed)
         self.cache.truncate(sequence, tokens)
-        self._allocator.stems.shorten(sequence, tokens)
+        self._allocator.pending_prefixes.shorten(sequence, tokens)
         self._claim_if_short(sequence, wanted)
         if tokens:
             self._allocator.idle.add(sequence)
@@ -144,7 +144,7 @@ class Scheduler:
         for child in children:
             self.cache.fork(source, child, min(source.computed, tokens))
             source = child if self.cache.share else parent  # It has found where they can resume.
-        self._allocator.stems.branch_out(parent, children, tokens)
+        self._allocator.pending_prefixes.branch_out(parent, children, tokens)
         for child in children:
             if request:
                 self.add(child, request)
@@ -152,7 +152,7 @@ class Scheduler:
                 self._allocator.idle.add(child)
         if request:
             request.held += self.cache.used - used
-            self._allocator.guards.offer(request)
+            self._allocator.pinned_prompts.offer(request)
 
     def restore(
         self, sequence: Sequence, last: int | None, shared: int, tokens: int, known: int
@@ -170,7 +170,7 @@ class Scheduler:
     def gather(self, sequence: Sequence) -> None:
         """Have an idle sequence take the cache that relatives have computed for it."""
         if sequence.claim:
-            self._allocator.stems.gather(sequence)
+            self._allocator.pending_prefixes.gather(sequence)
             self._allocator.idle.add(sequence)
 
     def schedule(self) -> Schedule:
@@ -178,8 +178,8 @@ class Scheduler:
         shares, chunks = self.shares, list[Chunk]()
         if self._allocator.deferred:
             self._allocator.enqueue_deferred()
-        if self._allocator.guards.unguarded:
-            self._allocator.guards.post()
+        if self._allocator.pinned_prompts.unpinned:
+            self._allocator.pinned_prompts.post()
         if shares.waiting and shares.running:
             self._admission.admit_by_rank()
             self._admission.admit_by_size()
@@ -220,7 +220,7 @@ class Scheduler:
                 builders.append(sequence)
         self.cache.commit()
         for sequence in builders:
-            self._allocator.stems.settle(sequence)
+            self._allocator.pending_prefixes.settle(sequence)
         self.cache.slide()
         self.tokens_computed += tokens
 
@@ -242,10 +242,10 @@ class Scheduler:
         for sequence in sequences:
             sequence.forget()
             if request := sequence.request:
-                request.held, request.guard = 0, None
+                request.held, request.pinned_prompt = 0, None
                 request.running.clear()
                 request.waiting.clear()
-        self._allocator.stems.reset(sequences)
+        self._allocator.pending_prefixes.reset(sequences)
         for sequence in queued:
             self._allocator.enqueue(sequence)
 
@@ -263,7 +263,7 @@ class Scheduler:
         """Assert the pool's invariants against every table."""
         tables, running = self.tables(), self.shares.order()
         assert len(set(tables)) == len(tables), "a sequence is in two states"
-        self._allocator.stems.check(tables)
+        self._allocator.pending_prefixes.check(tables)
         assert all(s.running and s.request and s in s.request.sequences for s in running)
         assert not any(s.running for request in self.shares.waiting for s in request.waiting)
         self.cache.check(tables, running)
@@ -272,7 +272,7 @@ class Scheduler:
         self, sequences: list[Sequence], chunks: list[Chunk], budget: int, *, preempt: bool
     ) -> int:
         """Give running sequences a chunk each, in order. Returns the budget left."""
-        cache, size, refs, sealed = (
+        cache, size, refs, indexed = (
             self.cache,
             self.block_size,
             self.pool.refs,
@@ -289,11 +289,13 @@ class Scheduler:
             start, stop, last = sequence.computed, sequence.length, sequence.last_block
             if start == stop:  # Its next token is still being sampled.
                 continue
-            decodes = stop - start == 1 and (not sequence.tip or sequence.tip.writable)
+            decodes = stop - start == 1 and (
+                not sequence.checkpoint or sequence.checkpoint.writable
+            )
             if recurrent and sequence.rewinds and sequence.in_flight:
                 decodes = False  # Its state is kept, in case it has ended.
             # Most tokens land within a block of their own, and change no table.
-            if not (decodes and start % size) or refs[last] > 1 or last in sealed:  # type: ignore[index]
+            if not (decodes and start % size) or refs[last] > 1 or last in indexed:  # type: ignore[index]
                 if not sequence.running:
                     continue
                 simple = decodes and start and not (start % size or sequence.reserved)
@@ -336,7 +338,7 @@ class Scheduler:
     def _claim_if_short(self, sequence: Sequence, tokens: int) -> None:
         """If it could not resume at `tokens`, a relative may yet have more."""
         if sequence.computed < tokens:
-            self._allocator.stems.claim(sequence)
+            self._allocator.pending_prefixes.claim(sequence)
 
     def _leave(self, sequence: Sequence) -> None:
         assert sequence.request

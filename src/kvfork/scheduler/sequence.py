@@ -5,10 +5,10 @@ from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple, Protocol
 
 
-class Tip:
+class Checkpoint:
     """Where a table ends. With windows or states, it also pins what is needed to go on from there.
 
-    Forks share one until they write. A tip that others have gone on from is *ancestral*: it no
+    Forks share one until they write. One that others have gone on from is *ancestral*: it no
     longer changes, and they fall back on it when they are evicted.
     """
 
@@ -16,8 +16,8 @@ class Tip:
         "ancestral", "before", "computed", "hold", "last_block", "num_blocks", "refs", "writable",
     )  # fmt: skip
 
-    def __init__(self, hold: Any = None, before: "Tip | None" = None) -> None:
-        self.hold = hold  # The bounded kind's own record.
+    def __init__(self, hold: Any = None, before: "Checkpoint | None" = None) -> None:
+        self.hold = hold  # The hybrid kind's own record.
         self.before = before
         self.refs = 0
         self.ancestral = False
@@ -26,26 +26,28 @@ class Tip:
         self.last_block: int | None = None
         self.num_blocks = self.computed = 0
 
-    def at(self, table: "Table") -> "Tip":
+    def at(self, table: "Table") -> "Checkpoint":
         self.last_block, self.num_blocks = table.last_block, table.num_blocks
         self.computed = table.computed
         return self
 
-    def ancestors(self) -> Iterator["Tip"]:
+    def ancestors(self) -> Iterator["Checkpoint"]:
         """Those that are still held, nearest first."""
-        tip = self
+        checkpoint = self
         while True:
-            while tip.before and not tip.before.refs:
-                tip.before = tip.before.before
-            if not tip.before:
+            while checkpoint.before and not checkpoint.before.refs:
+                checkpoint.before = checkpoint.before.before
+            if not checkpoint.before:
                 return
-            yield (tip := tip.before)
+            yield (checkpoint := checkpoint.before)
 
-    def last_within(self, tokens: int) -> "Tip | None":
-        return next((tip for tip in self.ancestors() if tip.computed <= tokens), None)
+    def last_within(self, tokens: int) -> "Checkpoint | None":
+        return next(
+            (checkpoint for checkpoint in self.ancestors() if checkpoint.computed <= tokens), None
+        )
 
 
-End = int | Tip  # The last block of a table, or its tip if it has one.
+End = int | Checkpoint  # The last block of a table, or its checkpoint if it has one.
 
 
 class EvictionList(Protocol):
@@ -60,12 +62,19 @@ class Table:
     """A block table: the cache of the first `computed` tokens, as a chain in the pool."""
 
     __slots__ = (
-        "claim", "computed", "evictable", "last_block", "num_blocks", "shared", "stem", "tip",
+        "checkpoint",
+        "claim",
+        "computed",
+        "evictable",
+        "last_block",
+        "num_blocks",
+        "prefix",
+        "shared",
     )  # fmt: skip
 
     def __init__(self) -> None:
-        self.stem: Stem | None = None  # Of its latest fork.
-        self.shared = 0  # Tokens that it has in common with that stem.
+        self.prefix: PendingPrefix | None = None  # Of its latest fork.
+        self.shared = 0  # Tokens that it has in common with that prefix.
         self.forget()
 
     def forget(self) -> None:
@@ -73,32 +82,32 @@ class Table:
         self.last_block: int | None = None
         self.num_blocks = 0
         self.computed = 0
-        self.tip: Tip | None = None  # Only with windows or states.
-        self.claim = 0  # Tokens that its stem is to keep for it.
+        self.checkpoint: Checkpoint | None = None  # Only with windows or states.
+        self.claim = 0  # Tokens that its prefix is to keep for it.
         self.evictable: EvictionList | None = None  # Where it is listed, while it does not run.
 
 
-class Stem(Table):
-    """The tokens before a fork, kept for the *heirs*: relatives that lack their cache.
+class PendingPrefix(Table):
+    """The tokens before a fork, kept for the *waiters*: relatives that lack their cache.
 
-    The first to compute the tokens leaves their blocks here, and the others pick them up. A stem
-    with no heirs holds nothing.
+    The first to compute the tokens leaves their blocks here, and the others pick them up. A prefix
+    with no waiters holds nothing.
     """
 
-    __slots__ = ("builder", "heirs", "waiters")
+    __slots__ = ("blocked", "builder", "waiters")
 
     def forget(self) -> None:
         super().forget()
-        self.heirs = 0
+        self.waiters = 0
         self.builder: Sequence | None = None  # Who is going to compute the tokens.
-        self.waiters: dict[Sequence, None] = {}
+        self.blocked: dict[Sequence, None] = {}
 
 
 class Link(NamedTuple):
-    """The first `tokens` of `stem`, which `heir` lacks."""
+    """The first `tokens` of `prefix`, which `waiter` lacks."""
 
-    heir: Table
-    stem: Stem
+    waiter: Table
+    prefix: PendingPrefix
     tokens: int
 
 
@@ -134,8 +143,8 @@ class Sequence(Table):
         self.running = False
         self.reserved = 0  # Blocks set aside for the tokens that are not computed.
         self.reserved_parts = 0  # Likewise of a window's blocks or of states, for one chunk.
-        self.awaits: Stem | None = None
-        self.builds: list[Link] | None = None  # The stems that it is to compute, nearest first.
+        self.awaits: PendingPrefix | None = None
+        self.builds: list[Link] | None = None  # The prefixes that it is to compute, nearest first.
 
     @property
     def reusable(self) -> int:
@@ -165,8 +174,17 @@ class Request:
     """Sequences that wait, run and give way together, such as the samples of one prompt."""
 
     __slots__ = (
-        "begun", "caller", "demand", "guard", "held", "prompt", "rank", "running", "sequences",
-        "waiting", "width",
+        "begun",
+        "caller",
+        "demand",
+        "held",
+        "pinned_prompt",
+        "prompt_length",
+        "rank",
+        "running",
+        "sequences",
+        "waiting",
+        "width",
     )  # fmt: skip
 
     caller: Caller  # From when it is opened.
@@ -174,11 +192,11 @@ class Request:
 
     def __init__(self, width: int = 1) -> None:
         self.width = width  # Sequences that it is going to fork into.
-        self.prompt = 0  # The length of its first sequence, when that was added.
+        self.prompt_length = 0  # The length of its first sequence, when that was added.
         self.begun = False
         self.held = 0  # The bytes that it has taken from the pool, less those given back.
         self.demand = 0  # Those that it would hold with its next sequence, when it queued.
-        self.guard: Table | None = None
-        self.sequences: dict[Sequence, None] = {}  # With those that are paused or await a stem.
+        self.pinned_prompt: Table | None = None
+        self.sequences: dict[Sequence, None] = {}  # With those that are paused or await a prefix.
         self.running: dict[Sequence, None] = {}
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.kv_cache.base import Cache
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.scheduler.schedule import Chunk
 
 Ints = NDArray[np.int32]

@@ -1,4 +1,4 @@
-"""Compiles shapes for one model, and keeps the latest."""
+"""Compiles grammars for one model, and keeps the latest."""
 
 import re
 from collections import OrderedDict
@@ -8,13 +8,13 @@ from threading import Lock
 from llguidance import LLMatcher, LLParserLimits
 
 from kvfork.params import StructuredOutputsParams
-from kvfork.structured.matcher import Cursor, Wear
-from kvfork.structured.grammar import grammar_of
+from kvfork.structured.grammar import lark_of
+from kvfork.structured.matcher import Matcher, Wear
 from kvfork.structured.vocabulary import Vocabulary
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
-KEPT_SHAPES = 64
-# A shape's automaton grows as it is used, up to a limit at which it fails. So it is not kept for
+KEPT_GRAMMARS = 64
+# A grammar's automaton grows as it is used, up to a limit at which it fails. So it is not kept for
 # ever, and never once it has failed.
 _KEPT_FOR_MASKS = 50_000
 # For the compiler's errors that name no keyword, or advise an option that would loosen the schema.
@@ -26,36 +26,36 @@ _MEANINGS = {
 }
 
 
-class Shapes:
+class GrammarCompiler:
     """Any thread but the engine's may use it. The compiler runs without the GIL."""
 
-    def __init__(self, codec: Codec) -> None:
-        self._codec = codec
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
         self._vocabulary: Vocabulary | None = None
         self._preparing, self._keeping = Lock(), Lock()
-        self._kept = OrderedDict[object, Future[Cursor | str]]()  # The least recently used first.
+        self._kept = OrderedDict[object, Future[Matcher | str]]()  # The least recently used first.
 
     def prepare(self) -> Vocabulary:
-        """Index the tokens, which the first shape would do. That does hold the GIL."""
+        """Index the tokens, which the first grammar would do. That does hold the GIL."""
         with self._preparing:
-            self._vocabulary = self._vocabulary or Vocabulary(self._codec)
+            self._vocabulary = self._vocabulary or Vocabulary(self._tokenizer)
             return self._vocabulary
 
     def literal(self, text: str) -> str:
         """The Lark that matches just this text, in which special tokens may be spelt."""
         return self.prepare().literal(text)
 
-    def compile(self, params: StructuredOutputsParams, cache_salt: str | None = None) -> Cursor:
-        """The shape's beginning. Those who ask at the same time wait for one compilation.
+    def compile(self, params: StructuredOutputsParams, cache_salt: str | None = None) -> Matcher:
+        """The grammar's beginning. Those who ask at the same time wait for one compilation.
 
-        Each salt has its own, or the time would tell that somebody else had sent this shape.
+        Each salt has its own, or the time would tell that somebody else had sent this grammar.
         """
-        mine, key = Future[Cursor | str](), (cache_salt, params.key)
+        mine, key = Future[Matcher | str](), (cache_salt, params.key)
         try:
             with self._keeping:
                 kept = self._kept.pop(key, mine)
                 kept = self._kept[key] = mine if _is_worn(kept) else kept
-                if len(self._kept) > KEPT_SHAPES:
+                if len(self._kept) > KEPT_GRAMMARS:
                     self._kept.popitem(last=False)
             if kept is mine:
                 mine.set_result(self._compile(params))
@@ -69,19 +69,19 @@ class Shapes:
             raise ValueError(found)
         return found
 
-    def _compile(self, params: StructuredOutputsParams) -> Cursor:
+    def _compile(self, params: StructuredOutputsParams) -> Matcher:
         vocabulary, limits = self.prepare(), LLParserLimits(verbose_errors=False)
-        grammar = grammar_of(params, vocabulary)
-        matcher = LLMatcher(vocabulary.tokenizer, grammar, log_level=0, limits=limits)
-        if problem := matcher.get_error():
-            raise ValueError(f"the shape cannot be compiled: {_brief(problem)}")
-        start = Cursor(vocabulary, matcher, Wear(), b"" if "%json" in grammar else None)
+        lark = lark_of(params, vocabulary)
+        parser = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=limits)
+        if problem := parser.get_error():
+            raise ValueError(f"the grammar cannot be compiled: {_brief(problem)}")
+        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None)
         if start.complete:
-            raise ValueError("the shape allows only the empty text")
+            raise ValueError("the grammar allows only the empty text")
         return start
 
 
-def _ends(compiling: Future[Cursor | str]) -> bool:
+def _ends(compiling: Future[Matcher | str]) -> bool:
     """Wait for it. False if it was interrupted."""
     try:
         compiling.result()
@@ -90,11 +90,11 @@ def _ends(compiling: Future[Cursor | str]) -> bool:
     return True
 
 
-def _is_worn(kept: Future[Cursor | str]) -> bool:
+def _is_worn(kept: Future[Matcher | str]) -> bool:
     if kept.cancelled():
         return True
     found = kept.result() if kept.done() else None
-    return isinstance(found, Cursor) and (found.wear.failed or found.wear.masks > _KEPT_FOR_MASKS)
+    return isinstance(found, Matcher) and (found.wear.failed or found.wear.masks > _KEPT_FOR_MASKS)
 
 
 def _brief(problem: str) -> str:

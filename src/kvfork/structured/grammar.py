@@ -1,4 +1,4 @@
-"""Every kind of shape as a grammar in llguidance's Lark."""
+"""Every kind of grammar in llguidance's Lark."""
 
 import json
 import re
@@ -21,7 +21,7 @@ _LEXEME = re.compile(
 )
 
 
-def grammar_of(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
+def lark_of(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
     """As llguidance's matcher takes it."""
     grammars = [{"name": "shape", "lark_grammar": _lark(params, vocabulary)}]
     if params.within is not None:

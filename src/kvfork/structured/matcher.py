@@ -1,4 +1,4 @@
-"""How far some tokens have got in a shape."""
+"""How far some tokens have got in a grammar."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,52 +12,62 @@ from kvfork.structured.vocabulary import Vocabulary
 MAX_FORCED_BYTES = 4096
 
 
-class ShapeError(ValueError):
-    """A sample has reached a point in its shape from which it cannot go on."""
+class GrammarError(ValueError):
+    """A sample has reached a point in its grammar from which it cannot go on."""
 
 
 @dataclass(slots=True)
 class Wear:
-    """Of the automaton that all cursors of one compiled shape share."""
+    """Of the automaton that all matchers of one compiled grammar share."""
 
     masks: int = 0
     failed: bool = False
 
 
-class Cursor:
+class Matcher:
     """It never changes, so forks, beams and threads share it, and siblings share their masks."""
 
-    __slots__ = ("__weakref__", "_matcher", "_next", "_number", "_vocabulary", "accepting",
-                 "complete", "mask", "wear")  # fmt: skip
+    __slots__ = (
+        "__weakref__",
+        "_next",
+        "_number",
+        "_parser",
+        "_vocabulary",
+        "accepting",
+        "complete",
+        "mask",
+        "wear",
+    )  # fmt: skip
 
     def __init__(
-        self, vocabulary: Vocabulary, matcher: LLMatcher, wear: Wear, number: bytes | None
+        self, vocabulary: Vocabulary, parser: LLMatcher, wear: Wear, number: bytes | None
     ) -> None:
-        """`number` is the text's end, as far as it may be one. None if the shape has no JSON."""
+        """`number` is the text's end, as far as it may be one. None if the grammar has no JSON."""
         # Every mask would tokenise them all again, while other requests wait for the step.
-        if len(matcher.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        if len(parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
             wear.failed = True
-            raise ShapeError(
-                f"the shape leaves no choice for more than the limit of {MAX_FORCED_BYTES:,} bytes"
+            raise GrammarError(
+                f"the grammar leaves no choice for more than the limit of "
+                f"{MAX_FORCED_BYTES:,} bytes"
             )
         self.wear = wear
-        self.accepting = matcher.is_accepting()  # The text so far fits the shape.
-        self.mask = vocabulary.mask(matcher, number)  # The tokens that can follow.
+        self.accepting = parser.is_accepting()  # The text so far fits the grammar.
+        self.mask = vocabulary.mask(parser, number)  # The tokens that can follow.
         self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
         self._number = number
-        self._matcher = matcher  # From here on it is only copied.
-        self._next: dict[int, ref[Cursor]] = {}  # For as long as somebody is there.
+        self._parser = parser  # From here on it is only copied.
+        self._next: dict[int, ref[Matcher]] = {}  # For as long as somebody is there.
         wear.masks += 1
-        problem = matcher.get_error().partition("\n")[0][:300]
+        problem = parser.get_error().partition("\n")[0][:300]
         if self.complete and not self.accepting and problem in ("", "NoExtensionBias"):
-            raise ShapeError("the shape cannot be satisfied: no token can follow")
+            raise GrammarError("the grammar cannot be satisfied: no token can follow")
         if problem:
             wear.failed = True
-            raise ShapeError(f"the shape is too complex to follow: {problem}")
+            raise GrammarError(f"the grammar is too complex to follow: {problem}")
 
-    def after(self, token: int) -> "Cursor | None":
-        """None if the shape does not go on with that token."""
+    def after(self, token: int) -> "Matcher | None":
+        """None if the grammar does not go on with that token."""
         known = self._next.get(token)
         if (found := known() if known else None) is None:
             taken, found = self.follow([token])
@@ -66,15 +76,15 @@ class Cursor:
             self._next[token] = ref(found)
         return found
 
-    def follow(self, tokens: Sequence[int]) -> tuple[int, "Cursor"]:
+    def follow(self, tokens: Sequence[int]) -> tuple[int, "Matcher"]:
         """How many of the tokens it takes, and where those lead."""
         if self.complete:
             return 0, self
-        matcher = self._matcher.deep_copy()
+        parser = self._parser.deep_copy()
         known = self._vocabulary.leading_known(tokens)
-        taken = matcher.try_consume_tokens(known)
-        if not taken and not matcher.is_error():
+        taken = parser.try_consume_tokens(known)
+        if not taken and not parser.is_error():
             return 0, self
         number, numbers = self._number, self._vocabulary.numbers
         number = None if number is None else numbers.tail(number, known[:taken])
-        return taken, Cursor(self._vocabulary, matcher, self.wear, number)
+        return taken, Matcher(self._vocabulary, parser, self.wear, number)

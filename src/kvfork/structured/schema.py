@@ -70,7 +70,7 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
             f'through "$ref", the schema may nest past the limit of {MAX_REFERENCE_DEPTH}'
         )
     if targets and id(schema) not in _finite(nodes, targets):
-        raise ValueError('the shape cannot be satisfied: a "$ref" requires itself without end')
+        raise ValueError('the grammar cannot be satisfied: a "$ref" requires itself without end')
     return {**schema, "x-guidance": _spacing(compact) | {"json_allowed_escapes": escapes}}
 
 

@@ -11,33 +11,33 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvfork.structured.masks import Mask, mask_of
 from kvfork.structured.numbers import Numbers
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
-# The matcher's EOS is a token that no model has, since each request has stop tokens of its own.
-_END = "<|end of the shape|>"
+# The parser's EOS is a token that no model has, since each request has stop tokens of its own.
+_END = "<|end of the grammar|>"
 
 
 class Vocabulary:
-    def __init__(self, codec: Codec) -> None:
-        if codec.tokenizer is None:
-            raise ValueError("a shape needs a tokenizer")
-        if not hasattr(codec.tokenizer, "backend_tokenizer"):
-            kind = type(codec.tokenizer).__name__
-            raise ValueError(f"a shape needs a tokenizer with a tokenizer.json, not a {kind}")
-        backend = copy(codec.tokenizer.backend_tokenizer)
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.hf is None:
+            raise ValueError("a grammar needs a tokenizer")
+        if not hasattr(tokenizer.hf, "backend_tokenizer"):
+            kind = type(tokenizer.hf).__name__
+            raise ValueError(f"a grammar needs a tokenizer with a tokenizer.json, not a {kind}")
+        backend = copy(tokenizer.hf.backend_tokenizer)
         backend.no_padding()
         backend.no_truncation()
         backend.add_special_tokens([_END])
         end = backend.token_to_id(_END)
         try:
-            self.tokenizer = LLTokenizer(backend.to_str(), max(codec.vocab, end + 1), end)
+            self.tokenizer = LLTokenizer(backend.to_str(), max(tokenizer.vocab, end + 1), end)
         except ValueError as error:
             raise ValueError(
-                f"a shape needs a tokenizer that can spell any byte: {str(error)[:200]}"
+                f"a grammar needs a tokenizer that can spell any byte: {str(error)[:200]}"
             ) from None
         # The model's vocabulary may be padded past the tokenizer's, or stop short of it.
-        self._known = mask_of(range(min(codec.vocab, end)), codec.vocab)
-        self._size = min(codec.vocab, end)
+        self._known = mask_of(range(min(tokenizer.vocab, end)), tokenizer.vocab)
+        self._size = min(tokenizer.vocab, end)
         self.numbers = Numbers(self.tokenizer, self._size)
         self._special = {
             token.content: number
@@ -47,10 +47,10 @@ class Vocabulary:
         names = sorted(self._special, key=len, reverse=True)
         self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
-    def mask(self, matcher: LLMatcher, number: bytes | None) -> Mask:
-        """The tokens that it can go on with. `number` is as in `Cursor`."""
-        mask = np.frombuffer(matcher.compute_bitmask(), np.uint32, len(self._known)) & self._known
-        if number is not None and (forbidden := self.numbers.forbidden(number, matcher)):
+    def mask(self, parser: LLMatcher, number: bytes | None) -> Mask:
+        """The tokens that it can go on with. `number` is as in `Matcher`."""
+        mask = np.frombuffer(parser.compute_bitmask(), np.uint32, len(self._known)) & self._known
+        if number is not None and (forbidden := self.numbers.forbidden(number, parser)):
             mask &= ~mask_of(forbidden, 32 * len(mask))
         return mask
 

@@ -8,10 +8,10 @@ from itertools import islice
 from typing import Any
 from uuid import uuid4
 
-from kvfork.text.tokenizer import Codec, Message
 from kvfork.text.locality import REACH, is_local
 from kvfork.text.messages import check_messages
 from kvfork.text.reader import chat_prompt
+from kvfork.text.tokenizer import Message, Tokenizer
 from kvfork.text.tokens import Tokens
 from kvfork.text.tools import tool_use
 
@@ -70,18 +70,18 @@ class Chat:
 
     @classmethod
     def begin(
-        cls, codec: Codec, messages: Sequence[Message], options: Mapping[str, Any]
+        cls, tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any]
     ) -> tuple[list[int], "Chat"]:
         """A conversation's tokens, and its chat."""
         lasting = {name: options[name] for name in options if name != "continue_final_message"}
-        chat, tokens = cls(lasting), codec.encode_chat(messages, options)
+        chat, tokens = cls(lasting), tokenizer.encode_chat(messages, options)
         history, stop = tuple(deepcopy(messages)), len(tokens)
         if options.get("continue_final_message"):  # That message is the reply so far.
             if history[-1]["role"] != "assistant":
                 return tokens, replace(chat, torn_from=0)
             if not (history := history[:-1]):
                 return tokens, chat
-            stop = _common(tokens, codec.encode_chat(history, lasting))
+            stop = _common(tokens, tokenizer.encode_chat(history, lasting))
         return tokens, replace(chat, last=Turn.after(None, 0, stop, history))
 
     def rewound(self, length: int) -> "Chat":
@@ -91,7 +91,7 @@ class Chat:
         return Chat(self.options, last, start if start is not None and start < length else None)
 
     def add(
-        self, codec: Codec, tokens: Tokens, messages: Sequence[Message]
+        self, tokenizer: Tokenizer, tokens: Tokens, messages: Sequence[Message]
     ) -> tuple[int, list[int], "Chat"]:
         """Returns how many of `tokens` stay, the tokens to append, and the chat after that."""
         check_messages(messages)
@@ -101,35 +101,43 @@ class Chat:
                 "follow it"
             )
         last = self.last or _NO_TURN
-        if last.count > 2 * REACH and is_local(codec.reply_format(self.options).template):
+        if last.count > 2 * REACH and is_local(tokenizer.reply_format(self.options).template):
             with suppress(ValueError):  # It may refuse what meets where the middle is left out.
-                return self._add(codec, tokens, last.ends(), messages)
-        return self._add(codec, tokens, last.latest(last.count), messages)
+                return self._add(tokenizer, tokens, last.ends(), messages)
+        return self._add(tokenizer, tokens, last.latest(last.count), messages)
 
     def _add(
-        self, codec: Codec, tokens: Tokens, history: list[Message], messages: Sequence[Message]
+        self,
+        tokenizer: Tokenizer,
+        tokens: Tokens,
+        history: list[Message],
+        messages: Sequence[Message],
     ) -> tuple[int, list[int], "Chat"]:
         last = self.last or _NO_TURN
         new: tuple[Message, ...] = tuple(map(dict, messages))
         if last.stop < tokens.length:
             start = keep = tokens.length
             said, closing = list(tokens.ids(last.stop)), next(reversed(tokens))
-            reply = self._reply(codec, history, said, messages)
-            added = self._after_reply(codec, [*history, reply], messages, closing)
+            reply = self._reply(tokenizer, history, said, messages)
+            added = self._after_reply(tokenizer, [*history, reply], messages, closing)
             before, new = self.last, (*(() if self.last else last.messages), reply, *new)
         else:
             start, before, new = last.start, last.before, last.messages + new
-            keep, added = self._instead_of_reply(codec, history, messages, tokens)
+            keep, added = self._instead_of_reply(tokenizer, history, messages, tokens)
         return keep, added, replace(self, last=Turn.after(before, start, keep + len(added), new))
 
     def _reply(
-        self, codec: Codec, history: Sequence[Message], said: list[int], after: Sequence[Message]
+        self,
+        tokenizer: Tokenizer,
+        history: Sequence[Message],
+        said: list[int],
+        after: Sequence[Message],
     ) -> Message:
         """With its calls, where the template needs them in order to show their results."""
-        form, plain = codec.reply_format(self.options), {"content": codec.decode(said)}
-        if form.call.close not in codec.special_tokens or not self.options.get("tools"):
+        form, plain = tokenizer.reply_format(self.options), {"content": tokenizer.decode(said)}
+        if form.call.close not in tokenizer.special_tokens or not self.options.get("tools"):
             return {"role": "assistant", **plain}
-        prompt = chat_prompt(codec, history, self.options, tool_use(self.options["tools"]))
+        prompt = chat_prompt(tokenizer, history, self.options, tool_use(self.options["tools"]))
         message = prompt.message_of(said)
         # Some templates name a result by its call's id, which the branch's user has not seen.
         ids = (one.get("tool_call_id") for one in after if one["role"] == "tool")
@@ -138,7 +146,11 @@ class Chat:
         return message
 
     def _after_reply(
-        self, codec: Codec, history: Sequence[Message], messages: Sequence[Message], last: int
+        self,
+        tokenizer: Tokenizer,
+        history: Sequence[Message],
+        messages: Sequence[Message],
+        last: int,
     ) -> list[int]:
         # A marker stands for the reply, which the template might trim or respell.
         marker, reply = uuid4().hex, deepcopy(dict(history[-1]))
@@ -146,27 +158,29 @@ class Chat:
             calls[-1]["function"]["arguments"], reply["content"] = {"marker": marker}, ""
         else:
             reply = {"role": "assistant", "content": marker}
-        text = codec.render([*history[:-1], reply, *messages], self.options, len(history))
+        text = tokenizer.render([*history[:-1], reply, *messages], self.options, len(history))
         _, found, after = text.partition(marker)
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
         if calls:
-            after = after[after.index(codec.reply_format(self.options).call.close) :]
-        added = codec.encode(after, start=False)
-        if last in codec.special_ids and last in added[:2]:  # It closed its own turn.
+            after = after[after.index(tokenizer.reply_format(self.options).call.close) :]
+        added = tokenizer.encode(after, start=False)
+        if last in tokenizer.special_ids and last in added[:2]:  # It closed its own turn.
             return added[added.index(last) + 1 :]
         return added
 
     def _instead_of_reply(
         self,
-        codec: Codec,
+        tokenizer: Tokenizer,
         history: Sequence[Message],
         messages: Sequence[Message],
         tokens: Tokens,
     ) -> tuple[int, list[int]]:
         """Nothing was said in the open turn, so the tokens that opened it go."""
-        old = codec.encode_chat(history, self.options)
-        new = codec.encode_rendered(codec.render([*history, *messages], self.options, len(history)))
+        old = tokenizer.encode_chat(history, self.options)
+        new = tokenizer.encode_rendered(
+            tokenizer.render([*history, *messages], self.options, len(history))
+        )
         common = _common(old, new)
         keep = tokens.length - (len(old) - common)
         if keep < 0 or list(tokens.ids(keep)) != old[common:]:

@@ -5,7 +5,7 @@ from functools import partial
 from itertools import islice
 from os.path import commonprefix
 
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
 _UNFINISHED = "\ufffd"
 # Tokens decoded before the new ones: enough for a leading space, or for a split character.
@@ -15,10 +15,12 @@ _CONTEXT = 4
 class Detokenizer:
     """Text is never taken back, so what was streamed joins to what is returned."""
 
-    def __init__(self, codec: Codec, before: Reversible[int], skip_special: bool = True) -> None:
-        self._byte_fallback = codec.byte_fallback
-        self._decode = partial(codec.decode, skip_special=skip_special)
-        self._skipped = codec.special_ids if skip_special else frozenset()
+    def __init__(
+        self, tokenizer: Tokenizer, before: Reversible[int], skip_special: bool = True
+    ) -> None:
+        self._byte_fallback = tokenizer.byte_fallback
+        self._decode = partial(tokenizer.decode, skip_special=skip_special)
+        self._skipped = tokenizer.special_ids if skip_special else frozenset()
         plain = (token for token in reversed(before) if token not in self._skipped)
         context = list(islice(plain, 2 * _CONTEXT))[::-1]
         for count in range(_CONTEXT, 2 * _CONTEXT):  # Start where a character does.
@@ -91,12 +93,12 @@ class Detokenizer:
         return new
 
 
-def past_the_start(codec: Codec, before: Reversible[int]) -> Reversible[int]:
+def past_the_start(tokenizer: Tokenizer, before: Reversible[int]) -> Reversible[int]:
     """Tokens after which a leading space is kept. SentencePiece drops one that starts a text."""
-    if all(token in codec.special_ids for token in reversed(before)):
-        return codec.encode("a", start=False)
+    if all(token in tokenizer.special_ids for token in reversed(before)):
+        return tokenizer.encode("a", start=False)
     return before
 
 
-def continue_text(codec: Codec, before: Reversible[int], tokens: Sequence[int]) -> str:
-    return Detokenizer(codec, before).whole(tokens)
+def continue_text(tokenizer: Tokenizer, before: Reversible[int], tokens: Sequence[int]) -> str:
+    return Detokenizer(tokenizer, before).whole(tokens)

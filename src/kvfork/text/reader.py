@@ -9,11 +9,11 @@ from functools import cached_property
 from typing import Any
 
 from kvfork.outputs import Delta, Output
-from kvfork.text.tokenizer import Codec, Message
 from kvfork.text.incremental import Detokenizer, continue_text
 from kvfork.text.messages import adapted, for_template
 from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall
 from kvfork.text.replies.parser import parser_of
+from kvfork.text.tokenizer import Message, Tokenizer
 from kvfork.text.tools import Json, ToolUse
 
 _ID_LENGTH = 9  # Mistral's templates take no other.
@@ -23,7 +23,7 @@ _ID_LENGTH = 9  # Mistral's templates take no other.
 class ChatPrompt:
     """A conversation's tokens, and how to read what follows them."""
 
-    codec: Codec
+    tokenizer: Tokenizer
     tokens: list[int]
     form: ReplyFormat
     stage: Stage
@@ -33,7 +33,7 @@ class ChatPrompt:
     @cached_property
     def hidden_markers(self) -> dict[int, str]:
         """Those that a sample's text leaves out."""
-        special = self.codec.special_tokens if self.skip_special_tokens else {}
+        special = self.tokenizer.special_tokens if self.skip_special_tokens else {}
         return {special[marker]: marker for marker in self.form.tokens if marker in special}
 
     @cached_property
@@ -45,18 +45,20 @@ class ChatPrompt:
 
     def message_of(self, tokens: list[int]) -> Json:
         """Of a whole reply that is known only by its tokens."""
-        text = continue_text(self.codec, self.tokens, tokens)
+        text = continue_text(self.tokenizer, self.tokens, tokens)
         unknown: Json = {"token_logprobs": [], "top_logprobs": [], "finish_reason": "stop"}
         return self.message(Output(index=0, text=text, token_ids=tokens, **unknown))
 
 
 def chat_prompt(
-    codec: Codec, messages: Sequence[Message], options: Mapping[str, Any], use: ToolUse
+    tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any], use: ToolUse
 ) -> ChatPrompt:
-    text, form, begun = codec.render(messages, options), codec.reply_format(options), None
+    text, form, begun = tokenizer.render(messages, options), tokenizer.reply_format(options), None
     if options.get("continue_final_message"):
         begun = adapted(for_template(messages[-1:], form)[0], form)["content"]
-    return ChatPrompt(codec, codec.encode_rendered(text), form, form.stage(text, begun), use)
+    return ChatPrompt(
+        tokenizer, tokenizer.encode_rendered(text), form, form.stage(text, begun), use
+    )
 
 
 class Reader:
@@ -65,7 +67,7 @@ class Reader:
         self._prompt = prompt
         self._parser = parser_of(prompt.form, prompt.use, prompt.stage)
         self._detokenizer = (
-            Detokenizer(prompt.codec, prompt.tokens) if prompt.hidden_markers else None
+            Detokenizer(prompt.tokenizer, prompt.tokens) if prompt.hidden_markers else None
         )
         self._decoded = self._read = 0  # Characters. Text that may start a stop string lags.
         self._markers: deque[tuple[int, str]] = deque()

@@ -37,21 +37,23 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
-class Codec:
+class Tokenizer:
+    """A model's tokenizer, `hf`, with checks. A model may have none, and then takes only ids."""
+
     def __init__(
-        self, tokenizer: PreTrainedTokenizerBase | None, vocab: int, context: int | None = None
+        self, hf: PreTrainedTokenizerBase | None, vocab: int, context: int | None = None
     ) -> None:
-        self.tokenizer = tokenizer
+        self.hf = hf
         self.vocab = vocab
         self._context = context
-        added = tokenizer.added_tokens_decoder if tokenizer is not None else {}
+        added = hf.added_tokens_decoder if hf is not None else {}
         self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
         self.special_ids = frozenset(self.special_tokens.values())
 
-    def dated(self, date: datetime) -> "Codec | None":
+    def dated(self, date: datetime) -> "Tokenizer | None":
         """One whose template takes this for the time. None if it never asks."""
-        tokenizer = with_date(self.tokenizer, date) if self.tokenizer is not None else None
-        return None if tokenizer is None else Codec(tokenizer, self.vocab, self._context)
+        hf = with_date(self.hf, date) if self.hf is not None else None
+        return None if hf is None else Tokenizer(hf, self.vocab, self._context)
 
     def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
@@ -84,13 +86,13 @@ class Codec:
         Instructions past the first `movable` messages must be shown where they stand.
         """
         check_messages(messages)
-        tokenizer, form = self._need_tokenizer(), self.reply_format(options)
+        hf, form = self._need_hf(), self.reply_format(options)
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
 
         def render(some: list[Json]) -> str:
             some = [adapted(message, form) for message in some]
             try:
-                return str(tokenizer.apply_chat_template(some, tokenize=False, **arguments))
+                return str(hf.apply_chat_template(some, tokenize=False, **arguments))
             except Exception as error:  # A template may raise anything.
                 raise ValueError(f"the chat template refused the conversation: {error}") from error
 
@@ -98,10 +100,10 @@ class Codec:
         return render_whole(for_template(messages, form), render, movable)
 
     def reply_format(self, options: Mapping[str, Any]) -> ReplyFormat:
-        tokenizer, given = self._need_tokenizer(), options.get("chat_template")
-        if not (tokenizer.chat_template or given):
+        hf, given = self._need_hf(), options.get("chat_template")
+        if not (hf.chat_template or given):
             raise ValueError("the model has no chat template")
-        return format_of(tokenizer.get_chat_template(given, options.get("tools")))
+        return format_of(hf.get_chat_template(given, options.get("tools")))
 
     def encode_chat(self, messages: Sequence[Message], options: Mapping[str, Any]) -> list[int]:
         return self.encode_rendered(self.render(messages, options))
@@ -112,11 +114,11 @@ class Codec:
 
     def decode(self, tokens: Sequence[int], skip_special: bool = True) -> str:
         """Nothing has text without a tokenizer."""
-        if self.tokenizer is None:
+        if self.hf is None:
             return ""
         # transformers checks a list's items one by one, and an array's not at all.
         ids = np.array(tokens, np.int64) if len(tokens) > _FEW_TOKENS else list(tokens)
-        text = self.tokenizer.decode(
+        text = self.hf.decode(
             ids, skip_special_tokens=skip_special, clean_up_tokenization_spaces=False
         )
         return str(text)
@@ -124,14 +126,14 @@ class Codec:
     @cached_property
     def byte_fallback(self) -> bool:
         """A bad byte may then spoil whole characters beside it. Byte-level decoders do not."""
-        decoder = getattr(getattr(self.tokenizer, "backend_tokenizer", None), "decoder", None)
+        decoder = getattr(getattr(self.hf, "backend_tokenizer", None), "decoder", None)
         return not isinstance(decoder, ByteLevel)
 
     def _tokenize(self, text: str) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
         if not text:
             return []
-        encode = partial(self._need_tokenizer().encode, add_special_tokens=False, verbose=False)
+        encode = partial(self._need_hf().encode, add_special_tokens=False, verbose=False)
         if self._context:
             # Megabytes of text take seconds and gigabytes to tokenise, only to be refused. What
             # follows a beginning can change its last few tokens, but not halve their number.
@@ -152,7 +154,7 @@ class Codec:
     @cached_property
     def _bos(self) -> list[int]:
         """What the tokenizer puts before a text. An EOS that it puts after would end the prompt."""
-        bare, whole = self._tokenize("a"), list(self._need_tokenizer().encode("a"))
+        bare, whole = self._tokenize("a"), list(self._need_hf().encode("a"))
         return next((whole[:at] for at in range(len(whole)) if whole[at:][: len(bare)] == bare), [])
 
     def _tokenize_more(self, text: str) -> list[int]:
@@ -167,7 +169,7 @@ class Codec:
     def _prefixes_space(self) -> bool:
         return " " in self.decode(self._tokenize("a") * 2)
 
-    def _need_tokenizer(self) -> PreTrainedTokenizerBase:
-        if self.tokenizer is None:
+    def _need_hf(self) -> PreTrainedTokenizerBase:
+        if self.hf is None:
             raise ValueError("the model has no tokenizer: pass one, or use token ids")
-        return self.tokenizer
+        return self.hf

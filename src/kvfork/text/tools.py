@@ -28,7 +28,7 @@ class ToolUse:
     tools: Mapping[str, Tool]  # Those that may be called.
     required: bool = False
     parallel: bool = True
-    or_shape: bool = False  # The reply is calls, or else an answer in a shape of the user's.
+    or_grammar: bool = False  # The reply is calls, or else an answer in a grammar of the user's.
 
     @property
     def enforced(self) -> bool:
@@ -37,7 +37,7 @@ class ToolUse:
     @property
     def exact(self) -> bool:
         """A grammar holds the calls to the notation, so they need not be read with any leniency."""
-        return self.enforced or self.or_shape
+        return self.enforced or self.or_grammar
 
 
 def tool_use(tools: object, choice: object = "auto", parallel: object = True) -> ToolUse:

@@ -14,8 +14,8 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
 from kvfork.backends.records import Records, check_records
 from kvfork.backends.slots import SlotTables
-from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.sampling.metadata import COLUMNS, table_of
+from kvfork.scheduler.kinds import Copy, Kind
 
 PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
 _NO_ADDRESSES, _NO_SEGMENTS = np.empty(0, np.int32), np.empty((0, 3), np.int32)
@@ -60,14 +60,14 @@ class NativeBackend:
     def record_bytes(self, kind: Kind) -> int:
         return int(self._records(kind).bytes)
 
-    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
-        records = np.empty((len(slots), self.record_bytes(kind)), np.uint8)
-        self._records(kind).read(self.threads, slots, offsets, records)
+    def read(self, kind: Kind, addresses: Ints, offsets: Ints) -> Records:
+        records = np.empty((len(addresses), self.record_bytes(kind)), np.uint8)
+        self._records(kind).read(self.threads, addresses, offsets, records)
         return records
 
-    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
-        check_records(records, len(slots), self.record_bytes(kind))
-        self._records(kind).write(self.threads, slots, offsets, records)
+    def write(self, kind: Kind, addresses: Ints, offsets: Ints, records: Records) -> None:
+        check_records(records, len(addresses), self.record_bytes(kind))
+        self._records(kind).write(self.threads, addresses, offsets, records)
 
     def release(self) -> None:
         self.cache.release()
@@ -78,8 +78,8 @@ class NativeBackend:
             chunks=batch.chunks,
             runs=batch.runs.table,
             holders=batch.runs.holders,
-            full_slots=batch.runs.addresses.get(Kind.FULL, _NO_ADDRESSES),
-            window_slots=batch.runs.addresses.get(Kind.WINDOW, _NO_ADDRESSES),
+            full_addresses=batch.runs.addresses.get(Kind.FULL, _NO_ADDRESSES),
+            window_addresses=batch.runs.addresses.get(Kind.WINDOW, _NO_ADDRESSES),
             segments=_NO_SEGMENTS if batch.segments is None else batch.segments,
         )
 

@@ -8,10 +8,10 @@ import torch
 
 from kvfork.backends.layout import CacheShape, Layout, Region
 from kvfork.backends.rotary import frequencies
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.models.cache import KeysValues, LayerCache
 from kvfork.models.rotary import RotarySpec
 from kvfork.models.spec import ConvolutionSpec, LinearSpec, MixerSpec, ModelSpec, Weight
+from kvfork.scheduler.kinds import Kind
 
 
 def dtype_name(dtype: torch.dtype) -> str:

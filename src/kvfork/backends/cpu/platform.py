@@ -28,12 +28,12 @@ class NativePlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(PANEL)
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
-        assert twin is None, "packed weights belong to one decoder"
+    def open_native(self, spec: ModelSpec, shape: CacheShape, donor: Model | None = None) -> Runner:
+        assert donor is None, "packed weights belong to one decoder"
         backend = NativeBackend(shape, self.isa, self.threads)
         return Runner(NativeDecoder(spec, backend), backend, uses_torch=False)
 
-    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+    def open_fallback(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         use_threads(self.threads)
         # The layers run on PyTorch's threads, and both pools spin while they wait.
         backend = NativeBackend(shape, self.isa, max(1, torch.get_num_threads() // 2))

@@ -12,7 +12,7 @@ from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.key_runs import key_runs
 from kvfork.backends.torch.tensor_cache import TensorCache
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
 MAX_RUN_KEYS = 1024
@@ -35,7 +35,7 @@ class _Stack:
     """Runs of about one size, padded to attend as one batched product."""
 
     rows: torch.Tensor  # [run, query]
-    # [run, key]: its block's slot, and its place there. Padding repeats a key: 0 x NaN is NaN.
+    # [run, key]: its block's address, and its place there. Padding repeats a key: 0 x NaN is NaN.
     keys: tuple[torch.Tensor, ...]
     ages: torch.Tensor  # [run, query, key]: how far back the key is; negative if unseen.
 
@@ -118,17 +118,17 @@ class TorchBackend(TensorCache):
     def _stack(self, runs: list[_Part], addresses: np.ndarray, positions: np.ndarray) -> _Stack:
         queries = np.arange(max(len(run.rows) for run in runs))
         keys = np.arange(max(run.stop - run.start for run in runs))
-        rows, slots, places, ages = [], [], [], []
+        rows, blocks, places, ages = [], [], [], []
         for run in runs:
             rows.append(run.rows[np.minimum(queries, len(run.rows) - 1)])
             at = np.minimum(run.start + keys, run.stop - 1)
-            slots.append(addresses[run.offset + at // self.shape.block_size])
+            blocks.append(addresses[run.offset + at // self.shape.block_size])
             places.append(at % self.shape.block_size)
             ages.append(positions[rows[-1], None] - at.astype(np.int32))
             ages[-1][len(run.rows) :] = ages[-1][:, run.stop - run.start :] = -1
         return _Stack(
             upload(np.stack(rows).astype(np.int64), self.device),
-            upload(np.array([slots, places], np.int64), self.device).unbind(),
+            upload(np.array([blocks, places], np.int64), self.device).unbind(),
             upload(np.stack(ages), self.device),
         )
 

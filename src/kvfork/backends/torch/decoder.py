@@ -64,13 +64,13 @@ class Layer:
 class TorchDecoder:
     """The residual stream is float32, whatever the weights are."""
 
-    def __init__(self, spec: ModelSpec, backend: TensorCache, twin: Model | None = None) -> None:
-        """It shares the weights of a `twin` on the same device."""
+    def __init__(self, spec: ModelSpec, backend: TensorCache, donor: Model | None = None) -> None:
+        """It shares the weights of a `donor` on the same device."""
         self.vocab = spec.vocab
         self._spec = spec
         self._backend = backend
         own = Weights(spec, backend.shape.dtype, backend.device)
-        self._weights: Weights = twin._weights if isinstance(twin, TorchDecoder) else own
+        self._weights: Weights = donor._weights if isinstance(donor, TorchDecoder) else own
         weights = self._weights
         self._embedding = weights.linear(spec.embedding)
         self._head = self._embedding if spec.tied else weights.linear(spec.head)

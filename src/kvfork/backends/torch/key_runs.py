@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvfork.backends.batch import Batch
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.shared_runs import firsts, ranges
 
 

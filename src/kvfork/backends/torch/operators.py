@@ -83,7 +83,7 @@ class Operators:
         states: Tensor,
         segments: Segments,
     ) -> None:
-        """Fill the segments' rows of `out`. `states` are [slot, earlier token, channel]."""
+        """Fill the segments' rows of `out`. `states` are [address, earlier token, channel]."""
         inputs = torch.cat([segments.read(states), segments.gather(x).float()], 1)
         taps = weight.shape[2]
         result = inputs[:, taps - 1 :] * weight[:, 0, -1]

@@ -25,10 +25,10 @@ class TorchPlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
-        return self._open(partial(TorchDecoder, spec, twin=twin), shape)
+    def open_native(self, spec: ModelSpec, shape: CacheShape, donor: Model | None = None) -> Runner:
+        return self._open(partial(TorchDecoder, spec, donor=donor), shape)
 
-    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+    def open_fallback(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         return self._open(model, shape)
 
     def _open(self, model: Callable[[TorchBackend], Model], shape: CacheShape) -> Runner:

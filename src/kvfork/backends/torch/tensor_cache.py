@@ -18,8 +18,8 @@ from kvfork.backends.records import Records, check_places, check_records
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.operators import Operators
-from kvfork.scheduler.kv_cache.kinds import Copy, Kind
 from kvfork.models.cache import KeysValues, State
+from kvfork.scheduler.kinds import Copy, Kind
 
 COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 
@@ -65,7 +65,7 @@ class TensorCache(ABC):
         return cache
 
     def keys_values(self, layer: int) -> tuple[Tensor, Tensor]:
-        """Each is [slot, token, head, head size]."""
+        """Each is [address, token, head, head size]."""
         if layer not in self._blocks:
             cache = self.attended(layer)
             shape = 2, self.shape.block_size, cache.kv_heads, cache.head_size
@@ -74,7 +74,7 @@ class TensorCache(ABC):
         return self._blocks[layer]
 
     def states(self, layer: int) -> Tensor:
-        """[slot, value], in float32."""
+        """[address, value], in float32."""
         cache = self.shape.layers[layer]
         assert isinstance(cache, State)
         return self._part(layer, cache).view(torch.float32)
@@ -88,28 +88,28 @@ class TensorCache(ABC):
         if self._kinds_are_apart(copies):
             copies = sorted(copies, key=itemgetter(0))
         for kind, alike in groupby(copies, itemgetter(0)):
-            slots, some = self._slots_of(kind), list(alike)
-            most = max(1, COPIED_BYTES // slots[0].nbytes)
+            addresses, some = self._addresses_of(kind), list(alike)
+            most = max(1, COPIED_BYTES // addresses[0].nbytes)
             for first in range(0, len(some), most):
                 origins: dict[int, int] = {}  # One operation reads every source before it writes.
                 for _, source, target in some[first : first + most]:
                     origins[target] = origins.get(source, source)
                 pairs = np.array([list(origins), list(origins.values())], np.int64)
                 targets, sources = upload(pairs, self.device).unbind()
-                slots[targets] = slots[sources]
+                addresses[targets] = addresses[sources]
 
     def record_bytes(self, kind: Kind) -> int:
         return self.shape.bytes.of(kind) // (1 if kind is Kind.STATE else self.shape.block_size)
 
-    def read(self, kind: Kind, slots: Ints, offsets: Ints) -> Records:
-        records = np.empty((len(slots), self.record_bytes(kind)), np.uint8)
-        for part, places, columns in self._record_parts(kind, slots, offsets):
+    def read(self, kind: Kind, addresses: Ints, offsets: Ints) -> Records:
+        records = np.empty((len(addresses), self.record_bytes(kind)), np.uint8)
+        for part, places, columns in self._record_parts(kind, addresses, offsets):
             records[:, columns] = part[places].view(torch.uint8).cpu().numpy()
         return records
 
-    def write(self, kind: Kind, slots: Ints, offsets: Ints, records: Records) -> None:
-        check_records(records, len(slots), self.record_bytes(kind))
-        for part, places, columns in self._record_parts(kind, slots, offsets):
+    def write(self, kind: Kind, addresses: Ints, offsets: Ints, records: Records) -> None:
+        check_records(records, len(addresses), self.record_bytes(kind))
+        for part, places, columns in self._record_parts(kind, addresses, offsets):
             part[places] = upload(records[:, columns].copy(), self.device).view(part.dtype)
 
     def slot_tables(self, vocab: int) -> SlotTables:
@@ -125,40 +125,40 @@ class TensorCache(ABC):
         return sampler.sample(logits, records, slots, processed)
 
     def _record_parts(
-        self, kind: Kind, slots: Ints, offsets: Ints
+        self, kind: Kind, addresses: Ints, offsets: Ints
     ) -> Iterator[tuple[Tensor, tuple[Tensor, ...], slice]]:
         """Each layer's keys, values or states, the records' places there, and their bytes of it."""
-        check_places(self.layout, self.shape.block_size, kind, slots, offsets)
-        places, start = upload(np.array([slots, offsets], np.int64), self.device).unbind(), 0
+        check_places(self.layout, self.shape.block_size, kind, addresses, offsets)
+        places, start = upload(np.array([addresses, offsets], np.int64), self.device).unbind(), 0
         for layer, cache in enumerate(self.shape.layers):
-            if cache and cache.kind is kind and len(slots):
+            if cache and cache.kind is kind and len(addresses):
                 both = [self.states(layer)] if kind is Kind.STATE else self.keys_values(layer)
                 for part in (one.flatten(2) if one.ndim > 2 else one for one in both):
                     columns = slice(start, start := start + part.shape[-1] * part.itemsize)
                     yield part, places[: part.ndim - 1], columns
 
     def _kinds_are_apart(self, copies: list[Copy]) -> bool:
-        """Whether every full block that they touch lies below every slot of the other kind."""
+        """Whether every full block that they touch lies below every address of the other kind."""
         below, above = 0, self.layout.size
-        for kind, *slots in copies:
+        for kind, *addresses in copies:
             region = self.layout.regions[kind]
             if kind is Kind.FULL:
-                below = max(below, region.start + (max(slots) + 1) * region.stride)
+                below = max(below, region.start + (max(addresses) + 1) * region.stride)
             else:
-                above = min(above, region.start + min(slots) * region.stride)
+                above = min(above, region.start + min(addresses) * region.stride)
         return below <= above
 
-    def _slots_of(self, kind: Kind) -> Tensor:
+    def _addresses_of(self, kind: Kind) -> Tensor:
         region, size = self.layout.regions[kind], self.shape.dtype.itemsize
-        memory = self.cache.narrow(0, region.start // size, region.slots * region.stride // size)
-        return memory.view(region.slots, -1)
+        memory = self.cache.narrow(0, region.start // size, region.capacity * region.stride // size)
+        return memory.view(region.capacity, -1)
 
     def _part(self, layer: int, cache: KeysValues | State) -> Tensor:
-        """A layer's part of each slot of its kind."""
+        """A layer's part of each block or state of its kind."""
         offset, size = self.layout.offsets[layer], self.shape.dtype.itemsize
         assert offset is not None
         length = cache.bytes(self.shape.block_size, self.shape.precision)
-        return self._slots_of(cache.kind).narrow(1, offset // size, length // size)
+        return self._addresses_of(cache.kind).narrow(1, offset // size, length // size)
 
     def _allocate(self) -> Tensor:
         size, dtype = self.layout.size, self.shape.dtype

@@ -19,19 +19,21 @@ MERGED = tl.constexpr(4)  # Partials that are fetched together.
 
 @triton.jit
 def write(
-    k, v, keys, values, counts, slots, positions, k_stride, v_stride,
-    block_size: tl.constexpr, slot_stride: tl.constexpr,
+    k, v, keys, values, counts, addresses, positions, k_stride, v_stride,
+    block_size: tl.constexpr, address_stride: tl.constexpr,
     kv_heads: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
     """Store the step's keys and values."""
     index = tl.program_id(0) * tile + tl.arange(0, tile)
     row, column = index // kv_heads, tl.arange(0, padded)[None, :]
     live = row < tl.load(counts)
-    slot = tl.load(slots + row, live, 0).to(tl.int64)
+    address = tl.load(addresses + row, live, 0).to(tl.int64)
     token = tl.load(positions + row, live, 0) % block_size
     row, source = row.to(tl.int64)[:, None], (index % kv_heads)[:, None] * size + column
     k, v = k + row * k_stride + source, v + row * v_stride + source
-    target = (slot * slot_stride + (token * kv_heads + index % kv_heads) * size)[:, None] + column
+    target = (address * address_stride + (token * kv_heads + index % kv_heads) * size)[
+        :, None
+    ] + column
     mask = live[:, None] & (column < size)
     tl.store(keys + target, tl.load(k, mask, 0.0).to(keys.dtype.element_ty), mask)
     tl.store(values + target, tl.load(v, mask, 0.0).to(keys.dtype.element_ty), mask)
@@ -41,7 +43,7 @@ def write(
 def _scan(
     top, weight, total, queries, position, keys, values, table, start, stop, scale,
     masked: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr, block_size: tl.constexpr,
-    slot_stride: tl.constexpr, stride: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
+    address_stride: tl.constexpr, stride: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
     key_tile: tl.constexpr,
 ):  # fmt: skip
     """Take in one head's keys. Unless `masked`, they are whole tiles that every query sees."""
@@ -50,8 +52,8 @@ def _scan(
         at = first + tl.arange(0, key_tile)
         # What lies beyond may be NaN, and 0 x NaN is NaN, so the last key is read again.
         held = tl.minimum(at, stop - 1) if masked else at
-        slot = tl.load(table + held // block_size).to(tl.int64)
-        cached = (slot * slot_stride + held % block_size * stride)[:, None] + column
+        address = tl.load(table + held // block_size).to(tl.int64)
+        cached = (address * address_stride + held % block_size * stride)[:, None] + column
         k = tl.load(keys + cached, column < size, 0.0)
         scores = product(queries, tl.trans(k), None)
         if softcap is not None:  # tanh, which the interpreter lacks.
@@ -79,7 +81,7 @@ def _scan(
 def attend(
     q, keys, values, totals, tops, weights, counts, tasks, rows, places, positions, tables, scale,
     q_stride, kind: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr,
-    block_size: tl.constexpr, slot_stride: tl.constexpr, kv_heads: tl.constexpr,
+    block_size: tl.constexpr, address_stride: tl.constexpr, kv_heads: tl.constexpr,
     group: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
     key_tile: tl.constexpr, split: tl.constexpr,
 ):  # fmt: skip
@@ -109,13 +111,13 @@ def attend(
             middle = start + seen_by_all // key_tile * key_tile
             top, weight, total = _scan(
                 top, weight, total, queries, position, its_keys, its_values, table, start, middle,
-                scale, False, window, softcap, block_size, slot_stride, kv_heads * size, size,
+                scale, False, window, softcap, block_size, address_stride, kv_heads * size, size,
                 padded, key_tile,
             )  # fmt: skip
             start = middle
         top, weight, total = _scan(
             top, weight, total, queries, position, its_keys, its_values, table, start, stop,
-            scale, True, window, softcap, block_size, slot_stride, kv_heads * size, size, padded,
+            scale, True, window, softcap, block_size, address_stride, kv_heads * size, size, padded,
             key_tile,
         )  # fmt: skip
 

@@ -118,7 +118,7 @@ class TritonBackend(TensorCache):
     def reserve(self, rows: int, partials: int, pattern: Pattern) -> Staged:
         """Fixed buffers for steps of up to that many rows and partials."""
         tasks, cache = TASK_FIELDS * -(-partials // 2), pattern.cache
-        blocks = self.layout.regions[cache.kind].slots
+        blocks = self.layout.regions[cache.kind].capacity
         layout = lay_out(Tiling(3, rows, rows + 1, tasks, tasks, partials, partials, blocks))
         buffer = torch.zeros(layout.tables.stop, dtype=torch.int32, device=self.device)
         narrow, wide = (tasks * cache.kv_heads for tasks in self._tasks_wanted(pattern))
@@ -147,7 +147,7 @@ class TritonBackend(TensorCache):
             if k is not None and v is not None:
                 k, v = _packed(k), _packed(v)
                 kernels.write[(cdiv(rows * kv_heads, HEAD_TILE),)](
-                    k, v, keys, values, step.counts, step.slots, self._positions, k.stride(0),
+                    k, v, keys, values, step.counts, step.addresses, self._positions, k.stride(0),
                     v.stride(0), *blocks, kv_heads, size, padded, HEAD_TILE, **OPTIONS,
                 )  # fmt: skip
             for kind, (tasks, shape, programs) in enumerate(launches, 1):

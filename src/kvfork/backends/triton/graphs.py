@@ -99,8 +99,8 @@ class _Buffers:
 class GraphedDecoder(TorchDecoder):
     """A step that is too large for the buffers launches its kernels one by one."""
 
-    def __init__(self, spec: ModelSpec, backend: TritonBackend, twin: Model | None = None) -> None:
-        super().__init__(spec, backend, twin)
+    def __init__(self, spec: ModelSpec, backend: TritonBackend, donor: Model | None = None) -> None:
+        super().__init__(spec, backend, donor)
         self.recorder = Recorder(backend.device)
         # Every graph leaves its final states here.
         self.final = torch.zeros((PADDED_ROWS[-1], spec.hidden), device=backend.device).float()

@@ -26,13 +26,13 @@ class TritonPlatform:
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()  # Heads are padded in registers only.
 
-    def open_tuned(self, spec: ModelSpec, shape: CacheShape, twin: Model | None = None) -> Runner:
+    def open_native(self, spec: ModelSpec, shape: CacheShape, donor: Model | None = None) -> Runner:
         backend = self._open_backend(shape)
         if self.graphs:
-            return GraphRunner(GraphedDecoder(spec, backend, twin), backend, self.threads)
-        return Runner(TorchDecoder(spec, backend, twin), backend, self.threads)
+            return GraphRunner(GraphedDecoder(spec, backend, donor), backend, self.threads)
+        return Runner(TorchDecoder(spec, backend, donor), backend, self.threads)
 
-    def open_adapted(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
+    def open_fallback(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         backend = self._open_backend(shape)
         return Runner(model(backend), backend, self.threads)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.torch.key_runs import key_runs
-from kvfork.scheduler.kv_cache.kinds import Kind
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.shared_runs import firsts
 
 NARROW = 16  # Queries in the least tile that a tensor core takes. Unshared decoding uses it.
@@ -26,13 +26,13 @@ class Tiling(NamedTuple, Generic[T]):
     """The arrays that the kernels read, or their lengths."""
 
     counts: T  # Of rows, narrow tasks and wide tasks: the arrays may be longer.
-    slots: T  # Of the block that each row writes to.
+    addresses: T  # Of the block that each row writes to.
     bounds: T  # Row r's partials are stored from bounds[r] to bounds[r + 1].
     narrow: T  # Tasks.
     wide: T
     rows: T  # Of each partial.
     places: T  # Where each partial is stored.
-    tables: T  # The slots of the runs' blocks, end to end.
+    tables: T  # The addresses of the runs' blocks, end to end.
 
 
 def tile(
@@ -78,7 +78,7 @@ def tile(
     narrow_tasks, wide_tasks = (tasks[order[is_wide[run[order]] == one]] for one in (False, True))
     return Tiling(
         counts=np.array([len(batch.tokens), len(narrow_tasks), len(wide_tasks)]),
-        slots=runs.written,
+        addresses=runs.written,
         bounds=np.concatenate([[0], np.bincount(rows).cumsum()]),
         narrow=narrow_tasks.ravel(),
         wide=wide_tasks.ravel(),

@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from transformers.utils.chat_template_utils import get_json_schema
 
+from kvfork.arguments.checks import flag, integer
 from kvfork.client.forest import BranchState, Place
 from kvfork.client.saving.file import Arrays
-from kvfork.arguments.checks import flag, integer
 from kvfork.engine.limits import Limits
 from kvfork.params import StructuredOutputsParams
 from kvfork.structured.constraint import Constraint
@@ -53,7 +53,7 @@ class _List(list[Any]):
 
 
 def encode(branches: list[SavedBranch]) -> Arrays:
-    runs, places, options, turns, chats, shapes, constraints = (_List() for _ in range(7))
+    runs, places, options, turns, chats, grammars, constraints = (_List() for _ in range(7))
     longest: dict[int, Tokens] = {}  # A run is written only as far as some branch has it.
 
     def run_of(tokens: Tokens, parent: int | None) -> Any:
@@ -79,8 +79,8 @@ def encode(branches: list[SavedBranch]) -> Arrays:
         }
 
     def constraint_of(one: Constraint, earlier: int | None) -> Any:
-        shape = shapes.add(one.shape, lambda shape, _: asdict(shape))
-        return {"shape": shape, "start": one.start, "earlier": earlier}
+        grammar = grammars.add(one.grammar, lambda grammar, _: asdict(grammar))
+        return {"shape": grammar, "start": one.start, "earlier": earlier}
 
     entries = []
     for state, place, forks in branches:
@@ -101,7 +101,7 @@ def encode(branches: list[SavedBranch]) -> Arrays:
         ids.append(np.array(own[:count], np.int32))
         logprobs += [] if drawn is None else [np.array(drawn[:count], np.float64)]
     tree = {
-        "branches": entries, "runs": runs, "places": places, "chats": chats, "shapes": shapes,
+        "branches": entries, "runs": runs, "places": places, "chats": chats, "shapes": grammars,
         "constraints": constraints, "options": options, "turns": turns,
     }  # fmt: skip
     return {
@@ -117,7 +117,9 @@ def decode(
     tree = json.loads(arrays["tree"].tobytes())
     if version == 1:
         _migrate_from_v1(tree)
-    runs = _runs(tree["runs"], limits.codec.check(arrays["token_ids"].tolist()), arrays["logprobs"])
+    runs = _runs(
+        tree["runs"], limits.tokenizer.check(arrays["token_ids"].tolist()), arrays["logprobs"]
+    )
     chats, constraints = _chats(tree), _constraints(tree, limits)
     places: list[Place] = []
     for parent, number in tree["places"]:
@@ -212,12 +214,12 @@ def _migrate_from_v1(tree: Any) -> None:
 
 
 def _constraints(tree: Any, limits: Limits) -> list[Constraint]:
-    shapes = [StructuredOutputsParams(**one) for one in tree["shapes"]]
+    grammars = [StructuredOutputsParams(**one) for one in tree["shapes"]]
     constraints: list[Constraint] = []
     for entry in tree["constraints"]:
-        shape = None if entry["shape"] is None else _at(shapes, entry["shape"])
+        grammar = None if entry["shape"] is None else _at(grammars, entry["shape"])
         earlier = None if entry["earlier"] is None else _at(constraints, entry["earlier"])
-        first = limits.shapes.compile(shape) if shape else None
+        first = limits.compiler.compile(grammar) if grammar else None
         start = integer("a constraint's start", entry["start"], 0)
-        constraints.append(Constraint(shape, start, first, earlier, first))
+        constraints.append(Constraint(grammar, start, first, earlier, first))
     return constraints

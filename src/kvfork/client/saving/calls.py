@@ -6,18 +6,18 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from kvfork.arguments.checks import integer
 from kvfork.client.calls import ResultCall
 from kvfork.client.client import Client
 from kvfork.client.forest import Node, descendants_first
 from kvfork.client.saving.branches import SavedBranch, decode, encode
 from kvfork.client.saving.file import Arrays, read_file, target_of, write_file
-from kvfork.scheduler.kv_cache.kinds import Kind
-from kvfork.arguments.checks import integer
 from kvfork.engine.engine import Engine
 from kvfork.engine.jobs.read import FillJob
 from kvfork.engine.snapshot import Snapshot, restore_snapshot, take_snapshot
 from kvfork.files.replacement import Replacement
 from kvfork.loading.weights.settings import Settings
+from kvfork.scheduler.kinds import Kind
 
 T = TypeVar("T")
 
@@ -30,9 +30,9 @@ class SaveCall(ResultCall[None]):
             raise ValueError("a branch appears twice in the call")
         self._target = target_of(path)
         branches = [SavedBranch(node.state, node.place, node.forks) for node in nodes]
-        origins = [node.origin(one.state) for node, one in zip(nodes, branches, strict=True)]
-        distinct = {origins[at].tokens: origins[at] for at in descendants_first(nodes)}
-        super().__init__([FillJob(origin) for origin in distinct.values()], lambda: None)
+        prompts = [node.as_prompt(one.state) for node, one in zip(nodes, branches, strict=True)]
+        distinct = {prompts[at].tokens: prompts[at] for at in descendants_first(nodes)}
+        super().__init__([FillJob(prompt) for prompt in distinct.values()], lambda: None)
         arrays = self._arrays = encode(branches)
         metadata = self._metadata = {
             "settings": json.dumps(vars(client.settings)),
@@ -40,7 +40,7 @@ class SaveCall(ResultCall[None]):
         }
 
         def read_cache(engine: Engine) -> None:
-            snapshot = take_snapshot(engine, origins)
+            snapshot = take_snapshot(engine, prompts)
             arrays.update(blocks=snapshot.blocks, ends=snapshot.ends)
             arrays.update((kind.name.lower(), rows) for kind, rows in snapshot.records.items())
             weights = client.fingerprint.digest()

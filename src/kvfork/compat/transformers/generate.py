@@ -16,13 +16,13 @@ from transformers import (
 )
 from transformers.modeling_outputs import CausalLMOutput
 
-from kvfork.client.client import Client
-from kvfork.scheduler.closed_form import blocks_for
 from kvfork.arguments.sizes import parse_bytes
+from kvfork.client.client import Client
 from kvfork.compat.transformers.options import check_options, count_padding
 from kvfork.compat.transformers.rows import Rows
 from kvfork.compat.transformers.warpers import narrow_early
 from kvfork.loading.loader import LoadOptions, load
+from kvfork.scheduler.closed_form import blocks_for
 
 BLOCK_SIZE = 16
 
@@ -98,7 +98,7 @@ def _generate(
     )
     with closing(Client(load(model, options))) as client:
         for prompt in prompts:
-            client.limits.check_length(len(client.codec.check(prompt)), new)
+            client.limits.check_length(len(client.tokenizer.check(prompt)), new)
         rows = Rows(client, padding, _final_tokens(config, stopping_criteria))
         decode = type(model)._beam_search if config.num_beams > 1 else type(model)._sample
         return decode(

@@ -23,7 +23,13 @@ from kvfork.compat.vllm.outputs import (
     CompletionOutput,
     RequestOutput,
 )
-from kvfork.compat.vllm.params import BeamSearchParams, SamplingParams, listed, own_params, shape_of
+from kvfork.compat.vllm.params import (
+    BeamSearchParams,
+    SamplingParams,
+    grammar_of,
+    listed,
+    own_params,
+)
 from kvfork.compat.vllm.prompts import Prompt, Tokenizing
 
 Params = SamplingParams | Sequence[SamplingParams] | None
@@ -67,10 +73,12 @@ class LLM:
             raise ValueError(f"logprobs_mode must be {' or '.join(_MODES)}, not {logprobs_mode!r}")
         if kv_cache_dtype not in ("auto", "int8"):
             raise ValueError(f"kv_cache_dtype must be auto or int8, not {kv_cache_dtype!r}")
-        shaping = structured_outputs_config or {}
-        shaping = dict(shaping if isinstance(shaping, Mapping) else vars(shaping))
-        self._compact = bool(shaping.pop("disable_any_whitespace", False))
-        pass_over("structured_outputs_config", shaping, ["backend"])
+        constraining = structured_outputs_config or {}
+        constraining = dict(
+            constraining if isinstance(constraining, Mapping) else vars(constraining)
+        )
+        self._compact = bool(constraining.pop("disable_any_whitespace", False))
+        pass_over("structured_outputs_config", constraining, ["backend"])
         self._hub: dict[str, Any] = {
             "token": own.get("hf_token"),
             "cache_dir": own.get("download_dir"),
@@ -153,7 +161,7 @@ class LLM:
         **others: Any,
     ) -> list[RequestOutput]:
         pass_over("chat", others, CALL_TUNING, inspect.signature(self.chat).parameters)
-        codec = self.engine.client.codec
+        tokenizer = self.engine.client.tokenizer
         options = {
             "tools": tools,
             "chat_template": chat_template,
@@ -164,7 +172,7 @@ class LLM:
         tokenizing = self._tokenizing(tokenization_kwargs, add_special_tokens=False)
 
         def rendered(conversation: Any) -> Prompt:
-            return tokenizing.prompt(codec.render(conversation, options))
+            return tokenizing.prompt(tokenizer.render(conversation, options))
 
         prompts = each("conversation", rendered, conversations(messages))
         return self._generate(prompts, sampling_params, use_tqdm)
@@ -178,7 +186,7 @@ class LLM:
             max_tokens=params.max_tokens,
             length_penalty=params.length_penalty,
             ignore_eos=params.ignore_eos,
-            structured_outputs=self._shape(params.structured_outputs),
+            structured_outputs=self._grammar(params.structured_outputs),
         )
         ready = self._tokenizing(None).prompts(prompts)
         salted = [replace(own, cache_salt=prompt.cache_salt) for prompt in ready]
@@ -217,12 +225,14 @@ class LLM:
         return True
 
     def _tokenizing(self, given: Mapping[str, Any] | None, **usual: Any) -> Tokenizing:
-        codec, longest = self.engine.client.codec, self.engine.max_model_len
-        return Tokenizing(codec, longest, **usual | dict(given or {}))
+        tokenizer, longest = self.engine.client.tokenizer, self.engine.max_model_len
+        return Tokenizing(tokenizer, longest, **usual | dict(given or {}))
 
-    def _shape(self, given: Any) -> kvfork.StructuredOutputsParams | None:
-        shape = shape_of(given)
-        return replace(shape, disable_any_whitespace=True) if shape and self._compact else shape
+    def _grammar(self, given: Any) -> kvfork.StructuredOutputsParams | None:
+        grammar = grammar_of(given)
+        return (
+            replace(grammar, disable_any_whitespace=True) if grammar and self._compact else grammar
+        )
 
     def _spelled(self, tokens: list[int], skip_special_tokens: bool = False) -> str:
         if (tokenizer := self.engine.tokenizer) is None:
@@ -245,7 +255,7 @@ class LLM:
         # vLLM stops at the end of the context, where kvfork's own classes refuse to begin.
         room = max(1, self.engine.max_model_len - len(prompt.tokens))
         banning = [BadWords(given.bad_words, self.get_tokenizer())] if given.bad_words else []
-        listing = min(max(own.top_logprobs, LEAST_LISTED), self.engine.client.codec.vocab)
+        listing = min(max(own.top_logprobs, LEAST_LISTED), self.engine.client.tokenizer.vocab)
         return replace(
             own,
             seed=self._seeds.getrandbits(63) if own.seed is None else own.seed,
@@ -254,7 +264,7 @@ class LLM:
             top_logprobs=0 if given.logprobs is None else listing,
             logprobs_mode=self._mode,
             logits_processors=[*banning, *own.logits_processors],
-            structured_outputs=self._shape(given.structured_outputs),
+            structured_outputs=self._grammar(given.structured_outputs),
             cache_salt=prompt.cache_salt,
         )
 

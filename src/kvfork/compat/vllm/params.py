@@ -8,8 +8,8 @@ from functools import wraps
 from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
 import kvfork
-from kvfork.compat.vllm.arguments import SAMPLING_TUNING, pass_over
 from kvfork.arguments.checks import integer, number
+from kvfork.compat.vllm.arguments import SAMPLING_TUNING, pass_over
 from kvfork.params import MAX_BIAS, LogitsProcessor, VllmParams
 
 T = TypeVar("T", bound=type)
@@ -63,7 +63,7 @@ class StructuredOutputsParams:
     disable_any_whitespace: bool = False
 
     def __post_init__(self) -> None:
-        shape_of(self)
+        grammar_of(self)
 
 
 @_passing_over(SAMPLING_TUNING)
@@ -124,7 +124,7 @@ class BeamSearchParams:
     skip_special_tokens: bool = True
 
 
-def shape_of(given: Any) -> kvfork.StructuredOutputsParams | None:
+def grammar_of(given: Any) -> kvfork.StructuredOutputsParams | None:
     if not isinstance(given, StructuredOutputsParams):
         own: kvfork.StructuredOutputsParams | None = given  # It is checked where it is used.
         return own
@@ -156,7 +156,7 @@ def own_params(given: SamplingParams) -> kvfork.SamplingParams:
         seed=None if given.seed == -1 else given.seed,
         top_logprobs=listed("logprobs", given.logprobs) or 0,
         logit_bias=given.logit_bias and _biases(given.logit_bias),
-        structured_outputs=shape_of(given.structured_outputs),
+        structured_outputs=grammar_of(given.structured_outputs),
     )
 
 

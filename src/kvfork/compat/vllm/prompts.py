@@ -4,11 +4,11 @@ from collections.abc import Mapping
 from numbers import Integral
 from typing import Any, NamedTuple
 
+from kvfork.arguments.checks import flag, integer
 from kvfork.client.inputs import each
 from kvfork.compat.vllm.arguments import pass_over
-from kvfork.arguments.checks import flag, integer
 from kvfork.params import check_salt
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
 
 class Prompt(NamedTuple):
@@ -20,7 +20,7 @@ class Prompt(NamedTuple):
 class Tokenizing:
     def __init__(
         self,
-        codec: Codec,
+        tokenizer: Tokenizer,
         max_model_len: int,
         *,
         add_special_tokens: bool = True,
@@ -41,7 +41,9 @@ class Tokenizing:
         ):
             if value and value not in known:
                 raise ValueError(f"tokenization_kwargs does not support {name}={value!r}")
-        self._codec = Codec(codec.tokenizer, codec.vocab)  # A text may be cut to fit the context.
+        self._tokenizer = Tokenizer(
+            tokenizer.hf, tokenizer.vocab
+        )  # A text may be cut to fit the context.
         self._special = flag("add_special_tokens", add_special_tokens)
         self._lower = flag("do_lower_case", do_lower_case)
         self._longest = (
@@ -57,7 +59,7 @@ class Tokenizing:
             self._kept -= 1  # Room for one token.
         self._side = truncation_side
         if not self._kept:
-            self._codec = codec
+            self._tokenizer = tokenizer
 
     def prompts(self, given: Any) -> list[Prompt]:
         if not isinstance(given, str | Mapping):
@@ -78,21 +80,21 @@ class Tokenizing:
         return Prompt(text, self._tokens(given), salt)
 
     def _tokens(self, given: Any) -> list[int]:
-        codec, start = self._codec, list[int]()
+        tokenizer, start = self._tokenizer, list[int]()
         if isinstance(given, str):
             given = given.lower() if self._lower else given
-            bare = codec.encode_rendered(given) if self._kept or not self._special else None
-            tokens = codec.encode(given, start=True) if self._special or not bare else bare
+            bare = tokenizer.encode_rendered(given) if self._kept or not self._special else None
+            tokens = tokenizer.encode(given, start=True) if self._special or not bare else bare
             if bare and not self._side:  # vLLM then has the tokenizer cut, which keeps its BOS.
                 start = tokens[: len(tokens) - len(bare)]
         else:
-            tokens = codec.encode(given, start=True)
+            tokens = tokenizer.encode(given, start=True)
         if self._kept and len(tokens) > self._kept:
             rest = max(0, self._kept - len(start))
             left = start + tokens[len(tokens) - rest :]
             tokens = tokens[: self._kept] if self._side == "right" else left
         if len(tokens) < (self._padded or 0):
-            if (pad := getattr(codec.tokenizer, "pad_token_id", None)) is None:
+            if (pad := getattr(tokenizer.hf, "pad_token_id", None)) is None:
                 raise ValueError("padding needs a tokenizer with a pad token")
             tokens = tokens + [pad] * ((self._padded or 0) - len(tokens))
         if len(tokens) > self._longest:

@@ -9,14 +9,14 @@ from typing import Literal
 
 from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import BeamSearchParams
-from kvfork.structured.matcher import Cursor, ShapeError
-from kvfork.structured.masks import flags_of, mask_of
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
+from kvfork.structured.masks import flags_of, mask_of
+from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.incremental import continue_text, past_the_start
 
 # If each beam listed enough tokens to fill the width, a round would cost the width squared. So the
@@ -31,7 +31,7 @@ class _Beam:
     logprob: float = 0.0
     total: float = 0.0
     length: int = 0
-    ends: Literal["stop token", "shape"] | None = None
+    ends: Literal["stop token", "grammar"] | None = None
 
     def plus(self, token: int, logprob: float) -> "_Beam":
         return _Beam(self, token, logprob, self.total + logprob, self.length + 1)
@@ -44,51 +44,51 @@ class _Offer:
     beam: _Beam
     listed: int
     footprint: Footprint
-    cursor: Cursor | None
+    matcher: Matcher | None
     top: list[tuple[int, float]] | None = None  # None until it has run.
 
 
-_Survivor = tuple[TokenSequence, _Beam, Cursor | None]
+_Survivor = tuple[TokenSequence, _Beam, Matcher | None]
 
 
 class BeamJob(Job):
     """A beam pauses once it has its logits, so the beams need not fit the pool together."""
 
-    def __init__(self, limits: Limits, origin: Origin, params: BeamSearchParams) -> None:
-        self._origin, prompt = origin.salted(params.cache_salt), origin.tokens.ids().tolist()
+    def __init__(self, limits: Limits, prompt: TokenPrompt, params: BeamSearchParams) -> None:
+        self._prompt, ids = prompt.salted(params.cache_salt), prompt.tokens.ids().tolist()
         super().__init__(params.beam_width)
-        self._chat, shape = limits.for_reply(origin.chat, params)
-        limits.check_length(len(prompt), params.max_tokens)
-        self._prompt = prompt
+        self._chat, grammar = limits.for_reply(prompt.chat, params)
+        limits.check_length(len(ids), params.max_tokens)
+        self._token_ids = ids
         self._params = params
-        self._codec = limits.codec
+        self._tokenizer = limits.tokenizer
         self._stop_tokens = limits.stop_tokens(params)
-        self._shape = origin.cursor_for(params) or shape
-        self._stop_mask = mask_of(self._stop_tokens, limits.codec.vocab)
+        self._grammar = prompt.matcher_for(params) or grammar
+        self._stop_mask = mask_of(self._stop_tokens, limits.tokenizer.vocab)
         self._allowed = limits.unsuppressed
         # Enough to fill the width from one beam alone, even if every stop token comes first.
-        self._enough = min(self.width + len(self._stop_tokens), limits.codec.vocab)
-        self._usage = BlockUsage(len(prompt))
+        self._enough = min(self.width + len(self._stop_tokens), limits.tokenizer.vocab)
+        self._usage = BlockUsage(len(ids))
         self._offers: dict[TokenSequence, _Offer] = {}  # The best beam first.
         self._awaited = 0
         self._finished: list[tuple[_Beam, Footprint]] = []
 
     def start(self) -> list[Action]:
-        sequence = TokenSequence(self._origin.tokens)
-        self._begin_round([(sequence, _Beam(), self._shape)])
-        return [self._origin.run(sequence)]
+        sequence = TokenSequence(self._prompt.tokens)
+        self._begin_round([(sequence, _Beam(), self._grammar)])
+        return [self._prompt.run(sequence)]
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
         offer = self._offers[sequence]
         listing = SamplingMetadata(top_logprobs=offer.listed, token=0)
         mask = self._allowed
-        if cursor := offer.cursor:
-            shaped = cursor.mask | self._stop_mask if cursor.accepting else cursor.mask
-            mask = shaped if mask is None else shaped & mask
+        if matcher := offer.matcher:
+            constrained = matcher.mask | self._stop_mask if matcher.accepting else matcher.mask
+            mask = constrained if mask is None else constrained & mask
         if mask is None:
             return [listing]
         # The best tokens under the mask, and then the raw logprob of any one: see `accept`.
-        token = int(flags_of(mask, self._codec.vocab).argmax())
+        token = int(flags_of(mask, self._tokenizer.vocab).argmax())
         return [
             listing._replace(raw=False, allowed=mask, token=token),
             SamplingMetadata(token=token),
@@ -108,13 +108,13 @@ class BeamJob(Job):
         if self._chat:
             outputs = [replace(output, message=self._chat.message(output)) for output in outputs]
         memory = self._usage.memory((one for _, one in self._finished), self._usage.copies)
-        return Result(prompt_token_ids=self._prompt, outputs=outputs, memory=memory)
+        return Result(prompt_token_ids=self._token_ids, outputs=outputs, memory=memory)
 
     def _begin_round(self, beams: list[_Survivor]) -> None:
         self._offers, self._awaited = {}, len(beams)
-        for rank, (sequence, beam, cursor) in enumerate(beams, 1):
+        for rank, (sequence, beam, matcher) in enumerate(beams, 1):
             listed = min(self._enough, _LEAST_LISTED + _SPREAD * self._enough // rank)
-            self._offers[sequence] = _Offer(beam, listed, Footprint(self._usage), cursor)
+            self._offers[sequence] = _Offer(beam, listed, Footprint(self._usage), matcher)
 
     def _end_round(self) -> list[Action]:
         survivors, finished, exhausted = self._select()
@@ -138,10 +138,10 @@ class BeamJob(Job):
         for rank, (_, sequence, place) in enumerate(candidates):
             offer = self._offers[sequence]
             assert offer.top
-            beam, cursor = self._grow(offer, *offer.top[place])
+            beam, matcher = self._grow(offer, *offer.top[place])
             last = beam.length == self._params.max_tokens
             if not last and not beam.ends:
-                survivors.append((sequence, beam, cursor))
+                survivors.append((sequence, beam, matcher))
             elif rank < self.width:
                 finished.append((beam, offer.footprint))
             if len(finished if last else survivors) == self.width:
@@ -150,13 +150,13 @@ class BeamJob(Job):
                 exhausted.append(sequence)
         return survivors, finished, exhausted
 
-    def _grow(self, offer: _Offer, token: int, logprob: float) -> tuple[_Beam, Cursor | None]:
-        beam, cursor = offer.beam.plus(token, logprob), offer.cursor
-        if token in self._stop_tokens and (not cursor or cursor.accepting):
+    def _grow(self, offer: _Offer, token: int, logprob: float) -> tuple[_Beam, Matcher | None]:
+        beam, matcher = offer.beam.plus(token, logprob), offer.matcher
+        if token in self._stop_tokens and (not matcher or matcher.accepting):
             return replace(beam, ends="stop token"), None
-        if cursor and not (cursor := cursor.after(token)):
-            raise ShapeError(f"the shape is too complex to follow: it refused token {token}")
-        return replace(beam, ends="shape") if cursor and cursor.complete else beam, cursor
+        if matcher and not (matcher := matcher.after(token)):
+            raise GrammarError(f"the grammar is too complex to follow: it refused token {token}")
+        return replace(beam, ends="grammar") if matcher and matcher.complete else beam, matcher
 
     def _candidates(self, sequence: TokenSequence) -> Iterator[tuple[float, TokenSequence, int]]:
         offer = self._offers[sequence]
@@ -182,7 +182,9 @@ class BeamJob(Job):
             family = parent.split(some)
             actions += Run(parent), Fork(parent, family[1:])
             families[parent] = iter(family)
-        self._begin_round([(next(families[one]), beam, cursor) for one, beam, cursor in survivors])
+        self._begin_round(
+            [(next(families[one]), beam, matcher) for one, beam, matcher in survivors]
+        )
         return actions
 
     def _output(self, index: int, last: _Beam) -> Output:
@@ -191,10 +193,12 @@ class BeamJob(Job):
             path.append(beam)
             beam = beam.parent
         tokens, stopped = [one.token for one in path[::-1]], last.ends == "stop token"
-        before = past_the_start(self._codec, self._prompt) if self._shape else self._prompt
+        before = (
+            past_the_start(self._tokenizer, self._token_ids) if self._grammar else self._token_ids
+        )
         return Output(
             index=index,
-            text=continue_text(self._codec, before, tokens[: -1 if stopped else None]),
+            text=continue_text(self._tokenizer, before, tokens[: -1 if stopped else None]),
             token_ids=tokens,
             token_logprobs=[one.logprob for one in path[::-1]],
             top_logprobs=[],

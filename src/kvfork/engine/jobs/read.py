@@ -4,7 +4,7 @@ from torch import Tensor
 
 from kvfork.backends.batch import Reading
 from kvfork.engine.job import Action, Borrow, Job
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 
 
@@ -13,17 +13,17 @@ class ReadJob(Job):
 
     row: Tensor
 
-    def __init__(self, origin: Origin, reads: Reading, *, borrow: bool = False) -> None:
+    def __init__(self, prompt: TokenPrompt, reads: Reading, *, borrow: bool = False) -> None:
         super().__init__()
         self._reads = reads
-        self._origin = origin
+        self._prompt = prompt
         self._borrow = borrow
 
     def start(self) -> list[Action]:
-        tokens, parent = self._origin.tokens, self._origin.parent
+        tokens, parent = self._prompt.tokens, self._prompt.parent
         if self._borrow and parent:
             return [Borrow(parent, tokens)]
-        return [self._origin.run(TokenSequence(tokens))]
+        return [self._prompt.run(TokenSequence(tokens))]
 
     def reads(self, sequence: TokenSequence) -> Reading:
         return self._reads
@@ -36,11 +36,11 @@ class ReadJob(Job):
 class FillJob(ReadJob):
     """Computes a branch's tokens, unless it has their cache."""
 
-    def __init__(self, origin: Origin) -> None:
-        super().__init__(origin, "logits")
+    def __init__(self, prompt: TokenPrompt) -> None:
+        super().__init__(prompt, "logits")
 
     def start(self) -> list[Action]:
-        tokens, parent = self._origin.tokens, self._origin.parent
+        tokens, parent = self._prompt.tokens, self._prompt.parent
         assert parent
         self.done = min(parent.computed, parent.base.common(tokens)) >= tokens.length - 1
         return [] if self.done else super().start()

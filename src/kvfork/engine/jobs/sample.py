@@ -7,45 +7,45 @@ from kvfork.backends.batch import Reading
 from kvfork.engine.job import Action, Count, Fork, Release
 from kvfork.engine.jobs.sampling import SamplingJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import samples_drawn
 from kvfork.sampling import seeds
-from kvfork.sampling.resolved import Rules
+from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample, SampleGroup
 
 
 class SampleJob(SamplingJob):
     """One sequence computes the prompt, samples every first token, and forks.
 
-    It may compile a shape, so it is then not to be made on an event loop.
+    It may compile a grammar, so it is then not to be made on an event loop.
     """
 
     def __init__(
         self,
         limits: Limits,
-        origin: Origin,
-        rules: Rules,
+        prompt: TokenPrompt,
+        resolved: ResolvedParams,
         numbering: seeds.Numbering,
         *,
         stream: bool = False,
     ) -> None:
-        params = self._params = rules.params
+        params = self._params = resolved.params
         super().__init__(samples_drawn(params), merge=limits.merge)
         self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
-        self._origin = origin = origin.salted(params.cache_salt)
-        self._token_ids = origin.tokens.ids().tolist()
-        chat, shape = limits.for_reply(origin.chat, params)
+        self._prompt = prompt = prompt.salted(params.cache_salt)
+        self._token_ids = prompt.tokens.ids().tolist()
+        chat, grammar = limits.for_reply(prompt.chat, params)
         self.chat = chat and replace(chat, skip_special_tokens=params.skip_special_tokens)
-        room = limits.room(origin.tokens.length, params.max_tokens, params.min_tokens)
+        room = limits.room(prompt.tokens.length, params.max_tokens, params.min_tokens)
         self._group = SampleGroup(
-            rules, origin.tokens, room, shape, origin.cursor_for(params), stream
+            resolved, prompt.tokens, room, grammar, prompt.matcher_for(params), stream
         )
         self._path = seeds.root_path(self._token_ids)
         self._numbers = numbering.take(self._path, params.seed, self.width)
-        self._usage = BlockUsage(origin.tokens.length)
+        self._usage = BlockUsage(prompt.tokens.length)
         self._footprints: dict[int, Footprint] = {}  # By the index of a sample that has ended.
         self._samples: list[Sample] = []
         self._forked = False
@@ -56,7 +56,7 @@ class SampleJob(SamplingJob):
         return sum(len(self._samples[index].tokens) for index in self._footprints)
 
     def start(self) -> list[Action]:
-        return [self._origin.run(TokenSequence(self._origin.tokens))]
+        return [self._prompt.run(TokenSequence(self._prompt.tokens))]
 
     def reads(self, sequence: TokenSequence) -> Reading | None:
         if not self._samples:  # Only now, since thousands of prompts may be waiting.

@@ -30,7 +30,7 @@ class SamplingJob(Job):
         return actions
 
     def reads(self, sequence: TokenSequence) -> Reading | None:
-        processors = (one.rules.params.logits_processors for one in self._samples_on[sequence])
+        processors = (one.resolved.params.logits_processors for one in self._samples_on[sequence])
         return "logits" if any(processors) else None
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
@@ -79,7 +79,7 @@ class SamplingJob(Job):
 
     def _assign(self, sequence: TokenSequence, samples: list[Sample]) -> None:
         self._samples_on[sequence] = samples
-        alone = len(samples) == 1 and not samples[0].rules.params.logits_processors
+        alone = len(samples) == 1 and not samples[0].resolved.params.logits_processors
         sequence.sample = samples[0] if alone else None
 
     def _go_on(self) -> list[Action]:

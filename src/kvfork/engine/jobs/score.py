@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from kvfork.engine.job import Action, Fork, Job, Release
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 
@@ -22,7 +22,7 @@ class ScoreJob(Job):
 
     def __init__(
         self,
-        origin: Origin,
+        prompt: TokenPrompt,
         continuations: list[list[int]],
         *,
         temperature: float = 1.0,
@@ -31,7 +31,7 @@ class ScoreJob(Job):
         super().__init__()
         self.scores: list[list[SampledToken]] = [[] for _ in continuations]
         self.done = not any(continuations)
-        self._origin = origin
+        self._prompt = prompt
         self._continuations = continuations
         self._metadata = SamplingMetadata(
             temperature=temperature, top_logprobs=top_logprobs, raw=temperature == 1
@@ -42,11 +42,11 @@ class ScoreJob(Job):
 
     def start(self) -> list[Action]:
         members = [index for index, tokens in enumerate(self._continuations) if tokens]
-        return [self._origin.run(self._stretch(TokenSequence(self._origin.tokens), members))]
+        return [self._prompt.run(self._stretch(TokenSequence(self._prompt.tokens), members))]
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
         members, metadata, asked = self._stretches[sequence].members, [], []
-        first = sequence.reusable + 1 - self._origin.tokens.length
+        first = sequence.reusable + 1 - self._prompt.tokens.length
         for row in range(rows):
             for token, some in self._by_token(members, first + row).items():
                 metadata.append(self._metadata._replace(row=row, token=token))
@@ -71,7 +71,7 @@ class ScoreJob(Job):
     def _stretch(self, sequence: TokenSequence, members: list[int]) -> TokenSequence:
         """Lengthen a new sequence for as long as its members agree."""
         sequence.score_from = sequence.length - 1
-        stop, left = sequence.length - self._origin.tokens.length + 1, members
+        stop, left = sequence.length - self._prompt.tokens.length + 1, members
         while len(tokens := self._by_token(left := self._longer(left, stop), stop - 1)) == 1:
             sequence.push(*tokens)
             stop += 1

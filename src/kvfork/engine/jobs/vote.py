@@ -6,12 +6,12 @@ from itertools import count, takewhile
 from kvfork.engine.job import Action, Defer, Pause
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.outputs import Answering, Counts, Output, Result, Vote
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
-from kvfork.sampling.resolved import Rules
+from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample
 
 
@@ -24,17 +24,17 @@ class VoteJob(SampleJob):
     def __init__(
         self,
         limits: Limits,
-        origin: Origin,
-        rules: Rules,
+        prompt: TokenPrompt,
+        resolved: ResolvedParams,
         numbering: seeds.Numbering,
         answer: Answering,
         confidence: float,
     ) -> None:
-        if rules.params.best_of is not None:
+        if resolved.params.best_of is not None:
             raise ValueError("best_of does not go with a vote, in which every sample counts")
-        super().__init__(limits, origin, rules, numbering)
+        super().__init__(limits, prompt, resolved, numbering)
         self._answer = answer
-        self._ballot = Ballot(rules.params.n, confidence)
+        self._ballot = Ballot(resolved.params.n, confidence)
         self.width = self._ballot.next_round()
         self._root: TokenSequence
         self._started = 0

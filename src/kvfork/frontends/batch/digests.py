@@ -8,7 +8,7 @@ from kvfork.client.client import Client
 
 
 def digests_of(client: Client) -> dict[str, str]:
-    limits, tokenizer = client.limits, client.codec.tokenizer
+    limits, tokenizer = client.limits, client.tokenizer.hf
     words: list[object] = [sorted(limits.eos_token_ids), sorted(limits.suppressed)]
     if tokenizer is not None:
         words += tokenizer.get_vocab(), tokenizer.chat_template

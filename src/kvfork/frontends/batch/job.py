@@ -43,8 +43,8 @@ class BatchJob:
             changed["kv_dtype"] = kv_dtype
         if template := self.engine.get("chat_template"):  # Its text, too long for every line.
             changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
-        if shape := self.params.structured_outputs:
-            changed["structured_outputs"] = sha256(shape.key.encode()).hexdigest()[:16]
+        if grammar := self.params.structured_outputs:
+            changed["structured_outputs"] = sha256(grammar.key.encode()).hexdigest()[:16]
         return {"model": self.engine["model"], **changed}
 
 

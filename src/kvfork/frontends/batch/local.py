@@ -6,28 +6,28 @@ from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
 
+from kvfork.client import blocking, inputs
+from kvfork.client.client import Client
+from kvfork.client.jobs import Jobs, SampleJob, VoteJob
+from kvfork.client.response_format import grammar_of
+from kvfork.engine.call import Call
+from kvfork.engine.job import Job
+from kvfork.frontends.batch.digests import digests_of
+from kvfork.frontends.batch.job import BatchJob, RowOutcome
+from kvfork.frontends.batch.requests import reply_for
+from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.intake import Intake
 from kvfork.frontends.openai.replies import Reply
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.frontends.batch.digests import digests_of
-from kvfork.frontends.batch.job import BatchJob, RowOutcome
-from kvfork.frontends.batch.requests import reply_for
-from kvfork.frontends.batch.rows import PromptRow
-from kvfork.client import blocking, inputs
-from kvfork.client.client import Client
-from kvfork.client.jobs import Jobs, SampleJob, VoteJob
-from kvfork.client.response_format import shape_of
-from kvfork.engine.call import Call
-from kvfork.engine.job import Job
 from kvfork.llm import LLM
 from kvfork.outputs import Answering
 from kvfork.params import MAX_SAMPLES, samples_drawn
-from kvfork.structured.matcher import ShapeError
 from kvfork.sampling.seeds import Numbering
-from kvfork.text.tokenizer import Codec, is_conversation
+from kvfork.structured.matcher import GrammarError
 from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.tokenizer import Tokenizer, is_conversation
 from kvfork.text.tools import tool_use
 
 # Rows in memory: those that run, and finished ones that wait for an earlier one.
@@ -40,19 +40,21 @@ class _Rows:
 
     def __init__(self, client: Client, batch: BatchJob) -> None:
         limits, self.digests = client.limits, digests_of(client)
-        dated = limits.codec.dated(batch.date)
+        dated = limits.tokenizer.dated(batch.date)
         self.dated = dated is not None
         self.batch = batch
-        self._limits = replace(limits, codec=dated or limits.codec)
-        self._resolved = {id(batch.params): self._limits.rules(batch.params)}
+        self._limits = replace(limits, tokenizer=dated or limits.tokenizer)
+        self._resolved = {id(batch.params): self._limits.resolve(batch.params)}
 
     def job(self, row: PromptRow) -> SampleJob:
         request, params = row.request, self.batch.params
-        if shape := shape_of(request.get("response_format"), request.get("structured_outputs")):
-            params = replace(params, structured_outputs=shape)
+        if grammar := grammar_of(request.get("response_format"), request.get("structured_outputs")):
+            params = replace(params, structured_outputs=grammar)
         # Samples are numbered on from row to row, so they depend on no other row.
         numbering = Numbering(row.index * samples_drawn(params))
-        return self._jobs(numbering).sample(_prompt(self._limits.codec, self.batch, row), params)
+        return self._jobs(numbering).sample(
+            _prompt(self._limits.tokenizer, self.batch, row), params
+        )
 
     def reply(self, row: PromptRow) -> Reply:
         body = row.request["body"]
@@ -74,13 +76,13 @@ class _Rows:
 
     @cached_property
     def _spelling(self) -> Spelling:
-        return Spelling(self._limits.codec)
+        return Spelling(self._limits.tokenizer)
 
     def _jobs(self, numbering: Numbering) -> Jobs:
         batch, vote = self.batch, None
         if batch.vote is not None:
             vote = Answering.of(batch.vote, batch.cut_off), batch.confidence or 1
-        return Jobs(self._limits, numbering, vote=vote, resolved=self._resolved.copy())
+        return Jobs(self._limits, numbering, vote=vote, known=self._resolved.copy())
 
 
 class _RowCall(Call):
@@ -109,7 +111,7 @@ class _RowCall(Call):
         outcome = self._outcome
         try:
             self.over()
-        except (FloatingPointError, ShapeError) as error:  # Any other ends the job.
+        except (FloatingPointError, GrammarError) as error:  # Any other ends the job.
             return replace(outcome, error=str(error))
         if self._reply:
             outcome = replace(outcome, reply=json.loads("".join(self._reply.whole())))
@@ -131,14 +133,14 @@ def run_rows(
         yield from map(_RowCall.outcome, ended)
 
 
-def _prompt(codec: Codec, batch: BatchJob, row: PromptRow) -> list[int] | ChatPrompt:
-    prompt, request, tokenizer = row.prompt, row.request, codec.tokenizer
-    if isinstance(prompt, str) and not batch.raw and tokenizer and tokenizer.chat_template:
+def _prompt(tokenizer: Tokenizer, batch: BatchJob, row: PromptRow) -> list[int] | ChatPrompt:
+    prompt, request, hf = row.prompt, row.request, tokenizer.hf
+    if isinstance(prompt, str) and not batch.raw and hf and hf.chat_template:
         prompt = [{"role": "user", "content": prompt}]
     tools = request.get("tools")
     use = tool_use(tools, request.get("tool_choice"), request.get("parallel_tool_calls", True))
     if is_conversation(prompt):
-        return chat_prompt(codec, prompt, inputs.chat_options(tools, None), use)
+        return chat_prompt(tokenizer, prompt, inputs.chat_options(tools, None), use)
     if tools:
         raise ValueError("tools need messages, or text that is put in the chat template")
-    return codec.encode(prompt, start=True)
+    return tokenizer.encode(prompt, start=True)

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from kvfork.arguments.names import suggestion
+from kvfork.files.tabular import Header, NoHeaderError, Record, read_records, text_format_of
 from kvfork.frontends.batch.echo import echoed
 from kvfork.frontends.batch.fields import as_data, request_fields
 from kvfork.frontends.batch.sharegpt import from_sharegpt, is_sharegpt
-from kvfork.arguments.names import suggestion
-from kvfork.files.tabular import Header, NoHeaderError, Record, read_records, text_format_of
 
 PROMPT_FIELDS = ("messages", "prompt", "question", "conversations")
 

@@ -7,9 +7,9 @@ import sys
 from importlib.metadata import version
 from typing import NoReturn
 
+from kvfork.arguments.names import suggestion
 from kvfork.frontends.cli import batch, plan, sample, serve, simulate
 from kvfork.frontends.cli.terminal import printable
-from kvfork.arguments.names import suggestion
 
 COMMANDS = {
     "sample": sample,

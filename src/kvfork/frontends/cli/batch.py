@@ -11,13 +11,19 @@ from itertools import islice
 from pathlib import Path
 
 import kvfork
+from kvfork.arguments.checks import integer
 from kvfork.frontends.batch.job import BatchJob, RowOutcome
-from kvfork.frontends.batch.journal import Journal, Tally, finished_parquet, is_parquet, open_journal
+from kvfork.frontends.batch.journal import (
+    Journal,
+    Tally,
+    finished_parquet,
+    is_parquet,
+    open_journal,
+)
 from kvfork.frontends.batch.lines import openai_form, own_form
 from kvfork.frontends.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.terminal import printable
-from kvfork.arguments.checks import integer
 from kvfork.params import DEFAULT_MODEL, SamplingParams
 from kvfork.text.template import read_template
 

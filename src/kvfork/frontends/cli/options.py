@@ -111,8 +111,8 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> No
     add("--logprobs-mode", help="raw (the model's) or sampling (of what was drawn from)")
     add("--allowed-token-ids", type=integers, metavar="ID,...", help="draw only these tokens")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="in text (default)")
-    shape = parser.add_argument_group("shape", argument_default=argparse.SUPPRESS)
-    add = shape.add_mutually_exclusive_group().add_argument
+    grammar = parser.add_argument_group("grammar", argument_default=argparse.SUPPRESS)
+    add = grammar.add_mutually_exclusive_group().add_argument
     add("--json-schema", metavar="SCHEMA", help="a JSON schema, or its file, that samples fit")
     add("--regex", help="a regular expression that samples match in full")
     add("--choice", action="append", help="a text that a sample may be; repeat it for each")
@@ -124,11 +124,11 @@ def engine_arguments(args: argparse.Namespace) -> dict[str, Any]:
 
 def given(args: argparse.Namespace, params: Any = SamplingParams) -> dict[str, Any]:
     """The flags that were given for the fields of a dataclass."""
-    values = vars(args) | _shape(args)
+    values = vars(args) | _grammar(args)
     return {field.name: values[field.name] for field in fields(params) if field.name in values}
 
 
-def _shape(args: argparse.Namespace) -> dict[str, StructuredOutputsParams]:
+def _grammar(args: argparse.Namespace) -> dict[str, StructuredOutputsParams]:
     kinds = {name: vars(args)[name] for name in ("regex", "choice") if name in args}
     if "json_schema" in args:
         text = args.json_schema

@@ -6,9 +6,9 @@ import signal
 import sys
 
 import kvfork
-from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.terminal import printable
+from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.params import DEFAULT_MODEL
 
 KEY_VARIABLE = "KVFORK_API_KEY"

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
+from kvfork.client.jobs import Jobs
+from kvfork.client.response_format import grammar_of
+from kvfork.engine.limits import Limits
+from kvfork.engine.prompt import TokenPrompt
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.errors import ApiError, blaming
 from kvfork.frontends.openai.protocol import Body, ChatBody, CompletionBody
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.client.jobs import Jobs
-from kvfork.client.response_format import shape_of
-from kvfork.engine.limits import Limits
-from kvfork.engine.prompt import Origin
 from kvfork.params import SamplingParams
 from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.replies.format import THINK
@@ -57,16 +57,16 @@ class Intake:
             if gone():
                 raise ApiError(499, "the client hung up")
             with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
-                tokens = limits.codec.encode(prompt, start=True)
+                tokens = limits.tokenizer.encode(prompt, start=True)
                 limits.check_length(len(tokens), body.max_tokens or 0)
             echo = scores = samples = None
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
                 if body.logprobs is not None:
-                    first = Origin.of(tokens[:1]).salted(params.cache_salt)
+                    first = TokenPrompt.of(tokens[:1]).salted(params.cache_salt)
                     scores = jobs.score(first, [tokens[1:]], top_logprobs=body.logprobs)
             if body.max_tokens:
-                with self._blaming(None, _shaping(body)):
+                with self._blaming(None, _constraining(body)):
                     samples = jobs.sample(tokens, params)
             parts.append(Part(index, tokens, echo, scores, samples))
         repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
@@ -85,9 +85,9 @@ class Intake:
             use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
         with self._blaming("messages"):
             messages = [message.plain() for message in body.messages]
-            prompt = chat_prompt(self.limits.codec, messages, body.options(), use)
+            prompt = chat_prompt(self.limits.tokenizer, messages, body.options(), use)
             self.limits.check_length(len(prompt.tokens), max_tokens or 1)
-        with self._blaming(None, _shaping(body)):
+        with self._blaming(None, _constraining(body)):
             samples = self._jobs(body).sample(prompt, params)
         part = Part(
             0,
@@ -128,7 +128,7 @@ class Intake:
                 top_p=body.top_p or 1,
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
                 top_logprobs=top_logprobs,
-                structured_outputs=shape_of(body.response_format, body.structured_outputs),
+                structured_outputs=grammar_of(body.response_format, body.structured_outputs),
                 cache_salt=self._scope(body, sender),
             )
 
@@ -152,7 +152,7 @@ class Intake:
         return always or any(asks) or body.include_reasoning is not None
 
 
-def _shaping(body: Body) -> str | None:
-    """The field that a shape comes from."""
+def _constraining(body: Body) -> str | None:
+    """The field that a grammar comes from."""
     names = "response_format", "structured_outputs", "tools"
     return next((name for name in names if getattr(body, name, None)), None)

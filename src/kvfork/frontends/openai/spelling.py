@@ -5,18 +5,18 @@ from collections.abc import Iterable
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
-from kvfork.text.tokenizer import Codec
+from kvfork.text.tokenizer import Tokenizer
 
 
 class Spelling:
-    def __init__(self, codec: Codec) -> None:
-        if codec.tokenizer is None:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        if tokenizer.hf is None:
             raise ValueError("the server needs a model with a tokenizer")
-        self.special_ids = codec.special_ids
-        self._tokenizer = codec.tokenizer
+        self.special_ids = tokenizer.special_ids
+        self._tokenizer = tokenizer.hf
         self._alphabet = {letter: byte for byte, letter in bytes_to_unicode().items()}
         # Decoders drop the space that a text begins with, so each token is decoded after this.
-        self._anchor = codec.encode("a", start=False)
+        self._anchor = tokenizer.encode("a", start=False)
         self._skip = len(self.join(self._anchor))
         self._known: dict[int, bytes] = {}
 

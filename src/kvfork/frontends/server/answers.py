@@ -9,15 +9,15 @@ from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import StreamingResponse
 
-from kvfork.frontends.openai.call import ApiCall, Part
-from kvfork.frontends.openai.errors import ApiError
-from kvfork.frontends.openai.replies import Reply, event
 from kvfork.async_llm import AsyncLLM
 from kvfork.client import awaiting
 from kvfork.engine.call import CallCancelledError
 from kvfork.engine.job import Job
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.errors import ApiError
+from kvfork.frontends.openai.replies import Reply, event
 from kvfork.outputs import Delta
-from kvfork.structured.matcher import ShapeError
+from kvfork.structured.matcher import GrammarError
 
 _LARGE = 1 << 20
 _WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.
@@ -43,7 +43,7 @@ class Answers:
         if call.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(self._events(reply), 200, headers, "text/event-stream")
-        while not await self._news(call):
+        while not await self._next_event(call):
             pass
         pieces = await run_in_threadpool(reply.whole)
         if (size := sum(map(len, pieces))) <= _LARGE:  # JSON as it is written here is ASCII.
@@ -55,12 +55,12 @@ class Answers:
         for watcher in self._watchers:
             watcher.cancel()
 
-    async def _news(self, call: ApiCall) -> bool:
+    async def _next_event(self, call: ApiCall) -> bool:
         try:
-            return await awaiting.news(call)
+            return await awaiting.next_event(call)
         except CallCancelledError:
             raise ApiError(499, "the client hung up") from None
-        except ShapeError as error:
+        except GrammarError as error:
             raise ApiError(400, str(error)) from None
         except Exception as error:
             logging.getLogger("kvfork.server").exception("a step failed")
@@ -78,7 +78,7 @@ class Answers:
         held: dict[Part, list[Delta]] = {}
         while not over:
             try:
-                over = await self._news(call)
+                over = await self._next_event(call)
             except ApiError as error:
                 yield event(error.body())
                 return

@@ -12,6 +12,7 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 
+from kvfork.async_llm import AsyncLLM
 from kvfork.frontends.openai.chat_reply import ChatReply
 from kvfork.frontends.openai.completion_reply import CompletionReply
 from kvfork.frontends.openai.errors import ApiError
@@ -20,7 +21,6 @@ from kvfork.frontends.openai.protocol import ChatBody, CompletionBody, Detokeniz
 from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.async_llm import AsyncLLM
 from kvfork.frontends.server import tokenizing
 from kvfork.frontends.server.answers import Answers
 from kvfork.frontends.server.errors import respond
@@ -36,9 +36,9 @@ _ANSWERS: dict[int | str, dict[str, Any]] = {
 
 def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     client, registry = llm.client, CollectorRegistry()
-    with suppress(ValueError):  # Such a tokenizer is refused only to requests with a shape.
-        client.limits.shapes.prepare()  # Later, it would hold up every client.
-    intake = Intake(client.limits, Spelling(client.codec), settings, model)
+    with suppress(ValueError):  # Such a tokenizer is refused only to requests with a grammar.
+        client.limits.compiler.prepare()  # Later, it would hold up every client.
+    intake = Intake(client.limits, Spelling(client.tokenizer), settings, model)
     answers = Answers(llm, first_token_histogram(registry).observe)
     registry.register(EngineCollector(client))
     card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvfork"}

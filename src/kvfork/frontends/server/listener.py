@@ -6,8 +6,8 @@ import socket
 import uvicorn
 from fastapi import FastAPI
 
-from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.arguments.checks import integer
+from kvfork.frontends.openai.settings import ServerSettings
 
 
 def bind(host: str, port: int) -> socket.socket:

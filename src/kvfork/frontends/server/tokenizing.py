@@ -8,15 +8,17 @@ from kvfork.text.tools import Json
 
 def tokenize(intake: Intake, body: TokenizeBody) -> Json:
     intake.check_model(body.model)
-    limits, codec = intake.limits, intake.limits.codec
+    limits, tokenizer = intake.limits, intake.limits.tokenizer
     if (body.prompt is None) == (not body.messages):
         raise ApiError(400, "give either prompt or messages", "prompt")
     with blaming("messages" if body.messages else "prompt", limits.max_length):
         text = body.prompt or ""
         if body.messages:
-            text = codec.render([message.plain() for message in body.messages], body.options())
+            text = tokenizer.render([message.plain() for message in body.messages], body.options())
         bos = not body.messages if body.add_special_tokens is None else body.add_special_tokens
-        tokens = text and (codec.encode(text, start=True) if bos else codec.encode_rendered(text))
+        tokens = text and (
+            tokenizer.encode(text, start=True) if bos else tokenizer.encode_rendered(text)
+        )
     return {
         "count": len(tokens),
         "max_model_len": limits.max_length,
@@ -28,4 +30,4 @@ def tokenize(intake: Intake, body: TokenizeBody) -> Json:
 def detokenize(intake: Intake, body: DetokenizeBody) -> Json:
     intake.check_model(body.model)
     with blaming("tokens", intake.limits.max_length):
-        return {"prompt": intake.spelling.join(intake.limits.codec.check(body.tokens))}
+        return {"prompt": intake.spelling.join(intake.limits.tokenizer.check(body.tokens))}

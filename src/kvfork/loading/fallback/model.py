@@ -16,13 +16,13 @@ from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.backends.slots import Array
-from kvfork.scheduler.kv_cache.kinds import Kind
-from kvfork.scheduler.shared_runs import SharedRuns
 from kvfork.loading.fallback.network import TRIAL_TOKENS, Network
 from kvfork.models.pieces import Piece
+from kvfork.scheduler.kinds import Kind
+from kvfork.scheduler.shared_runs import SharedRuns
 
 
-class Adapter:
+class FallbackModel:
     def __init__(self, network: Network, backend: Backend) -> None:
         self.vocab = network.vocab
         self._network = network
@@ -82,10 +82,10 @@ class _BackendHandler:
 @torch.inference_mode()
 def verify(network: Network, platform: Platform) -> None:
     """Run two sequences in uneven pieces, and compare with the model's own forward pass."""
-    # One kind of cache, so that a block's number is its slot.
+    # One kind of cache, so that a block's number is its address.
     caches = tuple(replace(one, window=None) for one in network.caches())
     shape = CacheShape(caches, 2, 16, network.dtype)
-    model = platform.open_adapted(partial(Adapter, network), shape).model
+    model = platform.open_fallback(partial(FallbackModel, network), shape).model
     tokens, expected = (
         network.trial_tokens.cpu().numpy(),
         network.trial_logits[..., : network.vocab],

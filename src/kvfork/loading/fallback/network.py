@@ -10,9 +10,9 @@ from transformers import PreTrainedModel
 
 from kvfork.loading.fallback import attention
 from kvfork.loading.fallback.probe import AttentionProbe, LongCache, context_of
-from kvfork.models.cache import KeysValues
 from kvfork.loading.weights.checks import check_tensor
 from kvfork.loading.weights.live import LiveModel
+from kvfork.models.cache import KeysValues
 
 TRIAL_TOKENS = 8
 

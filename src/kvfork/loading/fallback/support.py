@@ -1,4 +1,4 @@
-"""Refuses a model that the adapter cannot run, before any weight is read where that shows."""
+"""Refuses a model that the fallback cannot run, before any weight is read where that shows."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,10 +15,10 @@ _RECURRENT = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "chun
 
 
 @contextmanager
-def refusing(model_type: str, untuned: str | None) -> Iterator[None]:
+def refusing(model_type: str, not_native: str | None) -> Iterator[None]:
     """Whatever goes wrong inside a model's own code means that it cannot run here.
 
-    `untuned` is why its family did not take it, if it has one.
+    `not_native` is why its family did not take it, if it has one.
     """
     try:
         yield
@@ -26,8 +26,8 @@ def refusing(model_type: str, untuned: str | None) -> Iterator[None]:
         raise
     except Exception as error:
         cause = str(error) if type(error) is ValueError else f"it fails with {error!r}"
-        if untuned:
-            cause = f"{untuned}. Nor can the adapter run it: {cause}"
+        if not_native:
+            cause = f"{not_native}. Nor can the transformers fallback run it: {cause}"
         raise ValueError(f"model_type {model_type!r} is not supported: {cause}") from error
 
 

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from kvfork.arguments.checks import integer
-from kvfork.models.families.config import FULL, SLIDING
 from kvfork.loading.gguf.header import Header
+from kvfork.models.families.config import FULL, SLIDING
 
 Values = dict[str, Any]
 # Only images need the first two, and the last only picks a default for the others.

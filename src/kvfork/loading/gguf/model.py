@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from kvfork.models.families import spec_of
 from kvfork.loading.gguf.configs import config_of
 from kvfork.loading.gguf.header import Header, blaming
 from kvfork.loading.gguf.tensors import bind
+from kvfork.models.families import spec_of
 
 
 class GgufModel:

@@ -16,12 +16,12 @@ from kvfork.loading.gguf.model import GgufModel
 from kvfork.loading.gguf.paths import choose, on_hub
 from kvfork.loading.gguf.reader import FLOAT_TYPES, StoredTensor
 from kvfork.loading.gguf.tensors import Changes, Heads
-from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec
-from kvfork.loading.weights.base import SpecWeights
 from kvfork.loading.gguf.tokenizer import Vocabulary
+from kvfork.loading.weights.base import SpecWeights
 from kvfork.loading.weights.mapped import PIECE_BYTES
 from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec
 
 
 class GgufFile:
@@ -52,7 +52,7 @@ class GgufFile:
         dtype = getattr(torch, self._model.binding.dtype)
         return SpecWeights(spec, self._pieces(spec), dtype, fixed="a GGUF file")
 
-    def for_adapter(self, model_class: Any) -> NoReturn:
+    def for_fallback(self, model_class: Any) -> NoReturn:
         raise NotImplementedError("a GGUF file always has a spec")
 
     def _pieces(self, spec: ModelSpec) -> Iterator[Piece]:

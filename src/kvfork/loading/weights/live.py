@@ -15,12 +15,12 @@ from transformers import (
     PreTrainedModel,
 )
 
-from kvfork.models.families import WRAPPERS
-from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec
 from kvfork.loading.weights.base import SpecWeights, eos_in
 from kvfork.loading.weights.checks import check_tensor, check_unquantised
 from kvfork.loading.weights.names import Names
+from kvfork.models.families import WRAPPERS
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec
 
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
 
@@ -100,7 +100,7 @@ class LiveModel(Mapping[str, Tensor]):
         pieces = (Piece(name, self[found[name]]) for name in spec.shapes())
         return SpecWeights(spec, pieces, self.dtype)
 
-    def for_adapter(self, model_class: Any) -> Self:
+    def for_fallback(self, model_class: Any) -> Self:
         return self
 
     def _collect(self, module: nn.Module, prefix: str) -> None:

@@ -5,9 +5,9 @@ from typing import NamedTuple
 
 import torch
 
+from kvfork.loading.weights.mapped import MappedTensors
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import Shape
-from kvfork.loading.weights.mapped import MappedTensors
 
 BLOCK = 32
 

@@ -8,8 +8,8 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple, Protocol
 
-from kvfork.models.spec import ModelSpec
 from kvfork.loading.weights.mxfp4 import Mxfp4
+from kvfork.models.spec import ModelSpec
 
 _PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
 # For a tensor of stacked experts, the modules of one expert whose rows it joins.

@@ -6,10 +6,10 @@ from dataclasses import replace
 
 import torch
 
+from kvfork.loading.weights.base import SpecWeights
 from kvfork.models.formats import FORMATS, block_formats, check_quantizable, quantised
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import map_weights, weights_in
-from kvfork.loading.weights.base import SpecWeights
 
 
 def with_precision(

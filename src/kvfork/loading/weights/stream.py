@@ -6,13 +6,13 @@ from dataclasses import replace
 
 import torch
 
-from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec, Shape, Weight, map_weights
 from kvfork.loading.weights.base import SpecWeights
 from kvfork.loading.weights.checks import check_tensor, equal
 from kvfork.loading.weights.mapped import MappedTensors
 from kvfork.loading.weights.mxfp4 import Mxfp4
 from kvfork.loading.weights.names import Names
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec, Shape, Weight, map_weights
 
 # A stored name, two of them, or for each expert the stored names of its matrices.
 _Source = str | Mxfp4 | list[list[str]]

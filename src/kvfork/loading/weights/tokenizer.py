@@ -7,8 +7,8 @@ from typing import Any
 from tokenizers import Tokenizer, decoders
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
 
-from kvfork.text.template import read_template
 from kvfork.loading.weights.repository import Repository, reading
+from kvfork.text.template import read_template
 
 _TEKKEN, _SETTINGS = "tekken.json", "tokenizer_config.json"
 _PROCESSOR_TEMPLATE = "chat_template.json"  # Where some wrappers keep their only one.

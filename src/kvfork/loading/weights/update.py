@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from kvfork.models.families import spec_of_loaded
-from kvfork.models.pieces import Piece
-from kvfork.models.spec import ModelSpec, map_weights
 from kvfork.loading.weights.checks import check_tensor, equal
 from kvfork.loading.weights.names import Naming, Place
 from kvfork.loading.weights.settings import Settings
+from kvfork.models.families import spec_of_loaded
+from kvfork.models.pieces import Piece
+from kvfork.models.spec import ModelSpec, map_weights
 
 if TYPE_CHECKING:
     from kvfork.loading.weights.live import LiveModel
@@ -52,7 +52,7 @@ class WeightChecker:
     ties: Mapping[str, str]  # Other names of tensors in `shapes`.
     settings: Settings
     names: Naming
-    spec: ModelSpec | None = None  # Of a tuned model.
+    spec: ModelSpec | None = None  # Of a native model.
     fixed: str | None = None  # As in `SpecWeights`.
     takes_adapters: bool = True  # False if it would round their updates away, unasked.
 
@@ -84,7 +84,7 @@ class WeightChecker:
         return update
 
     def _difference(self, live: "LiveModel") -> str | None:
-        """A spec has all that a tuned model computes, so beside an equal one no setting counts."""
+        """A spec has all that a native model computes, so beside an equal one no setting counts."""
         difference = Settings.of(live.config).difference(self.settings)
         if difference and self.spec and (theirs := spec_of_loaded(live.config)):
             return None if _arithmetic(theirs) == _arithmetic(self.spec) else difference

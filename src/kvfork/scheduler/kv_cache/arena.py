@@ -1,34 +1,34 @@
-"""One stretch of memory for two kinds of cache, whose slots differ in size.
+"""One stretch of memory for two kinds of cache, whose blocks or states differ in size.
 
 Each kind fills it from one end, so either can have all that the other leaves:
 
     | full | hole | full | full |->              <-| state     | hole      | state     |
 
-Where the ends would meet, the other kind's outermost slot is moved into one of its holes.
+Where the ends would meet, the other kind's outermost address is moved into one of its holes.
 """
 
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
 
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Copy, Kind
+from kvfork.scheduler.kinds import CacheBytes, Copy, Kind
 
 
-class Lane:
-    """The slots of one kind, by their place from its end. Their owners are small integers."""
+class CacheGroup:
+    """The addresses of one kind, by their place from its end. Their owners are small integers."""
 
     def __init__(self, kind: Kind, size: int, capacity: int) -> None:
         self.size = size
-        # The slot of a place is `origin + direction * place`.
-        self.origin, self.direction = (0, 1) if kind is Kind.FULL else (capacity // size - 1, -1)
-        self.places = array("i")  # Of each owner. What an owner with no slot has means nothing.
+        # The address of a place is `first + direction * place`.
+        self.first, self.direction = (0, 1) if kind is Kind.FULL else (capacity // size - 1, -1)
+        self.places = array("i")  # Of each owner. What an owner with no address has means nothing.
         self.listed = 0  # Owners that `places` has room for.
         self.owners: list[int | None] = []
         self.holes: dict[int, None] = {}
         self.cached: dict[int, None] = {}
 
-    def slot(self, owner: int) -> int:
-        return self.origin + self.direction * self.places[owner]
+    def address(self, owner: int) -> int:
+        return self.first + self.direction * self.places[owner]
 
     def list_owners(self, count: int) -> None:
         if count > self.listed:
@@ -52,81 +52,83 @@ class Arena:
 
     def clear(self) -> None:
         sizes = {kind: size for kind in Kind if (size := self._sizes.of(kind))}
-        self.lanes = {kind: Lane(kind, size, self.capacity) for kind, size in sizes.items()}
+        self.groups = {kind: CacheGroup(kind, size, self.capacity) for kind, size in sizes.items()}
         self.copies: list[Copy] = []
         self._cached: OrderedDict[tuple[Kind, int], None] = OrderedDict()
         self._taken = self._extent = 0  # Bytes, without the holes and with them.
 
     def make_room(self, kind: Kind) -> None:
-        while kind in self.lanes and self._taken + self.lanes[kind].size > self.capacity:
+        while kind in self.groups and self._taken + self.groups[kind].size > self.capacity:
             other, owner = next(iter(self._cached))
             self.evictors[other](owner)
 
     def place(self, kind: Kind, owner: int) -> None:
-        if kind not in self.lanes:
+        if kind not in self.groups:
             return
-        lane = self.lanes[kind]
-        if self._taken + lane.size > self.capacity:
+        group = self.groups[kind]
+        if self._taken + group.size > self.capacity:
             self.make_room(kind)
-        self._taken += lane.size
+        self._taken += group.size
         self.moves += kind is not Kind.STATE
-        if owner >= lane.listed:
-            lane.list_owners(owner + 1)
-        if lane.holes:
-            place, _ = lane.holes.popitem()
-            lane.owners[place] = owner
+        if owner >= group.listed:
+            group.list_owners(owner + 1)
+        if group.holes:
+            place, _ = group.holes.popitem()
+            group.owners[place] = owner
         else:
-            place, self._extent = len(lane.owners), self._extent + lane.size
-            lane.owners += [owner]
+            place, self._extent = len(group.owners), self._extent + group.size
+            group.owners += [owner]
             while self._extent > self.capacity:
-                self._shrink(next(other for other in self.lanes if other is not kind))
-        lane.places[owner] = place
+                self._shrink(next(other for other in self.groups if other is not kind))
+        group.places[owner] = place
 
     def remove(self, kind: Kind, owner: int) -> None:
-        if kind in self.lanes:
-            lane = self.lanes[kind]
-            if owner in lane.cached:
-                del lane.cached[owner], self._cached[kind, owner]
-            place = lane.places[owner]
-            lane.owners[place] = lane.holes[place] = None
-            self._taken -= lane.size
+        if kind in self.groups:
+            group = self.groups[kind]
+            if owner in group.cached:
+                del group.cached[owner], self._cached[kind, owner]
+            place = group.places[owner]
+            group.owners[place] = group.holes[place] = None
+            self._taken -= group.size
 
     def copy(self, kind: Kind, source: int, target: int) -> None:
-        if lane := self.lanes.get(kind):
-            self.copies.append((kind, lane.slot(source), lane.slot(target)))
+        if group := self.groups.get(kind):
+            self.copies.append((kind, group.address(source), group.address(target)))
 
     def cache(self, kind: Kind, owner: int, *, first: bool = False) -> None:
-        if kind in self.lanes:
-            lane = self.lanes[kind]
-            if owner in lane.cached:
+        if kind in self.groups:
+            group = self.groups[kind]
+            if owner in group.cached:
                 del self._cached[kind, owner]
-            lane.cached[owner] = self._cached[kind, owner] = None
+            group.cached[owner] = self._cached[kind, owner] = None
             if first:
                 self._cached.move_to_end((kind, owner), last=False)
 
     def uncache(self, kind: Kind, owner: int) -> None:
         if (kind, owner) in self._cached:
-            del self.lanes[kind].cached[owner], self._cached[kind, owner]
+            del self.groups[kind].cached[owner], self._cached[kind, owner]
 
     def check(self, kind: Kind, used: set[int], cached: set[int]) -> None:
-        """Assert that just these owners have slots of a kind, and that no slots overlap."""
-        lanes = self.lanes.values()
-        assert self._extent == sum(len(lane.owners) * lane.size for lane in lanes) <= self.capacity
-        assert self._taken == self._extent - sum(len(lane.holes) * lane.size for lane in lanes)
-        if lane := self.lanes.get(kind):
-            owners = {lane.places[owner]: owner for owner in used | cached}
-            assert len(owners) == len(used) + len(cached) == len(lane.owners) - len(lane.holes)
-            assert all(lane.owners[place] == owner for place, owner in owners.items())
-            assert cached == lane.cached.keys()
+        """Assert that just these owners have addresses of a kind, and that none overlap."""
+        groups = self.groups.values()
+        assert (
+            self._extent == sum(len(group.owners) * group.size for group in groups) <= self.capacity
+        )
+        assert self._taken == self._extent - sum(len(group.holes) * group.size for group in groups)
+        if group := self.groups.get(kind):
+            owners = {group.places[owner]: owner for owner in used | cached}
+            assert len(owners) == len(used) + len(cached) == len(group.owners) - len(group.holes)
+            assert all(group.owners[place] == owner for place, owner in owners.items())
+            assert cached == group.cached.keys()
             assert cached == {owner for other, owner in self._cached if other is kind}
 
     def _shrink(self, kind: Kind) -> None:
-        lane = self.lanes[kind]
-        self._extent -= lane.size
-        if (owner := lane.owners.pop()) is None:
-            del lane.holes[len(lane.owners)]
+        group = self.groups[kind]
+        self._extent -= group.size
+        if (owner := group.owners.pop()) is None:
+            del group.holes[len(group.owners)]
             return
-        source, (place, _) = lane.slot(owner), lane.holes.popitem()
-        lane.owners[place], lane.places[owner] = owner, place
-        self.copies.append((kind, source, lane.slot(owner)))
+        source, (place, _) = group.address(owner), group.holes.popitem()
+        group.owners[place], group.places[owner] = owner, place
+        self.copies.append((kind, source, group.address(owner)))
         self.moves += 1

@@ -3,8 +3,8 @@
 from collections.abc import Hashable, Iterable
 from typing import Protocol
 
+from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.kv_cache.arena import Arena
-from kvfork.scheduler.kv_cache.kinds import Kind
 from kvfork.scheduler.kv_cache.pool import BlockPool
 
 _UNLIMITED = 2**62  # The arena's bytes are the limit.
@@ -30,7 +30,7 @@ class ArenaPool(BlockPool):
         super().__init__(_UNLIMITED)
         self._arena = arena
         self._most_cached = (
-            _UNLIMITED if Kind.FULL in arena.lanes else _CACHED_PER_BLOCK * num_blocks
+            _UNLIMITED if Kind.FULL in arena.groups else _CACHED_PER_BLOCK * num_blocks
         )
         arena.evictors[Kind.FULL] = self._evict
 
@@ -47,17 +47,17 @@ class ArenaPool(BlockPool):
     def copy(self, source: int, target: int) -> None:
         self._arena.copy(Kind.FULL, source, target)
 
-    def seal(self, block: int, parent: int | None, content: Hashable) -> None:
-        """Of twins the newest is elected: the other was not hit, so it lacks something."""
-        if (twin := self.index.seal(block, parent, content)) != block:
+    def cache_block(self, block: int, parent: int | None, content: Hashable) -> None:
+        """Of duplicates the newest is elected: the other was not hit, so it lacks something."""
+        if (duplicate := self.index.cache_block(block, parent, content)) != block:
             self.index.prefer(block)
-            if twin in self._cached:
-                self._evict(twin)
+            if duplicate in self._cached:
+                self._evict(duplicate)
 
-    def unseal(self, block: int) -> None:
+    def uncache_block(self, block: int) -> None:
         if (node := self.index.node(block)) is not None and self.index.elect(block) == block:
             self.dependent.forget_node(node)
-        super().unseal(block)
+        super().uncache_block(block)
 
     def check(self, last_blocks: Iterable[int], reserved: int) -> None:
         super().check(last_blocks, reserved)
@@ -77,5 +77,5 @@ class ArenaPool(BlockPool):
 
     def _evict(self, block: int) -> None:
         del self._cached[block]
-        self.unseal(block)
+        self.uncache_block(block)
         self._discard(block)

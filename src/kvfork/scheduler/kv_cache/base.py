@@ -5,11 +5,11 @@ from typing import Protocol
 
 import numpy as np
 
+from kvfork.scheduler.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.eviction import Groups
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.pool import BlockPool
-from kvfork.scheduler.sequence import Sequence, Table, Tip
 from kvfork.scheduler.schedule import Chunk, Schedule
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
 
 class Cache(Protocol):
@@ -78,13 +78,13 @@ class Cache(Protocol):
 
     def choose_cuts(
         self, sequence: Sequence, candidates: Some[Groups], shortfall: int, *, last_resort: bool
-    ) -> dict[Table, Tip] | None:
+    ) -> dict[Table, Checkpoint] | None:
         """Where victims would end to make room for it. None if all of them would not be enough.
 
         The first candidates are the idle ones. A `last_resort` has nobody left to preempt.
         """
 
-    def cut(self, table: Table, tip: Tip) -> None: ...
+    def cut(self, table: Table, checkpoint: Checkpoint) -> None: ...
 
     def reach(self, sequence: Sequence) -> int:
         """Where its next chunk ends at the latest."""
@@ -98,8 +98,8 @@ class Cache(Protocol):
     def trim(self, sequence: Sequence, tokens: int) -> None:
         """Its drafts have run, and `tokens` stay. It can go on from just there."""
 
-    def seal_last_block(self, sequence: Sequence) -> None:
-        """It stops at the end of a block. Decoding seals a block only when it takes the next."""
+    def cache_last_block(self, sequence: Sequence) -> None:
+        """It stops at the end of a block. Decoding caches a block only when it takes the next."""
 
     def make_schedule(self, chunks: list[Chunk]) -> Schedule: ...
 
@@ -120,7 +120,7 @@ class Cache(Protocol):
     def parts(self, table: Table) -> dict[int, int]:
         """The ids of its window's blocks or of its state, each with the first offset it has."""
 
-    def slot(self, kind: Kind, owner: int) -> int:
+    def address(self, kind: Kind, owner: int) -> int:
         """Where a block or a state lies, once the copies of the next `make_schedule` are made."""
 
     def addresses(self, blocks: np.ndarray) -> dict[Kind, np.ndarray]:

@@ -27,12 +27,16 @@ def marks_for(
 ) -> dict[int, Mark]:
     """For a chunk, from the position before its first token to that after its last."""
     assert sequence.request
-    start, prompt = sequence.computed, sequence.request.prompt
+    start, prompt = sequence.computed, sequence.request.prompt_length
     marks: dict[int, Mark] = {}
     lasting: list[int] = []
     if sequence.rewinds:
         marks[prompt - 1] = Mark.START
-        if sequence.tip and sequence.tip.before and sequence.tip.before.computed == start:
+        if (
+            sequence.checkpoint
+            and sequence.checkpoint.before
+            and sequence.checkpoint.before.computed == start
+        ):
             marks[start] = Mark.START
     if sequence.request.width > 1 and start == prompt:  # The samples fork here.
         lasting.append(start)

@@ -90,7 +90,7 @@ def choose_losses(
 
 
 def _end(table: Table) -> End | None:
-    return table.tip or table.last_block
+    return table.checkpoint or table.last_block
 
 
 def _run(pool: BlockPool, block: int | None, among: set[int]) -> int:

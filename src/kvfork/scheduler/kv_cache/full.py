@@ -4,12 +4,12 @@ from collections.abc import Sequence as Some
 
 import numpy as np
 
-from kvfork.scheduler.kv_cache.eviction import Groups, choose_losses
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
-from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.closed_form import blocks_for
-from kvfork.scheduler.sequence import Sequence, Table, Tip
+from kvfork.scheduler.kinds import CacheBytes, Kind
+from kvfork.scheduler.kv_cache.eviction import Groups, choose_losses
+from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
 
 class FullCache:
@@ -107,12 +107,12 @@ class FullCache:
         pool, last = self.pool, sequence.last_block
         if last is None or not sequence.computed % self.block_size:
             return False
-        sealed = last in pool.index.keys
-        if pool.refs[last] - held > 1 or (sealed and spare):
+        indexed = last in pool.index.keys
+        if pool.refs[last] - held > 1 or (indexed and spare):
             self._copy_on_write(sequence, last)
             return True
-        if sealed:  # The prefix cache never makes a request wait.
-            pool.unseal(last)
+        if indexed:  # The prefix cache never makes a request wait.
+            pool.uncache_block(last)
         return False
 
     def set_aside(self, sequence: Sequence) -> None:
@@ -126,39 +126,39 @@ class FullCache:
 
     def choose_cuts(
         self, sequence: Sequence, candidates: Some[Groups], shortfall: int, *, last_resort: bool
-    ) -> dict[Table, Tip] | None:
+    ) -> dict[Table, Checkpoint] | None:
         contested = sequence.last_block if self.must_copy(sequence) else None
         losses = choose_losses(self.pool, candidates, -(-shortfall // self.sizes.block), contested)
         if losses is None:
             return None
         return {
-            table: self.aim(Tip(), table, (table.num_blocks - lost) * self.block_size)
+            table: self.aim(Checkpoint(), table, (table.num_blocks - lost) * self.block_size)
             for table, lost in losses.items()
         }
 
-    def aim(self, tip: Tip, table: Table, tokens: int) -> Tip:
-        """Put a tip after some of a table's tokens."""
-        tip.computed, tip.num_blocks = tokens, blocks_for(tokens, self.block_size)
-        tip.last_block = self._end(table, tip.num_blocks)
-        return tip
+    def aim(self, checkpoint: Checkpoint, table: Table, tokens: int) -> Checkpoint:
+        """Put a checkpoint after some of a table's tokens."""
+        checkpoint.computed, checkpoint.num_blocks = tokens, blocks_for(tokens, self.block_size)
+        checkpoint.last_block = self._end(table, checkpoint.num_blocks)
+        return checkpoint
 
-    def cut(self, table: Table, tip: Tip) -> None:
-        self._point(table, tip.last_block, tip.num_blocks, tip.computed)
+    def cut(self, table: Table, checkpoint: Checkpoint) -> None:
+        self._point(table, checkpoint.last_block, checkpoint.num_blocks, checkpoint.computed)
 
     def reach(self, sequence: Sequence) -> int:
         return sequence.length
 
     def grow(self, sequence: Sequence, stop: int) -> None:
-        """Lengthen the table to `stop` tokens, and seal the blocks that those fill.
+        """Lengthen the table to `stop` tokens, and cache the blocks that those fill.
 
-        They are sealed before they are written, for hits in the very same step.
+        They are indexed before they are written, for hits in the very same step.
         """
         while sequence.num_blocks * self.block_size < stop:
             sequence.last_block = self.pool.allocate(sequence.last_block)
             sequence.num_blocks += 1
             sequence.reserved -= 1
         known = sequence.length - sequence.in_flight
-        self._seal(sequence, sequence.computed, stop if stop < known else known)
+        self._cache_blocks(sequence, sequence.computed, stop if stop < known else known)
 
     def add_drafts(self, sequence: Sequence, most: int) -> int:
         room = (sequence.num_blocks + self.pool.available) * self.block_size - sequence.length
@@ -171,10 +171,10 @@ class FullCache:
     def trim(self, sequence: Sequence, tokens: int) -> None:
         first_draft = sequence.computed - sequence.drafts
         self.truncate(sequence, tokens)
-        self._seal(sequence, first_draft, tokens)
+        self._cache_blocks(sequence, first_draft, tokens)
 
-    def seal_last_block(self, sequence: Sequence) -> None:
-        self._seal(sequence, sequence.computed, sequence.computed)
+    def cache_last_block(self, sequence: Sequence) -> None:
+        self._cache_blocks(sequence, sequence.computed, sequence.computed)
 
     def make_schedule(self, chunks: list[Chunk]) -> Schedule:
         copies, self.pool.copies = self.pool.copies, []
@@ -201,7 +201,7 @@ class FullCache:
     def parts(self, table: Table) -> dict[int, int]:
         return {}
 
-    def slot(self, kind: Kind, owner: int) -> int:
+    def address(self, kind: Kind, owner: int) -> int:
         return owner
 
     def addresses(self, blocks: np.ndarray) -> dict[Kind, np.ndarray]:
@@ -234,7 +234,7 @@ class FullCache:
             found.append(block)
         if not found:
             return
-        # A used block brings the chain before it, which may be of twins of those found.
+        # A used block brings the chain before it, which may be of duplicates of those found.
         used = next((at for at in range(len(found), 0, -1) if pool.refs[found[at - 1]]), 0)
         last = found[used - 1] if used else last
         pool.hold(last)
@@ -245,7 +245,7 @@ class FullCache:
         self._point(table, last, count, count * size)
         pool.release(last)
 
-    def _seal(self, sequence: Sequence, start: int, stop: int) -> None:
+    def _cache_blocks(self, sequence: Sequence, start: int, stop: int) -> None:
         """The blocks that end from `start` to `stop`."""
         pool, size = self.pool, self.block_size
         first, end = (start - 1) // size if start else 0, stop // size
@@ -258,7 +258,7 @@ class FullCache:
             if block not in pool.index.keys:
                 if (content := sequence.content(at * size, (at + 1) * size)) is None:
                     return
-                pool.seal(block, pool.parents[block] if at else None, content)
+                pool.cache_block(block, pool.parents[block] if at else None, content)
 
     def _end(self, table: Table, count: int) -> int | None:
         """The last of a table's first `count` blocks."""

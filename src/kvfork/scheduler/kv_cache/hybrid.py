@@ -1,13 +1,14 @@
-"""What the coordinator asks of a kind of cache that does not grow with a sequence."""
+"""What the coordinator asks of a hybrid model's second kind of cache, which does not grow."""
 
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from kvfork.scheduler.kv_cache.arena_pool import Dependent
-from kvfork.scheduler.sequence import Sequence, Table, Tip
 from kvfork.scheduler.schedule import Chunk, Segment
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
-Hold = TypeVar("Hold")  # The *parts* that a tip pins: some blocks of window layers, or a state.
+# The *parts* that a checkpoint pins: some blocks of window layers, or a state.
+Hold = TypeVar("Hold")
 
 
 class Found(NamedTuple, Generic[Hold]):
@@ -17,7 +18,7 @@ class Found(NamedTuple, Generic[Hold]):
     hold: Hold
 
 
-class Bounded(Dependent, Protocol[Hold]):
+class Hybrid(Dependent, Protocol[Hold]):
     """Counts are of parts. A part is used while it is pinned, and may then stay cached.
 
     `room` is how many more may be used.
@@ -41,7 +42,7 @@ class Bounded(Dependent, Protocol[Hold]):
         """After this step, `find_hit` is to find a position above `floor`."""
 
     def pin(self, hold: Hold) -> Hold:
-        """Pin its parts once more, for another tip."""
+        """Pin its parts once more, for another checkpoint."""
 
     def unpin(self, hold: Hold) -> None: ...
 
@@ -56,7 +57,7 @@ class Bounded(Dependent, Protocol[Hold]):
         """Its table's last block has been copied to `block`."""
 
     def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
-        """For its next chunk, if its tip were `shared` or not, and some pins were `dropped`."""
+        """For its next chunk, were its checkpoint `shared` or not, and some pins `dropped`."""
 
     def reserve(self, sequence: Sequence, count: int) -> None: ...
 
@@ -77,8 +78,8 @@ class Bounded(Dependent, Protocol[Hold]):
     def trim(self, sequence: Sequence, tokens: int) -> None:
         """Let go of what only the drafts past `tokens` wrote, before their blocks go."""
 
-    def seal_last_block(self, sequence: Sequence) -> None:
-        """Its last block has just been sealed."""
+    def cache_last_block(self, sequence: Sequence) -> None:
+        """Its last block has just entered the prefix cache."""
 
     def segments(self, chunks: list[Chunk], room: int) -> list[Segment] | None: ...
 
@@ -95,5 +96,5 @@ class Bounded(Dependent, Protocol[Hold]):
     def offsets(self, hold: Hold) -> dict[int, int]:
         """The id of each part, and the first offset in its block that it has."""
 
-    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
-        """Given every tip, with one of its tables."""
+    def check(self, checkpoints: Mapping[Checkpoint, Table], reserved: int) -> None:
+        """Given every checkpoint, with one of its tables."""

@@ -1,60 +1,61 @@
 """How relatives share tokens that had no cache when they forked, or that lost it since.
 
-Stems form a tree, with sequences as its leaves. A table claims only the stem right above it, and
-a stem with heirs claims the next, so no work here grows with the depth that has its cache.
+Such tokens are a *pending prefix*. Prefixes form a tree, with sequences as its leaves. A table
+claims only the one right above it, and one with waiters claims the next, so no work here grows with
+the depth that has its cache.
 """
 
 from collections.abc import Callable, Iterable, Iterator
 
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.kv_cache.eviction import Evictable, unlist
-from kvfork.scheduler.sequence import Link, Sequence, Stem, Table
+from kvfork.scheduler.sequence import Link, PendingPrefix, Sequence, Table
 
 
-class Stems:
+class PendingPrefixes:
     def __init__(self, cache: Cache, idle: Evictable, wake: Callable[[Sequence], None]) -> None:
-        """`wake` hears of a sequence whose wait for a stem is over."""
+        """`wake` hears of a sequence whose wait for a prefix is over."""
         self._cache = cache
         self._idle = idle
         self._wake = wake
 
     def branch_out(self, parent: Sequence, children: list[Sequence], tokens: int) -> None:
         """Record that a parent and its children have their first `tokens` in common."""
-        if parent.stem is None or tokens > parent.shared:
-            stem = Stem()
-            stem.stem, stem.shared, stem.claim = parent.stem, parent.shared, parent.claim
-            parent.stem, parent.shared, parent.claim = stem, tokens, 0
+        if parent.prefix is None or tokens > parent.shared:
+            prefix = PendingPrefix()
+            prefix.prefix, prefix.shared, prefix.claim = parent.prefix, parent.shared, parent.claim
+            parent.prefix, parent.shared, parent.claim = prefix, tokens, 0
             if parent.builds or (parent.running and parent.computed < tokens):
                 above = parent.builds or []
-                above[:1] = [link._replace(heir=stem) for link in above[:1]]
-                parent.builds, stem.builder = [Link(parent, stem, tokens), *above], parent
+                above[:1] = [link._replace(waiter=prefix) for link in above[:1]]
+                parent.builds, prefix.builder = [Link(parent, prefix, tokens), *above], parent
         for child in children:
-            child.stem, child.shared = parent.stem, tokens
+            child.prefix, child.shared = parent.prefix, tokens
         for sequence in (parent, *children):
             if sequence.computed < tokens:
                 self.claim(sequence)
-        if parent.stem and not parent.stem.heirs:
-            self._renounce(parent.stem)
+        if parent.prefix and not parent.prefix.waiters:
+            self._renounce(parent.prefix)
 
     def claim(self, sequence: Sequence, multiple: int = 1) -> None:
-        """Make it an heir for what it lacks, rounded down to a `multiple` of tokens."""
+        """Make it a waiter for what it lacks, rounded down to a `multiple` of tokens."""
         table: Table = sequence
-        while table.stem and not table.claim:
+        while table.prefix and not table.claim:
             tokens = table.shared - table.shared % multiple
             if tokens <= max(sequence.computed, table.computed):
                 return
-            table.claim, table = tokens, table.stem
-            table.heirs += 1
+            table.claim, table = tokens, table.prefix
+            table.waiters += 1
 
-    def gather(self, sequence: Sequence, below: Stem | None = None) -> None:
+    def gather(self, sequence: Sequence, below: PendingPrefix | None = None) -> None:
         """Take the longest cache that a relative has left, if it beats the sequence's own."""
         best, most = None, sequence.computed
-        for stem, tokens in _ancestors(sequence):
-            if tokens <= most or stem is below:
+        for prefix, tokens in _ancestors(sequence):
+            if tokens <= most or prefix is below:
                 break
-            if min(stem.computed, tokens) > most:
-                best, most = stem, min(stem.computed, tokens)
-            if stem.builder not in (None, sequence):  # It has taken what there is above.
+            if min(prefix.computed, tokens) > most:
+                best, most = prefix, min(prefix.computed, tokens)
+            if prefix.builder not in (None, sequence):  # It has taken what there is above.
                 break
         if best:
             self._cache.fork(best, sequence, most)
@@ -62,35 +63,35 @@ class Stems:
             self._renounce(sequence)
 
     def inherit(self, sequence: Sequence) -> bool:
-        """Gather, and take on the stems that nobody computes. False if it must await another."""
+        """Gather, and take on the prefixes that nobody computes. False if it must await another."""
         self.gather(sequence)
         path = self._lacking(sequence) if sequence.claim else []
-        if path and path[-1].stem.builder not in (None, sequence):
-            sequence.awaits = path.pop().stem
-            sequence.awaits.waiters[sequence] = None
+        if path and path[-1].prefix.builder not in (None, sequence):
+            sequence.awaits = path.pop().prefix
+            sequence.awaits.blocked[sequence] = None
         self._take_on(sequence, path)
         return sequence.awaits is None
 
     def settle(self, sequence: Sequence) -> None:
-        """Leave the blocks of the stems that it has now computed, for their other heirs."""
+        """Leave the blocks of the prefixes that it has now computed, for their other waiters."""
         builds = sequence.builds
         while builds and builds[-1].tokens <= sequence.computed:
-            heir, stem, tokens = builds.pop()
-            if isinstance(heir, Stem):
-                self._deposit(sequence, heir, tokens)
-            elif heir.claim <= heir.computed:
-                self._renounce(heir)
-            self._deposit(sequence, stem, tokens)
-            for waiter in stem.waiters if self._cache.share else ():
-                self.gather(waiter)  # Now, since a stem is evicted sooner than those who wait.
-            self._resign(stem)
+            waiter, prefix, tokens = builds.pop()
+            if isinstance(waiter, PendingPrefix):
+                self._deposit(sequence, waiter, tokens)
+            elif waiter.claim <= waiter.computed:
+                self._renounce(waiter)
+            self._deposit(sequence, prefix, tokens)
+            for other in prefix.blocked if self._cache.share else ():
+                self.gather(other)  # Now, since a prefix is evicted sooner than those who wait.
+            self._resign(prefix)
         if not builds:
             sequence.builds = None
 
     def withdraw(self, sequence: Sequence) -> None:
-        """It no longer computes or awaits any stem."""
+        """It no longer computes or awaits any prefix."""
         if sequence.awaits:
-            del sequence.awaits.waiters[sequence]
+            del sequence.awaits.blocked[sequence]
             sequence.awaits = None
         self._take_on(sequence, [])
 
@@ -98,98 +99,105 @@ class Stems:
         """The idle sequence has at most `tokens` in common with its relatives from now on."""
         if tokens >= sequence.shared:
             return
-        stem, old, claimed = sequence.stem if tokens else None, sequence.stem, sequence.claim
+        prefix, old, claimed = sequence.prefix if tokens else None, sequence.prefix, sequence.claim
         sequence.shared = tokens
-        while stem and stem.stem and stem.shared >= tokens:
-            stem = stem.stem
-        if claimed and stem:  # The stems that it leaves may have the only cache of its tokens.
-            self.gather(sequence, below=stem)
+        while prefix and prefix.prefix and prefix.shared >= tokens:
+            prefix = prefix.prefix
+        if claimed and prefix:  # The prefixes that it leaves may have the only cache of its tokens.
+            self.gather(sequence, below=prefix)
             claimed = sequence.claim
-        sequence.stem, sequence.claim = stem, 0
+        sequence.prefix, sequence.claim = prefix, 0
         if claimed and old:
-            self.claim(sequence)  # First, so that stems which it still needs keep their cache.
-            self._lose_heir(old)
+            self.claim(sequence)  # First, so that prefixes which it still needs keep their cache.
+            self._lose_waiter(old)
 
     def reset(self, sequences: list[Sequence]) -> None:
         """Start again, in a pool that has been cleared."""
-        for stem in _stems_of(sequences):
-            stem.forget()
+        for prefix in _prefixes_of(sequences):
+            prefix.forget()
         for sequence in sequences:
             self.claim(sequence)
 
     def check(self, tables: list[Table]) -> None:
-        for stem in {*_stems_of(tables), *(table for table in tables if isinstance(table, Stem))}:
-            assert stem.heirs or not (stem.claim or stem.num_blocks), "a stem outlived its heirs"
-            assert not 0 < stem.claim <= stem.computed, "a stem claims what it has"
-            assert stem.builder or not stem.waiters, "a sequence awaits a stem that nobody computes"
+        for prefix in {
+            *_prefixes_of(tables),
+            *(table for table in tables if isinstance(table, PendingPrefix)),
+        }:
+            assert prefix.waiters or not (prefix.claim or prefix.num_blocks), (
+                "a prefix outlived its waiters"
+            )
+            assert not 0 < prefix.claim <= prefix.computed, "a prefix claims what it has"
+            assert prefix.builder or not prefix.blocked, (
+                "a sequence awaits a prefix that nobody computes"
+            )
 
     def _lacking(self, sequence: Sequence) -> list[Link]:
-        """Claim the stems that it lacks, as far as one that another computes."""
+        """Claim the prefixes that it lacks, as far as one that another computes."""
         path: list[Link] = []
-        heir: Table = sequence
-        for stem, tokens in _ancestors(sequence):
-            tokens = min(tokens, heir.claim or tokens)
-            if tokens <= sequence.computed or (tokens <= heir.computed and not heir.claim):
+        waiter: Table = sequence
+        for prefix, tokens in _ancestors(sequence):
+            tokens = min(tokens, waiter.claim or tokens)
+            if tokens <= sequence.computed or (tokens <= waiter.computed and not waiter.claim):
                 break
-            if not heir.claim:
-                heir.claim, stem.heirs = tokens, stem.heirs + 1
-            path.append(Link(heir, stem, tokens))
-            if stem.builder not in (None, sequence):
+            if not waiter.claim:
+                waiter.claim, prefix.waiters = tokens, prefix.waiters + 1
+            path.append(Link(waiter, prefix, tokens))
+            if prefix.builder not in (None, sequence):
                 break
-            heir = stem
+            waiter = prefix
         return path
 
     def _take_on(self, sequence: Sequence, path: list[Link]) -> None:
-        stems = {link.stem for link in path}
+        taken = {link.prefix for link in path}
         for link in sequence.builds or ():
-            if link.stem not in stems:
-                self._resign(link.stem)
-        for stem in stems:
-            stem.builder = sequence
+            if link.prefix not in taken:
+                self._resign(link.prefix)
+        for prefix in taken:
+            prefix.builder = sequence
         sequence.builds = path or None
 
-    def _resign(self, stem: Stem) -> None:
-        waiters, stem.waiters, stem.builder = stem.waiters, {}, None
-        for waiter in reversed(waiters):
-            waiter.awaits = None
-            self._wake(waiter)
+    def _resign(self, prefix: PendingPrefix) -> None:
+        blocked, prefix.blocked, prefix.builder = prefix.blocked, {}, None
+        for other in reversed(blocked):
+            other.awaits = None
+            self._wake(other)
 
-    def _deposit(self, sequence: Sequence, stem: Stem, tokens: int) -> None:
-        if stem.heirs and tokens > stem.computed:
-            self._cache.fork(sequence, stem, tokens)
-            self._idle.add(stem)
-        if stem.claim <= stem.computed:
-            self._renounce(stem)
+    def _deposit(self, sequence: Sequence, prefix: PendingPrefix, tokens: int) -> None:
+        if prefix.waiters and tokens > prefix.computed:
+            self._cache.fork(sequence, prefix, tokens)
+            self._idle.add(prefix)
+        if prefix.claim <= prefix.computed:
+            self._renounce(prefix)
 
     def _renounce(self, table: Table) -> None:
-        if table.claim and table.stem:
+        if table.claim and table.prefix:
             table.claim = 0
-            self._lose_heir(table.stem)
+            self._lose_waiter(table.prefix)
 
-    def _lose_heir(self, stem: Stem) -> None:
-        stem.heirs -= 1
-        while not stem.heirs:
-            unlist(stem)
-            self._cache.truncate(stem, 0)
-            if not (stem.claim and stem.stem):
+    def _lose_waiter(self, prefix: PendingPrefix) -> None:
+        prefix.waiters -= 1
+        while not prefix.waiters:
+            unlist(prefix)
+            self._cache.truncate(prefix, 0)
+            if not (prefix.claim and prefix.prefix):
                 return
-            stem.claim, stem = 0, stem.stem
-            stem.heirs -= 1
+            prefix.claim, prefix = 0, prefix.prefix
+            prefix.waiters -= 1
 
 
-def _stems_of(tables: Iterable[Table]) -> set[Stem]:
-    found: set[Stem] = set()
+def _prefixes_of(tables: Iterable[Table]) -> set[PendingPrefix]:
+    found: set[PendingPrefix] = set()
     for table in tables:
-        while table.stem and table.stem not in found:
-            table = table.stem
+        while table.prefix and table.prefix not in found:
+            table = table.prefix
             found.add(table)
     return found
 
 
-def _ancestors(sequence: Sequence) -> Iterator[tuple[Stem, int]]:
-    """Each stem above it, nearest first, and how many of that one's tokens it may use."""
+def _ancestors(sequence: Sequence) -> Iterator[tuple[PendingPrefix, int]]:
+    """Each prefix above it, nearest first, and how many of that one's tokens it may use."""
     table: Table = sequence
     tokens = sequence.reusable
-    while table.stem:
-        table, tokens = table.stem, min(tokens, table.shared)
+    while table.prefix:
+        table, tokens = table.prefix, min(tokens, table.shared)
         yield table, tokens

@@ -4,7 +4,7 @@ from array import array
 from collections import Counter, OrderedDict
 from collections.abc import Hashable, Iterable, Iterator
 
-from kvfork.scheduler.kv_cache.kinds import Copy, Kind
+from kvfork.scheduler.kinds import Copy, Kind
 from kvfork.scheduler.kv_cache.prefix import PrefixIndex
 
 _ONE_MORE = array("i", [0])
@@ -87,7 +87,7 @@ class BlockPool:
             self.listed += _ONE_MORE
         else:
             block, _ = self._cached.popitem(last=False)
-            self.unseal(block)
+            self.uncache_block(block)
         self.refs[block], self.listed[block] = 1, -1
         self.parents[block] = block if parent is None else parent
         self.serials[block] = self.allocated = self.allocated + 1
@@ -103,11 +103,11 @@ class BlockPool:
     def copy(self, source: int, target: int) -> None:
         self.copies.append((Kind.FULL, source, target))
 
-    def seal(self, block: int, parent: int | None, content: Hashable) -> None:
-        self.index.seal(block, parent, content)
+    def cache_block(self, block: int, parent: int | None, content: Hashable) -> None:
+        self.index.cache_block(block, parent, content)
 
-    def unseal(self, block: int) -> None:
-        self.index.unseal(block)
+    def uncache_block(self, block: int) -> None:
+        self.index.uncache_block(block)
 
     def hold(self, block: int | None) -> None:
         if block is not None:
@@ -115,17 +115,17 @@ class BlockPool:
 
     def release(self, block: int | None) -> None:
         """Drop a reference. Blocks go last first, so leaves age before their parents."""
-        refs, parents, sealed = self.refs, self.parents, self.index.keys
+        refs, parents, indexed = self.refs, self.parents, self.index.keys
         while block is not None:
             refs[block] -= 1
             if refs[block]:
                 return
             self.used -= 1
-            if block in sealed:
-                if (twin := self.index.elect(block)) == block:
+            if block in indexed:
+                if (duplicate := self.index.elect(block)) == block:
                     self._keep(block)
                 else:
-                    self._yield_to(twin, block)
+                    self._yield_to(duplicate, block)
             else:
                 self._discard(block)
             parent = parents[block]
@@ -142,12 +142,12 @@ class BlockPool:
         assert all(self.index.elect(block) == block for block in self._cached)
         self.index.check({*used, *self._cached})
 
-    def _yield_to(self, twin: int, block: int) -> None:
-        self.unseal(block)
+    def _yield_to(self, duplicate: int, block: int) -> None:
+        self.uncache_block(block)
         self._discard(block)
-        if twin in self._cached:
-            del self._cached[twin]
-            self._keep(twin)
+        if duplicate in self._cached:
+            del self._cached[duplicate]
+            self._keep(duplicate)
 
     def _keep(self, block: int) -> None:
         self._cached[block] = None

@@ -8,15 +8,15 @@ Key = tuple[int | None, Hashable]
 
 
 class PrefixIndex:
-    """A trie over sealed blocks: those that are full, and that nothing may write to.
+    """A trie over the blocks of the prefix cache, which are full, and which nothing may write to.
 
-    Sequences that compute equal tokens side by side seal *twins*: blocks with one key. Twins
+    Sequences that compute equal tokens side by side make *duplicates*: blocks with one key. Those
     have the same node, so what follows either is found; the index points to one of them.
     """
 
     def __init__(self) -> None:
         self._blocks: dict[Key, int] = {}
-        self.keys: dict[int, Key] = {}  # Of each sealed block.
+        self.keys: dict[int, Key] = {}  # Of each indexed block.
         self._nodes: dict[int, int] = {}
         self._nodes_made = 0  # Nodes are never reused, so an evicted parent hides its children.
 
@@ -26,8 +26,8 @@ class PrefixIndex:
             return self._blocks.get((None, content))
         return self._blocks.get((self._nodes[parent], content)) if parent in self._nodes else None
 
-    def seal(self, block: int, parent: int | None, content: Hashable) -> int:
-        """Returns the twin that the index points to, which is `block` if it has none."""
+    def cache_block(self, block: int, parent: int | None, content: Hashable) -> int:
+        """Returns the duplicate that the index points to, which is `block` if it has none."""
         nodes = self._nodes
         if parent is not None and parent not in nodes:
             return block
@@ -39,24 +39,24 @@ class PrefixIndex:
         nodes[block] = self._nodes_made = self._nodes_made + 1
         return block
 
-    def unseal(self, block: int) -> None:
+    def uncache_block(self, block: int) -> None:
         key = self.keys.pop(block)
         del self._nodes[block]
         if self._blocks.get(key) == block:
             del self._blocks[key]
 
     def elect(self, block: int) -> int:
-        """The twin of `block` that the index points to: `block` itself, if no other is left."""
+        """The duplicate of `block` that the index points to: itself, if no other is left."""
         return self._blocks.setdefault(self.keys[block], block)
 
     def prefer(self, block: int) -> None:
-        """Point to this twin."""
+        """Point to this duplicate."""
         self._blocks[self.keys[block]] = block
 
     def node(self, block: int) -> int | None:
-        """What stands for all tokens up to the end of a sealed block."""
+        """What stands for all tokens up to the end of an indexed block."""
         return self._nodes.get(block)
 
     def check(self, held: set[int]) -> None:
-        assert set(self.keys) == set(self._nodes) <= held, "a free block is sealed"
+        assert set(self.keys) == set(self._nodes) <= held, "a free block is indexed"
         assert all(self.keys[block] == key for key, block in self._blocks.items())

@@ -2,18 +2,18 @@
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping
 
+from kvfork.scheduler.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.arena import Arena
-from kvfork.scheduler.kv_cache.hybrid import Found
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
-from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.kv_cache.checkpoints import Mark, lasting_interval, marks_for
+from kvfork.scheduler.kv_cache.hybrid import Found
+from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.kv_cache.states import State, StatePool
-from kvfork.scheduler.sequence import Sequence, Table, Tip
 from kvfork.scheduler.schedule import Chunk, Segment
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
 
 class RecurrentCache:
-    """A chunk reads its tip's state. It writes over that, unless others hold it or it is kept."""
+    """A chunk reads its table's state, and writes over it unless others hold it or it is kept."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class RecurrentCache:
         self._states.clear()
         self._reserved = 0
         self._claimed: list[State] = []  # Those that were given a writer.
-        # Resume points by position, which are made only if the step leaves room.
+        # Checkpoints by position, which are made only if the step leaves room.
         self._wishes: dict[Sequence, dict[int, Mark]] = {}
         self._moving_up: dict[int, Sequence] = {}  # By the node of the block that each has filled.
         self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes, without drafts.
@@ -53,7 +53,7 @@ class RecurrentCache:
         return blocks * self._block_size
 
     def find(self, table: Table, tokens: int, floor: int, room: int) -> Found[State] | None:
-        for state in table.tip.hold.history() if table.tip else ():
+        for state in table.checkpoint.hold.history() if table.checkpoint else ():
             if state.position <= floor:
                 break
             if state.position <= tokens and _cost(state) <= max(0, room):
@@ -97,7 +97,7 @@ class RecurrentCache:
         """A state does not depend on which blocks hold its tokens."""
 
     def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
-        state = sequence.tip and sequence.tip.hold
+        state = sequence.checkpoint and sequence.checkpoint.hold
         wanted = not state or shared or state.pins - dropped.get(state, 0) > 1
         return int(wanted and not sequence.reserved_parts)
 
@@ -105,37 +105,37 @@ class RecurrentCache:
         self._reserved += count
         sequence.reserved_parts += count
         if not sequence.reserved_parts:
-            assert sequence.tip
-            sequence.tip.hold.writer = sequence
-            self._claimed.append(sequence.tip.hold)
+            assert sequence.checkpoint
+            sequence.checkpoint.hold.writer = sequence
+            self._claimed.append(sequence.checkpoint.hold)
 
     def takes_block_simply(self, sequence: Sequence) -> bool:
-        state = sequence.tip.hold  # type: ignore[union-attr]
+        state = sequence.checkpoint.hold  # type: ignore[union-attr]
         return state.pins == 1 and not state.mark  # So nobody else can come to hold it.
 
     def unreserve(self, sequence: Sequence) -> None:
         self._reserved -= sequence.reserved_parts
         sequence.reserved_parts = 0
-        if sequence.tip and sequence.tip.hold:
-            sequence.tip.hold.writer = None
+        if sequence.checkpoint and sequence.checkpoint.hold:
+            sequence.checkpoint.hold.writer = None
 
     def reach(self, sequence: Sequence) -> int:
         """Relatives can take a state only from the end of a chunk."""
         for link in reversed(sequence.builds or ()):
-            if link.stem.heirs > 1 and link.tokens > sequence.computed:
+            if link.prefix.waiters > 1 and link.tokens > sequence.computed:
                 return link.tokens
         return sequence.length
 
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
-        assert sequence.tip
+        assert sequence.checkpoint
         assert sequence.request
-        start, state = sequence.computed, sequence.tip.hold
+        start, state = sequence.computed, sequence.checkpoint.hold
         if (
             blocks
             and sequence.length - start == 1
             and start % self._interval
-            and start > sequence.request.prompt
-            and sequence.tip.writable
+            and start > sequence.request.prompt_length
+            and sequence.checkpoint.writable
             and not (sequence.reserved_parts or sequence.drafts or state.mark)
             and not (sequence.rewinds and sequence.in_flight)
         ):
@@ -155,12 +155,12 @@ class RecurrentCache:
         while written[-1].position > tokens:
             self._states.discard(written.pop())
 
-    def seal_last_block(self, sequence: Sequence) -> None:
-        assert sequence.tip
-        self._keep(sequence, sequence.tip.hold, Mark.BOUNDARY)
+    def cache_last_block(self, sequence: Sequence) -> None:
+        assert sequence.checkpoint
+        self._keep(sequence, sequence.checkpoint.hold, Mark.BOUNDARY)
 
     def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
-        """Resume points get what room is left, so nobody ever waits for one."""
+        """Checkpoints get what room is left, so nobody ever waits for one."""
         for state in self._claimed:
             state.writer = None
         self._claimed = []
@@ -174,19 +174,19 @@ class RecurrentCache:
             if sequence in pieces:
                 by_id += pieces[sequence]
             else:
-                state = sequence.tip.hold  # type: ignore[union-attr]
+                state = sequence.checkpoint.hold  # type: ignore[union-attr]
                 state.position = stop
                 by_id += [(stop - start, state.id, state.id)]
-        lane = self._arena.lanes[Kind.STATE]  # Only now, since allocating may move states.
-        last, places = lane.origin, lane.places
+        group = self._arena.groups[Kind.STATE]  # Only now, since allocating may move states.
+        last, places = group.first, group.places
         return [(tokens, last - places[old], last - places[new]) for tokens, old, new in by_id]
 
     def commit(self) -> None:
         states = self._states
         for sequence, written in self._written.items():
-            assert sequence.tip
+            assert sequence.checkpoint
             self.unreserve(sequence)
-            before, wishes = sequence.tip.hold, self._wishes[sequence]
+            before, wishes = sequence.checkpoint.hold, self._wishes[sequence]
             for state in written:
                 states.pin(state)
                 states.link(state, before)
@@ -195,14 +195,14 @@ class RecurrentCache:
                 if state.position in wishes:
                     self._keep(sequence, state, wishes[state.position])
                 before = state
-            sequence.tip.hold = before
+            sequence.checkpoint.hold = before
         self._wishes, self._wished_nodes, self._written = {}, set(), {}
 
     def slide(self) -> None:
         """A state leaves nothing behind."""
 
     def forget_block(self, block: int) -> None:
-        """States go by nodes, which twins have in common."""
+        """States go by nodes, which duplicates have in common."""
 
     def forget_node(self, node: int) -> None:
         self._states.forget_node(node)
@@ -217,10 +217,12 @@ class RecurrentCache:
         assert hold.id is not None
         return {hold.id: 0}
 
-    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
-        assert all(tip.hold.position == table.computed for tip, table in tips.items())
+    def check(self, checkpoints: Mapping[Checkpoint, Table], reserved: int) -> None:
+        assert all(
+            checkpoint.hold.position == table.computed for checkpoint, table in checkpoints.items()
+        )
         assert self._reserved == reserved
-        self._states.check(tip.hold for tip in tips)
+        self._states.check(checkpoint.hold for checkpoint in checkpoints)
 
     def _wish(self, sequence: Sequence, stop: int) -> None:
         marks = marks_for(sequence, stop, self._block_size, prefix_cache=self._prefix_cache)
@@ -256,23 +258,23 @@ class RecurrentCache:
         return self._pool.index.node(block)
 
     def _move_up(self, room: int) -> dict[Sequence, list[Segment]]:
-        """Decoding has filled a block. The state swaps places with the resume point of the block
+        """Decoding has filled a block. The state swaps places with the checkpoint of the block
         before, and so writes over that.
         """
-        states, lane, pieces = self._states, self._arena.lanes[Kind.STATE], {}
+        states, group, pieces = self._states, self._arena.groups[Kind.STATE], {}
         moving = [
             (node, one) for node, one in self._moving_up.items() if node not in states.by_node
         ]
         self._moving_up = {}
         for _, sequence in moving:
-            state = sequence.tip.hold  # type: ignore[union-attr]
+            state = sequence.checkpoint.hold  # type: ignore[union-attr]
             if room > 0 and not (state.before and state.before.superseded):
                 states.insert_before(state, minor=sequence.request.width > 1)  # type: ignore[union-attr]
                 room -= 1
-        for node, sequence in moving:  # Only now, since an allocation may evict a resume point.
-            state = sequence.tip.hold  # type: ignore[union-attr]
+        for node, sequence in moving:  # Only now, since an allocation may evict a checkpoint.
+            state = sequence.checkpoint.hold  # type: ignore[union-attr]
             if (kept := state.before) and kept.superseded:
-                lane.swap(kept.id, state.id)
+                group.swap(kept.id, state.id)
                 states.move_up(kept, state.position, node)
                 state.position += 1
                 pieces[sequence] = [(1, kept.id, state.id)]
@@ -280,9 +282,9 @@ class RecurrentCache:
 
     def _cut(self, sequence: Sequence, room: int, pieces: list[Segment]) -> int:
         """Add a chunk's segments, by the ids of their states. Returns the room left."""
-        assert sequence.tip
+        assert sequence.checkpoint
         states, wishes, start = self._states, self._wishes[sequence], sequence.computed
-        state, stop = sequence.tip.hold, self._stops.pop(sequence)
+        state, stop = sequence.checkpoint.hold, self._stops.pop(sequence)
         if start in wishes:
             self._keep(sequence, state, wishes[start])
         source = state and state.id

@@ -3,13 +3,13 @@
 from collections import Counter, deque
 from collections.abc import Hashable, Iterable, Mapping
 
+from kvfork.scheduler.closed_form import blocks_for
+from kvfork.scheduler.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.arena import Arena
 from kvfork.scheduler.kv_cache.hybrid import Found
-from kvfork.scheduler.kv_cache.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.pool import BlockPool
-from kvfork.scheduler.closed_form import blocks_for
-from kvfork.scheduler.sequence import Sequence, Table, Tip
 from kvfork.scheduler.schedule import Chunk
+from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
 
 Hold = deque[int]  # The last blocks of a table, in order.
 _UNLIMITED = 2**62
@@ -126,12 +126,12 @@ class WindowCache:
         return min(stop, (sequence.num_blocks + parts - self._span) * size)
 
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
-        assert sequence.tip
+        assert sequence.checkpoint
         self.used -= sequence.reserved_parts
         sequence.reserved_parts = 0
-        if sequence.tip.hold is None:
-            sequence.tip.hold = Hold()
-        sequence.tip.hold += (new := self._last_blocks(sequence, blocks))
+        if sequence.checkpoint.hold is None:
+            sequence.checkpoint.hold = Hold()
+        sequence.checkpoint.hold += (new := self._last_blocks(sequence, blocks))
         for block in new:
             self._add(block)
         self._grown += [sequence]
@@ -140,11 +140,11 @@ class WindowCache:
         self.grow(sequence, blocks, sequence.length + count)
 
     def trim(self, sequence: Sequence, tokens: int) -> None:
-        assert sequence.tip
+        assert sequence.checkpoint
         for _ in range(blocks_for(tokens, self._block_size), sequence.num_blocks):
-            self._unpin(sequence.tip.hold.pop())
+            self._unpin(sequence.checkpoint.hold.pop())
 
-    def seal_last_block(self, sequence: Sequence) -> None:
+    def cache_last_block(self, sequence: Sequence) -> None:
         """A part is found through its block."""
 
     def segments(self, chunks: list[Chunk], room: int) -> None:
@@ -156,11 +156,11 @@ class WindowCache:
     def slide(self) -> None:
         size, grown, self._grown = self._block_size, self._grown, []
         for sequence in grown:
-            assert sequence.tip
+            assert sequence.checkpoint
             assert sequence.request
-            hold, request = sequence.tip.hold, sequence.request
+            hold, request = sequence.checkpoint.hold, sequence.request
             # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
-            wanted = request.prompt if self._prefix_cache or request.width > 1 else 0
+            wanted = request.prompt_length if self._prefix_cache or request.width > 1 else 0
             for at in range(sequence.num_blocks - len(hold), sequence.num_blocks - self._kept):
                 block = hold.popleft()
                 if sequence.rewinds or at * size < wanted or self._pins[block] > 1:
@@ -199,13 +199,13 @@ class WindowCache:
     def offsets(self, hold: Hold) -> dict[int, int]:
         return {block: self._starts.get(block, 0) for block in hold}
 
-    def check(self, tips: Mapping[Tip, Table], reserved: int) -> None:
+    def check(self, checkpoints: Mapping[Checkpoint, Table], reserved: int) -> None:
         pins = Counter[int]()
-        for tip, table in tips.items():
-            pins.update(tip.hold)
-            assert list(tip.hold) == self._last_blocks(table, len(tip.hold))
-            assert table.num_blocks - len(tip.hold) <= self._first_needed(table.computed)
-            assert len(tip.hold) <= self._span, "a window has not given its blocks back"
+        for checkpoint, table in checkpoints.items():
+            pins.update(checkpoint.hold)
+            assert list(checkpoint.hold) == self._last_blocks(table, len(checkpoint.hold))
+            assert table.num_blocks - len(checkpoint.hold) <= self._first_needed(table.computed)
+            assert len(checkpoint.hold) <= self._span, "a window has not given its blocks back"
         assert pins == {block: count for block, count in self._pins.items() if count}
         assert self.used == len(pins) + reserved
         cached = {block for block in range(len(self._pool.refs)) if self._pins.get(block) == 0}

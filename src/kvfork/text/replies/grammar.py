@@ -1,4 +1,4 @@
-"""The shape of a chat's whole reply: its reasoning, and then its calls or the user's shape."""
+"""The grammar of a chat's whole reply: its reasoning, and then its calls or the user's grammar."""
 
 from dataclasses import replace
 
@@ -9,19 +9,19 @@ from kvfork.text.replies.schemas import arguments_schema
 from kvfork.text.tools import ToolUse
 
 
-def reply_shape(
+def reply_grammar(
     form: ReplyFormat,
     stage: Stage,
     use: ToolUse,
-    shape: StructuredOutputsParams | None,
+    grammar: StructuredOutputsParams | None,
     spelling: Spelling,
     *,
     loose: bool = False,
 ) -> StructuredOutputsParams:
     """If `loose`, a tool that need not be held to its schema takes any arguments."""
-    if shape and not use.tools and (stage == "answer" or shape.within):
-        return shape
-    lark, answer = Lark(spelling), "@shape" if shape and not use.required else None
+    if grammar and not use.tools and (stage == "answer" or grammar.within):
+        return grammar
+    lark, answer = Lark(spelling), "@shape" if grammar and not use.required else None
     calls = []
     for tool in use.tools.values():
         free = loose and not (use.required or tool.strict)
@@ -29,7 +29,7 @@ def reply_shape(
             form.call_rule(lark, tool.name, {"type": "object"} if free else arguments_schema(tool))
         )
     call = lark.either(calls) if calls else None
-    grammar = lark.grammar(form.reply_rule(lark, stage, use, call, answer))
-    if shape and answer:
-        return replace(shape, within=grammar)
-    return StructuredOutputsParams(grammar=grammar)
+    text = lark.grammar(form.reply_rule(lark, stage, use, call, answer))
+    if grammar and answer:
+        return replace(grammar, within=text)
+    return StructuredOutputsParams(grammar=text)

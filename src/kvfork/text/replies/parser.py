@@ -117,7 +117,7 @@ class TagParser(Parser):
     def _answer(self) -> bool:
         if not self._use.tools:
             return self._go(self._rest)
-        if self._use.or_shape and not self._text.startswith(opening := self._form.call.open):
+        if self._use.or_grammar and not self._text.startswith(opening := self._form.call.open):
             return not self._may_become(self._text, [opening]) and self._go(self._rest)
         return self._go(self._content if self._form.call.close else self._whole_call)
 
@@ -194,8 +194,8 @@ class HarmonyParser(Parser):
         return False
 
     def _body(self) -> bool:
-        if self._use.or_shape and harmony.ANALYSIS not in self._header:
-            self._parts.content += self._take(len(self._text))  # It is the shape's, to its end.
+        if self._use.or_grammar and harmony.ANALYSIS not in self._header:
+            self._parts.content += self._take(len(self._text))  # It is the grammar's, to its end.
             return False
         text, closed = self._until(*harmony.ENDS)
         if harmony.ANALYSIS in self._header:

@@ -7,16 +7,22 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvfork.loading.gguf.paths import models_among
-from kvfork.models.spec import ModelSpec
 from kvfork.loading.weights.base import SpecWeights, eos_in
 from kvfork.loading.weights.checks import check_unquantised
 from kvfork.loading.weights.mapped import Format, MappedTensors
 from kvfork.loading.weights.names import Names
 from kvfork.loading.weights.pytorch_bin import PYTORCH_BIN
-from kvfork.loading.weights.repository import CONFIG, GENERATION_CONFIG, Repository, read_json, reading
+from kvfork.loading.weights.repository import (
+    CONFIG,
+    GENERATION_CONFIG,
+    Repository,
+    read_json,
+    reading,
+)
 from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.loading.weights.stream import stream
 from kvfork.loading.weights.tokenizer import read_tokenizer
+from kvfork.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from kvfork.loading.weights.live import LiveModel
@@ -55,7 +61,7 @@ class Checkpoint:
         names = Names(spec)
         return stream(spec, names, self._tensors(lambda name: names.own(name) is not None))
 
-    def for_adapter(self, model_class: Any) -> "LiveModel":
+    def for_fallback(self, model_class: Any) -> "LiveModel":
         from kvfork.loading.weights.live import LiveModel
 
         return LiveModel(self.build(model_class))

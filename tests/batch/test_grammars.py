@@ -7,7 +7,7 @@ def texts(lines):
     return {output["text"] for line in lines for output in line["outputs"]}
 
 
-def test_a_job_has_a_shape_and_resumes_only_under_it(batch, jsonl, tmp_path):
+def test_a_job_has_a_grammar_and_resumes_only_under_it(batch, jsonl, tmp_path):
     source, schema = jsonl([{"prompt": "a"}, {"prompt": "b"}]), tmp_path / "schema.json"
     schema.write_text('{"enum": [12, 34]}')
     status, lines, _ = batch(source, f"--json-schema={schema}")
@@ -21,7 +21,7 @@ def test_a_job_has_a_shape_and_resumes_only_under_it(batch, jsonl, tmp_path):
         assert "other settings: structured_outputs" in error
 
 
-def test_a_bad_shape_stops_the_job(batch, jsonl):
+def test_a_bad_grammar_stops_the_job(batch, jsonl):
     for flag, cause in [("--regex=(", "unclosed"), ("--json-schema=none.json", "nor a file")]:
         status, _, error = batch(jsonl([{"prompt": "a"}]), flag)
         assert status == 1

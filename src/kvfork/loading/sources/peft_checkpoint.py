@@ -8,15 +8,15 @@ from typing import TYPE_CHECKING, Any
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.models.families import WRAPPERS
-from kvfork.models.spec import ModelSpec
+from kvfork.loading.sources.checkpoint import Checkpoint
 from kvfork.loading.weights.base import SpecWeights
-from kvfork.loading.weights.checkpoint import Checkpoint
 from kvfork.loading.weights.mapped import MappedTensors
 from kvfork.loading.weights.pytorch_bin import PYTORCH_BIN
 from kvfork.loading.weights.repository import CONFIG, PEFT_CONFIG, Repository, read_json, reading
 from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.loading.weights.tokenizer import read_tokenizer
+from kvfork.models.families import WRAPPERS
+from kvfork.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from kvfork.loading.weights.live import LiveModel
@@ -68,9 +68,9 @@ class PeftCheckpoint:
 
         # Some wrappers have a class for the text model alone too, with other names in it.
         wrapped = any("language_model." in name for name in self._tensors())
-        return self.for_adapter(class_for(self.config, wrapped=wrapped)).for_spec(spec)
+        return self.for_fallback(class_for(self.config, wrapped=wrapped)).for_spec(spec)
 
-    def for_adapter(self, model_class: Any) -> "LiveModel":
+    def for_fallback(self, model_class: Any) -> "LiveModel":
         # Not transformers' `load_adapter`, which drops DoRA's magnitudes.
         from peft import PeftModel
 

@@ -27,7 +27,7 @@ class CacheBytes:
     window: int = 0  # In tokens: the longest of any layer that has one.
 
     @cached_property
-    def bounded(self) -> Kind | None:
+    def hybrid(self) -> Kind | None:
         """The kind whose cache does not grow with a sequence, if there is one."""
         return Kind.STATE if self.state else Kind.WINDOW if self.window_block else None
 
