@@ -37,7 +37,7 @@ from kvfork import LLM, SamplingParams  # noqa: E402
 from kvfork.backends.base import AttentionParams  # noqa: E402
 from kvfork.backends.torch.backend import TorchBackend  # noqa: E402
 from kvfork.backends.triton.backend import TritonBackend  # noqa: E402
-from kvfork.backends.triton.graphs import Recorder  # noqa: E402
+from kvfork.backends.triton.graphs import Graphs  # noqa: E402
 
 BLOCK = 16
 BACKENDS = ("torch", "triton", "triton-graphs")
@@ -272,7 +272,7 @@ class Bench:
                 backend.attend(turn % layers, q, k, v, params)
 
         # As a graph, since launching the kernels from Python takes longer than running them.
-        ours = self._best(Recorder(self.device).record(attend), repeats) / repeats
+        ours = self._best(Graphs(self.device).capture(attend), repeats) / repeats
         rivals = [  # The faster counts: a group's heads as heads, or as a sequence of queries.
             partial(scaled_dot_product_attention, q[:, :, None], keys, values, enable_gqa=True),
             partial(scaled_dot_product_attention, q.unflatten(1, (kv_heads, -1)), keys, values),

@@ -34,7 +34,9 @@ def stub_the_device() -> None:
         return launch
 
     type(attention_kernels.attend).__getitem__ = launcher
-    graphs.Recorder.record = lambda _, action: action() or (lambda: None)
+    # By its names in either commit.
+    capturing = getattr(graphs, "Graphs", None) or graphs.Recorder
+    capturing.capture = capturing.record = lambda _, action: action() or (lambda: None)
     backend.INTERPRETED_PROCESSORS = H100_PROCESSORS
 
 

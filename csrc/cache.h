@@ -12,7 +12,7 @@ namespace kvfork {
 
 enum Kind { kFull, kWindow, kState, kKinds };
 
-// What has address i in a kind begins `start + i * stride` bytes into the memory.
+// A kind's block or state at address i begins `start + i * stride` bytes into the memory.
 struct Region {
   size_t start = 0, stride = 0;
   int capacity = 0;

@@ -17,7 +17,7 @@ def sampling_of(metadata, histories=None):
     """A `row` counts from the step's first. `histories` have what each has sampled before."""
     slots, wanted = Slots(), []
     for one, history in zip(metadata, histories or [[]] * len(metadata), strict=True):
-        wanted += *slots.once([one], history), one.row, 0
+        wanted += *slots.transient([one], history), one.row, 0
     return slots.end(wanted)
 
 

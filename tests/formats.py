@@ -127,7 +127,7 @@ def functions(message):
 
 def script(monkeypatch, tokenizer, *replies):
     """From now on sample i says reply i and ends its turn, whatever the model draws."""
-    from kvfork.engine.jobs.sampling import SamplingJob
+    from kvfork.engine.jobs.continuation import ContinuationJob
     from kvfork.sampling.sample import Sample
 
     accept = getattr(Sample.accept, "original", Sample.accept)
@@ -139,4 +139,6 @@ def script(monkeypatch, tokenizer, *replies):
     scripted.original = accept
     monkeypatch.setattr(Sample, "accept", scripted)
     # With no `sample` on a sequence, each of its tokens goes through `accept`.
-    monkeypatch.setattr(SamplingJob, "_assign", lambda job, *pair: job._samples_on.update([pair]))
+    monkeypatch.setattr(
+        ContinuationJob, "_assign", lambda job, *pair: job._samples_on.update([pair])
+    )

@@ -50,7 +50,7 @@ def test_a_steps_limits_follow_the_device_and_each_other(device, given, limits):
 
 def test_a_gpu_of_its_own_is_mostly_filled_and_a_trainers_is_not(monkeypatch, tiny_model):
     free, step = 64 << 30, (2048, 1024)
-    assert 0.8 < default_memory(free, True, 150_000, step) / free < 0.87
+    assert 0.78 < default_memory(free, True, 150_000, step) / free < 0.87
     assert default_memory(free, False, 150_000, step) == free // 4
     assert default_memory(1 << 30, True, 150_000, step) == 1 << 28
     owned = []

@@ -11,6 +11,7 @@ from steps import PATIENCE, wait_until
 from tiny import prompt_of, runner_of, save_tiny
 
 from kvfork import AsyncLLM, SamplingParams
+from kvfork.engine import callbacks
 from kvfork.engine.limits import Limits
 from kvfork.sampling.ballot import Ballot, Lead
 from kvfork.sampling.sample import Sample
@@ -109,6 +110,42 @@ def test_a_function_that_stalls_holds_up_no_other_call(make_llm, kind):
             released.set()
         assert stalled.result(PATIENCE) == llm.generate([prompt_of(20)], PARAMS)[0].outputs
     wait_until(lambda: threading.active_count() <= threads)
+
+
+def test_rows_do_not_pile_up_for_a_slow_processor_and_its_call_does_not_preempt_itself(
+    make_llm, monkeypatch
+):
+    monkeypatch.setattr(callbacks, "STALL_SECONDS", 0)
+    llm, released, prompts = (
+        make_llm(max_num_seqs=4),
+        threading.Event(),
+        [[5 + i] for i in range(99)],
+    )
+    params = replace(PARAMS, logits_processors=[lambda _, row: released.wait(PATIENCE) and row])
+    with ThreadPoolExecutor(1) as pool:
+        results = pool.submit(llm.generate, prompts, params)
+        wait_until(lambda: llm.stats().steps)
+        computed = max(llm.stats().tokens_computed for _ in range(50))
+        released.set()
+        assert results.result(PATIENCE) == llm.generate(prompts, PARAMS)
+    assert computed <= 3 * 4
+    assert llm.stats().preemptions == 0
+
+
+def test_a_step_that_cannot_be_launched_spares_the_calls_of_the_one_before(make_llm, steps):
+    llm = make_llm(overlap=True, max_num_seqs=1)
+    short = replace(PARAMS, n=1, max_tokens=2)
+    steps.hold(after=1)
+    with ThreadPoolExecutor(2) as pool:
+        first = pool.submit(llm.generate, [[5]], short)
+        steps.await_held()
+        second = pool.submit(llm.generate, [[6]], short)
+        wait_until(lambda: llm.client._thread.inbox)
+        steps.advance()  # The first call's last step is in flight, and the second's is held.
+        steps.failures.append(MemoryError())
+        steps.release()
+        assert isinstance(second.exception(PATIENCE), MemoryError)
+        assert first.result(PATIENCE)[0].outputs == llm.generate([[5]], short)[0].outputs
 
 
 def test_a_tied_vote_costs_in_proportion_to_its_samples(monkeypatch):

@@ -22,7 +22,7 @@ def test_a_job_of_mixed_lengths_overlaps_and_replays(make_llm, tmp_path, device,
 
     torch.manual_seed(0)
     monkeypatch.setattr(type(attention_kernels.attend), "__getitem__", launcher)
-    monkeypatch.setattr(graphs.Recorder, "record", record)
+    monkeypatch.setattr(graphs.Graphs, "capture", record)
     model = save_tiny(tmp_path, num_hidden_layers=1, max_position_embeddings=2048)
     limits = {"max_batch_tokens": 2048, "max_num_seqs": 1024, "num_blocks": 40_000}
     llm = make_llm(model, backend="triton-graphs", device=device, **limits)

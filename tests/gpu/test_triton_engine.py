@@ -28,14 +28,14 @@ def params(n, max_tokens=3):
 @pytest.fixture
 def replays(monkeypatch):
     """For each recording, a list of its runs."""
-    recordings, record = [], graphs.Recorder.record
+    recordings, record = [], graphs.Graphs.capture
 
     def counting(recorder, action):
         runs, replay = [], record(recorder, action)
         recordings.append(runs)
         return lambda: runs.append(replay())
 
-    monkeypatch.setattr(graphs.Recorder, "record", counting)
+    monkeypatch.setattr(graphs.Graphs, "capture", counting)
     return recordings
 
 
@@ -65,8 +65,8 @@ def test_padded_steps_are_exact_as_the_batch_shrinks(make_llm, tiny_model, devic
     assert llm.backend == "triton-graphs"
     for result in llm.generate([prompt_of(7), prompt_of(2)], [params(2, 3), params(1, 4)]):
         assert_exact(tiny_model, result)
-    # For 16, 8 and 1 rows, the layers and then the sampler, which is captured again as slots grow.
-    assert list(map(len, replays)) == [1, 1, 2, 2, 1, 1]
+    # The layers for 16 rows, the sampler for 8, the layers for 8, and then both for one.
+    assert list(map(len, replays)) == [1, 3, 2, 1, 1]
 
 
 @pytest.mark.parametrize("name", ["gemma2", "lfm2"])
@@ -189,7 +189,7 @@ def test_a_replay_depends_on_nothing_but_what_its_buffers_hold(device, monkeypat
     def launcher(kernel, grid):
         return lambda *arguments, **options: traces[-1].note(id(kernel), grid, arguments, options)
 
-    monkeypatch.setattr(graphs.Recorder, "record", record)
+    monkeypatch.setattr(graphs.Graphs, "capture", record)
     monkeypatch.setattr(type(attention_kernels.attend), "__getitem__", launcher)
     tree = Tree(choose_platform(str(device), "triton-graphs"), name)
     for rows, shared in (2, 0), (12, 10), (6, 10):

@@ -9,7 +9,7 @@ from tiny import CONTEXT, EOS, VOCAB, prompt_of, reference_logits, reference_log
 from transformers import LlamaTokenizer
 
 from kvfork import SamplingParams
-from kvfork.backends.runner import Runner, Sampled
+from kvfork.backends.runner import Runner, SamplerOutput
 from kvfork.frontends.openai.protocol import CompletionBody
 
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of completions.
@@ -166,7 +166,7 @@ def test_echo_gives_the_text_and_its_offsets(served):
 def giving(token, logprob, top, collect=Runner.collect):
     def instead(*arguments):
         tokens = [token or own for own in collect(*arguments).tokens]
-        return Sampled(tokens, [logprob] * len(tokens), [top] * len(tokens))
+        return SamplerOutput(tokens, [logprob] * len(tokens), [top] * len(tokens))
 
     return instead
 

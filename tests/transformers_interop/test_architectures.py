@@ -2,6 +2,7 @@ import pytest
 import torch
 from architectures import TOLERANCE, build_tiny, fork_error, logprob_error
 from attention_cases import batch_of
+from by_hand import run
 from checkpoints import rewrite
 from decoder_cases import expected_states
 from tiny import assert_exact, prompt_of, runner_of, save_tiny
@@ -33,8 +34,7 @@ def test_forks_match_transformers(make_llm, backend, kind):
     llm = make_llm(model, backend=backend, max_batch_tokens=24)
     assert llm.implementation == "transformers"
     assert fork_error(llm, model) < TOLERANCE
-    runner_of(llm).run([], batch_of([([2047], 0, 5)], 16), [])
-    [states] = runner_of(llm).hidden([0])
+    [states] = run(runner_of(llm), batch_of([([2047], 0, 5)], 16), hidden=[0])[1]["hidden"]
     assert (states - expected_states(model, [0] * 5)[-1]).abs().max() < TOLERANCE
 
 

@@ -30,7 +30,7 @@ class Backend(Protocol):
     name: str
     shape: CacheShape
     device: torch.device
-    asynchronous: bool  # Its calls only queue work, so the host is free meanwhile.
+    overlaps: bool  # Its calls only queue work, so the host is free meanwhile.
     orders_ties: bool  # Of equally likely tokens, `sample` lists the lower id first.
 
     def copy_blocks(self, copies: list[Copy]) -> None:

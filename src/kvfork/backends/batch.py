@@ -41,7 +41,7 @@ class Batch:
 
 
 @dataclass(frozen=True)
-class Sampling:
+class SamplerInput:
     """The tokens to sample, and what is new to the slots: see `slots.py`."""
 
     # For each token: its slot, or `~i` for the i-th of `records`; its output row; its position.
@@ -60,5 +60,5 @@ class Step:
 
     copies: list[Copy]
     batch: Batch
-    sampling: Sampling
+    sampling: SamplerInput
     reads: dict[Reading, list[int]] = field(default_factory=dict)  # Rows that are wanted whole.

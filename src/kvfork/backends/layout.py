@@ -29,7 +29,7 @@ LINE = 64  # Bytes. Each layer's state begins a cache line.
 
 @dataclass(frozen=True)
 class Region:
-    """What has address i begins `start + i * stride` bytes into the memory."""
+    """The block or state at address i begins at byte `start + i * stride`."""
 
     start: int
     stride: int

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.batch import Ints, Reading, Sampling, Step
+from kvfork.backends.batch import Ints, Reading, SamplerInput, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array
@@ -21,7 +21,7 @@ from kvfork.scheduler.kinds import Copy, Kind
 CPU_LOGIT_ROWS, GPU_LOGIT_ROWS = 64, 256
 
 
-class Sampled(NamedTuple):
+class SamplerOutput(NamedTuple):
     """For each token that was wanted."""
 
     tokens: list[int]
@@ -45,7 +45,7 @@ class Runner:
     ) -> None:
         """With no `threads`, PyTorch's count is left alone."""
         self.model, self.backend, self.uses_torch = model, backend, uses_torch
-        self.overlaps = backend.asynchronous  # A step may be launched before the last is collected.
+        self.overlaps = backend.overlaps  # A step may be launched before the last is collected.
         self._threads = threads
         self._logit_rows = CPU_LOGIT_ROWS if backend.device.type == "cpu" else GPU_LOGIT_ROWS
         self.slots = backend.slot_tables(model.vocab)
@@ -60,7 +60,7 @@ class Runner:
             results = self._sample(records)
             return self._send(records, results, self._read(step.reads) if step.reads else {})
 
-    def collect(self, launched: Launched) -> Sampled:
+    def collect(self, launched: Launched) -> SamplerOutput:
         """A step's only wait for the device."""
         if launched.arrived:
             launched.arrived.synchronize()
@@ -73,13 +73,17 @@ class Runner:
                 tops += self._tops(result[:, 1:], launched.records[len(tokens) :][:count])
             tokens += result[:, 0, 0].astype(np.int64).tolist()
             logprobs += result[:, 0, 1].tolist()
-        return Sampled(tokens, logprobs, tops)
+        return SamplerOutput(tokens, logprobs, tops)
 
-    def sample(self, sampling: Sampling, logits: Tensor, processed: Tensor) -> Sampled:
-        """One token, from a row of logits that a step has read and that has been processed."""
+    def sample(
+        self, sampling: SamplerInput, logits: list[Tensor], processed: list[Tensor]
+    ) -> SamplerOutput:
+        """A token from each of some rows of logits, which were read and then processed."""
         with self._on_this_thread():
             records = self.slots.update(sampling)
-            result = self.backend.sample(logits[None], records, self.slots, processed[None])
+            result = self.backend.sample(
+                torch.stack(logits), records, self.slots, torch.stack(processed)
+            )
             return self.collect(self._send(records, [result], {}))
 
     def copy(self, copies: list[Copy]) -> None:
@@ -97,7 +101,7 @@ class Runner:
 
     def release(self) -> None:
         """Give back the memory of the cache and of the slots. What they held is gone."""
-        self.slots = self.backend.slot_tables(self.model.vocab)
+        self.slots.shrink()
         self.backend.release()
 
     def _on_this_thread(self) -> AbstractContextManager[None]:
@@ -105,7 +109,7 @@ class Runner:
 
     @contextmanager
     def _set_up_torch(self) -> Iterator[None]:
-        """PyTorch keeps all three for each thread, so none can be set once at load."""
+        """Its threads, inference mode and current GPU are each thread's own."""
         use_threads(self._threads)
         with torch.inference_mode(), selected(self.backend.device):
             yield

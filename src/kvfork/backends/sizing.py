@@ -40,9 +40,9 @@ def step_limits(device: torch.device, tokens: int | None, seqs: int | None) -> t
 
 
 def default_memory(free: int, owns_gpu: bool, vocab: int, step: tuple[int, int]) -> int:
-    """For the pool. Counts for the penalties may take a row of the vocabulary for each sequence."""
+    """For the pool. Each sequence may have counts and a bias, in tables that double."""
     tokens, seqs = step
-    working = 4 * vocab * (2 * seqs + _LOGIT_COPIES * GPU_LOGIT_ROWS) + tokens * _ACTIVATION_BYTES
+    working = 4 * vocab * (4 * seqs + _LOGIT_COPIES * GPU_LOGIT_ROWS) + tokens * _ACTIVATION_BYTES
     return int(max(0, free * DEFAULT_MEMORY_SHARE, owns_gpu * (free * OWN_GPU_SHARE - working)))
 
 

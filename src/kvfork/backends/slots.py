@@ -13,21 +13,30 @@ from typing import Any
 import numpy as np
 import torch
 
-from kvfork.backends.batch import Sampling
+from kvfork.backends.batch import SamplerInput
 from kvfork.backends.devices import upload
 from kvfork.sampling.metadata import RECORD, table_of
 from kvfork.sampling.seeds import uniforms
 
 Array = Any  # NumPy's with no device, or else a tensor there.
+_USUAL_SLOTS = 8192  # Room from the start, since CUDA graphs are captured again when a table moves.
 
 
 class SlotTables:
     def __init__(self, vocab: int, device: torch.device | None) -> None:
-        self.generation = 0  # It rises when a table moves.
-        self._vocab, self._device, words = vocab, device, -(-vocab // 32)
+        self._vocab, self._device = vocab, device
         self._records = np.zeros(1, RECORD)  # On the host, which makes the random numbers.
         # Each id stands for itself, and the slots follow, so one lookup fills the placeholders in.
-        self.tokens = self.put(np.arange(vocab + 1, dtype=np.int32))
+        self.tokens = self.put(np.arange(vocab + _USUAL_SLOTS, dtype=np.int32))
+        self.shrink()
+
+    @property
+    def grown(self) -> bool:
+        return len(self.counts) + len(self.biases) + len(self.masks) > 3
+
+    def shrink(self) -> None:
+        """Give back the memory of the large tables."""
+        words = -(-self._vocab // 32)
         self.counts = self.put(np.zeros((1, 32 * words), np.int32))
         self.biases = self.put(np.zeros((1, 32 * words), np.float32))
         self.masks = self.put(np.full((1, words), -1, np.int32))
@@ -35,7 +44,7 @@ class SlotTables:
     def put(self, array: np.ndarray) -> Array:
         return array if self._device is None else upload(array, self._device)
 
-    def update(self, sampling: Sampling) -> np.ndarray:
+    def update(self, sampling: SamplerInput) -> np.ndarray:
         """Take in what is new. Returns a record for each token to sample."""
         slots, new = sampling.wanted[:, 0], sampling.records
         if new.size:
@@ -48,12 +57,13 @@ class SlotTables:
         records["unbanned"] *= positions < records["min_position"]
         return records
 
-    def keep(self, slots: Array, counts: Array, tokens: Array) -> None:
+    def keep(self, slots: Array, tokens: Array, counts: Array | None) -> None:
         """Note sampled tokens in their records' slots, which the host need not have seen."""
         self.tokens[self._vocab + slots] = tokens
-        self.counts[slots * (counts > 0), tokens] += 1
+        if counts is not None:
+            self.counts[slots * (counts > 0), tokens] += 1
 
-    def _write(self, sampling: Sampling) -> None:
+    def _write(self, sampling: SamplerInput) -> None:
         staying = sampling.records[sampling.records["slot"] > 0]
         slots = staying["slot"].astype(np.int64)
         if (most := int(slots.max(initial=0))) >= len(self._records):
@@ -64,7 +74,8 @@ class SlotTables:
         self.masks = self._with_rows(self.masks, sampling.masks)
         if counted := sampling.counted:
             self.counts = self._grown(self.counts, 1 << max(counted).bit_length())
-            self.counts[self.put(np.array(list(counted)))] = 0
+            # With a plain 0, PyTorch would wait for the device.
+            self.counts[self.put(np.array(list(counted)))] = self.put(np.zeros(1, np.int32))
             width = self.counts.shape[1]
             places = np.concatenate([slot * width + tokens for slot, tokens in counted.items()])
             places, numbers = np.unique(places, return_counts=True)
@@ -79,7 +90,7 @@ class SlotTables:
     def _grown(self, table: Array, rows: int) -> Array:
         if rows <= len(table):
             return table
-        shape, self.generation = (rows, *table.shape[1:]), self.generation + 1
+        shape = rows, *table.shape[1:]
         new = np.zeros(shape, table.dtype) if self._device is None else table.new_zeros(shape)
         new[: len(table)] = table
         return new

@@ -89,7 +89,7 @@ class ExtendCall(ResultCall[list[Output]]):
         else:
             room = min(params.max_tokens, limits.context - length)
             limits.check_length(length, room)
-        # As of two roots of one prompt.
+        # Two roots of one prompt have one path, and must not sample the same tokens.
         [repeats] = self._maker.numbering.take(state.path, params.seed)
         path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
         resolved, constraint = self._maker.resolve(params), node.as_prompt().matcher_for(params)

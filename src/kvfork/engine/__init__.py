@@ -1,1 +1,1 @@
-"""Runs jobs: schedule, run the model, hand each job what was drawn. One thread does it all."""
+"""Schedules steps, launches them, and calls jobs on events. Users' functions run beside it."""

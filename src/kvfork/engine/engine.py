@@ -8,12 +8,12 @@ from operator import attrgetter
 from typing import Any
 
 from kvfork.backends.devices import finish_queued
-from kvfork.backends.runner import Runner
+from kvfork.backends.runner import Runner, SamplerOutput
 from kvfork.engine.call import Call, Listener
+from kvfork.engine.callbacks import Callbacks
 from kvfork.engine.job import (
     Action,
     Borrow,
-    Count,
     Defer,
     Emit,
     Follow,
@@ -21,6 +21,7 @@ from kvfork.engine.job import (
     Job,
     Merged,
     Pause,
+    RecordUsage,
     Release,
     Return,
     Run,
@@ -29,12 +30,12 @@ from kvfork.engine.job import (
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
 from kvfork.engine.step import Event, InFlight, checked
-from kvfork.engine.worker import Worker
 from kvfork.models.pieces import Piece
 from kvfork.scheduler.scheduler import Scheduler
 from kvfork.text.tokens import Tokens
 
 CLOSED = "this LLM is closed"
+_PROCESSED_ROWS = 64  # Sampled at a time.
 _WANTS_STEPS = attrgetter("wants_steps")
 
 
@@ -65,7 +66,8 @@ class Engine:
         self._runner: Runner | None = runner
         self._slots = Slots()
         self._in_flight: InFlight | None = None
-        self._workers: dict[Call, Worker] = {}
+        self._callbacks: dict[Call, Callbacks] = {}
+        self._processed: list[tuple[Job, SampleFrom]] = []
         self._held = deque[Call]()  # One that runs alone, and those that came after it.
         self._concluding = deque[Call]()
         self._live: dict[TokenSequence, None] = {}
@@ -90,7 +92,9 @@ class Engine:
     @property
     def deferring(self) -> bool:
         """A user's function is running."""
-        return bool(self._workers) and any(worker.busy for worker in self._workers.values())
+        return bool(self._callbacks) and any(
+            callbacks.busy for callbacks in self._callbacks.values()
+        )
 
     def submit(self, call: Call) -> None:
         if (call.alone or self._held) and not self.closed:
@@ -124,31 +128,33 @@ class Engine:
 
     def _run_model(self) -> bool:
         """Launch a step, and then collect the last, so that the device always has one to run."""
-        scheduler, earlier, step = self.scheduler, self._in_flight, None
+        scheduler, earlier, step, launching = self.scheduler, self._in_flight, None, False
         try:
             if self._half_loaded:
                 raise ValueError("load_weights was cut short, so the weights are mixed: repeat it")
             runner, self._in_flight = self.runner, None
             if earlier:
                 earlier.add_placeholders()
-            if self._workers and scheduler.shares.waiting:
-                self._preempt_stalled()
-            schedule = scheduler.schedule()
+            schedule = scheduler.schedule(self._wait_for_callbacks() if self._callbacks else ())
             if schedule.chunks:
                 step = self._in_flight = InFlight(schedule)
+                launching = True
                 step.launch(runner, scheduler.shared_runs(schedule), self._slots)
-                self.steps += 1
+                self.steps, launching = self.steps + 1, False
             else:
                 assert earlier or self.deferring, "the scheduler has work, and runs none"
                 runner.copy(schedule.copies)
             scheduler.commit(schedule)
             if earlier:
                 self._handle(earlier.collect(runner))
-            if step and (not runner.overlaps or step.mostly_waits):
+            if step and (not runner.overlaps or step.needs_sync):
                 self._in_flight = None
                 self._handle(step.collect(runner))
-        except BaseException as error:  # A device may report one step's fault in the next.
-            self.recover(error, [call for one in (earlier, step) if one for call in one.calls])
+        except BaseException as error:
+            # Once both steps are on the device, a fault may be that of either.
+            others = earlier.calls if earlier and not launching else []
+            self.recover(error, step.calls + others if step else [])
+            self._in_flight = earlier if launching and self.calls else None
             return True
         return bool(earlier or step)
 
@@ -165,8 +171,8 @@ class Engine:
                 self.cancel(call, error)
             else:
                 self._apply(job, actions)
-        for worker in self._workers.values() if self._workers else ():
-            worker.dispatch()
+        for callbacks in self._callbacks.values() if self._callbacks else ():
+            callbacks.dispatch()
 
     def _start(self, call: Call) -> None:
         self.calls[call] = {}
@@ -192,8 +198,8 @@ class Engine:
     def _dismiss(self, call: Call) -> None:
         for job in self.calls.pop(call):
             self._close(job)
-        if call in self._workers:
-            self._workers.pop(call).stop()
+        if call in self._callbacks:
+            self._callbacks.pop(call).stop()
         if not self.calls:  # Nobody wants what is in flight, or what the slots hold.
             self._in_flight = None
             self._clear_slots()
@@ -350,12 +356,12 @@ class Engine:
                     scheduler.pause(sequence)
                 case Release(sequence):
                     self._release(sequence)
-                case Count(sequence, count, footprint):
+                case RecordUsage(sequence, count, footprint):
                     footprint.usage.record(scheduler.cache, sequence, count, footprint)
                 case Defer():
-                    self._worker(call).backlog.append((job, action))
+                    self._callbacks_of(call).backlog.append((job, action))
                 case SampleFrom():
-                    self._handle([(job, partial(self._sample_from, job, action))])
+                    self._processed.append((job, action))
         if job.done and job in self.calls.get(call, ()):
             del self.calls[call][job]
             self._close(job)
@@ -364,27 +370,45 @@ class Engine:
             if call.ended == len(call.jobs):
                 self._end(call)
 
-    def _sample_from(self, job: Job, action: SampleFrom) -> list[Action]:
-        [slot] = self._slots.once([action.metadata], job.sampled(action.sequence))
-        sampling = self._slots.end([slot, 0, action.sequence.length])
-        sampled = self.runner.sample(sampling, action.logits, action.processed)
-        return action.then(*checked(sampled, slice(1)))
+    def _sample_processed(self) -> None:
+        waiting, self._processed = self._processed, []
+        for first in range(0, len(waiting), _PROCESSED_ROWS):
+            some, wanted = waiting[first : first + _PROCESSED_ROWS], list[int]()
+            for row, (_, one) in enumerate(some):
+                wanted += *self._slots.transient([one.metadata], one.sampled), row, one.position
+            logits, processed = [one.logits for _, one in some], [one.processed for _, one in some]
+            sampled = self.runner.sample(self._slots.end(wanted), logits, processed)
+            self._handle(
+                [(job, partial(_then, one, sampled, row)) for row, (job, one) in enumerate(some)]
+            )
 
-    def _worker(self, call: Call) -> Worker:
+    def _callbacks_of(self, call: Call) -> Callbacks:
         def resume(events: list[Event], _: Engine) -> None:
-            worker.busy = False
+            callbacks.busy = False
             self._handle(events)
+            try:
+                self._sample_processed()
+            except Exception as error:
+                self.cancel(call, error)
 
-        if call not in self._workers:
-            worker = Worker(self, lambda events: self.post(partial(resume, events)))
-            self._workers[call] = worker
-        return self._workers[call]
+        if call not in self._callbacks:
+            callbacks = Callbacks(self, lambda events: self.post(partial(resume, events)))
+            self._callbacks[call] = callbacks
+        return self._callbacks[call]
 
-    def _preempt_stalled(self) -> None:
-        for call in [call for call, worker in self._workers.items() if worker.stalled]:
-            for job in self.calls[call]:
-                for sequence in [one for one in job.running if one.computed == one.length]:
-                    self.scheduler.preempt(sequence)
+    def _wait_for_callbacks(self) -> set[Call]:
+        """The calls that sit this step out, so that rows of logits do not pile up for them."""
+        scheduler, behind = self.scheduler, set()
+        for call, callbacks in self._callbacks.items():
+            if len(callbacks.backlog) >= scheduler.max_num_seqs:
+                behind.add(call)
+            if callbacks.stalled and any(
+                one.caller is not call for one in scheduler.shares.waiting
+            ):
+                for sequence in [one for job in self.calls[call] for one in job.running]:
+                    if call in behind or sequence.computed == sequence.length:
+                        scheduler.preempt(sequence)
+        return behind
 
     def _close(self, job: Job) -> None:
         owned = [sequence for sequence in job.sequences if not sequence.rewinds]
@@ -396,3 +420,7 @@ class Engine:
         sequence.released = True
         self.scheduler.release(sequence)
         self._live.pop(sequence, None)
+
+
+def _then(action: SampleFrom, sampled: SamplerOutput, row: int) -> list[Action]:
+    return action.then(*checked(sampled, slice(row, row + 1)))

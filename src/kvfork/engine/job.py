@@ -66,7 +66,7 @@ class Release:
 
 
 @dataclass(frozen=True, slots=True)
-class Count:
+class RecordUsage:
     """Note in `footprint` which blocks hold the first `tokens` of the sequence."""
 
     sequence: TokenSequence
@@ -97,10 +97,11 @@ class Defer(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class SampleFrom:
-    """Sample a sequence's next token from logits that were read and processed."""
+    """Sample a token from logits that were read and processed."""
 
-    sequence: TokenSequence
     metadata: SamplingMetadata
+    position: int
+    sampled: list[int]  # The tokens that penalties count.
     logits: Tensor
     processed: Tensor
     then: Callable[[SampledToken], "list[Action]"]
@@ -114,7 +115,7 @@ Action = (
     | Fork
     | Pause
     | Release
-    | Count
+    | RecordUsage
     | Emit
     | Merged
     | Defer
@@ -137,7 +138,11 @@ class Job(Request):
         raise NotImplementedError
 
     def advance(self, sequence: TokenSequence) -> list[Action]:
-        """The sequence's `sample` has a token that matters. Others use the methods below."""
+        """The sequence's `sample` has ended, or has a token that it streams or must check.
+
+        A sequence with no `sample`, such as a prompt that is to fork, uses the methods below at
+        each step: `reads` and `metadata` as that is launched, and `accept` once it is collected.
+        """
         raise NotImplementedError
 
     def reads(self, sequence: TokenSequence) -> Reading | None:

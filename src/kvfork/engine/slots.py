@@ -9,7 +9,7 @@ from itertools import chain
 
 import numpy as np
 
-from kvfork.backends.batch import Sampling
+from kvfork.backends.batch import SamplerInput
 from kvfork.sampling.metadata import RECORD, SamplingMetadata, record_of
 from kvfork.sampling.sample import Sample
 
@@ -61,7 +61,7 @@ class _Arrays(_Rows):
 
 
 class Slots:
-    """A step is `begin`, then `start` and `once` for what is new, and then `end`."""
+    """A step is `begin`, then `start` and `transient` for what is new, and then `end`."""
 
     def __init__(self) -> None:
         self._slots, self._biases, self._masks = _Rows(), _Arrays(), _Arrays()
@@ -88,22 +88,22 @@ class Slots:
         )
         self._records += [record_of(metadata, arrays, sample.slot, sample.slot * penalised)]
 
-    def once(self, all_metadata: list[SamplingMetadata], sampled: list[int]) -> range:
-        """For tokens that have no slot, after those `sampled`. Returns what stands for slots."""
+    def transient(self, all_metadata: list[SamplingMetadata], sampled: list[int]) -> range:
+        """For tokens that have no slot. Returns negative indices into this step's records."""
         first, penalised = len(self._records), [one.penalised for one in all_metadata]
         counts = self._take(sampled) if any(penalised) else 0
         for metadata, counting in zip(all_metadata, penalised, strict=True):
             self._records += [record_of(metadata, self._arrays(metadata), 0, counts * counting)]
         return range(~first, ~len(self._records), -1)
 
-    def end(self, wanted: list[int]) -> Sampling:
-        """`wanted` has three numbers for each token: see `Sampling`."""
+    def end(self, wanted: list[int]) -> SamplerInput:
+        """`wanted` has three numbers for each token: see `SamplerInput`."""
         table = np.frombuffer(array("i", wanted), np.int32).reshape(-1, 3)
         if not self._records:
-            return Sampling(table, _NO_RECORDS)
+            return SamplerInput(table, _NO_RECORDS)
         masks = {row: mask.view(np.int32) for row, mask in self._masks.new.items()}
         records = np.array(self._records, RECORD)
-        sampling = Sampling(table, records, self._biases.new, masks, self._counted)
+        sampling = SamplerInput(table, records, self._biases.new, masks, self._counted)
         self._records, self._counted = [], {}
         for rows in (self._slots, self._biases, self._masks):
             rows.end_step()

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
-from kvfork.backends.runner import Launched, Runner, Sampled
+from kvfork.backends.runner import Launched, Runner, SamplerOutput
 from kvfork.engine.job import Action, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
@@ -25,7 +25,7 @@ from kvfork.scheduler.shared_runs import SharedRuns
 Event = tuple[Job, Callable[[], list[Action]]]  # The function calls the job, and may raise.
 
 
-class _Question(NamedTuple):
+class _LogitsRequest(NamedTuple):
     """What a job wants of a sequence that has no `sample`: some tokens, or else a whole row."""
 
     job: Job
@@ -43,7 +43,7 @@ class InFlight:
         self._schedule = schedule
         # Each with the number of its token among the step's, and the position of that.
         self._samples: list[tuple[TokenSequence, Sample, int, int]] = []
-        self._questions: list[_Question] = []
+        self._requests: list[_LogitsRequest] = []
         self._failures: list[tuple[Job, Exception]] = []
         self._tokens = self._constrained = 0
         self._launched: Launched
@@ -54,9 +54,9 @@ class InFlight:
         return [one.request.caller for one, _, _ in self._chunks if one.request]
 
     @property
-    def mostly_waits(self) -> bool:
+    def needs_sync(self) -> bool:
         """So many rows need their token first that a step without them is not worth running."""
-        return 2 * (len(self._questions) + self._constrained) > self._tokens
+        return 2 * (len(self._requests) + self._constrained) > self._tokens
 
     def launch(self, runner: Runner, runs: SharedRuns, slots: Slots) -> None:
         self._start_samples(slots)
@@ -96,7 +96,7 @@ class InFlight:
         """Samples go on as if their tokens were known. One that turns out to end wastes a row."""
         for sequence, sample, _, position in self._samples:
             if sequence.sample is sample and position < sample.last_position and not sample.matcher:
-                sequence.length += 1
+                sequence.length = position + 1
 
     def collect(self, runner: Runner) -> list[Event]:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
@@ -112,12 +112,12 @@ class InFlight:
                 if sample.lists_top:
                     sample.top_logprobs += [dict(tops[at])]
                 ends = position == sample.last_position or token in sample.stop_tokens
-                if ends or sample.eager or logprob != logprob:
+                if ends or sample.checks_every_token or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]
                     events += [(job, partial(_settle, job, sequence, sample))]
-        for question in self._questions:
-            if question.sequence.request is question.job:
-                events += [(question.job, partial(self._answer, question, sampled))]
+        for request in self._requests:
+            if request.sequence.request is request.job:
+                events += [(request.job, partial(self._answer, request, sampled))]
         return events
 
     def _start_samples(self, slots: Slots) -> None:
@@ -154,22 +154,24 @@ class InFlight:
                 self._failures.append((job, error))
                 return []
             for slot, one in zip(
-                slots.once(metadata, job.sampled(sequence)), metadata, strict=True
+                slots.transient(metadata, job.sampled(sequence)), metadata, strict=True
             ):
                 wanted += slot, row + one.row, stop - outputs + one.row + 1
         tokens, last = slice(count, count + len(wanted) // 3), stop == sequence.length
-        self._questions.append(_Question(job, sequence, tokens, reading and (reading, row), last))
+        self._requests.append(
+            _LogitsRequest(job, sequence, tokens, reading and (reading, row), last)
+        )
         return wanted
 
-    def _answer(self, question: _Question, sampled: Sampled) -> list[Action]:
-        job, sequence, tokens, row, last = question
+    def _answer(self, request: _LogitsRequest, sampled: SamplerOutput) -> list[Action]:
+        job, sequence, tokens, row, last = request
         sequence.in_flight -= last
         if row:
             return job.accept_row(sequence, self._launched.rows[row])
         return job.accept(sequence, checked(sampled, tokens))
 
 
-def checked(sampled: Sampled, some: slice) -> list[SampledToken]:
+def checked(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
     tokens, logprobs, tops = (part[some] for part in sampled)
     _check_finite(logprobs)  # type: ignore[arg-type]
     return list(zip(tokens, logprobs, tops, strict=True))  # type: ignore[arg-type]

@@ -10,13 +10,13 @@ from queue import Empty, SimpleQueue
 from typing import TypeVar
 
 from kvfork.backends.devices import dismiss_workers
+from kvfork.engine.callbacks import STALL_SECONDS, CallbackThread
 from kvfork.engine.engine import Engine
-from kvfork.engine.worker import PATIENCE, WorkerThread
 
 T = TypeVar("T")
 Command = Callable[[Engine], object]
 
-_PATIENCE = 64  # Commands that may lie in the inbox before the thread is woken for them.
+_MOST_UNREAD = 64  # Commands that may lie in the inbox before the thread is woken for them.
 
 
 class EngineThread:
@@ -49,7 +49,7 @@ class EngineThread:
 
     def tidy(self) -> None:
         """Keep the commands of branches, which hold on to their tokens, from piling up."""
-        if len(self.inbox) >= _PATIENCE and self._doorbell.empty():
+        if len(self.inbox) >= _MOST_UNREAD and self._doorbell.empty():
             self._doorbell.put(None)
 
     def wake(self) -> None:
@@ -90,7 +90,7 @@ class EngineThread:
     def _check_process(self) -> None:
         """`os.fork` leaves the thread behind. One that was at rest can be replaced."""
         current = threading.current_thread()
-        serving = isinstance(current, WorkerThread) and current.owner is self._engine
+        serving = isinstance(current, CallbackThread) and current.owner is self._engine
         if (serving or current is self._thread) and self._process == os.getpid():
             raise RuntimeError(
                 "this function is called for a call of the LLM, so it cannot wait for that LLM"
@@ -133,7 +133,7 @@ class EngineThread:
             self._announce()
             if not goes_on:
                 with suppress(Empty):  # A user's function may stall meanwhile.
-                    self._doorbell.get(timeout=PATIENCE if engine.deferring else None)
+                    self._doorbell.get(timeout=STALL_SECONDS if engine.deferring else None)
             self._resting = False
             while not self._doorbell.empty():
                 self._doorbell.get()

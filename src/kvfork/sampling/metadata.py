@@ -29,6 +29,7 @@ class SamplingMetadata(NamedTuple):
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     min_position: int = 0
+    # The arrays come last, and the settings that `record_of` simplifies first.
     bias: NDArray[np.float32] | None = None  # For each bit of a mask.
     seen: Mask | None = None  # The prompt's tokens, which only the repetition penalty counts.
     allowed: Mask | None = None
@@ -67,7 +68,7 @@ def record_of(
         top_k, top_p, min_p = 0, 1.0, 0.0
     scale = min(1 / temperature, 1e30) if temperature else 1
     floor = math.log(min_p) if min_p else -math.inf
-    settings = key, row, temperature, top_k, top_p, min_p, *metadata[6:-4]
+    settings = key, row, temperature, top_k, top_p, min_p, *metadata[6 : -len(ARRAYS)]
     return *settings, *arrays, slot, counts, scale, floor, 0
 
 

@@ -54,29 +54,12 @@ class SampleGroup:
 
 
 class Sample:
-    """Whoever adds a token calls `settle`, if that can matter: see `eager`."""
+    """Whoever adds a token calls `settle`, if that can matter: see `checks_every_token`."""
 
     __slots__ = (
-        "_detokenizer",
-        "_finds_stops",
-        "_held",
-        "_key",
-        "_pieces",
-        "_silent",
-        "_streamed",
-        "eager",
-        "finish_reason",
-        "group",
-        "index",
-        "last_position",
-        "lists_top",
-        "logprobs",
-        "matcher",
-        "resolved",
-        "slot",
-        "stop_reason",
-        "stop_tokens",
-        "tokens",
+        "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent", "_streamed",
+        "checks_every_token", "finish_reason", "group", "index", "last_position", "lists_top",
+        "logprobs", "matcher", "resolved", "slot", "stop_reason", "stop_tokens", "tokens",
         "top_logprobs",
     )  # fmt: skip
 
@@ -98,7 +81,7 @@ class Sample:
             group.detokenizer.copy() if group.streamed or self._finds_stops else None
         )
         # Each token must be settled, and not just a stop token or that at the last position.
-        self.eager = bool(self._detokenizer or self.matcher)
+        self.checks_every_token = bool(self._detokenizer or self.matcher)
         self._key = seeds.stream_key(path, resolved.params.seed)
         self._silent = False  # Its last token is no part of its text.
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.

@@ -1,6 +1,6 @@
 """Which waiting sequences start to run."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from itertools import islice
 
 from kvfork.scheduler.allocator import Allocator
@@ -8,7 +8,7 @@ from kvfork.scheduler.fair_shares import SIZE_RATIO, FairShares
 from kvfork.scheduler.headroom import Headroom
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.kv_cache.eviction import Groups, group, unlist
-from kvfork.scheduler.sequence import Request, Sequence
+from kvfork.scheduler.sequence import Caller, Request, Sequence
 
 
 class Admission:
@@ -33,7 +33,7 @@ class Admission:
         then = None if alone else self._refused.get(attempt)
         if then and then[0] <= cache.used and then[1] == self._changes():
             return False  # Another try would walk the same blocks in vain.
-        if sequence.prefix and not allocator.pending_prefixes.inherit(sequence):
+        if sequence.pending_prefix and not allocator.pending_prefixes.inherit(sequence):
             shares.dequeue(sequence, request)
             allocator.stopped.add(sequence)
             return False
@@ -66,25 +66,25 @@ class Admission:
         shares.start(sequence, request)
         return True
 
-    def admit_by_rank(self) -> None:
+    def admit_by_rank(self, absent: Collection[Caller]) -> None:
         """A request that does not run at all may take from those that rank after it."""
         shares = self._shares
-        while shares.waiting:
-            first = shares.waiting[0]
+        while first := next((one for one in shares.waiting if one.caller not in absent), None):
             if first.running or first.rank > shares.running[-1].rank:
                 return
             sequence = next(iter(first.waiting))
             if not (self.admit(sequence, first, shares.behind(first)) or sequence.awaits):
                 return
 
-    def admit_by_size(self) -> None:
+    def admit_by_size(self, absent: Collection[Caller]) -> None:
         """When the queue is held up, a small request may take from a giant."""
         shares = self._shares
         while self._refused and shares.waiting and (giant := shares.giant(0)):
             for request in shares.smallest_waiting():
                 sequence = next(iter(request.waiting))
                 need = self._cache.need(sequence)
-                if giant.held - need > SIZE_RATIO * (request.held + need):
+                dwarfed = giant.held - need > SIZE_RATIO * (request.held + need)
+                if dwarfed and request.caller not in absent:
                     surplus = islice(reversed(giant.running), len(giant.running) - 1)
                     if self.admit(sequence, request, surplus) or sequence.awaits:
                         break

@@ -25,7 +25,7 @@ class PinnedPrompts:
             request.pinned_prompt, self.unpinned[request] = Table(), None
             self._width += request.width
 
-    def post(self) -> None:
+    def pin(self) -> None:
         cache, sizes = self._cache, self._cache.sizes
         if cache.used + self._width * (sizes.whole_block + sizes.state) <= cache.capacity // 2:
             return

@@ -1,6 +1,6 @@
 """Continuous batching: which tokens run in the next step, and who gives way for them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from itertools import islice
 
 from kvfork.scheduler.admission import Admission
@@ -173,29 +173,34 @@ class Scheduler:
             self._allocator.pending_prefixes.gather(sequence)
             self._allocator.idle.add(sequence)
 
-    def schedule(self) -> Schedule:
-        """It has no chunks if all that could run wait for tokens in flight."""
+    def schedule(self, absent: Collection[Caller] = ()) -> Schedule:
+        """It has no chunks if all wait for tokens in flight, or their callers are `absent`."""
         shares, chunks = self.shares, list[Chunk]()
         if self._allocator.deferred:
             self._allocator.enqueue_deferred()
         if self._allocator.pinned_prompts.unpinned:
-            self._allocator.pinned_prompts.post()
+            self._allocator.pinned_prompts.pin()
         if shares.waiting and shares.running:
-            self._admission.admit_by_rank()
-            self._admission.admit_by_size()
+            self._admission.admit_by_rank(absent)
+            self._admission.admit_by_size(absent)
         order, share, preemptions = shares.order(), shares.step_share(), self._allocator.preemptions
         surplus: list[Sequence] = []
         if share:
             order = [s for request in shares.running for s in islice(request.running, share)]
             surplus = [s for r in shares.running for s in islice(r.running, share, None)]
+        if absent:
+            order, surplus = (
+                [s for s in some if s.request and s.request.caller not in absent]
+                for some in (order, surplus)
+            )
         budget = self._continue(order, chunks, self.max_batch_tokens, preempt=True)
         # Admitting right after a preemption would hand the victim its blocks back.
         admitting = preemptions == self._allocator.preemptions
         if share:
-            budget = self._admit_waiting(chunks, budget, share) if admitting else budget
+            budget = self._admit_waiting(chunks, budget, absent, share) if admitting else budget
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
-            budget = self._admit_waiting(chunks, budget)
+            budget = self._admit_waiting(chunks, budget, absent)
         for at in [at for at, chunk in enumerate(chunks) if chunk[0].drafts]:
             sequence, start, stop = chunks[at]
             most = min(sequence.drafts, budget) if stop == sequence.length else 0
@@ -316,12 +321,14 @@ class Scheduler:
                 self.cache.grow(sequence, stop)
         return budget
 
-    def _admit_waiting(self, chunks: list[Chunk], budget: int, share: int | None = None) -> int:
+    def _admit_waiting(
+        self, chunks: list[Chunk], budget: int, absent: Collection[Caller], share: int | None = None
+    ) -> int:
         """Start waiting sequences in order, until one has no room. Returns the budget left."""
         waiting, at = self.shares.waiting, 0
         while at < len(waiting) and budget and len(chunks) < self.max_num_seqs:
             request = waiting[at]
-            if share and len(request.running) >= share:
+            if (share and len(request.running) >= share) or request.caller in absent:
                 at += 1
                 continue
             sequence = next(iter(request.waiting))

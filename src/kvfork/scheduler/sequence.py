@@ -68,12 +68,12 @@ class Table:
         "evictable",
         "last_block",
         "num_blocks",
-        "prefix",
+        "pending_prefix",
         "shared",
     )  # fmt: skip
 
     def __init__(self) -> None:
-        self.prefix: PendingPrefix | None = None  # Of its latest fork.
+        self.pending_prefix: PendingPrefix | None = None  # Of its latest fork.
         self.shared = 0  # Tokens that it has in common with that prefix.
         self.forget()
 
@@ -131,7 +131,7 @@ class Sequence(Table):
         # known, as a *placeholder*, it runs on. Otherwise it sits steps out.
         self.in_flight = 0
         # Tokens past `length` that the next step may run too, if it has room to spare. `schedule`
-        # lowers this to those that it does run.
+        # lowers this to those that it does run. The engine makes no drafts yet.
         self.drafts = 0
         self.cow_copies = 0
         self.hit_tokens = 0

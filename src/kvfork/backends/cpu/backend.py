@@ -38,7 +38,7 @@ def as_floats(tensor: torch.Tensor) -> Any:
 
 
 class NativeBackend:
-    asynchronous = False
+    overlaps = False
     orders_ties = True
 
     def __init__(self, shape: CacheShape, isa: str, threads: int | None = None) -> None:
@@ -116,8 +116,8 @@ class NativeBackend:
             logits.contiguous().numpy(), table_of(records), COLUMNS, slots.biases, slots.masks,
             slots.counts, None if processed is None else as_floats(processed), out,
         )  # fmt: skip
-        kept = np.array([records["slot"], records["counts"], out[:, 0, 0]], np.int64)
-        slots.keep(*kept)
+        own, tokens, counts = np.array([records["slot"], out[:, 0, 0], records["counts"]], np.int64)
+        slots.keep(own, tokens, counts if slots.counts.shape[0] > 1 else None)
         return out
 
     def _records(self, kind: Kind) -> Any:

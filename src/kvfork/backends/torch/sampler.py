@@ -34,7 +34,7 @@ def sample(
 ) -> Tensor:
     """As `Backend.sample`."""
     most = max(1, CPU_LOGITS // logits.shape[1]) if logits.is_cpu else len(records)
-    top, results = int(records["top_logprobs"].max()), []
+    edits, top, results = edits_in(records), int(records["top_logprobs"].max()), []
     for at in range(0, len(records), most):
         some, own = (
             records[at : at + most],
@@ -42,8 +42,8 @@ def sample(
         )
         table = upload(table_of(some), logits.device)
         rows = logits.index_select(0, column(table, "row")[:, 0].long()).float()
-        edited = edit(rows if own is None else own, table, slots, edits_in(some))
-        results.append(keep(_sample(rows, edited, some, table, top), table, slots))
+        edited = edit(rows if own is None else own, table, slots, edits)
+        results.append(keep(_sample(rows, edited, some, table, top), table, slots, edits))
     return torch.cat(results)
 
 
@@ -78,9 +78,9 @@ def edit(logits: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]
     return logits
 
 
-def keep(result: Tensor, table: Tensor, slots: SlotTables) -> Tensor:
-    fields = (column(table, name)[:, 0].long() for name in ("slot", "counts"))
-    slots.keep(next(fields), next(fields), result[:, 0, 0].int())
+def keep(result: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]) -> Tensor:
+    counts = column(table, "counts")[:, 0].long() if "counts" in edits else None
+    slots.keep(column(table, "slot")[:, 0].long(), result[:, 0, 0].int(), counts)
     return result
 
 

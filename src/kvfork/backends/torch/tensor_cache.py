@@ -32,7 +32,7 @@ class TensorCache(ABC):
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
         self.shape = shape
         self.layout = shape.layout()
-        self.asynchronous = device.type != "cpu"
+        self.overlaps = device.type != "cpu"
         self.device = device
         self._cache: Tensor | None = self._allocate()
         self._blocks: dict[int, tuple[Tensor, Tensor]] = {}
@@ -88,15 +88,15 @@ class TensorCache(ABC):
         if self._kinds_are_apart(copies):
             copies = sorted(copies, key=itemgetter(0))
         for kind, alike in groupby(copies, itemgetter(0)):
-            addresses, some = self._addresses_of(kind), list(alike)
-            most = max(1, COPIED_BYTES // addresses[0].nbytes)
+            contents, some = self._contents_of(kind), list(alike)
+            most = max(1, COPIED_BYTES // contents[0].nbytes)
             for first in range(0, len(some), most):
                 origins: dict[int, int] = {}  # One operation reads every source before it writes.
                 for _, source, target in some[first : first + most]:
                     origins[target] = origins.get(source, source)
                 pairs = np.array([list(origins), list(origins.values())], np.int64)
                 targets, sources = upload(pairs, self.device).unbind()
-                addresses[targets] = addresses[sources]
+                contents[targets] = contents[sources]
 
     def record_bytes(self, kind: Kind) -> int:
         return self.shape.bytes.of(kind) // (1 if kind is Kind.STATE else self.shape.block_size)
@@ -148,7 +148,7 @@ class TensorCache(ABC):
                 above = min(above, region.start + min(addresses) * region.stride)
         return below <= above
 
-    def _addresses_of(self, kind: Kind) -> Tensor:
+    def _contents_of(self, kind: Kind) -> Tensor:
         region, size = self.layout.regions[kind], self.shape.dtype.itemsize
         memory = self.cache.narrow(0, region.start // size, region.capacity * region.stride // size)
         return memory.view(region.capacity, -1)
@@ -158,7 +158,7 @@ class TensorCache(ABC):
         offset, size = self.layout.offsets[layer], self.shape.dtype.itemsize
         assert offset is not None
         length = cache.bytes(self.shape.block_size, self.shape.precision)
-        return self._addresses_of(cache.kind).narrow(1, offset // size, length // size)
+        return self._contents_of(cache.kind).narrow(1, offset // size, length // size)
 
     def _allocate(self) -> Tensor:
         size, dtype = self.layout.size, self.shape.dtype

@@ -90,7 +90,7 @@ class TritonBackend(TensorCache):
                 f"the triton backend takes heads of up to {MAX_HEAD_SIZE}, not {widest}"
             )
         super().__init__(shape, device)
-        self.asynchronous = True  # In the interpreter too, which is to show what a GPU would do.
+        self.overlaps = True  # In the interpreter too, which is to show what a GPU would do.
         self.name = name
         self.operators = TritonOperators(shape.dtype)
         processors = INTERPRETED_PROCESSORS

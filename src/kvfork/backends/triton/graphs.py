@@ -6,8 +6,9 @@ One graph for both would have to be captured for every pair.
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,42 +26,32 @@ from kvfork.backends.triton.backend import Pattern, Staged, TritonBackend, same_
 from kvfork.models.spec import ModelSpec
 from kvfork.sampling.metadata import PADDING, table_of
 
-PADDED_ROWS = (
-    1,
-    8,
-    16,
-    32,
-    64,
-    128,
-    192,
-    256,
-    384,
-    512,
-    640,
-    768,
-    896,
-    1024,
-    1280,
-    1536,
-    1792,
-    2048,
-)
+PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 2049, 256))
 PADDED_TOP_LOGPROBS = (0, 8, 32, 128)
 # Room for a tree this deep on average, and for the cutting of long runs.
 PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 2048
 
-Action = Callable[[], None]
+Replay = Callable[[], None]
 
 
-class Recorder:
-    """Captures graphs that share their temporary memory, so none may leave a result in it."""
+class Graphs:
+    """Captures graphs that share their temporary memory, so none may leave a result in it.
+
+    They are destroyed only all together: destroying one frees cuBLAS's workspace, which all use.
+    """
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
-        self._first: torch.cuda.CUDAGraph | None = None
+        self._graphs: list[torch.cuda.CUDAGraph] = []
+        self.replays: dict[Hashable, Any] = {}  # With their buffers, as their users key them.
+
+    def clear(self) -> None:
+        if self._stream:
+            torch.cuda.current_stream(self._stream.device).synchronize()
+        self._graphs, self.replays = [], {}
 
     @torch.inference_mode()
-    def record(self, action: Action) -> Action:
+    def capture(self, action: Replay) -> Replay:
         """Something that repeats `action`, which must be harmless to run an extra time."""
         if self._stream is None:
             action()  # As on a GPU, so that the interpreter shows any harm.
@@ -71,7 +62,7 @@ class Recorder:
             action()
         torch.cuda.current_stream().wait_stream(self._stream)
         gc.collect()  # Nor does it allow the collector to destroy some older graph.
-        graph, pool = torch.cuda.CUDAGraph(), self._first.pool() if self._first else None
+        graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
         with (
             # A capture makes tensors for the random generator, which anyone's next one updates.
             torch.inference_mode(False),
@@ -80,7 +71,7 @@ class Recorder:
             torch.inference_mode(),
         ):
             action()
-        self._first = self._first or graph
+        self._graphs.append(graph)
         return graph.replay
 
 
@@ -101,7 +92,7 @@ class GraphedDecoder(TorchDecoder):
 
     def __init__(self, spec: ModelSpec, backend: TritonBackend, donor: Model | None = None) -> None:
         super().__init__(spec, backend, donor)
-        self.recorder = Recorder(backend.device)
+        self.graphs = Graphs(backend.device)
         # Every graph leaves its final states here.
         self.final = torch.zeros((PADDED_ROWS[-1], spec.hidden), device=backend.device).float()
         self.replayed = False  # The last batch.
@@ -110,8 +101,6 @@ class GraphedDecoder(TorchDecoder):
             Pattern(backend.attended(index), mixer.heads, mixer.window): None
             for index, mixer in self._attentions
         }
-        self._buffers: dict[int, _Buffers] = {}
-        self._replays: dict[int, Action] = {}
         self._cache_address = backend.cache.data_ptr()
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
@@ -124,10 +113,11 @@ class GraphedDecoder(TorchDecoder):
         device, count = self._triton.device, len(batch.tokens)
         # A cache that was released may have come back somewhere else.
         if (address := self._triton.cache.data_ptr()) != self._cache_address:
-            self._replays, self._cache_address = {}, address
-        if rows not in self._replays:
-            self._record(rows)
-        buffers = self._buffers[rows]
+            self.graphs.clear()
+            self._cache_address = address
+        if rows not in self.graphs.replays:
+            self.graphs.replays[rows] = self._capture(rows)
+        buffers, replay = self.graphs.replays[rows]
         if not same_tiling(batch, buffers.tiled):
             tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
             if not all(staged.fits(tiling) for staged, tiling in tilings):
@@ -148,14 +138,14 @@ class GraphedDecoder(TorchDecoder):
         buffers.inputs.copy_(upload(inputs, device))
         if tokens is not None:
             buffers.inputs[0, :count] = tokens
-        self._replays[rows]()
+        replay()
         self._final = self.final
         return True
 
-    def _record(self, rows: int) -> None:
-        """Recording runs it, which does no harm while every row is padding."""
+    def _capture(self, rows: int) -> tuple[_Buffers, Replay]:
+        """Capturing runs it, which does no harm while every row is padding."""
         backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
-        buffers = self._buffers[rows] = _Buffers(
+        buffers = _Buffers(
             torch.zeros((3, rows), dtype=torch.int32, device=backend.device),
             torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
             {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
@@ -167,19 +157,15 @@ class GraphedDecoder(TorchDecoder):
             stacks = [segments.segments_of(buffers.segments, rows)]
             self.final[:rows] = self._decode(tokens, positions, stacks, outputs)
 
-        self._replays[rows] = self.recorder.record(decode)
+        return buffers, self.graphs.capture(decode)
 
 
 class GraphRunner(Runner):
     model: GraphedDecoder
 
-    def __init__(self, model: GraphedDecoder, backend: TritonBackend, threads: int | None) -> None:
-        super().__init__(model, backend, threads)
-        self._graphs: dict[tuple[int, int, frozenset[str]], tuple[Tensor, Tensor, Action]] = {}
-        self._generation = self.slots.generation
-
     def release(self) -> None:
-        self._graphs = {}
+        if self.slots.grown:
+            self.model.graphs.clear()
         super().release()
 
     def _sample(self, records: np.ndarray) -> list[Array]:
@@ -190,18 +176,18 @@ class GraphRunner(Runner):
         top = _padded(int(records["top_logprobs"].max()), PADDED_TOP_LOGPROBS)
         if rows is None or top is None:
             return super()._sample(records)
-        if self._generation != self.slots.generation:
-            self._graphs, self._generation = {}, self.slots.generation
-        key = rows, min(top, self.model.vocab), sampler.edits_in(records)
-        if key not in self._graphs:
-            self._graphs[key] = self._record(*key)
-        table, out, replay = self._graphs[key]
+        slots, edits, replays = self.slots, sampler.edits_in(records), self.model.graphs.replays
+        # Tables move only as they grow, so their sizes say which ones a graph has captured.
+        read = (slots.tokens, slots.counts, slots.biases, slots.masks) if edits else (slots.tokens,)
+        if (key := (rows, top, edits, *map(len, read))) not in replays:
+            replays[key] = self._capture(rows, min(top, self.model.vocab), edits)
+        table, out, replay = replays[key]
         padded = np.concatenate([table_of(records), table_of(PADDING).repeat(rows - count, 0)])
         table.copy_(upload(padded, table.device))
         replay()
         return [out[:count].clone()]
 
-    def _record(self, rows: int, top: int, edits: frozenset[str]) -> tuple[Tensor, Tensor, Action]:
+    def _capture(self, rows: int, top: int, edits: frozenset[str]) -> tuple[Tensor, Tensor, Replay]:
         model, slots = self.model, self.slots
         table = upload(table_of(PADDING).repeat(rows, 0), self.backend.device)
         out = table.new_zeros((rows, 1 + top, 2))
@@ -211,4 +197,4 @@ class GraphRunner(Runner):
                 states = model.final.index_select(0, sampler.column(some, "row")[:, 0].long())
                 part.copy_(sampling.sample(model.head(states), some, slots, top, edits))
 
-        return table, out, model.recorder.record(sample)
+        return table, out, model.graphs.capture(sample)

@@ -39,4 +39,4 @@ def sample(
         scores = (values.float() - largest) * scale
         logprobs = (scores - log_weight).masked_fill_(scores < floor, -math.inf)
         out = torch.cat([out, torch.stack([tokens.double(), logprobs.double()], 2)], 1)
-    return sampler.keep(out, table, slots)
+    return sampler.keep(out, table, slots, edits)

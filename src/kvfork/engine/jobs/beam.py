@@ -7,7 +7,7 @@ from heapq import merge
 from operator import itemgetter
 from typing import Literal
 
-from kvfork.engine.job import Action, Count, Fork, Job, Pause, Release, Run
+from kvfork.engine.job import Action, Fork, Job, Pause, RecordUsage, Release, Run
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
@@ -100,7 +100,10 @@ class BeamJob(Job):
         if len(tokens) > 1:  # Scores are the model's own, or a forced token would cost nothing.
             shift = tokens[1][1] - tokens[0][1]
             offer.top = [(token, logprob + shift) for token, logprob in offer.top]
-        actions: list[Action] = [Count(sequence, sequence.length, offer.footprint), Pause(sequence)]
+        actions: list[Action] = [
+            RecordUsage(sequence, sequence.length, offer.footprint),
+            Pause(sequence),
+        ]
         return actions if self._awaited else actions + self._end_round()
 
     def result(self) -> Result:

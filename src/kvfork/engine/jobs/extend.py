@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from kvfork.backends.batch import Reading
 from kvfork.engine.job import Action, Borrow, Follow, Return
-from kvfork.engine.jobs.sampling import SamplingJob
+from kvfork.engine.jobs.continuation import ContinuationJob
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.sample import Sample
 from kvfork.text.tokens import Tokens
@@ -20,7 +20,7 @@ class Growth:
     after: Tokens | None = None  # With the tokens that were drawn, once it has ended.
 
 
-class ExtendJob(SamplingJob):
+class ExtendJob(ContinuationJob):
     """Its branches have equal tokens. The first of those that still do runs for them all."""
 
     def __init__(self, growths: list[Growth]) -> None:
@@ -44,9 +44,9 @@ class ExtendJob(SamplingJob):
 
     def abort(self, sequence: TokenSequence) -> list[Action]:
         others = self._not_freed(self._samples_on.pop(sequence)[1:])
-        return (self._lead(sequence, others) if others else []) + self._go_on()
+        return (self._lead(sequence, others) if others else []) + self._after_event()
 
-    def _spread(
+    def _assign_sequences(
         self, sequence: TokenSequence, ended: list[Sample], groups: list[list[Sample]]
     ) -> list[Action]:
         # Branches may have been freed while the step was in flight.

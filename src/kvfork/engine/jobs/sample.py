@@ -4,8 +4,8 @@ from dataclasses import replace
 from statistics import fmean
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Count, Fork, Release
-from kvfork.engine.jobs.sampling import SamplingJob
+from kvfork.engine.job import Action, Fork, RecordUsage, Release
+from kvfork.engine.jobs.continuation import ContinuationJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
@@ -17,7 +17,7 @@ from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample, SampleGroup
 
 
-class SampleJob(SamplingJob):
+class SampleJob(ContinuationJob):
     """One sequence computes the prompt, samples every first token, and forks.
 
     It may compile a grammar, so it is then not to be made on an event loop.
@@ -83,13 +83,13 @@ class SampleJob(SamplingJob):
         memory = self._usage.memory(footprints, max([one.copies for one in footprints]))
         return Result(prompt_token_ids=self._token_ids, outputs=outputs, memory=memory)
 
-    def _part(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
+    def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         if self._forked:
-            return super()._part(sequence, samples)
+            return super()._split(sequence, samples)
         self._forked = True  # Sharing a prompt is no merging.
-        return self._spread(sequence, *self._grouped(samples))
+        return self._assign_sequences(sequence, *self._grouped(samples))
 
-    def _spread(
+    def _assign_sequences(
         self,
         sequence: TokenSequence,
         ended: list[Sample],
@@ -114,6 +114,6 @@ class SampleJob(SamplingJob):
     def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
         return [self._count(sequence, sample), Release(sequence)]
 
-    def _count(self, sequence: TokenSequence, sample: Sample) -> Count:
+    def _count(self, sequence: TokenSequence, sample: Sample) -> RecordUsage:
         footprint = self._footprints[sample.index] = Footprint(self._usage)
-        return Count(sequence, self._group.before.length + len(sample.tokens) - 1, footprint)
+        return RecordUsage(sequence, self._group.before.length + len(sample.tokens) - 1, footprint)

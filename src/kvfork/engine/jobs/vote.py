@@ -56,13 +56,13 @@ class VoteJob(SampleJob):
             answer=answer, counts=counts, confidence=confidence, result=result, cut_off=cut_off
         )
 
-    def _part(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
+    def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         if self._forked:
-            return super()._part(sequence, samples)
+            return super()._split(sequence, samples)
         self._forked, self._root = True, sequence
         return [Pause(sequence)]
 
-    def _go_on(self) -> list[Action]:
+    def _after_event(self) -> list[Action]:
         actions: list[Action] = []
         while not self._counting:
             self.done = self._ballot.closed
@@ -72,7 +72,7 @@ class VoteJob(SampleJob):
             if not ended:
                 first, self._started = self._started, self._started + self._ballot.next_round()
                 samples = self._samples[first : self._started]
-                actions += self._spread(self._root, *self._grouped(samples), stay=True)
+                actions += self._assign_sequences(self._root, *self._grouped(samples), stay=True)
             elif self._answer.is_pattern:
                 self._count_votes(ended)
             else:
@@ -87,4 +87,4 @@ class VoteJob(SampleJob):
 
     def _counted(self, _: None) -> list[Action]:
         self._counting = False
-        return self._go_on()
+        return self._after_event()

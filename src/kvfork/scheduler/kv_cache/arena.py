@@ -15,7 +15,10 @@ from kvfork.scheduler.kinds import CacheBytes, Copy, Kind
 
 
 class CacheGroup:
-    """The addresses of one kind, by their place from its end. Their owners are small integers."""
+    """Where one kind's blocks or states lie. A *place* counts from its end of the memory.
+
+    The *owner* of a place is the id of a block or of a state.
+    """
 
     def __init__(self, kind: Kind, size: int, capacity: int) -> None:
         self.size = size

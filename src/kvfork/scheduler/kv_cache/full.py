@@ -137,7 +137,7 @@ class FullCache:
         }
 
     def aim(self, checkpoint: Checkpoint, table: Table, tokens: int) -> Checkpoint:
-        """Put a checkpoint after some of a table's tokens."""
+        """Have `checkpoint` say where the table would end with only that many tokens."""
         checkpoint.computed, checkpoint.num_blocks = tokens, blocks_for(tokens, self.block_size)
         checkpoint.last_block = self._end(table, checkpoint.num_blocks)
         return checkpoint

@@ -57,7 +57,7 @@ class Hybrid(Dependent, Protocol[Hold]):
         """Its table's last block has been copied to `block`."""
 
     def need(self, sequence: Sequence, shared: bool, dropped: Mapping[Hashable, int]) -> int:
-        """For its next chunk, were its checkpoint `shared` or not, and some pins `dropped`."""
+        """Parts for its next chunk, supposing that `shared` holds and `dropped` pins go."""
 
     def reserve(self, sequence: Sequence, count: int) -> None: ...
 

@@ -21,30 +21,34 @@ class PendingPrefixes:
 
     def branch_out(self, parent: Sequence, children: list[Sequence], tokens: int) -> None:
         """Record that a parent and its children have their first `tokens` in common."""
-        if parent.prefix is None or tokens > parent.shared:
+        if parent.pending_prefix is None or tokens > parent.shared:
             prefix = PendingPrefix()
-            prefix.prefix, prefix.shared, prefix.claim = parent.prefix, parent.shared, parent.claim
-            parent.prefix, parent.shared, parent.claim = prefix, tokens, 0
+            prefix.pending_prefix, prefix.shared, prefix.claim = (
+                parent.pending_prefix,
+                parent.shared,
+                parent.claim,
+            )
+            parent.pending_prefix, parent.shared, parent.claim = prefix, tokens, 0
             if parent.builds or (parent.running and parent.computed < tokens):
                 above = parent.builds or []
                 above[:1] = [link._replace(waiter=prefix) for link in above[:1]]
                 parent.builds, prefix.builder = [Link(parent, prefix, tokens), *above], parent
         for child in children:
-            child.prefix, child.shared = parent.prefix, tokens
+            child.pending_prefix, child.shared = parent.pending_prefix, tokens
         for sequence in (parent, *children):
             if sequence.computed < tokens:
                 self.claim(sequence)
-        if parent.prefix and not parent.prefix.waiters:
-            self._renounce(parent.prefix)
+        if parent.pending_prefix and not parent.pending_prefix.waiters:
+            self._renounce(parent.pending_prefix)
 
     def claim(self, sequence: Sequence, multiple: int = 1) -> None:
         """Make it a waiter for what it lacks, rounded down to a `multiple` of tokens."""
         table: Table = sequence
-        while table.prefix and not table.claim:
+        while table.pending_prefix and not table.claim:
             tokens = table.shared - table.shared % multiple
             if tokens <= max(sequence.computed, table.computed):
                 return
-            table.claim, table = tokens, table.prefix
+            table.claim, table = tokens, table.pending_prefix
             table.waiters += 1
 
     def gather(self, sequence: Sequence, below: PendingPrefix | None = None) -> None:
@@ -99,14 +103,18 @@ class PendingPrefixes:
         """The idle sequence has at most `tokens` in common with its relatives from now on."""
         if tokens >= sequence.shared:
             return
-        prefix, old, claimed = sequence.prefix if tokens else None, sequence.prefix, sequence.claim
+        prefix, old, claimed = (
+            sequence.pending_prefix if tokens else None,
+            sequence.pending_prefix,
+            sequence.claim,
+        )
         sequence.shared = tokens
-        while prefix and prefix.prefix and prefix.shared >= tokens:
-            prefix = prefix.prefix
+        while prefix and prefix.pending_prefix and prefix.shared >= tokens:
+            prefix = prefix.pending_prefix
         if claimed and prefix:  # The prefixes that it leaves may have the only cache of its tokens.
             self.gather(sequence, below=prefix)
             claimed = sequence.claim
-        sequence.prefix, sequence.claim = prefix, 0
+        sequence.pending_prefix, sequence.claim = prefix, 0
         if claimed and old:
             self.claim(sequence)  # First, so that prefixes which it still needs keep their cache.
             self._lose_waiter(old)
@@ -170,26 +178,26 @@ class PendingPrefixes:
             self._renounce(prefix)
 
     def _renounce(self, table: Table) -> None:
-        if table.claim and table.prefix:
+        if table.claim and table.pending_prefix:
             table.claim = 0
-            self._lose_waiter(table.prefix)
+            self._lose_waiter(table.pending_prefix)
 
     def _lose_waiter(self, prefix: PendingPrefix) -> None:
         prefix.waiters -= 1
         while not prefix.waiters:
             unlist(prefix)
             self._cache.truncate(prefix, 0)
-            if not (prefix.claim and prefix.prefix):
+            if not (prefix.claim and prefix.pending_prefix):
                 return
-            prefix.claim, prefix = 0, prefix.prefix
+            prefix.claim, prefix = 0, prefix.pending_prefix
             prefix.waiters -= 1
 
 
 def _prefixes_of(tables: Iterable[Table]) -> set[PendingPrefix]:
     found: set[PendingPrefix] = set()
     for table in tables:
-        while table.prefix and table.prefix not in found:
-            table = table.prefix
+        while table.pending_prefix and table.pending_prefix not in found:
+            table = table.pending_prefix
             found.add(table)
     return found
 
@@ -198,6 +206,6 @@ def _ancestors(sequence: Sequence) -> Iterator[tuple[PendingPrefix, int]]:
     """Each prefix above it, nearest first, and how many of that one's tokens it may use."""
     table: Table = sequence
     tokens = sequence.reusable
-    while table.prefix:
-        table, tokens = table.prefix, min(tokens, table.shared)
+    while table.pending_prefix:
+        table, tokens = table.pending_prefix, min(tokens, table.shared)
         yield table, tokens

@@ -37,7 +37,7 @@ class RecurrentCache:
         self._states.clear()
         self._reserved = 0
         self._claimed: list[State] = []  # Those that were given a writer.
-        # Checkpoints by position, which are made only if the step leaves room.
+        # Kept states by position, which are made only if the step leaves room.
         self._wishes: dict[Sequence, dict[int, Mark]] = {}
         self._moving_up: dict[int, Sequence] = {}  # By the node of the block that each has filled.
         self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes, without drafts.
@@ -160,7 +160,7 @@ class RecurrentCache:
         self._keep(sequence, sequence.checkpoint.hold, Mark.BOUNDARY)
 
     def segments(self, chunks: list[Chunk], room: int) -> list[Segment]:
-        """Checkpoints get what room is left, so nobody ever waits for one."""
+        """Kept states get what room is left, so nobody ever waits for one."""
         for state in self._claimed:
             state.writer = None
         self._claimed = []
@@ -258,7 +258,7 @@ class RecurrentCache:
         return self._pool.index.node(block)
 
     def _move_up(self, room: int) -> dict[Sequence, list[Segment]]:
-        """Decoding has filled a block. The state swaps places with the checkpoint of the block
+        """Decoding has filled a block. The state swaps places with the kept state of the block
         before, and so writes over that.
         """
         states, group, pieces = self._states, self._arena.groups[Kind.STATE], {}
@@ -271,7 +271,7 @@ class RecurrentCache:
             if room > 0 and not (state.before and state.before.superseded):
                 states.insert_before(state, minor=sequence.request.width > 1)  # type: ignore[union-attr]
                 room -= 1
-        for node, sequence in moving:  # Only now, since an allocation may evict a checkpoint.
+        for node, sequence in moving:  # Only now, since an allocation may evict a kept state.
             state = sequence.checkpoint.hold  # type: ignore[union-attr]
             if (kept := state.before) and kept.superseded:
                 group.swap(kept.id, state.id)

@@ -8,7 +8,7 @@ from kvfork.scheduler.kv_cache.arena import Arena
 from kvfork.scheduler.kv_cache.checkpoints import Mark
 from kvfork.scheduler.sequence import Sequence
 
-_CACHED_SHARE = 2  # Checkpoints take at most one in this many of the pool's bytes.
+_CACHED_SHARE = 2  # Kept states take at most one in this many of the pool's bytes.
 _SUPERSEDED_WITHIN = 3  # States, between two marks of one sort.
 
 
@@ -44,7 +44,7 @@ class State:
 
 
 class StatePool:
-    """A state that is no longer pinned stays as a *checkpoint* if it has a mark, and while it
+    """A state that is no longer pinned stays as a kept state if it has a mark, and while it
     can be found: from a later state, or in the prefix index.
     """
 
@@ -128,14 +128,14 @@ class StatePool:
             state = state.before
 
     def insert_before(self, state: State, *, minor: bool) -> None:
-        """A checkpoint that holds nothing until it is moved up."""
+        """A kept state that holds nothing until it is moved up."""
         kept = State(id := self.allocate(), state.position)
         kept.before, kept.followers, kept.minor, state.before = state.before, 1, minor, kept
         self.keep(kept, Mark.BOUNDARY, None)
         self._cache(kept, id)
 
     def move_up(self, kept: State, position: int, node: int) -> None:
-        """Have a checkpoint stand for a later position, once the caller has put that in it."""
+        """Have a kept state stand for a later position, once the caller has put that in it."""
         assert kept.id is not None
         self.unindex(kept)
         kept.position, kept.node, self.by_node[node] = position, node, kept

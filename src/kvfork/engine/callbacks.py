@@ -1,4 +1,4 @@
-"""A thread for one call's functions of the user's, so that no other call waits for them."""
+"""A thread for the user's functions in one call, so that no other call waits for them."""
 
 import threading
 import time
@@ -11,16 +11,16 @@ from kvfork.engine.job import Action, Defer, Job
 from kvfork.engine.step import Event
 
 _AT_A_TIME = 512  # Each result may be a row of logits.
-PATIENCE = 1.0  # Seconds. Sequences that wait for longer give their blocks to whoever needs them.
+STALL_SECONDS = 1.0  # After that, a function's call gives its blocks to others that need them.
 
 Task = tuple[Job, Defer]
 
 
-class WorkerThread(threading.Thread):
+class CallbackThread(threading.Thread):
     owner: object  # The engine, which its functions cannot wait for.
 
 
-class Worker:
+class Callbacks:
     """It runs all that a step has left, and then reports, so those rows go on together."""
 
     def __init__(self, owner: object, report: Callable[[list[Event]], None]) -> None:
@@ -28,19 +28,19 @@ class Worker:
         self.busy = False  # The engine clears it, once it has had the report.
         self._owner, self._report = owner, report
         self._inbox = SimpleQueue[list[Task] | None]()
-        self._thread: WorkerThread | None = None
+        self._thread: CallbackThread | None = None
         self._stopped, self._since = False, 0.0
 
     @property
     def stalled(self) -> bool:
-        return self.busy and time.monotonic() - self._since > PATIENCE
+        return self.busy and time.monotonic() - self._since > STALL_SECONDS
 
     def dispatch(self) -> None:
         if self.busy or not self.backlog:
             return
         if not (self._thread and self._thread.is_alive()):  # `os.fork` leaves it behind.
             self._inbox = SimpleQueue()
-            self._thread = WorkerThread(target=self._run, name="kvfork-worker", daemon=True)
+            self._thread = CallbackThread(target=self._run, name="kvfork-callbacks", daemon=True)
             self._thread.owner = self._owner
             self._thread.start()
         self.busy, self._since, count = True, time.monotonic(), min(len(self.backlog), _AT_A_TIME)
@@ -59,6 +59,7 @@ class Worker:
                     return
                 try:
                     events.append((job, partial(then, function())))
+                    self._since = time.monotonic()
                 except BaseException as error:
                     events.append((job, partial(_fail, error)))
                     break

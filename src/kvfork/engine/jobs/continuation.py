@@ -12,7 +12,7 @@ from kvfork.sampling.processors import process
 from kvfork.sampling.sample import Sample
 
 
-class SamplingJob(Job):
+class ContinuationJob(Job):
     """A sequence runs for all the samples that have its tokens, and forks where they differ."""
 
     def __init__(self, width: int, *, merge: bool) -> None:
@@ -26,7 +26,7 @@ class SamplingJob(Job):
         if sample.finish_reason:
             del self._samples_on[sequence]
             actions += self._end(sequence, sample)
-            actions += self._go_on()
+            actions += self._after_event()
         return actions
 
     def reads(self, sequence: TokenSequence) -> Reading | None:
@@ -41,11 +41,13 @@ class SamplingJob(Job):
 
     def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
         samples, tokens = self._samples_on[sequence], list[SampledToken]()
-        sequence.in_flight += 1
+        sequence.in_flight += 1  # Until the processors have run, and the token is sampled.
 
         def sample_from(sample: Sample, processed: Tensor) -> list[Action]:
-            freed = sequence.request is not self
-            return [] if freed else [SampleFrom(sequence, sample.metadata(), row, processed, note)]
+            if sequence.request is not self:  # Its branch has been freed.
+                return []
+            metadata = sample.metadata()
+            return [SampleFrom(metadata, sequence.length, sample.tokens, row, processed, note)]
 
         def note(token: SampledToken) -> list[Action]:
             tokens.append(token)
@@ -61,11 +63,14 @@ class SamplingJob(Job):
         for sample, token in zip(samples, tokens, strict=True):
             sample.accept(token)
         actions: list[Action] = [Emit(one.delta()) for one in samples if one.group.streamed]
-        return actions + self._part(sequence, samples) + self._go_on()
+        return actions + self._split(sequence, samples) + self._after_event()
 
-    def _part(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
+    def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         """They have each sampled a token after the sequence's."""
-        return [Merged(len(samples) - 1), *self._spread(sequence, *self._grouped(samples))]
+        return [
+            Merged(len(samples) - 1),
+            *self._assign_sequences(sequence, *self._grouped(samples)),
+        ]
 
     def _grouped(self, samples: list[Sample]) -> tuple[list[Sample], list[list[Sample]]]:
         """Those that need no sequence, and a group for each sequence."""
@@ -82,11 +87,11 @@ class SamplingJob(Job):
         alone = len(samples) == 1 and not samples[0].resolved.params.logits_processors
         sequence.sample = samples[0] if alone else None
 
-    def _go_on(self) -> list[Action]:
+    def _after_event(self) -> list[Action]:
         self.done = not self._samples_on
         return []
 
-    def _spread(
+    def _assign_sequences(
         self, sequence: TokenSequence, ended: list[Sample], groups: list[list[Sample]]
     ) -> list[Action]:
         """Assign each group a sequence that has its last token after this one's tokens."""
