@@ -265,3 +265,16 @@ def test_async_calls_compile_off_the_loop(make_llm, monkeypatch):
 def test_bad_settings(make_llm, settings, cause):
     with pytest.raises((ValueError, TypeError), match=cause):
         draw(make_llm(), **settings)
+
+
+def test_a_stop_token_that_is_text_ends_a_sample_only_after_min_tokens(make_llm):
+    llm = make_llm()
+    token = llm.tokenizer.convert_tokens_to_ids("a")
+    params = SamplingParams(
+        structured_outputs=Grammar(regex="a+"),
+        allowed_token_ids=[token],
+        stop_token_ids=[token],
+        min_tokens=3,
+    )
+    [output] = llm.generate([[5]], params)[0].outputs
+    assert (output.text, output.token_ids) == ("aaa", [token] * 4)

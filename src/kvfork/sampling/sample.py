@@ -163,12 +163,10 @@ class Sample:
             return True
         if token not in resolved.stop_tokens:
             return False
-        if (
-            self.matcher.complete and token in resolved.tokenizer.special_ids
-        ):  # The grammar ends with it.
-            return True
+        if self.matcher.complete and token in resolved.tokenizer.special_ids:
+            return True  # The grammar ends with it.
         pauses = not self.group.grammar and token in resolved.stop_reasons
-        return (before.accepting or pauses) and len(self.tokens) >= resolved.params.min_tokens
+        return (before.accepting or pauses) and len(self.tokens) > resolved.params.min_tokens
 
     def _up_to_a_stop(self, new: str) -> str:
         """The text that is now certain."""
