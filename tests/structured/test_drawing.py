@@ -272,7 +272,7 @@ def test_a_stop_token_that_is_text_ends_a_sample_only_after_min_tokens(make_llm)
     token = llm.tokenizer.convert_tokens_to_ids("a")
     params = SamplingParams(
         structured_outputs=Grammar(regex="a+"),
-        allowed_token_ids=[token],
+        logit_bias={token: 100},
         stop_token_ids=[token],
         min_tokens=3,
     )

@@ -1,5 +1,6 @@
 """Runs a step on a backend: `launch` queues all of it, and `collect` waits for its tokens."""
 
+from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
@@ -55,6 +56,7 @@ class Runner:
             if step.copies:
                 self.backend.copy_blocks(step.copies)
             slots, records = self.slots, self.slots.update(step.sampling)
+            slots.keeps_tokens = self.overlaps
             filled = slots.tokens[slots.put(step.batch.tokens)] if self.overlaps else None
             self.model.forward(step.batch, filled)
             results = self._sample(records)
@@ -119,7 +121,8 @@ class Runner:
         for logits, first, start, stop in self._logits_for(records["row"]):
             for at in range(start, stop, most):  # A row may have thousands of samples.
                 some = records[at : min(stop, at + most)]
-                some["row"] -= first
+                if first:
+                    some["row"] -= first
                 results += [self.backend.sample(logits, some, self.slots)]
         return results
 
@@ -136,11 +139,11 @@ class Runner:
 
     def _logits_for(self, rows: np.ndarray) -> Iterator[tuple[Tensor, int, int, int]]:
         """A few rows of logits at a time, with the first of them and the `rows` that they serve."""
-        start = 0
+        start, listed = 0, rows.tolist()
         while start < rows.size:
-            first = int(rows[start])
-            stop = start + int(rows[start:].searchsorted(first + self._logit_rows))
-            yield self.model.logits(first, int(rows[stop - 1]) - first + 1), first, start, stop
+            first = int(listed[start])
+            stop = bisect_left(listed, first + self._logit_rows)
+            yield self.model.logits(first, int(listed[stop - 1]) - first + 1), first, start, stop
             start = stop
 
     def _send(

@@ -24,6 +24,7 @@ _USUAL_SLOTS = 8192  # Room from the start, since CUDA graphs are captured again
 
 class SlotTables:
     def __init__(self, vocab: int, device: torch.device | None) -> None:
+        self.keeps_tokens = True  # False if no step has placeholders, which spares a little time.
         self._vocab, self._device = vocab, device
         self._records = np.zeros(1, RECORD)  # On the host, which makes the random numbers.
         # Each id stands for itself, and the slots follow, so one lookup fills the placeholders in.
@@ -53,8 +54,10 @@ class SlotTables:
         table = np.concatenate([table, table_of(new)[::-1]]) if new.size else table
         records = np.ndarray(slots.size, RECORD, table[slots])
         records["row"], positions = sampling.wanted[:, 1], sampling.wanted[:, 2]
-        records["uniform"] = uniforms(records["key"], positions)
-        records["unbanned"] *= positions < records["min_position"]
+        if any(records["temperature"].tolist()):
+            records["uniform"] = uniforms(records["key"], positions)
+        if self.masks.shape[0] > 1:
+            records["unbanned"] *= positions < records["min_position"]
         return records
 
     def keep(self, slots: Array, tokens: Array, counts: Array | None) -> None:

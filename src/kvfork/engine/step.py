@@ -5,9 +5,9 @@ The loops here make no call for a row that only goes on decoding.
 
 import math
 from array import array
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -41,8 +41,9 @@ class InFlight:
     def __init__(self, schedule: Schedule) -> None:
         self._chunks: list[tuple[TokenSequence, int, int]] = schedule.chunks  # type: ignore[assignment]
         self._schedule = schedule
-        # Each with the number of its token among the step's, and the position of that.
-        self._samples: list[tuple[TokenSequence, Sample, int, int]] = []
+        # Four items for each: its sequence, itself, the number of its token among the step's, and
+        # that token's position. A tuple for each would set the garbage collector off at every step.
+        self._samples: list[Any] = []
         self._requests: list[_LogitsRequest] = []
         self._failures: list[tuple[Job, Exception]] = []
         self._tokens = self._constrained = 0
@@ -77,7 +78,7 @@ class InFlight:
                     wanted += self._ask(sequence, stop, outputs, row, count, slots, reads)
                     count = len(wanted) // 3
             elif outputs := last and sample.slot > 0:
-                self._samples += [(sequence, sample, count, stop)]
+                self._samples += sequence, sample, count, stop
                 wanted += sample.slot, row, stop
                 count += 1
             sequence.in_flight += last
@@ -94,7 +95,7 @@ class InFlight:
 
     def add_placeholders(self) -> None:
         """Samples go on as if their tokens were known. One that turns out to end wastes a row."""
-        for sequence, sample, _, position in self._samples:
+        for sequence, sample, _, position in self._each_sample():
             if sequence.sample is sample and position < sample.last_position and not sample.matcher:
                 sequence.length = position + 1
 
@@ -102,7 +103,7 @@ class InFlight:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
         tokens, logprobs, tops = sampled = runner.collect(self._launched)
         events: list[Event] = [(job, partial(_raise, error)) for job, error in self._failures]
-        for sequence, sample, at, position in self._samples:
+        for sequence, sample, at, position in self._each_sample():
             if sequence.sample is sample:  # Or else it has ended or been cancelled meanwhile.
                 token, logprob = tokens[at], logprobs[at]
                 sequence.tail += [token]
@@ -119,6 +120,10 @@ class InFlight:
             if request.sequence.request is request.job:
                 events += [(request.job, partial(self._answer, request, sampled))]
         return events
+
+    def _each_sample(self) -> Iterator[tuple[TokenSequence, Sample, int, int]]:
+        items = iter(self._samples)
+        return zip(items, items, items, items, strict=True)
 
     def _start_samples(self, slots: Slots) -> None:
         """Those that have no slot get one, and those under a grammar their next mask."""

@@ -7,7 +7,6 @@ A *run* is a stretch of blocks that the same chunks hold, so attention reads it 
     chunk 2 ─┘                  └─ [3] [4]        [7 9]      3      2       0          and so on
 """
 
-from array import array
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.schedule import Chunk
+from kvfork.scheduler.sequence import Table
 
 Ints = NDArray[np.int32]
 
@@ -61,21 +61,21 @@ class RunFinder:
         """The same object as last time, unless a chunk has come, gone or taken a block."""
         cache, listed = self._cache, self._cache.pool.listed
         lasts: list[int] = [chunk[0].last_block for chunk in chunks]  # type: ignore[misc]
-        ids = np.frombuffer(array("i", lasts), "i")
-        unlisted = (np.frombuffer(listed, "i")[ids] < 0).nonzero()[0].tolist()
-        if unlisted or self._key != (lasts, cache.moves):
-            self._list([(lasts[at], chunks[at][0].num_blocks) for at in unlisted])
-            table, holders = self._cut(np.frombuffer(listed, "i")[ids].astype(np.int64))
+        indices = [listed[block] for block in lasts]
+        if -1 in indices or self._key != (lasts, cache.moves):
+            self._list([chunk[0] for chunk, at in zip(chunks, indices, strict=True) if at < 0])
+            table, holders = self._cut(np.array([listed[block] for block in lasts]))
             self._runs = SharedRuns(table, holders, cache.addresses(self._blocks))
             self._key = lasts, cache.moves
         return self._runs
 
-    def _list(self, tables: list[tuple[int, int]]) -> None:
-        """Add a piece for the new blocks of each table, given as its last block and its length."""
+    def _list(self, tables: list[Table]) -> None:
+        """Add a piece for the new blocks of each table."""
         listed, parents = self._cache.pool.listed, self._cache.pool.parents
         blocks, pieces, count = list[int](), list[int](), self._blocks.size
-        for block, length in tables:
-            new, depth = list[int](), length
+        for table in tables:
+            block: int = table.last_block  # type: ignore[assignment]
+            new, depth = list[int](), table.num_blocks
             while depth and listed[block] < 0:
                 new += [block]
                 block, depth = parents[block], depth - 1
@@ -99,7 +99,8 @@ class RunFinder:
         chunks, pieces, entries = np.concatenate(levels, 1)
 
         # Pieces are cut into parts at the entries. A chunk holds all of a piece up to its own.
-        ends, top = np.unique(entries, return_inverse=True)
+        ends = np.array(sorted(set(entries.tolist())))
+        top = ends.searchsorted(entries)
         piece = first.searchsorted(ends, "right") - 1
         begins = np.maximum(first[piece], np.concatenate([[0], ends[:-1] + 1]))
         bottom = ends.searchsorted(first[pieces])

@@ -111,13 +111,14 @@ class NativeBackend:
         slots: SlotTables,
         processed: torch.Tensor | None = None,
     ) -> np.ndarray:
-        out = np.empty((records.size, 1 + int(np.maximum.reduce(records["top_logprobs"])), 2))
+        out = np.empty((records.size, 1 + int(max(records["top_logprobs"].tolist())), 2))
         self._samplers.sample(
             logits.contiguous().numpy(), table_of(records), COLUMNS, slots.biases, slots.masks,
             slots.counts, None if processed is None else as_floats(processed), out,
         )  # fmt: skip
-        own, tokens, counts = np.array([records["slot"], out[:, 0, 0], records["counts"]], np.int64)
-        slots.keep(own, tokens, counts if slots.counts.shape[0] > 1 else None)
+        if (counting := slots.counts.shape[0] > 1) or slots.keeps_tokens:
+            own, tokens, counts = np.array([records["slot"], out[:, 0, 0], records["counts"]], int)
+            slots.keep(own, tokens, counts if counting else None)
         return out
 
     def _records(self, kind: Kind) -> Any:
