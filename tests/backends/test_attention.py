@@ -125,18 +125,18 @@ def test_the_samplers_agree_on_a_large_vocabulary(isa, seed):
         for top_k, top_p in [(0, 1), (0, 0.3), (0, 0.95), (50, 0.95), (5000, 1), (5000, 0.5)]
     ]
     portable, uniforms = TorchBackend(SHAPE, torch.device("cpu")), rng.random(len(metadata))
-    picks = sample(NativeBackend(SHAPE, isa), logits, metadata, uniforms)
-    scored = [one._replace(token=pick[0]) for one, pick in zip(metadata, picks, strict=True)]
+    sampled = sample(NativeBackend(SHAPE, isa), logits, metadata, uniforms)
+    scored = [one._replace(token=token[0]) for one, token in zip(metadata, sampled, strict=True)]
     expected = [logprob for _, logprob, _ in sample(portable, logits, scored)]
-    assert [logprob for _, logprob, _ in picks] == pytest.approx(expected, abs=1e-3)
+    assert [logprob for _, logprob, _ in sampled] == pytest.approx(expected, abs=1e-3)
     drawn = [token for token, _, _ in sample(portable, logits, metadata, uniforms)]
-    assert [token for token, _, _ in picks] == pytest.approx(drawn, abs=20)
+    assert [token for token, _, _ in sampled] == pytest.approx(drawn, abs=20)
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9999999])
 def test_the_highest_temperature_draws_evenly_from_the_tokens_that_are_left(isa, top_p):
     logits = torch.tensor([[3.0, -np.inf, 0.0, -7.0, 1.0]])
     metadata = [SamplingMetadata(temperature=1e6, top_p=top_p, raw=False)] * 4
-    picks = sample(NativeBackend(SHAPE, isa), logits, metadata, (0.1, 0.4, 0.6, 0.9))
+    sampled = sample(NativeBackend(SHAPE, isa), logits, metadata, (0.1, 0.4, 0.6, 0.9))
     quarter = pytest.approx(np.log(1 / 4), abs=1e-4)
-    assert [pick[:2] for pick in picks] == [(token, quarter) for token in (0, 2, 3, 4)]
+    assert [token[:2] for token in sampled] == [(token, quarter) for token in (0, 2, 3, 4)]

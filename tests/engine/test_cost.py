@@ -202,9 +202,9 @@ def test_many_forks_of_a_long_prompt_take_little_memory(make_llm, long_model, le
 def test_a_beam_costs_the_same_at_any_width(make_llm, long_model, monkeypatch):
     listed, accept = [], beam.BeamJob.accept
 
-    def counting(self, sequence, picks):
-        listed.append(len(picks[0][2]))
-        return accept(self, sequence, picks)
+    def counting(self, sequence, sampled):
+        listed.append(len(sampled[0][2]))
+        return accept(self, sequence, sampled)
 
     def cost(width):
         listed.clear()

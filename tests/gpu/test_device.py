@@ -24,6 +24,7 @@ from kvfork.backends.torch.platform import TorchPlatform
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
+from kvfork.compat.vllm.arguments import pool_within
 from kvfork.models.cache import KeysValues
 from kvfork.sampling.metadata import SamplingMetadata
 from kvfork.scheduler.kinds import Kind
@@ -189,6 +190,13 @@ def test_the_choice_of_gpu_and_backend():
     ]:
         with pytest.raises(ValueError, match=message):
             choose_platform(device, backend, None)
+
+
+@pytest.mark.usefixtures("two_gpus")
+def test_a_vllm_script_that_shares_its_gpu_gets_a_small_pool():
+    assert pool_within({"gpu_memory_utilization": 0.4}, {}) == 1000
+    assert pool_within({"gpu_memory_utilization": 0.9}, {}) is None
+    assert pool_within({"gpu_memory_utilization": 0.4}, {"device": "cpu"}) is None
 
 
 @pytest.mark.usefixtures("two_gpus")

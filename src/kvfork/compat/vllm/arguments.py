@@ -3,7 +3,11 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
+
 from kvfork.arguments.names import suggestion
+from kvfork.backends.choice import choose_platform
+from kvfork.backends.sizing import OWN_GPU_SHARE
 
 # They change where, how fast or how loudly vLLM works, and not what it draws.
 ENGINE_TUNING = frozenset([
@@ -18,7 +22,7 @@ ENGINE_TUNING = frozenset([
     "ignore_patterns", "kernel_config", "language_model_only", "limit_mm_per_prompt",
     "log_level", "logging_config", "long_prefill_token_threshold", "max_cpu_loras",
     "max_cudagraph_capture_size", "max_logprobs", "max_lora_rank", "max_loras",
-    "max_num_batched_tokens", "max_num_seqs", "max_parallel_loading_workers",
+    "max_num_batched_tokens", "max_parallel_loading_workers",
     "max_seq_len_to_capture", "mm_processor_cache_gb", "mm_processor_kwargs", "model_impl",
     "moe_backend", "num_gpu_blocks_override", "num_scheduler_steps", "offload_group_size",
     "offload_num_in_group", "offload_params", "offload_prefetch_step", "optimization_level",
@@ -61,6 +65,15 @@ _INSTEAD = {
     "lora_request": "give the adapter's folder as the model",
     "use_beam_search": "use llm.beam_search",
 }
+
+
+def pool_within(given: Mapping[str, Any], own: Mapping[str, Any]) -> int | None:
+    """A `kv_memory` for a script that leaves part of its GPU to others. The weights get as much."""
+    share = given.get("gpu_memory_utilization") or 1
+    if share >= OWN_GPU_SHARE or "num_blocks" in own:
+        return None
+    device = choose_platform(str(own.get("device", "auto")), own.get("backend", "auto")).device
+    return int(share / 2 * torch.cuda.mem_get_info(device)[1]) if device.type == "cuda" else None
 
 
 def pass_over(

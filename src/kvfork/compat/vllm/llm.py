@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBas
 
 import kvfork
 from kvfork.client.inputs import conversations, each, one_each
-from kvfork.compat.vllm.arguments import CALL_TUNING, ENGINE_TUNING, pass_over
+from kvfork.compat.vllm.arguments import CALL_TUNING, ENGINE_TUNING, pass_over, pool_within
 from kvfork.compat.vllm.bad_words import BadWords
 from kvfork.compat.vllm.logprobs import LEAST_LISTED, Ranker
 from kvfork.compat.vllm.outputs import (
@@ -92,7 +92,7 @@ class LLM:
             "merge": True,
             "prefix_cache": enable_prefix_caching is not False,
             "kv_dtype": kv_cache_dtype,
-            "kv_memory": kv_cache_memory_bytes,
+            "kv_memory": kv_cache_memory_bytes or pool_within(others, own),
         }
         self.engine = kvfork.LLM(
             model,
