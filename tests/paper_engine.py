@@ -107,9 +107,8 @@ class PaperEngine:
         earlier = [(one, request) for one, request in self.in_flight if one.request is request]
         for sequence, _ in earlier:
             sequence.length += not sequence.forks and sequence.length + 1 < sequence.goal
-        for sequence in self.scheduler.shares.order() if self.drafting else ():
-            self._draft(sequence)
-        step = self.scheduler.schedule()
+        running = self.scheduler.shares.order() if self.drafting else ()
+        step = self.scheduler.schedule(drafts={one: self._draft(one) for one in running})
         self.steps += 1
         assert step.chunks or self.in_flight, "no progress"
         assert len(step.chunks) <= self.scheduler.max_num_seqs
@@ -133,10 +132,11 @@ class PaperEngine:
 
     def _draft(self, sequence):
         most = 0 if sequence.forks else min(20, sequence.goal - sequence.length - 1)
-        sequence.drafts, sequence.guesses = self.drafting.randint(0, most), []
-        for _ in range(sequence.drafts):
+        sequence.guesses = []
+        for _ in range(self.drafting.randint(0, most)):
             token = sequence.after(sequence.tokens + sequence.guesses)
             sequence.guesses.append(token if self.drafting.random() < 0.8 else 9)
+        return len(sequence.guesses)
 
     def _accept(self, sequence):
         before = sequence.length

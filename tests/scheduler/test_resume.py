@@ -83,8 +83,8 @@ def test_waves_compute_the_prompt_once(sizes, prefix_cache, blocks, n):
     starts = []
     schedule = engine.scheduler.schedule
 
-    def watched():
-        step = schedule()
+    def watched(**options):
+        step = schedule(**options)
         starts.extend(start for _, start, _ in step.chunks)
         return step
 

@@ -1,5 +1,6 @@
 """Runs a step on a backend: `launch` queues all of it, and `collect` waits for its tokens."""
 
+import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -159,9 +160,8 @@ class Runner:
         if not self.backend.orders_ties:
             order = np.lexsort((pairs[..., 0], -pairs[..., 1]))
             pairs = np.take_along_axis(pairs, order[..., None], 1)
-        counts = np.minimum(records["top_logprobs"], (pairs[..., 1] > -np.inf).sum(1)).astype(int)
-        listed = np.arange(pairs.shape[1]) < counts[:, None]
-        tokens, logprobs = pairs[listed].T
-        flat = list(zip(tokens.astype(int).tolist(), logprobs.tolist(), strict=True))
-        ends = counts.cumsum().tolist()
-        return [flat[start:stop] for start, stop in zip([0, *ends], ends, strict=False)]
+        tops = []
+        for row, count in zip(pairs, records["top_logprobs"].tolist(), strict=True):
+            listed = row[: int(count)].tolist()
+            tops += [[(int(token), logprob) for token, logprob in listed if logprob > -math.inf]]
+        return tops

@@ -333,6 +333,14 @@ class Engine:
                 case Run(sequence):
                     self._live[sequence] = None
                     scheduler.add(sequence, job)
+                case RecordUsage(sequence, count, footprint):
+                    footprint.usage.record(scheduler.cache, sequence, count, footprint)
+                case Pause(sequence):
+                    scheduler.pause(sequence)
+                case Release(sequence):
+                    self._release(sequence)
+                case Fork(parent, children):
+                    self.fork(parent, children, job)
                 case Borrow(sequence, _) if sequence.released:
                     job.abort(sequence)
                 case Borrow(sequence, tokens):
@@ -350,14 +358,6 @@ class Engine:
                         scheduler.rewind(sequence, sequence.length - 1)
                 case Merged(count):
                     self.tokens_merged += count
-                case Fork(parent, children):
-                    self.fork(parent, children, job)
-                case Pause(sequence):
-                    scheduler.pause(sequence)
-                case Release(sequence):
-                    self._release(sequence)
-                case RecordUsage(sequence, count, footprint):
-                    footprint.usage.record(scheduler.cache, sequence, count, footprint)
                 case Defer():
                     self._callbacks_of(call).backlog.append((job, action))
                 case SampleFrom():

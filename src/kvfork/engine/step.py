@@ -177,9 +177,8 @@ class InFlight:
 
 
 def checked(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
-    tokens, logprobs, tops = (part[some] for part in sampled)
-    _check_finite(logprobs)  # type: ignore[arg-type]
-    return list(zip(tokens, logprobs, tops, strict=True))  # type: ignore[arg-type]
+    _check_finite(logprobs := sampled.logprobs[some])
+    return list(zip(sampled.tokens[some], logprobs, sampled.tops[some], strict=True))
 
 
 def _settle(job: Job, sequence: TokenSequence, sample: Sample) -> list[Action]:

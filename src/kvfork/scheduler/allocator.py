@@ -66,7 +66,8 @@ class Allocator:
     def add_drafts(self, sequence: Sequence, most: int) -> int:
         """Drafts get only what is free. Returns how many have room."""
         assert sequence.request
-        used, count = self._cache.used, self._cache.add_drafts(sequence, most)
+        used, sequence.drafts = self._cache.used, most
+        sequence.drafts = count = self._cache.add_drafts(sequence, most)
         sequence.request.held += self._cache.used - used
         return count
 

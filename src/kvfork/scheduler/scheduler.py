@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from itertools import islice
+from types import MappingProxyType
 
 from kvfork.scheduler.admission import Admission
 from kvfork.scheduler.allocator import Allocator
@@ -15,6 +16,9 @@ from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
 from kvfork.scheduler.sequence import Caller, Request, Sequence, Table
 from kvfork.scheduler.shared_runs import RunFinder, SharedRuns
+
+_NONE: Mapping[Sequence, int] = MappingProxyType({})
+_NO_CHUNK = Sequence(0), 0, 0
 
 
 class Scheduler:
@@ -53,6 +57,7 @@ class Scheduler:
         self.shares = FairShares(self.cache.capacity, self.max_num_seqs)
         self.tokens_computed = 0
         self._allocator = Allocator(self.cache, self.shares)
+        self._drafted: list[Sequence] = []  # In the step that is still to be committed.
         self._admission = Admission(self.cache, self.shares, self._allocator)
         self._runs = RunFinder(self.cache)
 
@@ -173,9 +178,16 @@ class Scheduler:
             self._allocator.pending_prefixes.gather(sequence)
             self._allocator.idle.add(sequence)
 
-    def schedule(self, absent: Collection[Caller] = ()) -> Schedule:
-        """It has no chunks if all wait for tokens in flight, or their callers are `absent`."""
+    def schedule(
+        self, absent: Collection[Caller] = (), drafts: Mapping[Sequence, int] = _NONE
+    ) -> Schedule:
+        """It has no chunks if all wait for tokens in flight, or their callers are `absent`.
+
+        Sequences may run so many `drafts` past their tokens, as far as there is room to spare.
+        """
         shares, chunks = self.shares, list[Chunk]()
+        for sequence in drafts:
+            sequence.drafts = drafts[sequence]
         if self._allocator.deferred:
             self._allocator.enqueue_deferred()
         if self._allocator.pinned_prompts.unpinned:
@@ -201,28 +213,27 @@ class Scheduler:
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
             budget = self._admit_waiting(chunks, budget, absent)
-        for at in [at for at, chunk in enumerate(chunks) if chunk[0].drafts]:
-            sequence, start, stop = chunks[at]
-            most = min(sequence.drafts, budget) if stop == sequence.length else 0
-            sequence.drafts = count = most and self._allocator.add_drafts(sequence, most)
-            chunks[at], budget = (sequence, start, stop + count), budget - count
+        if drafts:
+            self._add_drafts(chunks, budget, drafts)
         return self.cache.make_schedule(chunks)
 
     def shared_runs(self, schedule: Schedule) -> SharedRuns:
         """Of the latest schedule. Only a runner that attends pays for finding them."""
         return self._runs.find(schedule.chunks)
 
-    def commit(self, schedule: Schedule, accepted: Mapping[Sequence, int] | None = None) -> None:
+    def commit(self, schedule: Schedule, accepted: Mapping[Sequence, int] = _NONE) -> None:
         """Record that the step ran. By now sequences have the drafts that they `accepted`."""
         tokens, builders = 0, []
         for sequence, start, stop in schedule.chunks:
             sequence.computed = stop
-            if sequence.drafts:
-                stop -= sequence.drafts - (accepted or {}).get(sequence, 0)
-                self._allocator.trim(sequence, stop)
             tokens += stop - start
             if sequence.builds:
                 builders.append(sequence)
+        while self._drafted:
+            sequence = self._drafted.pop()
+            rejected = sequence.drafts - accepted.get(sequence, 0)
+            self._allocator.trim(sequence, sequence.computed - rejected)
+            tokens -= rejected
         self.cache.commit()
         for sequence in builders:
             self._allocator.pending_prefixes.settle(sequence)
@@ -241,7 +252,7 @@ class Scheduler:
             if s.request and (s.running or s.awaits or s in s.request.waiting or s in deferred)
         ]
         self.cache.clear()
-        self._runs = RunFinder(self.cache)
+        self._runs, self._drafted = RunFinder(self.cache), []
         self.shares.clear()
         self._allocator.clear()
         for sequence in sequences:
@@ -277,43 +288,40 @@ class Scheduler:
         self, sequences: list[Sequence], chunks: list[Chunk], budget: int, *, preempt: bool
     ) -> int:
         """Give running sequences a chunk each, in order. Returns the budget left."""
-        cache, size, refs, indexed = (
-            self.cache,
-            self.block_size,
-            self.pool.refs,
-            self.pool.index.keys,
-        )
-        seats, preemptions = (
-            self.max_num_seqs - len(chunks),
-            self._allocator.preemptions if preempt else None,
-        )
-        recurrent, block_bytes, growing = cache.sizes.state, cache.sizes.whole_block, list[Chunk]()
+        cache, size = self.cache, self.block_size
+        refs, indexed = self.pool.refs, self.pool.index.keys
+        hybrid, recurrent, growing = cache.sizes.hybrid, cache.sizes.state, list[Chunk]()
+        preemptions = self._allocator.preemptions if preempt else None
+        count, seats = len(chunks), min(self.max_num_seqs, len(chunks) + len(sequences))
+        chunks += [_NO_CHUNK] * (seats - count)  # Filling a list is quicker than growing it.
         for sequence in sequences:
-            if not (budget and seats):
+            if not budget or count == seats:
                 break
             start, stop, last = sequence.computed, sequence.length, sequence.last_block
-            if start == stop:  # Its next token is still being sampled.
-                continue
-            decodes = stop - start == 1 and (
-                not sequence.checkpoint or sequence.checkpoint.writable
+            # One that may have ended keeps its state, which takes the longer way.
+            decodes = stop - start == 1 and not (
+                hybrid
+                and (
+                    not (sequence.checkpoint and sequence.checkpoint.writable)
+                    or (recurrent and sequence.rewinds and sequence.in_flight)
+                )
             )
-            if recurrent and sequence.rewinds and sequence.in_flight:
-                decodes = False  # Its state is kept, in case it has ended.
             # Most tokens land within a block of their own, and change no table.
             if not (decodes and start % size) or refs[last] > 1 or last in indexed:  # type: ignore[index]
-                if not sequence.running:
+                if start == stop or not sequence.running:  # It waits for its token, or for room.
                     continue
                 simple = decodes and start and not (start % size or sequence.reserved)
                 if simple and cache.reserve_block(sequence):
-                    sequence.request.held += block_bytes  # type: ignore[union-attr]
+                    sequence.request.held += cache.sizes.whole_block  # type: ignore[union-attr]
                 elif self._allocator.make_room(sequence, preemptions):
                     stop = min(cache.reach(sequence), start + budget)
                 else:
                     continue
                 growing += [(sequence, start, stop)]
-            chunks += [(sequence, start, stop)]
+            chunks[count] = sequence, start, stop
             budget -= stop - start
-            seats -= 1
+            count += 1
+        del chunks[count:]
         if preemptions != self._allocator.preemptions:
             chunks[:] = [chunk for chunk in chunks if chunk[0].running]
         for sequence, _, stop in growing:  # Only now, when it is sure that they will be written.
@@ -341,6 +349,15 @@ class Scheduler:
             elif not sequence.awaits:
                 break
         return budget
+
+    def _add_drafts(self, chunks: list[Chunk], budget: int, drafts: Mapping[Sequence, int]) -> None:
+        for sequence in drafts:
+            sequence.drafts = 0
+        for at, (sequence, start, stop) in enumerate(chunks):
+            most = min(drafts.get(sequence, 0), budget) if stop == sequence.length else 0
+            if count := most and self._allocator.add_drafts(sequence, most):
+                chunks[at], budget = (sequence, start, stop + count), budget - count
+                self._drafted.append(sequence)
 
     def _claim_if_short(self, sequence: Sequence, tokens: int) -> None:
         """If it could not resume at `tokens`, a relative may yet have more."""

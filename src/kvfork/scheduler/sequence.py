@@ -130,8 +130,7 @@ class Sequence(Table):
         # Tokens that are being sampled for it. If its user counts one in `length` before it is
         # known, as a *placeholder*, it runs on. Otherwise it sits steps out.
         self.in_flight = 0
-        # Tokens past `length` that the next step may run too, if it has room to spare. `schedule`
-        # lowers this to those that it does run. The engine makes no drafts yet.
+        # Tokens past `length` that it runs in this step. The engine makes no drafts yet.
         self.drafts = 0
         self.cow_copies = 0
         self.hit_tokens = 0
