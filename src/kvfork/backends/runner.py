@@ -1,10 +1,10 @@
 """Runs a step on a backend: `launch` queues all of it, and `collect` waits for its tokens."""
 
-import math
 from bisect import bisect_left
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -28,7 +28,7 @@ class SamplerOutput(NamedTuple):
 
     tokens: list[int]
     logprobs: list[float]
-    tops: list[list[tuple[int, float]]]
+    tops: list[dict[int, float]]
 
 
 @dataclass(frozen=True)
@@ -67,11 +67,11 @@ class Runner:
         """A step's only wait for the device."""
         if launched.arrived:
             launched.arrived.synchronize()
-        tokens, logprobs, tops = list[int](), list[float](), list[list[tuple[int, float]]]()
+        tokens, logprobs, tops = list[int](), list[float](), list[dict[int, float]]()
         for result in map(np.asarray, launched.results):
             count = result.shape[0]
             if result.shape[1] == 1:
-                tops += [[]] * count
+                tops += [{}] * count
             else:
                 tops += self._tops(result[:, 1:], launched.records[len(tokens) :][:count])
             tokens += result[:, 0, 0].astype(np.int64).tolist()
@@ -156,12 +156,12 @@ class Runner:
             (arrived := torch.cuda.Event()).record()
         return Launched(records, results, rows, arrived)
 
-    def _tops(self, pairs: np.ndarray, records: np.ndarray) -> list[list[tuple[int, float]]]:
+    def _tops(self, pairs: np.ndarray, records: np.ndarray) -> list[dict[int, float]]:
         if not self.backend.orders_ties:
             order = np.lexsort((pairs[..., 0], -pairs[..., 1]))
             pairs = np.take_along_axis(pairs, order[..., None], 1)
-        tops = []
-        for row, count in zip(pairs, records["top_logprobs"].tolist(), strict=True):
-            listed = row[: int(count)].tolist()
-            tops += [[(int(token), logprob) for token, logprob in listed if logprob > -math.inf]]
-        return tops
+        asked = np.arange(pairs.shape[1]) < records["top_logprobs"][:, None]
+        listed = asked & (pairs[..., 1] > -np.inf)
+        tokens, logprobs = pairs[listed].T
+        all_rows = zip(tokens.astype(np.int64).tolist(), logprobs.tolist(), strict=True)
+        return [dict(islice(all_rows, count)) for count in listed.sum(1).tolist()]

@@ -111,7 +111,7 @@ class InFlight:
                 sample.tokens += [token]
                 sample.logprobs += [logprob]
                 if sample.lists_top:
-                    sample.top_logprobs += [dict(tops[at])]
+                    sample.top_logprobs += [tops[at]]
                 ends = position == sample.last_position or token in sample.stop_tokens
                 if ends or sample.checks_every_token or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]

@@ -57,7 +57,7 @@ def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
     found = [logprob for output in outputs for logprob in output.token_logprobs]
     scored = [token for some in scores.scores for token in some]
     errors = [
-        abs(logprob - expected) if token in dict(top) else 100.0
+        abs(logprob - expected) if token in top else 100.0
         for logprob, (token, expected, top) in zip(found, scored, strict=True)
     ]
     # A quantile, since rounding may send a token to another expert.

@@ -56,7 +56,7 @@ COLUMNS = {name: int(field[1]) // 8 for name, field in (RECORD.fields or {}).ite
 WIDTH = RECORD.itemsize // 8
 
 # The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.
-SampledToken = tuple[int, float, list[tuple[int, float]]]
+SampledToken = tuple[int, float, dict[int, float]]
 
 
 def record_of(

@@ -100,7 +100,7 @@ class Sample:
         self.tokens += [token]
         self.logprobs += [logprob]
         if self.lists_top:
-            self.top_logprobs += [dict(top)]
+            self.top_logprobs += [top]
         self.settle()
 
     def settle(self) -> None:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from heapq import merge
 from operator import itemgetter
 from typing import Literal
@@ -45,10 +45,11 @@ class _Offer:
     listed: int
     footprint: Footprint
     matcher: Matcher | None
-    top: list[tuple[int, float]] | None = None  # None until it has run.
+    top: dict[int, float] = field(default_factory=dict)
 
 
 _Survivor = tuple[TokenSequence, _Beam, Matcher | None]
+_Candidate = tuple[float, TokenSequence, int, int]  # Its cost, beam, place in `top`, and token.
 
 
 class BeamJob(Job):
@@ -99,7 +100,7 @@ class BeamJob(Job):
         offer.top, self._awaited = tokens[0][2], self._awaited - 1
         if len(tokens) > 1:  # Scores are the model's own, or a forced token would cost nothing.
             shift = tokens[1][1] - tokens[0][1]
-            offer.top = [(token, logprob + shift) for token, logprob in offer.top]
+            offer.top = {token: logprob + shift for token, logprob in offer.top.items()}
         actions: list[Action] = [
             RecordUsage(sequence, sequence.length, offer.footprint),
             Pause(sequence),
@@ -138,10 +139,9 @@ class BeamJob(Job):
         """The best that go on; those that end within the width; and beams that listed too few."""
         survivors, finished, exhausted = [], [], []
         candidates = merge(*map(self._candidates, self._offers), key=itemgetter(0))
-        for rank, (_, sequence, place) in enumerate(candidates):
+        for rank, (_, sequence, place, token) in enumerate(candidates):
             offer = self._offers[sequence]
-            assert offer.top
-            beam, matcher = self._grow(offer, *offer.top[place])
+            beam, matcher = self._grow(offer, token, offer.top[token])
             last = beam.length == self._params.max_tokens
             if not last and not beam.ends:
                 survivors.append((sequence, beam, matcher))
@@ -161,10 +161,10 @@ class BeamJob(Job):
             raise GrammarError(f"the grammar is too complex to follow: it refused token {token}")
         return replace(beam, ends="grammar") if matcher and matcher.complete else beam, matcher
 
-    def _candidates(self, sequence: TokenSequence) -> Iterator[tuple[float, TokenSequence, int]]:
+    def _candidates(self, sequence: TokenSequence) -> Iterator[_Candidate]:
         offer = self._offers[sequence]
-        for place, (_, logprob) in enumerate(offer.top or ()):
-            yield -(offer.beam.total + logprob), sequence, place
+        for place, (token, logprob) in enumerate(offer.top.items()):
+            yield -(offer.beam.total + logprob), sequence, place, token
 
     def _score(self, beam: _Beam) -> float:
         return float(beam.total / beam.length**self._params.length_penalty)

@@ -3,7 +3,7 @@
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.offsets import Offsets
 from kvfork.frontends.openai.protocol import Body
-from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, Scored, scored_tokens
+from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
@@ -37,7 +37,7 @@ class CompletionReply(Reply):
         logprobs = {name: before.get(name, []) + values for name, values in logprobs.items()}
         return content | {"logprobs": logprobs}
 
-    def _logprobs(self, scored: list[Scored], offsets: list[int]) -> Json:
+    def _logprobs(self, scored: list[SampledToken], offsets: list[int]) -> Json:
         return {
             "tokens": [self._spelling.label(token) for token, _, _ in scored],
             "token_logprobs": [max(logprob, LOWEST_LOGPROB) for _, logprob, _ in scored],
@@ -47,13 +47,13 @@ class CompletionReply(Reply):
 
     def _echo_logprobs(self, part: Part, scores: list[SampledToken]) -> Json:
         """Of the prompt, whose first token has no logprob. All its choices repeat them."""
-        scored = [(part.tokens[0], 0.0, []), *scores]
+        scored = [(part.tokens[0], 0.0, {}), *scores]
         offsets = Offsets(self._spelling).of_prompt(part.tokens, part.echo or "")
-        logprobs = self._logprobs([(token, p, dict(top)) for token, p, top in scored], offsets)
+        logprobs = self._logprobs(scored, offsets)
         logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return logprobs
 
-    def _alternatives(self, scored: Scored) -> dict[str, float]:
+    def _alternatives(self, scored: SampledToken) -> dict[str, float]:
         """The likeliest tokens, and always the chosen one, which keeps its spelling."""
         chosen, chosen_logprob, top = scored
         owners, labelled = {self._spelling.label(chosen): chosen}, {}

@@ -10,12 +10,12 @@ from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import Body
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
+from kvfork.sampling.metadata import SampledToken
 
 # JSON has no infinity, and this is the API's own figure for "very unlikely".
 LOWEST_LOGPROB = -9999.0
 
 Json = dict[str, Any]
-Scored = tuple[int, float, dict[int, float]]  # A token, its logprob, and the likeliest tokens.
 
 
 def event(data: Json) -> str:
@@ -94,6 +94,6 @@ class Reply:
         }
 
 
-def scored_tokens(new: Output | Delta) -> list[Scored]:
+def scored_tokens(new: Output | Delta) -> list[SampledToken]:
     tops = [*new.top_logprobs] or [{}] * len(new.token_ids)
     return list(zip(new.token_ids, new.token_logprobs, tops, strict=True))
