@@ -34,4 +34,5 @@ def sample(backend, logits, metadata, uniforms=0.0, histories=None):
     records = runner.slots.update(sampling_of(metadata, histories))
     records["uniform"] = uniforms
     result = backend.sample(logits.to(backend.device), records, runner.slots)
-    return list(zip(*runner.collect(runner._send(records, [result], {})), strict=True))
+    tokens, logprobs, tops = runner.collect(runner._send(records, [result], {}))
+    return list(zip(tokens, logprobs, [list(top.items()) for top in tops], strict=True))

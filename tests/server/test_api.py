@@ -172,7 +172,7 @@ def giving(token, logprob, top, collect=Runner.collect):
 
 
 def test_minus_infinity_is_valid_json(served, monkeypatch):
-    monkeypatch.setattr(Runner, "collect", giving(None, -math.inf, [(EOS, -math.inf)]))
+    monkeypatch.setattr(Runner, "collect", giving(None, -math.inf, {EOS: -math.inf}))
     for path, body in (
         ("completions", {"prompt": "ab", "logprobs": 1, "echo": True}),
         ("chat/completions", {"messages": HI, "logprobs": True, "top_logprobs": 1}),
@@ -300,7 +300,7 @@ def test_sentencepiece_offsets_and_tokens_spelled_alike(serve):
     alike = [vocab["a"], vocab["<0x61>"]]
     fields = {"logprobs": 2, "max_tokens": 1}
     with pytest.MonkeyPatch.context() as patch:
-        top = list(zip(alike, (-1.0, -2.0), strict=True))
+        top = dict(zip(alike, (-1.0, -2.0), strict=True))
         patch.setattr(Runner, "collect", giving(alike[1], -2.0, top))
         [choice] = served.complete("b", **fields).choices
     assert choice.logprobs.top_logprobs == [{f"token_id:{alike[0]}": -1.0, "a": -2.0}]

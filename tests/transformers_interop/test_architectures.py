@@ -1,14 +1,14 @@
 import pytest
 import torch
 from architectures import TOLERANCE, build_tiny, fork_error, logprob_error
-from attention_cases import batch_of
-from by_hand import run
+from by_hand import batch_from, run
 from checkpoints import rewrite
 from decoder_cases import expected_states
 from tiny import assert_exact, prompt_of, runner_of, save_tiny
 from transformers import GPT2LMHeadModel
 
 from kvfork import LLM, BeamSearchParams, SamplingParams
+from kvfork.scheduler.kinds import Kind
 
 EXACT = {
     "gpt2": {"scale_attn_by_inverse_layer_idx": True},
@@ -34,7 +34,9 @@ def test_forks_match_transformers(make_llm, backend, kind):
     llm = make_llm(model, backend=backend, max_batch_tokens=24)
     assert llm.implementation == "transformers"
     assert fork_error(llm, model) < TOLERANCE
-    [states] = run(runner_of(llm), batch_of([([2047], 0, 5)], 16), hidden=[0])[1]["hidden"]
+    addresses = dict.fromkeys((Kind.FULL, Kind.WINDOW), int)
+    batch = batch_from([0] * 5, [(0, 5, 1)], [[2047]], addresses=addresses)
+    [states] = run(runner_of(llm), batch, hidden=[0])[1]["hidden"]
     assert (states - expected_states(model, [0] * 5)[-1]).abs().max() < TOLERANCE
 
 
