@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
-from kvfork.engine.job import Action, Defer, Job
-from kvfork.engine.step import Event
+from kvfork.engine.job import Defer, Job
+from kvfork.engine.step import Event, fail
 
 _AT_A_TIME = 512  # Each result may be a row of logits.
 STALL_SECONDS = 1.0  # After that, a function's call gives its blocks to others that need them.
@@ -61,13 +61,6 @@ class Callbacks:
                     events.append((job, partial(then, function())))
                     self._since = time.monotonic()
                 except BaseException as error:
-                    events.append((job, partial(_fail, error)))
+                    events.append((job, partial(fail, error)))
                     break
             self._report(events)
-
-
-def _fail(error: BaseException) -> list[Action]:
-    if isinstance(error, Exception):
-        raise error
-    # Such as SystemExit, which would end an event loop that other calls share.
-    raise RuntimeError(f"a function that was given to the call raised {error!r}") from error

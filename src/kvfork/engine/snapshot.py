@@ -15,6 +15,7 @@ from kvfork.scheduler.closed_form import blocks_for
 from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.sequence import Table
+from kvfork.scheduler.shared_runs import ranges
 
 Records = NDArray[np.uint8]  # A row for each token, or for each state, as the backend stores it.
 
@@ -143,8 +144,7 @@ def _addresses(cache: Cache, kind: Kind, spans: list[tuple[int, int, int]]) -> t
     ]
     addresses, starts, stops = np.array(found, np.int64).reshape(-1, 3).T
     counts = stops - starts
-    offsets = np.arange(counts.sum()) - (counts.cumsum() - stops).repeat(counts)
-    return addresses.repeat(counts).astype(np.int32), offsets.astype(np.int32)
+    return addresses.repeat(counts).astype(np.int32), ranges(starts, counts).astype(np.int32)
 
 
 class _Restorer:

@@ -102,7 +102,7 @@ class InFlight:
     def collect(self, runner: Runner) -> list[Event]:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
         tokens, logprobs, tops = sampled = runner.collect(self._launched)
-        events: list[Event] = [(job, partial(_raise, error)) for job, error in self._failures]
+        events: list[Event] = [(job, partial(fail, error)) for job, error in self._failures]
         for sequence, sample, at, position in self._each_sample():
             if sequence.sample is sample:  # Or else it has ended or been cancelled meanwhile.
                 token, logprob = tokens[at], logprobs[at]
@@ -194,5 +194,9 @@ def _check_finite(logprobs: list[float]) -> None:
         )
 
 
-def _raise(error: Exception) -> list[Action]:
-    raise error
+def fail(error: BaseException) -> list[Action]:
+    """An event that fails its job's call."""
+    if isinstance(error, Exception):
+        raise error
+    # Such as SystemExit, which would end an event loop that other calls share.
+    raise RuntimeError(f"a function that was given to the call raised {error!r}") from error

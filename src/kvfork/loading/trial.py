@@ -32,28 +32,15 @@ def pool_for_trial(block: CacheShape) -> CacheShape:
 
 def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
     """One draws samples, and the other scores them. It raises if they disagree."""
-    prompt, tokenizer = (
-        random.Random(0).choices(range(vocab), k=PROMPT_TOKENS),
-        Tokenizer(None, vocab),
-    )
-    limits = Limits(
-        tokenizer,
-        frozenset(),
-        2 * PROMPT_TOKENS,
-        2 * PROMPT_TOKENS,
-        int,
-        GrammarCompiler(tokenizer),
-    )
-    _run(
-        tried,
-        samples := SampleJob(limits, TokenPrompt.of(prompt), limits.resolve(PARAMS), Numbering()),
-    )
+    prompt = TokenPrompt.of(random.Random(0).choices(range(vocab), k=PROMPT_TOKENS))
+    tokenizer, length = Tokenizer(None, vocab), 2 * PROMPT_TOKENS
+    limits = Limits(tokenizer, frozenset(), length, length, int, GrammarCompiler(tokenizer))
+    samples = SampleJob(limits, prompt, limits.resolve(PARAMS), Numbering())
+    _run(tried, samples)
     outputs = samples.result().outputs
     tokens = [output.token_ids for output in outputs]
-    _run(
-        trusted,
-        scores := ScoreJob(TokenPrompt.of(prompt), tokens, top_logprobs=min(_LISTED, vocab)),
-    )
+    scores = ScoreJob(prompt, tokens, top_logprobs=min(_LISTED, vocab))
+    _run(trusted, scores)
     found = [logprob for output in outputs for logprob in output.token_logprobs]
     scored = [token for some in scores.scores for token in some]
     errors = [

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any, TypeGuard, TypeVar
 
-from kvfork.arguments.checks import flag, integer, number
+from kvfork.arguments.checks import flag, integer, number, optional
 from kvfork.arguments.names import advising
 from kvfork.arguments.sizes import parse_bytes
 from kvfork.models.formats import QUANTIZATIONS
@@ -80,7 +80,7 @@ def plan(
     target = None if report is None else _report_path(report, trace, model)
     cache = _cache(model, kv_dtype, tensor_parallel_size, kv_bytes_per_token, quantization)
     batch = integer("max_batch_tokens", max_batch_tokens, 1)
-    seats = None if max_num_seqs is None else integer("max_num_seqs", max_num_seqs, 1)
+    seats = optional("max_num_seqs", max_num_seqs, 1)
     rate = None if request_rate is None else number("request_rate", request_rate, 1e-9)
     sweep = [
         ReplaySettings(samples, size, blocks, step, batch, seats)

@@ -24,6 +24,11 @@ def column(table: Tensor, name: str) -> Tensor:
     return table[:, COLUMNS[name], None]
 
 
+def indices(table: Tensor, name: str) -> Tensor:
+    """A field that names a row of something, as [record]."""
+    return table[:, COLUMNS[name]].long()
+
+
 def edits_in(records: np.ndarray) -> frozenset[str]:
     """The tables that any of them reads."""
     return frozenset(name for name in (*ARRAYS, "counts") if records[name].any())
@@ -41,7 +46,7 @@ def sample(
             None if processed is None else processed[at : at + most],
         )
         table = upload(table_of(some), logits.device)
-        rows = logits.index_select(0, column(table, "row")[:, 0].long()).float()
+        rows = logits.index_select(0, indices(table, "row")).float()
         edited = edit(rows if own is None else own, table, slots, edits)
         results.append(keep(_sample(rows, edited, some, table, top), table, slots, edits))
     return torch.cat(results)
@@ -52,7 +57,7 @@ def edit(logits: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]
     vocab = logits.shape[1]
 
     def rows(name: str, of: Tensor) -> Tensor:
-        return of.index_select(0, column(table, name)[:, 0].long())
+        return of.index_select(0, indices(table, name))
 
     def flags(masks: Tensor) -> Tensor:
         bits = 1 << torch.arange(8, dtype=torch.uint8, device=masks.device)
@@ -79,8 +84,8 @@ def edit(logits: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]
 
 
 def keep(result: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]) -> Tensor:
-    counts = column(table, "counts")[:, 0].long() if "counts" in edits else None
-    slots.keep(column(table, "slot")[:, 0].long(), result[:, 0, 0].int(), counts)
+    counts = indices(table, "counts") if "counts" in edits else None
+    slots.keep(indices(table, "slot"), result[:, 0, 0].int(), counts)
     return result
 
 

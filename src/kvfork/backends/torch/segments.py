@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
+from kvfork.scheduler.shared_runs import firsts
 
 MAX_STACKED = 128  # Bounds the states that are gathered at a time, each of some megabytes.
 FIELDS = 6
@@ -53,10 +54,10 @@ def describe(batch: Batch) -> np.ndarray:
     """The fields of `Segments`, for all of a batch's: [field, segment]."""
     assert batch.segments is not None, "recurrent layers need segments"
     lengths, sources, targets = batch.segments.astype(np.int64).T
-    firsts = lengths.cumsum() - lengths
-    counts, ends = np.zeros_like(lengths), firsts.searchsorted(batch.chunks[:, 1].cumsum())
-    counts[ends - np.diff(ends, prepend=0)] = np.diff(ends, prepend=0)
-    return np.stack([firsts, lengths, batch.positions()[firsts], sources, targets, counts])
+    rows, counts = firsts(lengths), np.zeros_like(lengths)
+    of_chunks = np.diff(rows.searchsorted(batch.chunks[:, 1].cumsum()), prepend=0)
+    counts[firsts(of_chunks)] = of_chunks
+    return np.stack([rows, lengths, batch.positions()[rows], sources, targets, counts])
 
 
 def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:

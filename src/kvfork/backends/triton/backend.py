@@ -173,7 +173,7 @@ class TritonBackend(TensorCache):
         processed: Tensor | None = None,
     ) -> Tensor:
         table, top = upload(table_of(records), self.device), int(records["top_logprobs"].max())
-        rows = logits.index_select(0, sampler.column(table, "row")[:, 0].long())
+        rows = logits.index_select(0, sampler.indices(table, "row"))
         return sampling.sample(rows, table, slots, top, sampler.edits_in(records), processed)
 
     def _tiles(self, pattern: Pattern) -> tuple[Tile, Tile]:

@@ -194,7 +194,7 @@ class GraphRunner(Runner):
 
         def sample() -> None:
             for some, part in zip(*(x.split(GPU_LOGIT_ROWS) for x in (table, out)), strict=True):
-                states = model.final.index_select(0, sampler.column(some, "row")[:, 0].long())
+                states = model.final.index_select(0, sampler.indices(some, "row"))
                 part.copy_(sampling.sample(model.head(states), some, slots, top, edits))
 
         return table, out, model.graphs.capture(sample)

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 from transformers.utils.chat_template_utils import get_json_schema
 
-from kvfork.arguments.checks import flag, integer
+from kvfork.arguments.checks import flag, integer, optional
 from kvfork.client.forest import BranchState, Place
 from kvfork.client.saving.file import Arrays
 from kvfork.engine.limits import Limits
@@ -193,7 +193,7 @@ def _chats(tree: Any) -> list[Chat]:
         Chat(
             _at(options, entry["options"]),
             None if entry["last"] is None else _at(turns, entry["last"]),
-            None if entry["torn_from"] is None else integer("torn_from", entry["torn_from"], 0),
+            optional("torn_from", entry["torn_from"], 0),
         )
         for entry in tree["chats"]
     ]

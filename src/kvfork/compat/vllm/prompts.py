@@ -41,9 +41,6 @@ class Tokenizing:
         ):
             if value and value not in known:
                 raise ValueError(f"tokenization_kwargs does not support {name}={value!r}")
-        self._tokenizer = Tokenizer(
-            tokenizer.hf, tokenizer.vocab
-        )  # A text may be cut to fit the context.
         self._special = flag("add_special_tokens", add_special_tokens)
         self._lower = flag("do_lower_case", do_lower_case)
         self._longest = (
@@ -58,8 +55,8 @@ class Tokenizing:
         if self._kept == max_model_len:
             self._kept -= 1  # Room for one token.
         self._side = truncation_side
-        if not self._kept:
-            self._tokenizer = tokenizer
+        # One with no context, where a text may be cut to fit it.
+        self._tokenizer = Tokenizer(tokenizer.hf, tokenizer.vocab) if self._kept else tokenizer
 
     def prompts(self, given: Any) -> list[Prompt]:
         if not isinstance(given, str | Mapping):

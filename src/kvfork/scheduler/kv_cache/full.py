@@ -251,10 +251,8 @@ class FullCache:
         first, end = (start - 1) // size if start else 0, stop // size
         if first >= end or not self.prefix_cache:
             return
-        blocks: list[int] = [sequence.last_block]  # type: ignore[list-item]
-        for _ in range(first + 1, sequence.num_blocks):
-            blocks += [pool.parents[blocks[-1]]]
-        for at, block in zip(range(first, end), blocks[::-1], strict=False):
+        blocks = pool.last_blocks(sequence.last_block, sequence.num_blocks - first)
+        for at, block in zip(range(first, end), blocks, strict=False):
             if block not in pool.index.keys:
                 if (content := sequence.content(at * size, (at + 1) * size)) is None:
                     return

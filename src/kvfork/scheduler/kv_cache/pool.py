@@ -62,6 +62,15 @@ class BlockPool:
             yield at, last
             last = self.parents[last]
 
+    def last_blocks(self, last: int | None, count: int) -> list[int]:
+        """The last `count` of a table, in order. Unlike `backwards`, it makes no call for each."""
+        blocks: list[int] = []
+        block: int = last  # type: ignore[assignment]
+        for _ in range(count):
+            blocks += [block]
+            block = self.parents[block]
+        return blocks[::-1]
+
     def blocks(self, last: int | None) -> list[int]:
         """A whole table, in order."""
         blocks = []

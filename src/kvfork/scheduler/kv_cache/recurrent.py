@@ -153,7 +153,7 @@ class RecurrentCache:
         self._reserved -= sequence.drafts
         written = self._written[sequence]
         while written[-1].position > tokens:
-            self._states.discard(written.pop())
+            self._states.drop(written.pop())
 
     def cache_last_block(self, sequence: Sequence) -> None:
         assert sequence.checkpoint

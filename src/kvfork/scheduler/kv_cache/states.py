@@ -51,7 +51,7 @@ class StatePool:
     def __init__(self, arena: Arena, size: int) -> None:
         self._arena = arena
         self._most_cached = arena.capacity // (_CACHED_SHARE * size)
-        arena.evictors[Kind.STATE] = lambda id: self._drop(self._cached[id])
+        arena.evictors[Kind.STATE] = lambda id: self.drop(self._cached[id])
         self.clear()
 
     def clear(self) -> None:
@@ -92,7 +92,7 @@ class StatePool:
         if state.id is not None and state.mark and (state.followers or state.node is not None):
             self._cache(state, state.id)
         else:
-            self._drop(state)
+            self.drop(state)
         if not state.followers:
             self.link(state, None)
 
@@ -108,7 +108,7 @@ class StatePool:
             if old.followers or old.pins:
                 return
             if old.node is None:
-                self._drop(old)
+                self.drop(old)
             old.before, old = None, old.before
 
     def keep(self, state: State, mark: Mark, node: int | None) -> None:
@@ -122,7 +122,7 @@ class StatePool:
             if not state.before or state.before.pins or state.before.followers > 1:
                 return
             if state.before.mark is mark:
-                self._drop(state.before)
+                self.drop(state.before)
                 self.link(state, state.before)
                 return
             state = state.before
@@ -142,10 +142,6 @@ class StatePool:
         self._cached.move_to_end(kept.id, last=not kept.minor)
         self._arena.cache(Kind.STATE, kept.id, first=kept.minor)
 
-    def discard(self, state: State) -> None:
-        """Of one that was written and never pinned."""
-        self._drop(state)
-
     def unindex(self, state: State) -> None:
         if state.node is not None:
             del self.by_node[state.node]
@@ -155,7 +151,7 @@ class StatePool:
         if state := self.by_node.get(node):
             self.unindex(state)
             if not (state.pins or state.followers):
-                self._drop(state)
+                self.drop(state)
 
     def check(self, pinned: Iterable[State]) -> None:
         pins = Counter(pinned)
@@ -184,9 +180,9 @@ class StatePool:
         self._cached.move_to_end(id, last=not state.minor)
         self._arena.cache(Kind.STATE, id, first=state.minor)
         if len(self._cached) > self._most_cached:
-            self._drop(next(iter(self._cached.values())))
+            self.drop(next(iter(self._cached.values())))
 
-    def _drop(self, state: State) -> None:
+    def drop(self, state: State) -> None:
         if state.id is not None:
             self._cached.pop(id := self.vacate(state), None)
             self._arena.remove(Kind.STATE, id)

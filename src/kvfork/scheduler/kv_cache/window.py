@@ -91,7 +91,7 @@ class WindowCache:
         return self._pins[part]
 
     def duplicate(self, hold: Hold, table: Table) -> Hold:
-        copies = Hold(self._last_blocks(table, len(hold)))
+        copies = Hold(self._pool.last_blocks(table.last_block, len(hold)))
         for source, target in zip(hold, copies, strict=True):
             self._copy(source, target)
         return copies
@@ -131,7 +131,7 @@ class WindowCache:
         sequence.reserved_parts = 0
         if sequence.checkpoint.hold is None:
             sequence.checkpoint.hold = Hold()
-        sequence.checkpoint.hold += (new := self._last_blocks(sequence, blocks))
+        sequence.checkpoint.hold += (new := self._pool.last_blocks(sequence.last_block, blocks))
         for block in new:
             self._add(block)
         self._grown += [sequence]
@@ -187,7 +187,7 @@ class WindowCache:
         return blocks - max(known // self._block_size, blocks - self._kept)
 
     def restore(self, table: Table, known: int) -> Hold:
-        hold = Hold(self._last_blocks(table, self.parts_at(table.computed, known)))
+        hold = Hold(self._pool.last_blocks(table.last_block, self.parts_at(table.computed, known)))
         self.pin(Hold(block for block in hold if block in self._pins))
         for at, block in enumerate(hold, table.num_blocks - len(hold)):
             if block not in self._pins:
@@ -203,7 +203,9 @@ class WindowCache:
         pins = Counter[int]()
         for checkpoint, table in checkpoints.items():
             pins.update(checkpoint.hold)
-            assert list(checkpoint.hold) == self._last_blocks(table, len(checkpoint.hold))
+            assert list(checkpoint.hold) == self._pool.last_blocks(
+                table.last_block, len(checkpoint.hold)
+            )
             assert table.num_blocks - len(checkpoint.hold) <= self._first_needed(table.computed)
             assert len(checkpoint.hold) <= self._span, "a window has not given its blocks back"
         assert pins == {block: count for block, count in self._pins.items() if count}
@@ -218,14 +220,6 @@ class WindowCache:
 
     def _first_needed(self, position: int) -> int:
         return self._first_seen(position) // self._block_size
-
-    def _last_blocks(self, table: Table, count: int) -> list[int]:
-        blocks: list[int] = []
-        block: int = table.last_block  # type: ignore[assignment]
-        for _ in range(count):
-            blocks += [block]
-            block = self._pool.parents[block]
-        return blocks[::-1]
 
     def _add(self, block: int) -> None:
         self._arena.place(Kind.WINDOW, block)
