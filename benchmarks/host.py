@@ -37,7 +37,9 @@ def stub_the_device() -> None:
     # By its names in either commit.
     capturing = getattr(graphs, "Graphs", None) or graphs.Recorder
     capturing.capture = capturing.record = lambda _, action: action() or (lambda: None)
-    backend.INTERPRETED_PROCESSORS = H100_PROCESSORS
+    sys.modules.get(
+        "kvfork.backends.triton.launching", backend
+    ).INTERPRETED_PROCESSORS = H100_PROCESSORS
 
 
 def serve(folder: str) -> None:

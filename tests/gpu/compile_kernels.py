@@ -1,13 +1,19 @@
 """Compiles the kernels for GPUs that are not here, and prints what each takes, as JSON lines.
 
-Usage: python compile_kernels.py CAPABILITY:DTYPE:HEAD_SIZE[:FAMILY] ...
+    python compile_kernels.py CAPABILITY:DTYPE:FAMILY ...    `tiles` is a family too: the tuner's
+    python compile_kernels.py all                            every such case, in some minutes
 
-A stand-in for the driver names the target, and the launches of a real forward pass only compile,
-so the kernels are specialised just as they would be on a GPU.
+A stand-in for the driver names the target, and the launches of real steps only compile, so the
+kernels are specialised just as they would be on a GPU. The exit status is 1 on a fault.
 """
 
 import json
+import re
+import subprocess
 import sys
+from functools import partial
+from itertools import product
+from tempfile import NamedTemporaryFile
 from types import SimpleNamespace
 
 import numpy as np
@@ -19,31 +25,85 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.torch.weights import Linear
+from kvfork.backends.triton import products, tuning
 from kvfork.backends.triton.backend import TritonBackend
+from kvfork.backends.triton.launching import Chip
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
+from kvfork.models.spec import Activation
 from kvfork.sampling.metadata import PADDING
 from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.shared_runs import SharedRuns
 
-ADDRESSES = dict.fromkeys([Kind.FULL, Kind.WINDOW], np.int32([0, 1, 2]))
-SIZES = {
-    "num_hidden_layers": 1, "hidden_size": 512, "intermediate_size": 64, "vocab_size": 8,
-    "num_attention_heads": 8, "num_key_value_heads": 2, "moe_intermediate_size": 256,
+SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
+ADDRESSES = dict.fromkeys([Kind.FULL, Kind.WINDOW], np.arange(200, dtype=np.int32))
+FULL, SLIDING = "full_attention", "sliding_attention"
+# What gives a family each kind of layer that it has. Its widths are transformers' defaults.
+FAMILIES = {
+    "llama": {"num_key_value_heads": 8},
+    "qwen2": {"hidden_size": 3584, "num_attention_heads": 28, "num_key_value_heads": 4},
+    "qwen3_moe": {"head_dim": 128},
+    "phi3": {},
+    "gemma2": {"layer_types": [SLIDING, FULL]},
+    "gemma4_text": {
+        "num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1,
+        "attention_k_eq_v": True, "num_global_key_value_heads": 2, "vocab_size_per_layer_input": 16,
+        "enable_moe_block": True, "num_experts": 128, "top_k_experts": 8,
+        "moe_intermediate_size": 64,
+    },
+    "gpt_oss": {"num_local_experts": 32},
+    "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
+    "qwen3_5_moe_text": {"full_attention_interval": 2},
+    "every_kernel": {"model_type": "qwen3_5_moe_text", "full_attention_interval": 2,
+                     "head_dim": 128},
 }  # fmt: skip
-# What gives a family each kind of layer that it has. Its other settings are its defaults.
-SETTINGS = {
-    "gemma4_text": {"attention_k_eq_v": True, "num_hidden_layers": 2, "num_kv_shared_layers": 1,
-                    "layer_types": ["full_attention"] * 2, "vocab_size_per_layer_input": 8},
-    "gpt_oss": {"intermediate_size": 288, "num_local_experts": 4},
-    "lfm2": {"num_hidden_layers": 2, "full_attn_idxs": [1], "conv_bias": True},
-    "qwen3_5_moe_text": {"num_hidden_layers": 2, "full_attention_interval": 2, "num_experts": 16},
-}  # fmt: skip
+VOCAB = 151_936
+
+
+def steps(family, dtype, note):
+    """Steps of unlike sizes, which must need no more kernels than the first."""
+    spec = spec_of(
+        {"model_type": family, "num_hidden_layers": 2, "vocab_size": 16, **FAMILIES[family]}
+    )
+    backend = TritonBackend(CacheShape(caches_of(spec), 8, 16, dtype), torch.device("cpu"))
+    model, slots = TorchDecoder(spec, backend), backend.slot_tables(VOCAB)
+    for rows in 130, 16, 1, 3:
+        chunks = np.int32([(0, rows, rows), (1600, 1, 1)][: 1 + (rows > 16)])
+        runs = np.int32([(0, 9, 1), (0, 101, 1)][: len(chunks)])
+        segments = np.int32([(count, 0, 0) for count in chunks[:, 1]])
+        tokens, holders = np.zeros(chunks[:, 1].sum(), np.int32), np.int32(range(len(chunks)))
+        model.forward(Batch(tokens, chunks, SharedRuns(runs, holders, ADDRESSES), segments))
+        model.logits(0, rows)
+        logits = torch.zeros(1, VOCAB)
+        backend.sample(logits, PADDING, slots, logits if family == "llama" else None)
+        backend.operators.activate(*[torch.zeros(rows, 256, dtype=dtype)] * 2, Activation("gelu"))
+        note(rows)
+
+
+def tiles(dtype, chip):
+    """A product with an activation takes the most registers, and one of logits the most memory."""
+    new, silu = partial(torch.empty, dtype=dtype), Activation("silu")
+    lists = products.Lists(*[torch.zeros((32, 16), dtype=torch.int32)] * 2, 16)
+    for linear in (
+        Linear(new(512, 512), None, silu),
+        Linear(new(512, 512), None, logits=True),
+        Linear(new(32, 512, 512), new(32, 512), silu),
+    ):
+        shape = products.Shape.of(linear)
+        for tile in {
+            one for rows in shape.row_counts for one in tuning.candidates(shape, rows, chip)
+        }:
+            if linear.weight.ndim == 2:
+                products.multiply(new(16, 512), linear, tile)
+            else:
+                products.by_expert(new(16, 512), linear, lists, tile)
 
 
 def compile_for(case):
-    capability, dtype, size, family, *_ = [*case.split(":"), "llama"]
-    capability, size, kernels = int(capability), int(size), {}
+    capability, dtype, family = case.split(":")
+    capability, dtype, kernels, counts = int(capability), getattr(torch, dtype), {}, {}
+    chip = Chip(f"sm_{capability}", capability, 132, SHARED_KIB[capability] << 10)
+    Chip.of = lambda _: chip
     driver = SimpleNamespace(
         get_current_device=lambda: capability,  # Compiled kernels are kept by device.
         get_current_stream=lambda _: 0,
@@ -54,39 +114,60 @@ def compile_for(case):
     def launcher(function, grid):
         def launch(*arguments, **options):
             kernel = function.run(*arguments, grid=grid, warmup=True, **options)
-            kernels[kernel.hash] = kernel
+            named = dict(zip(function.arg_names, arguments, strict=True))
+            kernels[kernel.hash] = kernel, named
 
         return launch
 
     triton.JITFunction.__getitem__ = launcher
-    heads = {"head_dim": size, "global_head_dim": size}
-    spec = spec_of({"model_type": family, **SIZES, **heads, **SETTINGS.get(family, {})})
-    shape = CacheShape(caches_of(spec), 8, 16, getattr(torch, dtype))
-    backend = TritonBackend(shape, torch.device("cpu"))
-    model = TorchDecoder(spec, backend)
-    # On a CPU, 16-bit products come out in float32, which would be another specialisation.
-    Linear.__call__ = lambda self, x: x.new_zeros((len(x), len(self.weight)), dtype=shape.dtype)
-    rows = 20
-    for outputs in rows, 1:  # Many rows for each expert, then few.
-        chunks, segments = [(0, rows, outputs), (0, 1, 1)], [(rows, 0, 0), (1, 1, 1)]
-        runs = SharedRuns(np.int32([(0, 2, 1), (0, 1, 1)]), np.int32([0, 1]), ADDRESSES)
-        model.forward(
-            Batch(np.zeros(rows + 1, np.int32), np.int32(chunks), runs, np.int32(segments))
+    if family == "tiles":
+        tiles(dtype, chip)
+    else:
+        steps(family, dtype, lambda rows: counts.update({rows: len(kernels)}))
+    faulty = False
+    for index, (kernel, named) in enumerate(kernels.values()):
+        facts = {"case": case, "name": kernel.name, **facts_of(kernel)}
+        facts["tile"] = [named[name] for name in named if name.endswith("tile")]
+        multiplies = kernel.name in ("attend", "multiply", "by_expert") and dtype.itemsize == 2
+        wide = (
+            multiplies
+            and not named.get("resumes")
+            and (kernel.name == "attend" or facts["tile"][0] >= 64)
         )
-    logits, slots = torch.zeros(1, 128_256, dtype=backend.shape.dtype), backend.slot_tables(128_256)
-    for processed in (None, logits.float())[: 1 + (family == "lfm2")]:
-        backend.sample(logits, PADDING, slots, processed)
-    for kernel in kernels.values():
-        facts = {
-            "case": case,
-            "name": kernel.name,
-            "cubin": len(kernel.asm["cubin"]),
-            "shared": kernel.metadata.shared,
-            "tensor_cores": "mma" in kernel.asm["ptx"].split(".file")[0],
+        faults = {
+            "too much shared memory": facts["shared"] > chip.shared_memory,
+            "spilled registers": facts["stack"],
+            "no tensor cores": multiplies and not facts["product"],
+            "no wgmma": wide and capability == 90 and facts["product"] != "wgmma",
+            "depends on the batch": counts and index >= min(counts.values()),
         }
-        print(json.dumps(facts))
+        facts["faults"] = [fault for fault, found in faults.items() if found]
+        faulty |= bool(facts["faults"])
+        print(json.dumps(facts), flush=True)
+    return faulty
+
+
+def facts_of(kernel):
+    with NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output(
+            [triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name]
+        )
+    registers, stack = map(int, re.search(rb"REG:(\d+) STACK:(\d+)", usage).groups())
+    found = re.search(r"\b(wgmma|tcgen05|mma)\.(mma|sync)", kernel.asm["ptx"])
+    shared = kernel.metadata.shared
+    return {"registers": registers, "stack": stack, "shared": shared, "product": found and found[1]}
+
+
+def every_case():
+    for capability, dtype, family in product(
+        SHARED_KIB, ("bfloat16", "float32"), [*FAMILIES, "tiles"]
+    ):
+        if (dtype, family) != ("float32", "tiles"):
+            yield f"{capability}:{dtype}:{family}"
 
 
 if __name__ == "__main__":
-    for case in sys.argv[1:]:
-        compile_for(case)
+    cases = every_case() if sys.argv[1:] == ["all"] else sys.argv[1:]
+    sys.exit(sum(map(compile_for, cases)) > 0)

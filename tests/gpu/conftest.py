@@ -1,6 +1,7 @@
 """These tests use a GPU if there is one, and Triton's interpreter if not."""
 
 import os
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,7 +9,35 @@ import torch
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
 
+    from triton.runtime import interpreter
+
+    # A third of the interpreter's time goes to a check that it never reports.
+    builder = interpreter.interpreter_builder
+    builder.options = replace(builder.options, sanitize_overflow=False)
+
 
 @pytest.fixture
 def device():
     return torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+
+
+@pytest.fixture
+def short_spans(monkeypatch):
+    """Spans of two tiles of 16 keys, so that a short context has all that a long one has."""
+    from kvfork.backends.triton import attention_tiles, backend
+
+    def choose(*arguments):
+        wide, narrow = attention_tiles.choose_tiles(*arguments)
+        return replace(wide, keys=16), replace(narrow, keys=16)
+
+    monkeypatch.setattr(attention_tiles, "SPAN", 32)
+    monkeypatch.setattr(backend, "choose_tiles", choose)
+
+
+@pytest.fixture
+def poisoned_memory():
+    """Each new tensor is full of NaNs, or of the largest integer."""
+    if not torch.cuda.is_available():  # There, this would forbid some of transformers' operators.
+        torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)

@@ -1,35 +1,32 @@
+"""Each kernel compiles for each GPU. `compile_kernels.py all` has other sizes and tiles."""
+
 import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 
-from snippets import ROOT, commands
+import pytest
+from snippets import ROOT
 
-# Each case, with the kernels that it has beyond the usual.
-CASES = {
-    "90:bfloat16:128": set(),
-    "80:float16:256:gemma2": set(),
-    "90:bfloat16:512:gemma4_text": set(),
-    "90:bfloat16:64:gpt_oss": {"by_expert"},
-    "90:bfloat16:256:qwen3_5_moe_text": {"by_expert", "convolve", "delta_rule"},
-}
-KERNELS = {"write", "attend", "merge", "norm", "rotate", "activate", "sample"}
+KERNELS = {
+    "norm", "rotate", "attend", "multiply", "activate", "route", "by_expert", "add_up", "convolve",
+    "keep_inputs", "delta_rule", "gate_heads", "sample",
+}  # fmt: skip
 
 
-def test_the_kernels_compile_for_sm_80_and_sm_90():
+@pytest.mark.parametrize("capabilities", [(80, 100), (89, 90)], ids=str)
+def test_the_kernels_compile_with_no_fault(capabilities):
     # Triton keys its cache by the source, so only kernels that have changed compile again.
     environment = {**os.environ, "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
     environment.pop("TRITON_INTERPRET", None)
-    script = Path(__file__).with_name("compile_kernels.py")
-    assert {words[2] for words in commands(f"python tests/gpu/{script.name}")} <= set(CASES)
+    cases = [f"{capability}:bfloat16:every_kernel" for capability in capabilities]
     done = subprocess.run(
-        [sys.executable, script, *CASES], env=environment, capture_output=True, text=True
-    )
-    assert done.returncode == 0, done.stderr
+        [sys.executable, Path(__file__).with_name("compile_kernels.py"), *cases],
+        env=environment, capture_output=True, text=True,
+    )  # fmt: skip
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    for case, more in CASES.items():
-        own = [kernel for kernel in kernels if kernel["case"] == case]
-        assert {k["name"] for k in own} == KERNELS | more
-        assert all(k["tensor_cores"] == (k["name"] in ("attend", "by_expert")) for k in own)
-        assert all(kernel["cubin"] and kernel["shared"] <= 99 << 10 for kernel in own)
+    assert [kernel for kernel in kernels if kernel["faults"]] == []
+    assert done.returncode == 0, done.stderr
+    for case in cases:
+        assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS

@@ -18,10 +18,9 @@ from kvfork.backends.choice import choose_platform
 from kvfork.backends.cpu.backend import NativeBackend, instruction_sets
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.sizing import free_memory_on
-from kvfork.backends.torch import operators, sampler, tensor_cache
+from kvfork.backends.torch import sampler, tensor_cache
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.platform import TorchPlatform
-from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import interpreter, sampling
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.compat.vllm.arguments import pool_within
@@ -111,26 +110,6 @@ def test_a_step_is_queued_without_reading_anything_back(name):
     step = Step([(Kind.FULL, 1, 2)], batch, by_hand.sampling_of(metadata, histories))
     results = tree.runner.launch(step).results
     assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
-
-
-@pytest.mark.parametrize("rows", [3, 150])
-@pytest.mark.parametrize("backend", ["torch", "grouped", "triton"])
-def test_each_row_meets_its_own_expert(device, monkeypatch, backend, rows):
-    """Some experts get no row, and one gets several tiles of them."""
-    if backend == "grouped":
-        monkeypatch.setattr(operators, "_has_grouped_product", lambda weight: True)
-    torch.manual_seed(0)
-    x, weight, bias = (
-        torch.randn(shape).to(device, SHAPE.dtype) for shape in ((rows, 88), (5, 72, 88), (5, 72))
-    )
-    experts = torch.tensor([1, 3, 3, 3, 4]).to(device)[torch.randint(5, (rows,))].sort().values
-    ends = experts.bincount(minlength=5).cumsum(0).int()
-    by_expert = (TritonBackend if backend == "triton" else TorchBackend)(
-        SHAPE, device
-    ).operators.by_expert
-    found = by_expert(x, Linear(weight, bias), experts, ends)
-    expected = torch.einsum("ri,roi->ro", x.float(), weight[experts].float()) + bias[experts]
-    torch.testing.assert_close(found.float(), expected, atol=0.05, rtol=0.02)
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")

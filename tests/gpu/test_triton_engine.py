@@ -101,14 +101,15 @@ def test_penalties_and_top_logprobs_are_in_the_graph(make_llm, device, replays):
     assert sum(map(len, replays)) == 2 * llm.stats().steps
 
 
+@pytest.mark.usefixtures("short_spans")
 def test_a_step_too_large_for_the_buffers_runs_without(
     make_llm, tiny_model, device, replays, monkeypatch
 ):
     monkeypatch.setattr(graphs, "PARTIALS_PER_ROW", 0)
-    monkeypatch.setattr(graphs, "SPARE_PARTIALS", 3)
+    monkeypatch.setattr(graphs, "SPARE_PARTIALS", 0)
     llm = make_llm(backend="triton-graphs", device=device, block_size=4)
-    assert_exact(tiny_model, llm.generate([prompt_of(4)], params(2, 2))[0])
-    assert not any(replays)
+    assert_exact(tiny_model, llm.generate([prompt_of(40)], params(8, 2))[0])
+    assert sum(map(len, replays)) == 2  # The prompt's step stores no partial.
 
 
 @pytest.fixture

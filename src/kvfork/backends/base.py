@@ -28,6 +28,7 @@ class Backend(Protocol):
     """Owns the cache. It prepares once per step, and attends once per layer."""
 
     name: str
+    arithmetic: str  # Two backends with the same one compute the same cache.
     shape: CacheShape
     device: torch.device
     overlaps: bool  # Its calls only queue work, so the host is free meanwhile.

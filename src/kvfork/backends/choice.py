@@ -3,6 +3,7 @@
 import logging
 import re
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 
@@ -40,6 +41,14 @@ def faster_than(platform: Platform, threads: int | None) -> Callable[[], Platfor
     if platform.device.type == "cpu":
         return None
     return partial(choose_platform, str(platform.device), "triton-graphs", threads)
+
+
+def with_one_tile(platform: Platform) -> Platform:
+    """The slower form of what `faster_than` made, in which a row meets one kernel in any batch."""
+    from kvfork.backends.triton.platform import TritonPlatform
+
+    assert isinstance(platform, TritonPlatform)
+    return replace(platform, one_tile=True)
 
 
 def _choose_device(name: str) -> torch.device:

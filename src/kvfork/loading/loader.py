@@ -12,7 +12,7 @@ from typing import NamedTuple
 import torch
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.backends.choice import choose_platform, faster_than
+from kvfork.backends.choice import choose_platform, faster_than, with_one_tile
 from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
@@ -29,7 +29,7 @@ from kvfork.backends.sizing import (
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.loading.sources import WeightSource, open_source
-from kvfork.loading.trial import check_against, pool_for_trial
+from kvfork.loading.trial import check_against, check_bits, pool_for_trial
 from kvfork.loading.weights.checks import check_unquantised
 from kvfork.loading.weights.fingerprint import Fingerprint
 from kvfork.loading.weights.names import Names
@@ -192,7 +192,9 @@ def _load_native(
         trusted.model.load(weights.pieces)
 
         def check(one: Platform) -> None:
-            check_against(one.open_native(spec, small, trusted.model), trusted, spec.vocab)
+            tried = one.open_native(spec, small, trusted.model)
+            check_against(tried, trusted, spec.vocab)
+            check_bits(tried, spec.vocab)
 
         platform = _fastest(platform, options, check)
         shape = _size_pool(block, platform, options, spec.vocab)
@@ -262,21 +264,30 @@ def _fastest(
     """On a GPU, "auto" takes the Triton kernels if they pass a check there."""
     if options.backend != "auto" or not (make := faster_than(platform, options.threads)):
         return platform
-    try:
-        check(faster := make())
-    except Exception as error:  # A compiler or a driver may raise anything.
+    failure = None
+    for form in make, lambda: with_one_tile(make()):
+        try:
+            check(faster := form())
+        except Exception as error:  # A compiler or a driver may raise anything.
+            failure = failure or str(error) or repr(error)
+        else:
+            break
+    else:
+        faster = platform
+    if failure:
         logging.getLogger("kvfork").warning(
-            "kvfork runs the slower torch backend, since its Triton kernels did not pass their "
-            "check on %s: %s", platform.device, error,
+            "kvfork's Triton kernels did not pass their check on %s, so it runs %s: %s",
+            platform.device,
+            "the slower torch backend" if faster is platform else "them in one tile, more slowly",
+            failure,
         )  # fmt: skip
-        return platform
     return faster
 
 
 def _arithmetic(opened: _Opened) -> str:
     backend = opened.runner.backend
     shape = replace(backend.shape, num_blocks=0, block_size=0)
-    described = RECORD_VERSION, backend.name, shape, opened.model
+    described = RECORD_VERSION, backend.arithmetic, shape, opened.model
     return sha256(repr(described).encode()).hexdigest()[:32]
 
 

@@ -42,7 +42,7 @@ class NativeBackend:
     orders_ties = True
 
     def __init__(self, shape: CacheShape, isa: str, threads: int | None = None) -> None:
-        self.name = f"native-{isa}"
+        self.name = self.arithmetic = f"native-{isa}"
         self.shape = shape
         self.device = torch.device("cpu")
         self.kernels = import_module(f"kvfork._kernels.{isa.replace('-', '_')}")

@@ -11,7 +11,9 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.key_runs import key_runs
+from kvfork.backends.torch.parts import Angles, Heads
 from kvfork.backends.torch.tensor_cache import TensorCache
+from kvfork.backends.torch.weights import Norm
 from kvfork.scheduler.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
@@ -41,7 +43,7 @@ class _Stack:
 
 
 class TorchBackend(TensorCache):
-    name = "torch"
+    name = arithmetic = "torch"
 
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
         super().__init__(shape, device)
@@ -52,6 +54,19 @@ class TorchBackend(TensorCache):
     def prepare(self, batch: Batch) -> None:
         self._batch, self._stacks = batch, {}
 
+    def rotate_and_attend(
+        self, heads: Heads, qkv: torch.Tensor, angles: Angles | None, positions: torch.Tensor
+    ) -> torch.Tensor:
+        (q, gates, k, v), (q_norm, k_norm, v_norm) = heads.split(qkv), heads.norms
+        q = _rotated(q, q_norm, angles)
+        if k is not None and v is not None:
+            k, v = _rotated(k, k_norm, angles), _rotated(v, v_norm, None)
+        if heads.spec.query_growth:
+            beta, period = heads.spec.query_growth
+            q = q * (1 + beta * (positions // period).float().log1p())[:, None, None]
+        out = self.attend(heads.layer, q, k, v, heads.params, heads.sinks)
+        return out if gates is None else out * gates.float().sigmoid()
+
     def attend(
         self,
         layer: int,
@@ -61,6 +76,7 @@ class TorchBackend(TensorCache):
         params: AttentionParams,
         sinks: torch.Tensor | None = None,
     ) -> torch.Tensor:
+        """With no `k` and `v`, it reads what the layer has written already."""
         (keys, values), cache = self.keys_values(layer), self.attended(layer)
         if (reach := (cache.kind, params.window)) not in self._stacks:
             self._stacks[reach] = self._stack_runs(*reach)
@@ -131,6 +147,15 @@ class TorchBackend(TensorCache):
             upload(np.array([blocks, places], np.int64), self.device).unbind(),
             upload(np.stack(ages), self.device),
         )
+
+
+def _rotated(x: torch.Tensor, norm: Norm | None, angles: Angles | None) -> torch.Tensor:
+    x = norm(x) if norm else x
+    if not angles:
+        return x
+    (cos, sin), pairs = angles, angles[0].shape[2]
+    a, b, rest = x.split([pairs, pairs, x.shape[2] - 2 * pairs], 2)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
 
 
 def _power_of_two(count: int) -> int:

@@ -12,7 +12,8 @@ from kvfork.backends.devices import upload
 from kvfork.backends.rotary import frequencies
 from kvfork.backends.torch.feed_forward import Experts, LayerInput, LayerInputs, Mlp
 from kvfork.backends.torch.mixers import Pass, mixer_of
-from kvfork.backends.torch.operators import Angles, Operators
+from kvfork.backends.torch.operators import Operators
+from kvfork.backends.torch.parts import Angles, Update
 from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Weights
@@ -28,37 +29,43 @@ class Layer:
         self._index = index
         self._mixer_norm = weights.norm(spec.mixer_norm)
         self._mixer = mixer_of(spec.mixer, index, weights)
-        self._parts: list[Mlp | Experts] = [Mlp(spec.mlp, weights)] if spec.mlp else []
-        self._parts += [Experts(spec.experts, weights)] if spec.experts else []
-        self._norms = list(dict.fromkeys(norm for part in self._parts for norm in part.norms))
-        self._mixer_post_norm, self._feed_forward_post_norm = (
-            weights.norm(norm) if norm else None
-            for norm in (spec.mixer_post_norm, spec.feed_forward_post_norm)
-        )
+        self._mlp = Mlp(spec.mlp, weights) if spec.mlp else None
+        self._experts = Experts(spec.experts, weights) if spec.experts else None
+        parts = [part for part in (self._mlp, self._experts) if part]
+        self._norms = list(dict.fromkeys(norm for part in parts for norm in part.norms))
+        self._mixer_post_norm = weights.optional_norm(spec.mixer_post_norm)
+        self._post_norm = weights.optional_norm(spec.feed_forward_post_norm)
         self._input = LayerInput(spec.layer_input, weights) if spec.layer_input else None
         self._scale = weights.vector(spec.scale) if spec.scale else None
 
-    def mix(self, x: Tensor, added: Tensor | None, step: Pass) -> Tensor:
-        operators = step.backend.operators
-        out = self._mixer(operators.norm(x, self._mixer_norm, added), step)
-        return operators.post_norm(out, self._mixer_post_norm)
+    def mix(self, x: Tensor, update: Update | None, step: Pass) -> Update:
+        [normed] = step.backend.operators.norms(x, [self._mixer_norm], update)
+        return Update(self._mixer(normed, step), self._mixer_post_norm)
 
     def feed_forward(
-        self, x: Tensor, added: Tensor, inputs: Tensor | None, operators: Operators
-    ) -> Tensor | None:
-        if self._parts:
-            first, *others = self._norms
-            normed = {first: operators.norm(x, first, added)}
-            normed |= {norm: operators.norm(x, norm) for norm in others}
-            added, *more = (part(normed, operators) for part in self._parts)
-            added = operators.post_norm(sum(more, added), self._feed_forward_post_norm)
+        self,
+        x: Tensor,
+        update: Update,
+        positions: Tensor,
+        inputs: Tensor | None,
+        operators: Operators,
+    ) -> Update:
+        if self._norms:
+            normed = dict(zip(self._norms, operators.norms(x, self._norms, update), strict=True))
+            own = self._mlp(normed, operators) if self._mlp else None
+            own = self._experts(normed, own, positions, operators) if self._experts else own
+            assert own
+            update = own
+        if self._post_norm:
+            if update.norm or update.gate is not None:  # An update has room for one norm.
+                operators.norms(values := torch.zeros_like(x), [], update)
+                update = Update(values)
+            update = update._replace(norm=self._post_norm)
         if self._input:
             assert inputs is not None
-            added = self._input(x.add_(added), inputs[:, self._index], operators)
-        if self._scale is None:
-            return added
-        x.add_(added).mul_(self._scale)
-        return None
+            operators.norms(x, [], update)
+            update = self._input(x, inputs[:, self._index], operators)
+        return update._replace(scale=self._scale)
 
 
 class TorchDecoder:
@@ -70,10 +77,10 @@ class TorchDecoder:
         self._spec = spec
         self._backend = backend
         own = Weights(spec, backend.shape.dtype, backend.device)
-        self._weights: Weights = donor._weights if isinstance(donor, TorchDecoder) else own
-        weights = self._weights
-        self._embedding = weights.linear(spec.embedding)
-        self._head = self._embedding if spec.tied else weights.linear(spec.head)
+        self.weights: Weights = donor.weights if isinstance(donor, TorchDecoder) else own
+        weights = self.weights
+        self._embedding = weights.embedding(spec.embedding)
+        self._head = weights.linear(spec.embedding if spec.tied else spec.head, logits=True)
         self._inputs = LayerInputs(spec.layer_inputs, weights) if spec.layer_inputs else None
         self._layers = [Layer(layer, index, weights) for index, layer in enumerate(spec.layers)]
         self._norm = weights.norm(spec.norm)
@@ -89,7 +96,7 @@ class TorchDecoder:
         self._final = torch.empty(0)
 
     def load(self, pieces: Iterable[Piece]) -> None:
-        self._weights.load(pieces)
+        self.weights.load(pieces)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
         backend = self._backend
@@ -106,7 +113,7 @@ class TorchDecoder:
         return self.head(self._final[first : first + count])
 
     def head(self, states: Tensor) -> Tensor:
-        logits, cap = self._head(states), self._spec.softcap
+        logits, cap = self._backend.operators.multiply(states, self._head), self._spec.softcap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 
     def hidden(self, first: int, count: int) -> Tensor:
@@ -119,18 +126,20 @@ class TorchDecoder:
         operators = self._backend.operators
         angles = {rotary: self._angles(rotary, positions) for rotary in self._frequencies}
         step = Pass(self._backend, positions, angles, segments)
-        x, added = self._embedding.embed(tokens, self._spec.embedding_scale), None
+        x, update = self._embedding.embed(tokens, self._spec.embedding_scale), None
         inputs = self._inputs(tokens, x, operators) if self._inputs else None
         for layer in self._layers:
-            mixed = layer.mix(x, added, step)
+            update = layer.mix(x, update, step)
             if layer is self._layers[-1]:
-                x, mixed = x.index_select(0, outputs), mixed.index_select(0, outputs)
+                x, positions = x.index_select(0, outputs), positions.index_select(0, outputs)
+                update = update._replace(values=update.values.index_select(0, outputs))
                 inputs = None if inputs is None else inputs.index_select(0, outputs)
                 if not len(outputs):
                     return x
-            added = layer.feed_forward(x, mixed, inputs, operators)
-        return operators.post_norm(x if added is None else x.add_(added), self._norm)
+            update = layer.feed_forward(x, update, positions, inputs, operators)
+        return operators.norms(x, [self._norm], update, exact=True)[0]
 
     def _angles(self, rotary: RotarySpec, positions: Tensor) -> Angles:
         angles = positions[:, None, None].float() * self._frequencies[rotary]
-        return angles.cos() * rotary.scale, angles.sin() * rotary.scale
+        cos, sin, scale = angles.cos(), angles.sin(), rotary.scale
+        return (cos, sin) if scale == 1 else (cos * scale, sin * scale)

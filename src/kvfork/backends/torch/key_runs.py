@@ -21,13 +21,8 @@ class KeyRuns(NamedTuple):
     written: np.ndarray  # For each of the batch's rows, the address of the block that it writes.
 
 
-def key_runs(
-    batch: Batch, block_size: int, kind: Kind, window: int | None = None, *, exact: bool = True
-) -> KeyRuns:
-    """No run has a key that is behind the window of all its rows, since that may be anything.
-
-    Unless `exact`, the result holds wherever each row is within its block.
-    """
+def key_runs(batch: Batch, block_size: int, kind: Kind, window: int | None = None) -> KeyRuns:
+    """No run has a key that is behind the window of all its rows, since that may be anything."""
     depths, blocks, holders = batch.runs.table.astype(np.int64).T
     addresses, counts, positions = batch.runs.addresses[kind], batch.chunks[:, 1], batch.positions()
     starts, stops = depths * block_size, (depths + blocks) * block_size
@@ -43,13 +38,12 @@ def key_runs(
     within = reached & (at < stops[run])
     written[rows[within]] = addresses[offsets[run[within]] + at[within] // block_size]
     if window:
-        earliest = (at if exact else at - at % block_size) - (window - 1)
+        earliest = at - (window - 1)
         reached &= earliest < stops[run]
     run, rows = run[reached], rows[reached]
     kept = (sizes := np.bincount(run)).nonzero()[0]
     starts, stops, offsets, sizes = starts[kept], stops[kept], offsets[kept], sizes[kept]
-    if exact:
-        stops = np.minimum(stops, np.maximum.reduceat(at[reached], firsts(sizes)) + 1)
+    stops = np.minimum(stops, np.maximum.reduceat(at[reached], firsts(sizes)) + 1)
     if window:
         starts = np.maximum(starts, np.minimum.reduceat(earliest[reached], firsts(sizes)))
         depths = starts // block_size

@@ -1,5 +1,6 @@
-"""The arithmetic between a decoder's products, which a backend may replace with kernels."""
+"""A decoder's arithmetic in PyTorch operators, all of which a backend may replace with kernels."""
 
+from collections.abc import Sequence
 from itertools import pairwise
 
 import torch
@@ -7,50 +8,34 @@ from torch import Tensor
 from torch.nn import functional
 
 from kvfork.backends.batch import Batch
-from kvfork.backends.torch import delta_rule
+from kvfork.backends.torch import recurrent
+from kvfork.backends.torch.parts import DeltaHeads, ExpertWeights, Taps, Update
 from kvfork.backends.torch.segments import Segments, stack_segments
 from kvfork.backends.torch.weights import Linear, Norm
-from kvfork.models.spec import Activation, AttentionSpec, DeltaRuleSpec
-
-Angles = tuple[Tensor, Tensor]  # Cosines and sines: [row, 1, pair].
-HEAD_EPSILON = 1e-6  # Under the root that scales the delta rule's queries and keys.
+from kvfork.models.spec import Activation
 
 
 class Operators:
-    """These compute in float32, whatever they are handed."""
+    """All but the products compute in float32, whatever they are handed."""
 
-    def norm(self, x: Tensor, norm: Norm, added: Tensor | None = None) -> Tensor:
-        """For a product to read. `added` goes into `x` first, in place."""
-        if added is not None:
-            x += added
-        return functional.rms_norm(x.float(), x.shape[-1:], norm.gain, norm.epsilon)
+    def multiply(self, x: Tensor, linear: Linear) -> Tensor:
+        return self._activated(linear(x), linear)
 
-    def post_norm(self, x: Tensor, norm: Norm | None) -> Tensor:
-        """For the residual stream, where values may be too large for 16 bits."""
-        return self.norm(x, norm) if norm else x
+    def norms(
+        self, x: Tensor, norms: Sequence[Norm], update: Update | None = None, *, exact: bool = False
+    ) -> list[Tensor]:
+        """Each norm of `x`, once that is updated in place.
 
-    def rotate(
-        self,
-        qkv: Tensor,
-        spec: AttentionSpec,
-        norms: tuple[Norm | None, Norm | None],
-        angles: Angles | None,
-    ) -> tuple[Tensor, Tensor]:
-        """The queries and the keys, normed and rotated. It may overwrite them."""
+        Unless `exact`, they are for products to read, and may have the weights' dtype.
+        """
+        if update:
+            x += self._added(update)
+            if update.scale is not None:
+                x *= update.scale
+        return [norm(x) for norm in norms]
 
-        def rotate(x: Tensor, norm: Norm | None) -> Tensor:
-            x = self.norm(x, norm) if norm else x
-            if not angles:
-                return x
-            (cos, sin), pairs = angles, angles[0].shape[2]
-            a, b, rest = x.split([pairs, pairs, spec.head_size - 2 * pairs], 2)
-            return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], 2)
-
-        q, _, k, _ = split_heads(qkv, spec)
-        return rotate(q, norms[0]), rotate(k, norms[1])
-
-    def activate(self, gate_up: Tensor, activation: Activation) -> Tensor:
-        gate, up = gate_up.float().chunk(2, 1)
+    def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
+        gate, up = gate.float(), up.float()
         match activation.kind:
             case "silu":
                 return functional.silu(gate) * up
@@ -61,70 +46,63 @@ class Operators:
                 gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
                 return gate * (gate * activation.alpha).sigmoid() * (up + 1)
 
-    def by_expert(self, x: Tensor, linear: Linear, experts: Tensor, ends: Tensor) -> Tensor:
-        """Each row times its expert's matrix. `experts` ascend, and each one's rows have an end."""
-        weight = linear.weight
-        if _has_grouped_product(weight):
-            out = functional.grouped_mm(x.to(weight.dtype), weight.mT, offs=ends)
-            return out if linear.bias is None else out + linear.bias[experts]
-        spans = enumerate(pairwise([0, *ends.tolist()]))  # This waits for the device.
-        return torch.cat([linear.of_expert(one)(x[a:b]) for one, (a, b) in spans if a < b])
+    def experts(
+        self, x: Tensor, logits: Tensor, own: ExpertWeights, dense: Update | None, positions: Tensor
+    ) -> Tensor:
+        """Their weighted sum, with what `dense` adds. A row of padding has a negative position."""
+        spec, logits = own.spec, logits.float()
+        top, chosen = logits.topk(spec.chosen)
+        shares = top.softmax(1) if spec.renormalise else logits.softmax(1).gather(1, chosen)
+        shares = shares if own.scales is None else shares * own.scales[chosen]
+        # Sorted, an expert's rows are one product, which reads its weights once.
+        experts, order = chosen.flatten().sort(stable=True)
+        every = torch.arange(spec.count, device=x.device)
+        ends = torch.searchsorted(experts, every, right=True, out_int32=True)
+        inner = _by_expert(x[order // spec.chosen], own.gate_up, experts, ends)
+        inner = self._activated(inner, own.gate_up)
+        results = _by_expert(inner, own.down, experts, ends)
+        unsorted = torch.empty_like(results)
+        unsorted[order] = results
+        out = (unsorted.unflatten(0, shares.shape) * shares[..., None]).sum(1)
+        out = self._added(Update(out, own.post_norm))
+        return out + self._added(dense) if dense else out
 
     def stack(self, batch: Batch, device: torch.device) -> list[Segments]:
-        """The batch's segments, as `convolve` and `delta_rule` take them one after another."""
+        """The batch's segments, as the recurrent layers take them one after another."""
         return stack_segments(batch, device)
 
-    def convolve(
-        self,
-        out: Tensor,
-        x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
-        states: Tensor,
-        segments: Segments,
-    ) -> None:
-        """Fill the segments' rows of `out`. `states` are [address, earlier token, channel]."""
-        inputs = torch.cat([segments.read(states), segments.gather(x).float()], 1)
-        taps = weight.shape[2]
-        result = inputs[:, taps - 1 :] * weight[:, 0, -1]
-        for tap in range(taps - 1):
-            result.addcmul_(inputs[:, tap : tap + segments.longest], weight[:, 0, tap])
-        segments.scatter(result if bias is None else result + bias, out)
-        last = segments.lengths[:, None] + torch.arange(taps - 1, device=x.device)
-        states[segments.targets] = inputs.take_along_dim(last[..., None], 1)
+    def short_conv(
+        self, projected: Tensor, taps: Taps, states: Tensor, stacks: list[Segments]
+    ) -> Tensor:
+        """All of `ShortConvSpec` between its projections."""
+        b, c, u = projected.float().chunk(3, 1)
+        return c * recurrent.convolve(b * u, taps, states, stacks)
 
     def delta_rule(
-        self,
-        out: Tensor,
-        qkv: Tensor,
-        decay: Tensor,
-        beta: Tensor,
-        spec: DeltaRuleSpec,
-        states: Tensor,
-        segments: Segments,
-    ) -> None:
-        """Fill the segments' rows of `out`, from the convolution's result before its SiLU."""
-        qkv, keys = functional.silu(segments.gather(qkv)), 2 * spec.key_heads * spec.key_size
-        qk = qkv[..., :keys].unflatten(2, (-1, spec.key_size))
-        qk = qk * (qk.square().sum(3, keepdim=True) + HEAD_EPSILON).rsqrt()
-        group = spec.value_heads // spec.key_heads
-        q, k = (
-            x.repeat(1, 1, group, 1) if spec.tiled else x.repeat_interleave(group, 2)
-            for x in qk.chunk(2, 2)
-        )
-        v = qkv[..., keys:].unflatten(2, (-1, spec.value_size))
-        inputs = q * spec.key_size**-0.5, k, v, segments.gather(decay), segments.gather(beta)
-        state = segments.read(states)
-        result = delta_rule.advance(state, *(x.transpose(1, 2) for x in inputs))
-        segments.scatter(result.transpose(1, 2), out)
-        states[segments.targets] = state
+        self, projected: Tensor, heads: DeltaHeads, states: Tensor, stacks: list[Segments]
+    ) -> Tensor:
+        """All of `DeltaRuleSpec` between its projections."""
+        return recurrent.delta_rule(projected.float(), heads, states, stacks)
+
+    def _activated(self, out: Tensor, linear: Linear) -> Tensor:
+        if not linear.activation:
+            return out
+        gate, up = out.chunk(2, 1)
+        return self.activate(gate, up, linear.activation)
+
+    def _added(self, update: Update) -> Tensor:
+        values = update.norm(update.values) if update.norm else update.values
+        return values if update.gate is None else values * update.gate.float().sigmoid()
 
 
-def split_heads(qkv: Tensor, spec: AttentionSpec) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Views of the queries, gates, keys and values. What a layer lacks is empty."""
-    size, first = spec.head_size, spec.query.outputs
-    q, rest = qkv[:, :first].unflatten(1, (spec.heads, -1)), qkv[:, first:].unflatten(1, (-1, size))
-    return q[..., :size], q[..., size:], rest[:, : spec.kv_heads], rest[:, spec.kv_heads :]
+def _by_expert(x: Tensor, linear: Linear, experts: Tensor, ends: Tensor) -> Tensor:
+    """Each row times its expert's matrix. `experts` ascend, and each one's rows have an end."""
+    weight = linear.weight
+    if _has_grouped_product(weight):
+        out = functional.grouped_mm(x.to(weight.dtype), weight.mT, offs=ends)
+        return out if linear.bias is None else out + linear.bias[experts]
+    spans = enumerate(pairwise([0, *ends.tolist()]))  # This waits for the device.
+    return torch.cat([linear.of_expert(one)(x[a:b]) for one, (a, b) in spans if a < b])
 
 
 def _has_grouped_product(weight: Tensor) -> bool:

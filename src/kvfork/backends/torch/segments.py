@@ -12,7 +12,6 @@ from kvfork.backends.devices import upload
 from kvfork.scheduler.shared_runs import firsts
 
 MAX_STACKED = 128  # Bounds the states that are gathered at a time, each of some megabytes.
-FIELDS = 6
 
 
 @dataclass(frozen=True)
@@ -26,6 +25,7 @@ class Segments:
     targets: Tensor
     counts: Tensor  # For the first of a chunk, that chunk's segments. Otherwise 0.
     longest: int
+    owners: Tensor | None = None  # Only for kernels: for each row, its chunk's first segment.
 
     def read(self, states: Tensor) -> Tensor:
         fresh = (self.positions == 0).view(-1, *[1] * (states.ndim - 1))
@@ -76,6 +76,6 @@ def stack_segments(batch: Batch, device: torch.device) -> list[Segments]:
     return stacks
 
 
-def segments_of(fields: Tensor, longest: int) -> Segments:
+def segments_of(fields: Tensor, longest: int, owners: Tensor | None = None) -> Segments:
     firsts, lengths, positions, sources, targets, counts = fields.unbind()
-    return Segments(firsts, lengths, positions, sources, targets, counts, longest)
+    return Segments(firsts, lengths, positions, sources, targets, counts, longest, owners)

@@ -18,6 +18,7 @@ from kvfork.backends.records import Records, check_places, check_records
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.operators import Operators
+from kvfork.backends.torch.parts import Angles, Heads
 from kvfork.models.cache import KeysValues, State
 from kvfork.scheduler.kinds import Copy, Kind
 
@@ -26,6 +27,7 @@ COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 
 class TensorCache(ABC):
     name: str
+    arithmetic: str
     operators = Operators()
     orders_ties = False
 
@@ -42,15 +44,14 @@ class TensorCache(ABC):
 
     @abstractmethod
     def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor | None,
-        v: Tensor | None,
-        params: AttentionParams,
-        sinks: Tensor | None = None,
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
+    ) -> Tensor: ...
+
+    @abstractmethod
+    def rotate_and_attend(
+        self, heads: Heads, qkv: Tensor, angles: Angles | None, positions: Tensor
     ) -> Tensor:
-        """As in `Backend`. With no `k` and `v`, it reads what the layer has written already."""
+        """All of `AttentionSpec` between its projections: [row, head, head size]."""
 
     @property
     def cache(self) -> Tensor:

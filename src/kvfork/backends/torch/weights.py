@@ -2,14 +2,14 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from kvfork.models.pieces import Piece, parts_of
-from kvfork.models.spec import LinearSpec, ModelSpec, NormSpec, Weight
+from kvfork.models.spec import Activation, LinearSpec, ModelSpec, NormSpec, Weight
 
 WIDENED_VALUES = 1 << 20  # Of a weight matrix at a time: few enough to stay in cache.
 
@@ -18,8 +18,11 @@ WIDENED_VALUES = 1 << 20  # Of a weight matrix at a time: few enough to stay in 
 class Linear:
     weight: Tensor  # [output, input], or [expert, output, input]
     bias: Tensor | None
+    activation: Activation | None = None  # Joins the first half of the outputs with the second.
+    logits: bool = False  # Its outputs go into a softmax, so a backend may keep all their bits.
 
     def __call__(self, x: Tensor) -> Tensor:
+        """In PyTorch, and without the activation."""
         weight, bias = self.weight, self.bias
         if weight.is_cpu and weight.dtype != torch.float32:  # 16-bit products are slow there.
             x, parts = x.float(), weight.split(max(1, WIDENED_VALUES // weight.shape[1]))
@@ -40,6 +43,9 @@ class Norm:
     gain: Tensor  # The weight, with its offset and scale.
     epsilon: float
 
+    def __call__(self, x: Tensor) -> Tensor:
+        return functional.rms_norm(x.float(), x.shape[-1:], self.gain, self.epsilon)
+
 
 class Weights:
     """Each part of a decoder asks for its own, and `load` fills them. Decoders may share them."""
@@ -50,6 +56,7 @@ class Weights:
         self._norms = defaultdict[Weight | None, dict[NormSpec, Norm]](dict)
         self._linears: dict[tuple[LinearSpec, ...], Linear] = {}
         self._vectors: dict[Weight, Tensor] = {}
+        self.products: dict[tuple[LinearSpec, ...], Linear] = {}  # All but the embeddings.
 
     @torch.inference_mode()
     def load(self, pieces: Iterable[Piece]) -> None:
@@ -59,9 +66,15 @@ class Weights:
             for spec, norm in self._norms[weight].items():
                 norm.gain.copy_(tensor).add_(spec.offset).mul_(spec.scale)
 
-    def linear(self, *specs: LinearSpec | None) -> Linear:
+    def linear(
+        self, *specs: LinearSpec | None, activation: Activation | None = None, logits: bool = False
+    ) -> Linear:
         """Projections of one input are stored end to end, and are one product."""
         parts = tuple(filter(None, specs))
+        self.products[parts] = replace(self.embedding(*parts), activation=activation, logits=logits)
+        return self.products[parts]
+
+    def embedding(self, *parts: LinearSpec) -> Linear:
         if parts not in self._linears:
             self._linears[parts] = self._linear(parts)
         return self._linears[parts]
@@ -78,6 +91,9 @@ class Weights:
             if part.bias:
                 self._tensors[part.bias].append(target)
         return Linear(weight, bias)
+
+    def optional_norm(self, spec: NormSpec | None) -> Norm | None:
+        return self.norm(spec) if spec else None
 
     def norm(self, spec: NormSpec) -> Norm:
         """Equal specs get one object, so that a layer can tell that they have one result."""

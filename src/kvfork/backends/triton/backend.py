@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+import triton
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
@@ -13,39 +13,27 @@ from kvfork.backends.devices import selected, upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
+from kvfork.backends.torch.parts import Angles, Heads
 from kvfork.backends.torch.tensor_cache import TensorCache
-from kvfork.backends.triton import attention_kernels as kernels
-from kvfork.backends.triton import sampling
-from kvfork.backends.triton.interpreter import HEAD_TILE, INTERPRETED, OPTIONS
-from kvfork.backends.triton.operators import TritonOperators
-from kvfork.backends.triton.tiling import NARROW, TASK_FIELDS, Tiling, lay_out, pack, tile
+from kvfork.backends.torch.weights import Norm
+from kvfork.backends.triton import attention_kernels, attention_tiles, decoder_kernels, sampling
+from kvfork.backends.triton.attention_tiles import Tile, choose_tiles
+from kvfork.backends.triton.launching import (
+    UNFUSED,
+    Chip,
+    ceil,
+    lines_per_tile,
+    options,
+    power_of_two,
+)
+from kvfork.backends.triton.operators import TritonOperators, gain_of
+from kvfork.backends.triton.stacks import Geometry
+from kvfork.backends.triton.staging import Staged, same_tiling
+from kvfork.backends.triton.tiling import LAUNCHES, Tiling, tile
 from kvfork.models.cache import KeysValues
 from kvfork.sampling.metadata import table_of
 
 MAX_HEAD_SIZE = 512
-INTERPRETED_PROCESSORS = 4
-
-
-@dataclass(frozen=True)
-class Tile:
-    queries: int
-    keys: int
-    warps: int
-    stages: int
-    resident: int  # Programs that one processor runs at a time.
-    split: bool = False
-
-
-def choose_tiles(padded_head_size: int, dtype: torch.dtype) -> tuple[Tile, Tile]:
-    """The narrow and the wide. They fit the 99 KiB of shared memory of the smaller GPUs."""
-    if padded_head_size > 256:
-        stages = 1 if dtype == torch.float32 else 2
-        return Tile(NARROW, 16, 8, stages, 1), Tile(NARROW * stages, 16, 8, stages, 1)
-    if dtype == torch.float32 and not INTERPRETED:  # No tensor cores take it.
-        return Tile(NARROW, 16, 4, 2, 2), Tile(32, 16, 8, 2, 2)
-    if padded_head_size > 128:
-        return Tile(NARROW, 32, 4, 3, 2), Tile(64, 32, 8, 2, 1)
-    return Tile(NARROW, 64, 4, 3, 2), Tile(128, 64, 8, 3, 1, True)
 
 
 @dataclass(frozen=True)
@@ -58,32 +46,17 @@ class Pattern:
 
     @property
     def padded(self) -> int:
-        return max(16, int(next_power_of_2(self.cache.head_size)))
-
-
-@dataclass(frozen=True)
-class Staged:
-    """A tiling on the device."""
-
-    buffer: Tensor
-    layout: Tiling[slice]
-    arrays: Tiling[Tensor]
-    programs: tuple[int, int]  # For narrow and for wide tasks. Fewer than the tasks will do.
-
-    @classmethod
-    def of(cls, buffer: Tensor, layout: Tiling[slice], programs: tuple[int, int]) -> "Staged":
-        return cls(buffer, layout, Tiling(*(buffer[place] for place in layout)), programs)
-
-    def fits(self, tiling: Tiling[np.ndarray]) -> bool:
-        return all(len(new) <= len(old) for new, old in zip(tiling, self.arrays, strict=True))
-
-    def refill(self, tiling: Tiling[np.ndarray]) -> None:
-        packed = pack(tiling, self.layout)
-        self.buffer[: len(packed)].copy_(upload(packed, self.buffer.device))
+        return max(16, power_of_two(self.cache.head_size))
 
 
 class TritonBackend(TensorCache):
-    def __init__(self, shape: CacheShape, device: torch.device, name: str = "triton") -> None:
+    operators: TritonOperators
+    orders_ties = True
+
+    def __init__(
+        self, shape: CacheShape, device: torch.device, name: str = "triton", one_tile: bool = False
+    ) -> None:
+        """With `one_tile`, all attention runs in one compiled kernel."""
         widest = max(one.head_size for one in shape.layers if isinstance(one, KeysValues))
         if widest > MAX_HEAD_SIZE:
             raise ValueError(
@@ -91,12 +64,9 @@ class TritonBackend(TensorCache):
             )
         super().__init__(shape, device)
         self.overlaps = True  # In the interpreter too, which is to show what a GPU would do.
-        self.name = name
+        self.name, self.chip, self._one_tile = name, Chip.of(device), one_tile
+        self.arithmetic = f"triton {triton.__version__} on {self.chip.name}, {one_tile=}"
         self.operators = TritonOperators(shape.dtype)
-        processors = INTERPRETED_PROCESSORS
-        if device.type == "cuda":
-            processors = torch.cuda.get_device_properties(device).multi_processor_count
-        self._processors = processors
         self._batch: Batch | None = None
         self._staged: dict[Pattern, Staged] = {}
         self._positions = torch.empty(0)
@@ -111,59 +81,28 @@ class TritonBackend(TensorCache):
         self._batch, self._staged, self._positions = None, staged, positions
 
     def tile(self, batch: Batch, pattern: Pattern) -> Tiling[np.ndarray]:
-        cache, wanted = pattern.cache, self._tasks_wanted(pattern)
-        group, wide = pattern.heads // cache.kv_heads, self._tiles(pattern)[1].queries
-        return tile(batch, self.shape.block_size, group, wide, wanted, cache.kind, pattern.window)
+        return tile(batch, self._geometry(pattern))
 
     def reserve(self, rows: int, partials: int, pattern: Pattern) -> Staged:
-        """Fixed buffers for steps of up to that many rows and partials."""
-        tasks, cache = TASK_FIELDS * -(-partials // 2), pattern.cache
-        blocks = self.layout.regions[cache.kind].capacity
-        layout = lay_out(Tiling(3, rows, rows + 1, tasks, tasks, partials, partials, blocks))
-        buffer = torch.zeros(layout.tables.stop, dtype=torch.int32, device=self.device)
-        narrow, wide = (tasks * cache.kv_heads for tasks in self._tasks_wanted(pattern))
-        return Staged.of(buffer, layout, (max(narrow, rows * cache.kv_heads), wide))
+        """Fixed buffers for steps of up to that many rows and stored partials."""
+        blocks = self.layout.regions[pattern.cache.kind].capacity
+        return Staged.reserved(rows, partials, blocks, self._geometry(pattern), self.device)
 
     def attend(
-        self,
-        layer: int,
-        q: Tensor,
-        k: Tensor | None,
-        v: Tensor | None,
-        params: AttentionParams,
-        sinks: Tensor | None = None,
+        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
     ) -> Tensor:
-        rows, heads, size = q.shape
-        pattern = Pattern(self.attended(layer), heads, params.window)
-        staged = self._staged.get(pattern) or self._stage(pattern)
-        step, kv_heads, padded = staged.arrays, pattern.cache.kv_heads, pattern.padded
-        q, (keys, values) = _packed(q), self.keys_values(layer)
-        blocks = self.shape.block_size, keys.stride(0)
-        out = q.new_empty(q.shape)
-        totals = q.new_empty((len(step.rows), heads, size), dtype=torch.float32)
-        tops, weights = (totals.new_empty(totals.shape[:2]) for _ in range(2))
-        launches = zip((step.narrow, step.wide), self._tiles(pattern), staged.programs, strict=True)
+        pattern = Pattern(self.attended(layer), q.shape[1], params.window)
         with selected(self.device):
-            if k is not None and v is not None:
-                k, v = _packed(k), _packed(v)
-                kernels.write[(cdiv(rows * kv_heads, HEAD_TILE),)](
-                    k, v, keys, values, step.counts, step.addresses, self._positions, k.stride(0),
-                    v.stride(0), *blocks, kv_heads, size, padded, HEAD_TILE, **OPTIONS,
-                )  # fmt: skip
-            for kind, (tasks, shape, programs) in enumerate(launches, 1):
-                if programs:
-                    kernels.attend[(programs,)](
-                        q, keys, values, totals, tops, weights, step.counts, tasks, step.rows,
-                        step.places, self._positions, step.tables, float(params.scale), q.stride(0),
-                        kind, params.window or None, params.softcap or None, *blocks, kv_heads,
-                        heads // kv_heads, size, padded, shape.queries, shape.keys, shape.split,
-                        num_warps=shape.warps, num_stages=shape.stages, **OPTIONS,
-                    )  # fmt: skip
-            kernels.merge[(cdiv(rows * heads, HEAD_TILE),)](
-                out, totals, tops, weights, sinks, step.counts, step.bounds, rows,
-                heads, size, padded, HEAD_TILE, **OPTIONS,
-            )  # fmt: skip
-        return out
+            queries = self._rotate(layer, pattern, q.contiguous(), k.contiguous(), v.contiguous())
+            return self._attend(layer, pattern, queries, params, q.dtype)
+
+    def rotate_and_attend(
+        self, heads: Heads, qkv: Tensor, angles: Angles | None, positions: Tensor
+    ) -> Tensor:
+        spec, layer, (q, gates, k, v) = heads.spec, heads.layer, heads.split(qkv)
+        pattern = Pattern(self.attended(layer), spec.heads, spec.window)
+        queries = self._rotate(layer, pattern, q, k, v, heads.norms, angles, spec.query_growth)
+        return self._attend(layer, pattern, queries, heads.params, q.dtype, heads.sinks, gates)
 
     def sample(
         self,
@@ -176,29 +115,79 @@ class TritonBackend(TensorCache):
         rows = logits.index_select(0, sampler.indices(table, "row"))
         return sampling.sample(rows, table, slots, top, sampler.edits_in(records), processed)
 
+    def _rotate(
+        self,
+        layer: int,
+        pattern: Pattern,
+        q: Tensor,
+        k: Tensor | None,
+        v: Tensor | None,
+        norms: tuple[Norm | None, ...] = (None,) * 3,
+        angles: Angles | None = None,
+        growth: tuple[float, int] | None = None,
+    ) -> Tensor:
+        """Write the cache, and return the queries as attention reads them."""
+        (rows, heads, size), (keys, values) = q.shape, self.keys_values(layer)
+        queries, kv_heads = keys.new_empty(q.shape), pattern.cache.kv_heads
+        gains, epsilons = zip(*map(gain_of, norms), strict=True)
+        lines = lines_per_tile(pattern.padded, rows * heads)
+        programs = ceil(rows * heads, lines) + (0 if k is None else ceil(rows * kv_heads, lines))
+        decoder_kernels.rotate[(programs,)](
+            queries, keys, values, q, k, v, *gains, *epsilons, *angles or (None, None),
+            self._staged_for(pattern).arrays.addresses, self._positions, rows,
+            *(0 if x is None else x.stride(0) for x in (q, k, v)), q.stride(1),
+            *growth or (None, None), self.shape.block_size, keys.stride(0), heads, kv_heads, size,
+            angles[0].shape[2] if angles else 0, pattern.padded, lines, **UNFUSED,
+        )  # fmt: skip
+        return queries
+
+    def _attend(
+        self,
+        layer: int,
+        pattern: Pattern,
+        q: Tensor,
+        params: AttentionParams,
+        dtype: torch.dtype,
+        sinks: Tensor | None = None,
+        gates: Tensor | None = None,
+    ) -> Tensor:
+        staged, (keys, values) = self._staged_for(pattern), self.keys_values(layer)
+        step, kv_heads, (_, heads, size) = staged.arrays, pattern.cache.kv_heads, q.shape
+        out, (wide, narrow) = q.new_empty(q.shape, dtype=dtype), self._tiles(pattern)
+        totals = q.new_empty((len(step.rows), heads, size), dtype=torch.float32)
+        tops, weights = (totals.new_empty(totals.shape[:2]) for _ in range(2))
+        for launch, own, tasks in zip(LAUNCHES, (wide, narrow, narrow), staged.tasks, strict=True):
+            if tasks:
+                attention_kernels.attend[(tasks * kv_heads * ceil(size, own.columns),)](
+                    out, q, keys, values, tops, weights, totals, sinks, gates, step.bounds,
+                    step.tasks, step.rows, step.places, self._positions, step.tables, launch,
+                    float(params.scale), 0 if gates is None else gates.stride(0),
+                    params.window or None, params.softcap or None, self.shape.block_size,
+                    keys.stride(0), kv_heads, heads // kv_heads, size, pattern.padded,
+                    attention_tiles.SPAN, own.queries, own.keys, own.columns, own.resumes,
+                    **options(own.warps, own.stages),
+                )  # fmt: skip
+        return out
+
     def _tiles(self, pattern: Pattern) -> tuple[Tile, Tile]:
-        return choose_tiles(pattern.padded, self.shape.dtype)
+        wide, narrow = choose_tiles(pattern.padded, self.shape.dtype, self.chip)
+        return narrow if self._one_tile else wide, narrow
 
-    def _tasks_wanted(self, pattern: Pattern) -> tuple[int, int]:
-        """The narrow and the wide tasks that fill the chip once."""
-        kv_heads = pattern.cache.kv_heads
-        narrow, wide = (self._processors * one.resident // kv_heads for one in self._tiles(pattern))
-        return max(1, narrow), max(1, wide)
+    def _geometry(self, pattern: Pattern) -> Geometry:
+        cache, tiles = pattern.cache, self._tiles(pattern)
+        jobs = [cache.kv_heads * ceil(cache.head_size, one.columns) for one in tiles]
+        wide, narrow = (
+            max(1, self.chip.processors * one.resident // each)
+            for one, each in zip(tiles, jobs, strict=True)
+        )
+        return Geometry(
+            self.shape.block_size, pattern.heads // cache.kv_heads, tiles[0].keys,
+            attention_tiles.SPAN, (tiles[0].queries, tiles[1].queries), (wide, narrow), cache.kind,
+            pattern.window,
+        )  # fmt: skip
 
-    def _stage(self, pattern: Pattern) -> Staged:
-        assert self._batch, "prepare comes first"
-        tiling = self.tile(self._batch, pattern)
-        layout = lay_out(Tiling(*map(len, tiling)))
-        _, narrow, wide = (tiling.counts * pattern.cache.kv_heads).tolist()
-        buffer = upload(pack(tiling, layout), self.device)
-        self._staged[pattern] = Staged.of(buffer, layout, (narrow, wide))
+    def _staged_for(self, pattern: Pattern) -> Staged:
+        if pattern not in self._staged:
+            assert self._batch, "prepare comes first"
+            self._staged[pattern] = Staged.of(self.tile(self._batch, pattern), self.device)
         return self._staged[pattern]
-
-
-def same_tiling(batch: Batch, earlier: Batch | None) -> bool:
-    return earlier is not None and batch.runs is earlier.runs and batch.decodes and earlier.decodes
-
-
-def _packed(x: Tensor) -> Tensor:
-    """With each row's heads end to end."""
-    return x if x.stride()[1:] == (x.shape[2], 1) else x.contiguous()

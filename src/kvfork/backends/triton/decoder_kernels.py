@@ -1,84 +1,121 @@
-"""A decoder's small operations in Triton: one launch each, in float32."""
+"""A decoder's small operations in Triton: one launch each, in float32.
 
-import math
+A sum across a tile follows the tile's layout. So nothing that Triton compiles these kernels for
+may depend on the batch: a row meets the same compiled kernel in any step.
+"""
 
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton.interpreter import sum_of
+from kvfork.backends.triton.elementwise import activated, read, sigmoid, write
+from kvfork.backends.triton.interpreter import inline, sum_of
 
-GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
+
+@inline
+def inverse_rms(values, epsilon, size: tl.constexpr):
+    """Of each line of a tile."""
+    return 1 / tl.sqrt(sum_of(values * values, 1) / size + epsilon)[:, None]
 
 
-@triton.jit
-def norm(out, x, added, weight, epsilon, size: tl.constexpr, padded: tl.constexpr):
-    """RMS norm of one row. `added`, unless it is None, goes into `x` first."""
-    column = tl.arange(0, padded)
-    at, inside = tl.program_id(0).to(tl.int64) * size + column, column < size
-    row = tl.load(x + at, inside, 0.0).to(tl.float32)
-    if added is not None:
-        row += tl.load(added + at, inside, 0.0).to(tl.float32)
-        tl.store(x + at, row, inside)
-    row = row / tl.sqrt(sum_of(row * row, 0) / size + epsilon)
-    row *= tl.load(weight + column, inside, 0.0)
-    tl.store(out + at, row.to(out.dtype.element_ty), inside)
+@inline
+def added(values, gain, epsilon, gates, row, column, inside, size: tl.constexpr):
+    """What an `Update` adds to some rows."""
+    if gain is not None:
+        values = values * inverse_rms(values, epsilon, size) * read(gain + column, column < size)
+    if gates is not None:
+        values *= sigmoid(read(gates + row + 0 * column, inside))
+    return values
 
 
 @triton.jit(do_not_specialize=["rows"])
+def norm(
+    outs, x, gains, epsilons, values, gain, epsilon, gates, scale, rows, count: tl.constexpr,
+    size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
+):  # fmt: skip
+    """Update `x`, unless `values` is None, and store `count` RMS norms of it."""
+    row = (tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile))[:, None]
+    column = tl.arange(0, padded)[None, :]
+    at, inside = row * size + column, (row < rows) & (column < size)
+    own = read(x + at, inside)
+    if values is not None:
+        own += added(read(values + at, inside), gain, epsilon, gates, row, column, inside, size)
+        if scale is not None:
+            own *= tl.load(scale)
+        tl.store(x + at, own, inside)
+    for nth in tl.static_range(count):
+        normed = own * inverse_rms(own, epsilons[nth], size)
+        write(outs[nth] + at, normed * read(gains[nth] + column, column < size), inside)
+
+
+@inline
+def _turned(
+    first, gain, epsilon, cos, sin, row, live, size: tl.constexpr, half: tl.constexpr,
+    padded: tl.constexpr,
+):  # fmt: skip
+    """Some heads, normed and rotated."""
+    column = tl.arange(0, padded)[None, :]
+    partner = tl.where(column < half, column + half, column - half)
+    own, turns = read(first + column, live & (column < size)), live & (column < 2 * half)
+    if cos is not None:
+        other = read(first + partner, turns)
+    if gain is not None:
+        scale = inverse_rms(own, epsilon, size)
+        own = own * scale * read(gain + column, column < size)
+        if cos is not None:
+            other = other * scale * read(gain + partner, column < 2 * half)
+    if cos is not None:
+        pair = row * half + tl.where(column < half, column, partner)
+        other *= tl.where(column < half, -1.0, 1.0) * tl.load(sin + pair, turns, 0.0)
+        own = own * tl.load(cos + pair, turns, 1.0) + other
+    return own
+
+
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
 def rotate(
-    x, cos, sin, q_norm, k_norm, epsilon, rows, stride, heads: tl.constexpr, q_heads: tl.constexpr,
-    gated: tl.constexpr, size: tl.constexpr, half: tl.constexpr, padded: tl.constexpr,
-    padded_rest: tl.constexpr, tile: tl.constexpr,
+    queries, keys, values, q, k, v, q_gain, k_gain, v_gain, q_epsilon, k_epsilon, v_epsilon, cos,
+    sin, addresses, positions, rows, q_stride, k_stride, v_stride, q_spacing: tl.constexpr,
+    growth: tl.constexpr, period: tl.constexpr, block_size: tl.constexpr,
+    address_stride: tl.constexpr, heads: tl.constexpr, kv_heads: tl.constexpr, size: tl.constexpr,
+    half: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
-    """Norm, unless the norms are None, and rotate in place. The keys' heads follow the queries'."""
-    index = (tl.program_id(0) * tile + tl.arange(0, tile))[:, None]
-    row, head, column = (index // heads).to(tl.int64), index % heads, tl.arange(0, padded)[None, :]
-    first = row * stride + head * size
-    if gated:  # A gate follows each query.
-        first += tl.minimum(head, q_heads) * size
-    at, mask = first + column, (row < rows) & (column < half)
-    a = tl.load(x + at, mask, 0.0).to(tl.float32)
-    b = tl.load(x + at + half, mask, 0.0).to(tl.float32)
-    if q_norm is not None:
-        squares = sum_of(a * a + b * b, 1)
-        if size > 2 * half:  # The rest of the head is normed, and does not turn.
-            beyond = 2 * half + tl.arange(0, padded_rest)[None, :]
-            inside = (row < rows) & (beyond < size)
-            rest = tl.load(x + first + beyond, inside, 0.0).to(tl.float32)
-            squares += sum_of(rest * rest, 1)
-        scale = 1 / tl.sqrt(squares / size + epsilon)[:, None]
-        a *= scale * _either(head < q_heads, q_norm, k_norm, column, column < half)
-        b *= scale * _either(head < q_heads, q_norm, k_norm, column + half, column < half)
-        if size > 2 * half:
-            rest *= scale * _either(head < q_heads, q_norm, k_norm, beyond, beyond < size)
-            tl.store(x + first + beyond, rest.to(x.dtype.element_ty), inside)
-    c = tl.load(cos + row * half + column, mask, 0.0)
-    s = tl.load(sin + row * half + column, mask, 0.0)
-    tl.store(x + at, (a * c - b * s).to(x.dtype.element_ty), mask)
-    tl.store(x + at + half, (b * c + a * s).to(x.dtype.element_ty), mask)
+    """Norm and rotate `q` into `queries`, and `k` and `v` into the cache, unless they are None.
+
+    Rows of padding have a negative position.
+    """
+    program, column = tl.program_id(0), tl.arange(0, padded)[None, :]
+    query_programs = (rows * heads + tile - 1) // tile
+    if program < query_programs:
+        index = (program * tile + tl.arange(0, tile))[:, None]
+        row, live = (index // heads).to(tl.int64), index < rows * heads
+        first = q + row * q_stride + index % heads * q_spacing
+        own = _turned(first, q_gain, q_epsilon, cos, sin, row, live, size, half, padded)
+        if growth is not None:
+            periods = tl.maximum(tl.load(positions + row, live, 0), 0) // period
+            own *= tl.log(periods.to(tl.float32) + 1) * growth + 1
+        write(queries + index.to(tl.int64) * size + column, own, live & (column < size))
+    elif k is not None:
+        index = ((program - query_programs) * tile + tl.arange(0, tile))[:, None]
+        row, head = (index // kv_heads).to(tl.int64), index % kv_heads * size
+        position = tl.load(positions + row, row < rows, -1)
+        live = position >= 0
+        target = tl.load(addresses + row, live, 0).to(tl.int64) * address_stride
+        target += position % block_size * (kv_heads * size) + head
+        first = k + row * k_stride + head
+        own = _turned(first, k_gain, k_epsilon, cos, sin, row, live, size, half, padded)
+        write(keys + target + column, own, live & (column < size))
+        first = v + row * v_stride + head
+        own = _turned(first, v_gain, v_epsilon, None, None, row, live, size, half, padded)
+        write(values + target + column, own, live & (column < size))
 
 
-@triton.jit
-def _either(choice, first, second, at, mask):
-    return tl.where(choice, tl.load(first + at, mask, 0.0), tl.load(second + at, mask, 0.0))
-
-
-@triton.jit
+@triton.jit(do_not_specialize=["rows"])
 def activate(
-    out, gate_up, count, size: tl.constexpr, kind: tl.constexpr, alpha: tl.constexpr,
-    limit: tl.constexpr, tile: tl.constexpr,
+    out, gate, up, rows, gate_stride, up_stride, size: tl.constexpr, kind: tl.constexpr,
+    alpha: tl.constexpr, limit: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
-    """Join the first half of each row with the second, as `Activation` says."""
+    """For what no product does itself."""
     at = tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile)
-    gate, inside = gate_up + at + at // size * size, at < count
-    g = tl.load(gate, inside, 0.0).to(tl.float32)
-    u = tl.load(gate + size, inside, 0.0).to(tl.float32)
-    if kind == "silu":
-        logit = g
-    elif kind == "gelu":  # (1 + tanh(z)) / 2 is the sigmoid of 2z.
-        logit = GELU_SLOPE * (g + 0.044715 * g * g * g)
-    else:
-        g, u = tl.minimum(g, limit), tl.maximum(tl.minimum(u, limit), -limit) + 1
-        logit = alpha * g
-    result = g / (1 + tl.exp(-logit)) * u
-    tl.store(out + at, result.to(out.dtype.element_ty), inside)
+    row, column = at // size, at % size
+    g = read(gate + row * gate_stride + column, row < rows)
+    u = read(up + row * up_stride + column, row < rows)
+    write(out + at, activated(g, u, kind, alpha, limit), row < rows)

@@ -19,26 +19,24 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.runner import GPU_LOGIT_ROWS, Runner
 from kvfork.backends.slots import Array
-from kvfork.backends.torch import sampler, segments
+from kvfork.backends.torch import sampler
 from kvfork.backends.torch.decoder import TorchDecoder
-from kvfork.backends.triton import sampling
-from kvfork.backends.triton.backend import Pattern, Staged, TritonBackend, same_tiling
+from kvfork.backends.triton import recurrent, sampling
+from kvfork.backends.triton.backend import Pattern, TritonBackend
+from kvfork.backends.triton.staging import Staged, same_tiling
 from kvfork.models.spec import ModelSpec
 from kvfork.sampling.metadata import PADDING, table_of
 
 PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 2049, 256))
 PADDED_TOP_LOGPROBS = (0, 8, 32, 128)
 # Room for a tree this deep on average, and for the cutting of long runs.
-PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 2048
+PARTIALS_PER_ROW, SPARE_PARTIALS = 8, 4096
 
 Replay = Callable[[], None]
 
 
 class Graphs:
-    """Captures graphs that share their temporary memory, so none may leave a result in it.
-
-    They are destroyed only all together: destroying one frees cuBLAS's workspace, which all use.
-    """
+    """Captures graphs that share their temporary memory, so none may leave a result in it."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
@@ -54,9 +52,10 @@ class Graphs:
     def capture(self, action: Replay) -> Replay:
         """Something that repeats `action`, which must be harmless to run an extra time."""
         if self._stream is None:
-            action()  # As on a GPU, so that the interpreter shows any harm.
-            return action
-        # A first run compiles the kernels and sets cuBLAS up, which a capture does not allow.
+            quiet = np.errstate(all="ignore")(action)  # Padding may hold anything.
+            quiet()  # As on a GPU, so that the interpreter shows any harm.
+            return quiet
+        # A first run compiles the kernels, which a capture does not allow.
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
             action()
@@ -77,6 +76,11 @@ class Graphs:
 
 def _padded(count: int, sizes: tuple[int, ...]) -> int | None:
     return sizes[bisect_left(sizes, count)] if count <= sizes[-1] else None
+
+
+def _padding(rows: int) -> np.ndarray:
+    """`_Buffers.inputs` with no row in use, which a negative position says."""
+    return np.array([[0], [-1], [0]], np.int32).repeat(rows, 1)
 
 
 @dataclass
@@ -126,13 +130,8 @@ class GraphedDecoder(TorchDecoder):
                 staged.refill(tiling)
             buffers.tiled = batch
         if self._recurrent:
-            fields, described = (
-                np.zeros((segments.FIELDS, rows), np.int64),
-                segments.describe(batch),
-            )
-            fields[:, : described.shape[1]] = described
-            buffers.segments.copy_(upload(fields, device))
-        inputs, outputs = np.zeros((3, rows), np.int32), batch.output_rows()
+            buffers.segments.copy_(upload(recurrent.fields_of(batch, rows), device))
+        inputs, outputs = _padding(rows), batch.output_rows()
         inputs[0, :count], inputs[1, :count] = batch.tokens, batch.positions()
         inputs[2, : len(outputs)] = outputs
         buffers.inputs.copy_(upload(inputs, device))
@@ -146,15 +145,15 @@ class GraphedDecoder(TorchDecoder):
         """Capturing runs it, which does no harm while every row is padding."""
         backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
         buffers = _Buffers(
-            torch.zeros((3, rows), dtype=torch.int32, device=backend.device),
-            torch.zeros((segments.FIELDS, rows), dtype=torch.int64, device=backend.device),
+            upload(_padding(rows), backend.device),
+            torch.zeros((recurrent.FIELDS, rows), dtype=torch.int64, device=backend.device),
             {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
         )
 
         def decode() -> None:
             tokens, positions, outputs = buffers.inputs.unbind()
             backend.prepare_staged(buffers.staged, positions)
-            stacks = [segments.segments_of(buffers.segments, rows)]
+            stacks = [recurrent.segments_in(buffers.segments, rows)]
             self.final[:rows] = self._decode(tokens, positions, stacks, outputs)
 
         return buffers, self.graphs.capture(decode)

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 import torch
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.devices import use_threads
+from kvfork.backends.devices import selected, use_threads
 from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.graphs import GraphedDecoder, GraphRunner
+from kvfork.backends.triton.tuning import tune
 from kvfork.models.spec import ModelSpec
 
 
@@ -20,6 +21,7 @@ class TritonPlatform:
     device: torch.device
     threads: int | None = None
     graphs: bool = False
+    one_tile: bool = False  # For each kind of work, whatever the batch: slower, but surely alike.
     runs_quantised = False
     quantises_cache = False
 
@@ -28,9 +30,12 @@ class TritonPlatform:
 
     def open_native(self, spec: ModelSpec, shape: CacheShape, donor: Model | None = None) -> Runner:
         backend = self._open_backend(shape)
-        if self.graphs:
-            return GraphRunner(GraphedDecoder(spec, backend, donor), backend, self.threads)
-        return Runner(TorchDecoder(spec, backend, donor), backend, self.threads)
+        model = (GraphedDecoder if self.graphs else TorchDecoder)(spec, backend, donor)
+        if self.device.type == "cuda" and not self.one_tile:
+            with selected(self.device):
+                products = model.weights.products.values()
+                backend.operators.tiles = tune(products, backend.chip, self.device)
+        return (GraphRunner if self.graphs else Runner)(model, backend, self.threads)
 
     def open_fallback(self, model: Callable[[Backend], Model], shape: CacheShape) -> Runner:
         backend = self._open_backend(shape)
@@ -39,4 +44,4 @@ class TritonPlatform:
     def _open_backend(self, shape: CacheShape) -> TritonBackend:
         use_threads(self.threads)
         name = "triton-graphs" if self.graphs else "triton"
-        return TritonBackend(shape, self.device, name)
+        return TritonBackend(shape, self.device, name, self.one_tile)

@@ -1,15 +1,11 @@
 """Sampling in one launch, by the rules of `backends/torch/sampler.py`."""
 
-import math
-
-import torch
 from torch import Tensor
-from triton import cdiv, next_power_of_2
 
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.triton import sampling_kernel
-from kvfork.backends.triton.interpreter import OPTIONS
+from kvfork.backends.triton.launching import ceil, options, power_of_two
 
 LOGIT_TILE = 8192
 
@@ -23,20 +19,13 @@ def sample(
     processed: Tensor | None = None,
 ) -> Tensor:
     """`logits` have a row for each record. No launch depends on their values, so graphs take it."""
-    (count, vocab), edited = logits.shape, processed
+    (count, vocab), logits, edited = logits.shape, logits.float(), processed
     if edits:
-        edited = sampler.edit(logits.float() if edited is None else edited, table, slots, edits)
-    out, norms = table.new_zeros((count, 1, 2)), table.new_zeros((count, 4), dtype=torch.float32)
-    tile = min(LOGIT_TILE, next_power_of_2(vocab))
+        edited = sampler.edit(logits if edited is None else edited, table, slots, edits)
+    out, tile = table.new_zeros((count, 1 + top, 2)), min(LOGIT_TILE, power_of_two(vocab))
+    edited = None if edited is None else edited.float().contiguous()
     sampling_kernel.sample[(count,)](
-        out, norms, logits.contiguous(), None if edited is None else edited.contiguous(), table,
-        vocab, tile, next_power_of_2(cdiv(vocab, tile)), num_warps=cdiv(tile, 256), **OPTIONS,
+        out, logits.contiguous(), edited, table, top, vocab, tile,
+        power_of_two(ceil(vocab, tile)), **options(ceil(tile, 512)),
     )  # fmt: skip
-    if top:
-        raw = sampler.column(table, "raw").bool()
-        values, tokens = (logits if edited is None else torch.where(raw, logits, edited)).topk(top)
-        largest, scale, floor, log_weight = norms.split(1, 1)
-        scores = (values.float() - largest) * scale
-        logprobs = (scores - log_weight).masked_fill_(scores < floor, -math.inf)
-        out = torch.cat([out, torch.stack([tokens.double(), logprobs.double()], 2)], 1)
     return sampler.keep(out, table, slots, edits)

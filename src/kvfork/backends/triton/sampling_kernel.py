@@ -1,29 +1,33 @@
 """One program samples one token, in a few passes over its logits and with no sort.
 
-A *score* is an edited logit less the largest, over the temperature. A *weight* is its exponential.
+A *score* is an edited logit less the largest, over the temperature. A *weight* is its exponential,
+as an integer, so that weights add up alike in any order.
 """
 
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton.interpreter import max_of, min_of, running_sum, sum_of
+from kvfork.backends.triton.interpreter import inline, max_of, min_of, running_sum, sum_of
 from kvfork.sampling import metadata
 
 WIDTH = tl.constexpr(metadata.WIDTH)
-TEMPERATURE, SCALE, FLOOR, TOP_K, TOP_P, MIN_P_FIRST, TOKEN, RAW, UNIFORM = (
-    tl.constexpr(metadata.COLUMNS[name])
-    for name in "temperature scale floor top_k top_p min_p_first token raw uniform".split()  # noqa: SIM905
+_FIELDS = "temperature scale floor top_k top_p min_p_first top_logprobs token raw uniform"
+TEMPERATURE, SCALE, FLOOR, TOP_K, TOP_P, MIN_P_FIRST, TOP_LOGPROBS, TOKEN, RAW, UNIFORM = (
+    tl.constexpr(metadata.COLUMNS[name]) for name in _FIELDS.split()
 )
 INFINITY = tl.constexpr(float("inf"))
+ONE = tl.constexpr(
+    2.0**40
+)  # The weight of the likeliest token. Eight million of those fit 63 bits.
 
 
-@triton.jit
+@inline
 def _scores(row, first, top, scale, vocab: tl.constexpr, tile: tl.constexpr):
     at = first + tl.arange(0, tile)
-    return (tl.load(row + at, at < vocab, -INFINITY).to(tl.float32) - top) * scale
+    return (tl.load(row + at, at < vocab, -INFINITY) - top) * scale
 
 
-@triton.jit
+@inline
 def _largest(row, vocab: tl.constexpr, tile: tl.constexpr):
     """The largest logit and its first token. A NaN counts as infinite."""
     tops, tokens = tl.full([tile], -INFINITY, tl.float32), tl.full([tile], 0, tl.int32)
@@ -36,17 +40,23 @@ def _largest(row, vocab: tl.constexpr, tile: tl.constexpr):
     return top, min_of(tl.where(tops == top, tokens, vocab), 0)
 
 
-@triton.jit
-def _weight(row, top, scale, floor, vocab: tl.constexpr, tile: tl.constexpr):
-    """Of all the scores from `floor` up."""
-    sums = tl.full([tile], 0.0, tl.float32)
+@inline
+def _weights(scores, kept):
+    return (tl.where(kept, tl.exp(scores), 0.0) * ONE).to(tl.int64)
+
+
+@inline
+def _sums(row, top, scale, floor, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr):
+    """Each tile's weight, of the scores from `floor` up."""
+    sums = tl.full([tiles], 0, tl.int64)
     for first in range(0, vocab, tile):
         scores = _scores(row, first, top, scale, vocab, tile)
-        sums += tl.where(scores >= floor, tl.exp(scores), 0.0)
-    return sum_of(sums, 0)
+        weight = sum_of(_weights(scores, scores >= floor), 0)
+        sums = tl.where(tl.arange(0, tiles) == first // tile, weight, sums)
+    return sums
 
 
-@triton.jit
+@inline
 def _cut(
     row, top, scale, low, target, weighed: tl.constexpr, vocab: tl.constexpr, tile: tl.constexpr
 ):
@@ -58,55 +68,75 @@ def _cut(
     while low < high:
         pivot = low * 0.5 + high * 0.5
         pivot = tl.where((low < pivot) & (pivot < high), pivot, low)
-        kept = tl.full([tile], 0.0, tl.float32)
-        above, below = kept + INFINITY, kept - INFINITY
+        kept, above = tl.full([tile], 0, tl.int64), tl.full([tile], INFINITY, tl.float32)
+        below = -above
         for first in range(0, vocab, tile):
             scores = _scores(row, first, top, scale, vocab, tile)
             over = scores > pivot
-            kept += tl.where(over, tl.exp(scores) if weighed else 1.0, 0.0)
+            kept += _weights(scores, over) if weighed else over.to(tl.int64)
             above = tl.minimum(above, tl.where(over, scores, INFINITY))
             below = tl.maximum(below, tl.where(over, -INFINITY, scores))
-        enough = sum_of(kept, 0) >= target
+        enough = sum_of(kept, 0).to(tl.float64) >= target
         low = tl.where(enough, min_of(above, 0), low)
         high = tl.where(enough, high, max_of(below, 0))
     return low
 
 
-@triton.jit
-def _passing(weights, target, count: tl.constexpr):
-    """As `sampler._passing`, in float64."""
-    running, places = running_sum(weights, 0), tl.arange(0, count)
-    last = max_of(tl.where(weights > 0, places, 0), 0)
-    found = min_of(tl.where((running > target) & (weights > 0), places, last), 0)
-    return found, target - sum_of(tl.where(places < found, weights, 0.0), 0)
+@inline
+def _passing(weights, target):
+    """Where the running weight passes `target`, and how far into that weight."""
+    before = running_sum(weights, 0) <= target
+    return sum_of(before.to(tl.int32), 0), target - sum_of(tl.where(before, weights, 0), 0)
 
 
-@triton.jit
-def _invert(
-    row, top, scale, floor, uniform, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr
-):
+@inline
+def _invert(row, top, scale, floor, sums, uniform, vocab: tl.constexpr, tile: tl.constexpr):
     """The token at which the running weight passes the share `uniform` of the whole."""
-    sums = tl.full([tiles], 0.0, tl.float64)
-    for first in range(0, vocab, tile):
-        scores = _scores(row, first, top, scale, vocab, tile)
-        weight = sum_of(tl.where(scores >= floor, tl.exp(scores), 0.0), 0)
-        sums = tl.where(tl.arange(0, tiles) == first // tile, weight.to(tl.float64), sums)
-    nth, rest = _passing(sums, uniform * sum_of(sums, 0), tiles)
+    whole = sum_of(sums, 0)
+    nth, rest = _passing(sums, tl.minimum((uniform * whole.to(tl.float64)).to(tl.int64), whole - 1))
     scores = _scores(row, nth * tile, top, scale, vocab, tile)
-    weights = tl.where(scores >= floor, tl.exp(scores), 0.0).to(tl.float64)
-    place, _ = _passing(weights, rest, tile)
+    place, _ = _passing(_weights(scores, scores >= floor), rest)
     return nth * tile + place
 
 
-@triton.jit
+@inline
+def _store(out, token, score, floor, log_weight):
+    tl.store(out, token.to(tl.float64))
+    tl.store(out + 1, tl.where(score >= floor, score - log_weight, -INFINITY).to(tl.float64))
+
+
+@inline
+def _list(
+    out, count, row, top, scale, floor, log_weight, vocab: tl.constexpr, tile: tl.constexpr,
+    tiles: tl.constexpr,
+):  # fmt: skip
+    """The likeliest tokens, and of equals the lower id first. Each has one tile read again."""
+    every, bests = tl.arange(0, tiles), tl.full([tiles], -INFINITY, tl.float32)
+    for first in range(0, vocab, tile):
+        best = max_of(_scores(row, first, top, scale, vocab, tile), 0)
+        bests = tl.where(every == first // tile, best, bests)
+    score, token = tl.full([], INFINITY, tl.float32), tl.full([], 0, tl.int32)
+    for done in range(0, count):
+        best = max_of(bests, 0)
+        nth = min_of(tl.where(bests == best, every, tiles), 0)
+        scores = _scores(row, nth * tile, top, scale, vocab, tile)
+        at = nth * tile + tl.arange(0, tile)
+        unlisted = at > tl.where(best < score, -1, token)
+        score, token = best, min_of(tl.where((scores == best) & unlisted, at, vocab), 0)
+        left = (scores < score) | ((scores == score) & (at > token))
+        bests = tl.where(every == nth, max_of(tl.where(left, scores, -INFINITY), 0), bests)
+        _store(out + 2 * done, token, score, floor, log_weight)
+
+
+@triton.jit(do_not_specialize=["listed"])
 def sample(
-    out, norms, logits, edited, table, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr
+    out, logits, edited, table, listed, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr
 ):
-    """`edited` may be None. `norms` get what makes a logprob of any other logit."""
+    """`edited` may be None. `out` has room for a token and `listed` likely ones."""
     index = tl.program_id(0).to(tl.int64)
-    record = table + index * WIDTH
+    record, out = table + index * WIDTH, out + index * 2 * (1 + listed)
     scale, floor = tl.load(record + SCALE).to(tl.float32), tl.load(record + FLOOR).to(tl.float32)
-    top_k, top_p = tl.load(record + TOP_K).to(tl.float32), tl.load(record + TOP_P)
+    top_k, top_p = tl.load(record + TOP_K), tl.load(record + TOP_P)
     raw_row = logits + index * vocab
     raw_top, token = _largest(raw_row, vocab, tile)
     if edited is None:
@@ -115,7 +145,6 @@ def sample(
         row = edited + index * vocab
         top, token = _largest(row, vocab, tile)
 
-    logprob = tl.full([], float("nan"), tl.float32)
     if (tl.abs(top) < INFINITY) & (tl.abs(raw_top) < INFINITY):
         lowest = tl.full([], -INFINITY, tl.float32)
         cut = lowest
@@ -124,27 +153,25 @@ def sample(
         if tl.load(record + MIN_P_FIRST) != 0:
             cut = tl.maximum(cut, floor)
         if top_p < 1:
-            # The likeliest token weighs 1, and always stays.
-            mass = top_p.to(tl.float32) * _weight(row, top, scale, cut, vocab, tile)
-            cut = _cut(row, top, scale, cut, tl.maximum(mass, 1.0), True, vocab, tile)
+            whole = sum_of(_sums(row, top, scale, cut, vocab, tile, tiles), 0).to(tl.float64)
+            # The likeliest token always stays.
+            cut = _cut(row, top, scale, cut, tl.maximum(top_p * whole, ONE), True, vocab, tile)
         floor = tl.maximum(floor, cut)
 
+        sums = _sums(row, top, scale, floor, vocab, tile, tiles)
         if tl.load(record + TOKEN) >= 0:
             token = tl.load(record + TOKEN).to(tl.int32)
         elif tl.load(record + TEMPERATURE) > 0:
-            token = _invert(row, top, scale, floor, tl.load(record + UNIFORM), vocab, tile, tiles)
+            token = _invert(row, top, scale, floor, sums, tl.load(record + UNIFORM), vocab, tile)
         if tl.load(record + RAW) != 0:
-            top, scale, floor = raw_top, tl.full([], 1.0, tl.float32), lowest
-            logit = tl.load(raw_row + token).to(tl.float32)
-            log_weight = tl.log(_weight(raw_row, top, scale, floor, vocab, tile))
-        else:
-            logit = tl.load(row + token).to(tl.float32)
-            log_weight = tl.log(_weight(row, top, scale, floor, vocab, tile))
-        score = (logit - top) * scale
-        logprob = tl.where(score >= floor, score - log_weight, -INFINITY)
-        tl.store(norms + 4 * index, top)
-        tl.store(norms + 4 * index + 1, scale)
-        tl.store(norms + 4 * index + 2, floor)
-        tl.store(norms + 4 * index + 3, log_weight)
-    tl.store(out + 2 * index, token.to(tl.float64))
-    tl.store(out + 2 * index + 1, logprob.to(tl.float64))
+            if (scale != 1) | (floor > lowest) | (edited is not None):
+                sums = _sums(raw_row, raw_top, 1.0, lowest, vocab, tile, tiles)
+            row, top, scale, floor = raw_row, raw_top, tl.full([], 1.0, tl.float32), lowest
+        log_weight = tl.log(sum_of(sums, 0).to(tl.float32) * (1 / ONE))
+        _store(out, token, (tl.load(row + token) - top) * scale, floor, log_weight)
+        count = tl.minimum(tl.load(record + TOP_LOGPROBS).to(tl.int32), listed)
+        if count > 0:
+            _list(out + 2, count, row, top, scale, floor, log_weight, vocab, tile, tiles)
+    else:
+        tl.store(out, token.to(tl.float64))
+        tl.store(out + 1, tl.full([], float("nan"), tl.float64))

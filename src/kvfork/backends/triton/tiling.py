@@ -1,8 +1,17 @@
-"""Cuts a step's attention into tasks of about one size, for a GPU's processors.
+"""Cuts a step's attention into tasks, for a GPU's processors. How it cuts changes no bit.
 
-A run of keys is cut into spans. A row's attention over one span is a *partial*, and a row's
-partials are merged at the end. Each partial has a *query* for every head of a group, and a *task*
-is one tile of consecutive queries against their span, to be done for each key head.
+Keys fall into *tiles* and *spans* at absolute positions. A row's softmax over one span, tile by
+tile, is a *partial*, and its partials merge in order. A *task* is some queries against a stretch of
+keys. It either stores a partial for each query, or *finishes* them: it merges their stored
+partials, goes on from the last one if a fork left that open, and takes in the rest of the keys.
+
+    keys     0             512           1024      fork
+    shared   |-- partial --|-- partial --|-- open --|
+    row 0                                           |-- finish --|-- (next span) -->
+    row 1                                           |-- finish -->
+
+There are three launches: wide tasks, narrow ones that store, and narrow ones that finish. A
+prompt's wide tasks need no stored partials, so they finish their rows themselves.
 """
 
 from typing import Generic, NamedTuple, TypeVar
@@ -10,100 +19,118 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from kvfork.backends.batch import Batch
-from kvfork.backends.torch.key_runs import key_runs
-from kvfork.scheduler.kinds import Kind
-from kvfork.scheduler.shared_runs import firsts
+from kvfork.backends.triton.stacks import (
+    Geometry,
+    Holds,
+    Stacks,
+    ceil_each,
+    span_bounds,
+    stable_order,
+    stack,
+)
+from kvfork.scheduler.shared_runs import firsts, ranges
 
-NARROW = 16  # Queries in the least tile that a tensor core takes. Unshared decoding uses it.
-MIN_SPAN = 256  # Keys. A shorter span would cost more to merge than it saves.
-SPAN_STEP = 64
-TASK_FIELDS = 5  # The first query, the end of them, the table's offset, the first key, the end.
+WIDE, NARROW, FINISHING = LAUNCHES = range(3)
+STORES = -1
 
 T = TypeVar("T")
+
+
+class Task(NamedTuple):
+    """Fields of tasks. An *entry* is a row in a task, with a query for each head of a group."""
+
+    first: np.ndarray  # Query, counted over all entries.
+    end: np.ndarray  # Of the queries that have these keys, perhaps beyond this task's tile.
+    offset: np.ndarray  # Key p is in the block at `tables[offset + p // block_size]`.
+    start: np.ndarray
+    stop: np.ndarray
+    closed: np.ndarray  # The stored partials to merge, or STORES.
+    opened: np.ndarray  # 1 if an open one follows those.
 
 
 class Tiling(NamedTuple, Generic[T]):
     """The arrays that the kernels read, or their lengths."""
 
-    counts: T  # Of rows, narrow tasks and wide tasks: the arrays may be longer.
+    bounds: T  # Launch i has the tasks from bounds[i] to bounds[i + 1].
     addresses: T  # Of the block that each row writes to.
-    bounds: T  # Row r's partials are stored from bounds[r] to bounds[r + 1].
-    narrow: T  # Tasks.
-    wide: T
-    rows: T  # Of each partial.
-    places: T  # Where each partial is stored.
-    tables: T  # The addresses of the runs' blocks, end to end.
+    tasks: T
+    rows: T  # Of each entry.
+    places: T  # Where an entry's partial is stored, or where its row's stored partials begin.
+    tables: T
 
 
-def tile(
-    batch: Batch,
-    block_size: int,
-    group: int,
-    wide: int,
-    tasks_wanted: tuple[int, int],
-    kind: Kind = Kind.FULL,
-    window: int | None = None,
-) -> Tiling[np.ndarray]:
-    """`wide` is the queries in a wide tile. Runs are cut into the narrow and wide tasks wanted.
+def tile(batch: Batch, geometry: Geometry) -> Tiling[np.ndarray]:
+    """The kernel stops at each row's position, so the tiling lasts until a row takes a block."""
+    holds, size = Holds.of(batch), geometry.block_size
+    positions, counts, _ = batch.chunks.astype(np.int64).T
+    stacks, tails = stack(batch, holds, geometry)
+    pieces, starts, stops = _cut(stacks, span_bounds(geometry.span))
 
-    The kernels stop at each row's position, so the tiling lasts until a row takes a block.
-    """
-    runs = key_runs(batch, block_size, kind, window, exact=False)
-    starts, stops, offsets, sizes = runs[:4]
-    is_wide, keys = sizes * group > NARROW, stops - starts
-    widths = np.where(is_wide, wide, NARROW)
-    tiles = _ceil(sizes * group, widths)
+    # Each chunk's tail is one more stack, and one piece.
+    every, stored, first_rows = np.arange(len(counts)), len(pieces), firsts(counts)
+    ends = ceil_each(positions + counts, size) * size
+    sizes, chunks = _join(stacks.sizes, np.ones_like(every)), _join(stacks.chunks, every)
+    pieces = _join(pieces, len(stacks.sizes) + every)
+    starts, stops = _join(starts, tails.starts), _join(stops, ends)
+    depths = _join(stacks.starts, tails.starts) // size
+    lengths = ceil_each(_join(stacks.stops, ends), size) - depths
+    holders = chunks[firsts(sizes)].repeat(lengths)
+    tables = batch.runs.addresses[geometry.kind][
+        _find(batch, holds, holders, ranges(depths, lengths))
+    ]
+    offsets = (firsts(lengths) - depths)[pieces]
 
-    # Narrow and wide tasks are launched apart, so each kind has to fill the chip. Rounding is
-    # down, since one task too many would take a round of its own.
-    work = np.where(is_wide, (tiles * keys)[is_wide].sum(), (tiles * keys)[~is_wide].sum())
-    wanted = np.where(is_wide, tasks_wanted[1], tasks_wanted[0])
-    pieces = np.maximum(1, np.minimum(keys // MIN_SPAN, keys * wanted // work))
-    lengths = _ceil(keys, pieces * SPAN_STEP) * SPAN_STEP
-    run_of, nth_span = _expand(_ceil(keys, lengths))
-    span_starts = starts[run_of] + nth_span * lengths[run_of]
-    span_stops = np.minimum(span_starts + lengths[run_of], stops[run_of])
+    stacked = np.add.reduceat(counts[chunks], firsts(sizes))
+    entries = stacked[pieces]
+    rows = ranges(first_rows[chunks], counts[chunks])[ranges(firsts(stacked)[pieces], entries)]
+    storing = rows[: -len(batch.tokens)]
+    partials, places = np.bincount(storing, minlength=len(batch.tokens)), np.empty_like(storing)
+    places[stable_order(storing, len(batch.tokens))] = np.arange(len(storing))
 
-    span_of, nth_row = _expand(sizes[run_of])
-    rows = runs.rows[firsts(sizes)[run_of[span_of]] + nth_row]
-    places = np.empty_like(rows)
-    small = rows.astype(np.min_scalar_type(len(batch.tokens)))  # NumPy sorts those by radix.
-    places[small.argsort(kind="stable")] = np.arange(len(rows))
-
-    span, nth_tile = _expand(tiles[run_of])
-    run, first = run_of[span], firsts(sizes[run_of])[span] * group
-    queries = first + nth_tile * widths[run], first + sizes[run] * group
-    tasks = np.stack([*queries, offsets[run], span_starts[span], span_stops[span]], 1)
-    order = (span_starts - span_stops)[span].argsort(kind="stable")  # The longest start first.
-    narrow_tasks, wide_tasks = (tasks[order[is_wide[run[order]] == one]] for one in (False, True))
-    return Tiling(
-        counts=np.array([len(batch.tokens), len(narrow_tasks), len(wide_tasks)]),
-        addresses=runs.written,
-        bounds=np.concatenate([[0], np.bincount(rows).cumsum()]),
-        narrow=narrow_tasks.ravel(),
-        wide=wide_tasks.ravel(),
-        rows=rows,
-        places=places,
-        tables=runs.addresses,
-    )
+    queries = entries * geometry.group
+    launches = np.where(queries > geometry.widths[1], WIDE, NARROW)
+    launches[stored:] = np.where(tails.whole, WIDE, FINISHING)
+    closed = _join(np.full(stored, STORES), partials[first_rows] - tails.opened)
+    opened = _join(np.zeros(stored, bool), tails.opened)
+    fields = Task(firsts(queries), queries.cumsum(), offsets, starts, stops, closed, opened)
+    bounds, tasks = _tasks(fields, launches, geometry)
+    addresses = tables[offsets[stored:].repeat(counts) + batch.positions() // size]
+    return Tiling(bounds, addresses, tasks, rows, _join(places, firsts(partials)), tables)
 
 
-def lay_out(lengths: Tiling[int]) -> Tiling[slice]:
-    """Places in one buffer. All are 16-byte aligned, or Triton would compile for each case."""
-    starts = firsts(_ceil(np.array(lengths), 4) * 4).tolist()
-    return Tiling(*(slice(at, at + length) for at, length in zip(starts, lengths, strict=True)))
+def _cut(stacks: Stacks, bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """At the spans' bounds. For each *piece*: its stack, its first key and its end."""
+    starts, stops, last = stacks.starts, stacks.stops, bounds.searchsorted(stacks.stops)
+    within_lead = bounds.searchsorted(starts + stacks.leads, "right") - 1
+    first = np.minimum(np.maximum(bounds.searchsorted(starts, "right"), within_lead), last)
+    owners, nth = _expand(last - first + 1)
+    bound = first[owners] + nth
+    starts = np.where(nth, bounds[bound - 1], starts[owners])
+    return owners, starts, np.minimum(bounds[bound], stops[owners])
 
 
-def pack(tiling: Tiling[np.ndarray], layout: Tiling[slice]) -> np.ndarray:
-    """The buffer, as far as the last of the tables."""
-    packed = np.zeros(layout.tables.start + len(tiling.tables), np.int32)
-    for array, place in zip(tiling, layout, strict=True):
-        packed[place][: len(array)] = array
-    return packed
+def _find(batch: Batch, holds: Holds, chunks: np.ndarray, depths: np.ndarray) -> np.ndarray:
+    """Where the batch's runs list some chunks' blocks at some depths."""
+    starts, blocks, _ = batch.runs.table.T
+    marks = holds.chunks << 32 | starts[holds.runs]
+    runs = holds.runs[marks.searchsorted(chunks << 32 | depths, "right") - 1]
+    return np.asarray((firsts(blocks) - starts)[runs] + depths)
 
 
-def _ceil(a: np.ndarray, b: np.ndarray | int) -> np.ndarray:
-    return np.asarray(-(-a // b))
+def _tasks(pieces: Task, launches: np.ndarray, geometry: Geometry) -> tuple[np.ndarray, np.ndarray]:
+    """A task for each tile of a piece's queries, and the bounds of each launch's."""
+    widths = np.where(launches == WIDE, *geometry.widths)
+    piece, nth = _expand(ceil_each(pieces.end - pieces.first, widths))
+    # The longest start first. Of a prompt's, those are the last.
+    order = np.lexsort((-nth, (pieces.start - pieces.stop)[piece], launches[piece]))
+    piece, nth = piece[order], nth[order]
+    tasks = np.array(pieces).T[piece]
+    tasks[:, 0] += nth * widths[piece]
+    return launches[piece].searchsorted(np.arange(len(LAUNCHES) + 1)), tasks.ravel()
+
+
+def _join(*arrays: np.ndarray) -> np.ndarray:
+    return np.concatenate(arrays)
 
 
 def _expand(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

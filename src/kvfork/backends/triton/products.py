@@ -1,0 +1,111 @@
+"""Launches matrix products, in a tile that suits their rows."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton.tools.tensor_descriptor import TensorDescriptor
+
+from kvfork.backends.torch.weights import Linear
+from kvfork.backends.triton import product_kernels as kernels
+from kvfork.backends.triton.interpreter import INTERPRETED
+from kvfork.backends.triton.launching import ceil, options, power_of_two
+from kvfork.models.spec import Activation
+
+ROWS_TOGETHER = 16  # Tiles of rows that go through the outputs side by side.
+FEWEST_ROWS, MOST_ROWS, MOST_EXPERT_ROWS = 16, 2048, 256  # That have tiles of their own.
+
+
+class Tile(NamedTuple):
+    rows: int
+    outputs: int  # Gates and values together.
+    inputs: int
+    warps: int
+    stages: int
+    described: bool = False
+
+
+# What every other tile must equal to the bit, and the only one where no others were tried.
+PLAIN, PLAIN_FLOAT32 = Tile(64, 64, 64, 4, 4), Tile(32, 64, 16, 4, 2)
+
+
+class Shape(NamedTuple):
+    """All of a `Linear` that bears on the choice of its tiles."""
+
+    size: tuple[int, ...]
+    dtype: torch.dtype
+    biased: bool
+    activation: Activation | None
+    logits: bool
+
+    @classmethod
+    def of(cls, linear: Linear) -> "Shape":
+        weight, biased = linear.weight, linear.bias is not None
+        return cls(tuple(weight.shape), weight.dtype, biased, linear.activation, linear.logits)
+
+    @property
+    def row_counts(self) -> list[int]:
+        """Each has a tile, for up to so many rows. Of experts, it is the rows that one has."""
+        most = MOST_EXPERT_ROWS if len(self.size) > 2 else MOST_ROWS
+        return [FEWEST_ROWS << n for n in range((most // FEWEST_ROWS).bit_length())]
+
+
+class Lists(NamedTuple):
+    """Each expert's choices, as `expert_kernels.py` numbers them."""
+
+    choices: Tensor  # [expert, place]
+    sizes: Tensor
+    total: int  # Of all choices, with those of padding.
+
+
+def choose(tuned: Mapping[Shape, Mapping[int, Tile]], linear: Linear, rows: int) -> Tile:
+    rows, (outputs, inputs) = max(FEWEST_ROWS, power_of_two(rows)), linear.weight.shape[-2:]
+    if tiles := tuned.get(Shape.of(linear)):
+        return tiles[min(rows, max(tiles))]
+    if INTERPRETED:  # Few programs. The inputs' tile varies as on a GPU, to show a wrong order.
+        inputs = min(power_of_two(inputs), 64 if rows > FEWEST_ROWS else 256)
+        return Tile(min(rows, 512), min(power_of_two(outputs), 1024), inputs, 4, 1)
+    return PLAIN_FLOAT32 if linear.weight.dtype == torch.float32 else PLAIN
+
+
+def multiply(x: Tensor, linear: Linear, tile: Tile) -> Tensor:
+    (rows, inputs), weight = x.shape, linear.weight
+    out, outputs, across = _result(rows, linear, tile)
+    x, groups = x.to(weight.dtype).contiguous(), ceil(rows, tile.rows * ROWS_TOGETHER)
+    if tile.described:
+        x = TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs])
+        weight = TensorDescriptor.from_tensor(weight, [across, tile.inputs])
+    kernels.multiply[ceil(rows, tile.rows * groups), ceil(outputs, across), groups](
+        out, x, weight, linear.bias, rows, outputs, inputs, *activation_of(linear.activation),
+        tile.rows, across, tile.inputs, tile.described, **options(tile.warps, tile.stages),
+    )  # fmt: skip
+    return out
+
+
+def by_expert(x: Tensor, linear: Linear, lists: Lists, tile: Tile) -> Tensor:
+    """A row for each choice. `x` has one for each choice too, or for each of the batch's rows."""
+    count, _, inputs = linear.weight.shape
+    out, outputs, across = _result(lists.total, linear, tile)
+    tiles = lists.total // tile.rows + min(lists.total, count)  # Enough for any routing.
+    padded = max(128, power_of_two(count))  # The tuner's fewer experts then need no other kernel.
+    kernels.by_expert[ceil(outputs, across), tiles](
+        out, x, linear.weight, linear.bias, lists.choices, lists.sizes, lists.choices.shape[1],
+        count, lists.total // len(x), outputs, inputs, *activation_of(linear.activation),
+        padded, tile.rows, across, tile.inputs, **options(tile.warps, tile.stages),
+    )  # fmt: skip
+    return out
+
+
+def activation_of(activation: Activation | None) -> tuple[str | None, float, float]:
+    """As the kernels take it."""
+    if activation is None:
+        return None, 0.0, 0.0
+    return activation.kind, float(activation.alpha), float(activation.limit)
+
+
+def _result(rows: int, linear: Linear, tile: Tile) -> tuple[Tensor, int, int]:
+    """Room for it, its columns, and those of one program."""
+    weight, halves = linear.weight, 2 if linear.activation else 1
+    outputs, dtype = weight.shape[-2] // halves, torch.float32 if linear.logits else weight.dtype
+    return weight.new_empty((rows, outputs), dtype=dtype), outputs, max(16, tile.outputs // halves)

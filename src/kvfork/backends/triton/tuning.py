@@ -1,0 +1,144 @@
+"""Times a model's products in many tiles, and keeps the fastest that change no bit.
+
+Triton's own tuner compares no results, and would run in the middle of a step. The choices go into
+Triton's cache, beside the kernels.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from functools import partial
+from hashlib import sha256
+from pathlib import Path
+
+import torch
+import triton
+from torch import Tensor
+from tqdm.auto import tqdm
+from triton.runtime.cache import get_cache_manager
+from triton.testing import do_bench
+
+from kvfork.backends.torch.weights import Linear
+from kvfork.backends.triton import product_kernels, products
+from kvfork.backends.triton.launching import Chip
+from kvfork.backends.triton.products import PLAIN, Lists, Shape, Tile
+
+VERSION, FILE = 1, "kvfork-tiles.json"
+# So many fill any chip, and more would only take memory.
+MOST_OUTPUTS, MOST_EXPERTS = 32_768, 32
+TILES = (
+    Tile(16, 16, 128, 2, 8),
+    Tile(16, 32, 256, 4, 5),
+    Tile(16, 64, 128, 4, 4),
+    Tile(32, 32, 128, 4, 7),
+    Tile(32, 64, 128, 4, 4),
+    Tile(64, 32, 128, 4, 7),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 128, 64, 4, 4),
+    Tile(128, 128, 64, 8, 4),
+    Tile(64, 32, 256, 4, 4, described=True),
+    Tile(64, 128, 128, 4, 4, described=True),
+    Tile(128, 64, 128, 4, 4, described=True),
+    Tile(128, 128, 64, 4, 3, described=True),
+    Tile(128, 128, 64, 8, 6, described=True),
+    Tile(128, 256, 64, 8, 4, described=True),
+)
+
+
+def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
+    """The tiles that may suit, with as many of their stages as fit."""
+    found = [PLAIN]
+    describable = chip.capability in (90, 100) and len(shape.size) == 2 and not shape.size[1] % 8
+    for tile in TILES:
+        outputs = max(32, tile.outputs) if shape.activation else tile.outputs
+        stage = (tile.rows + outputs) * tile.inputs * shape.dtype.itemsize
+        suits = tile.rows <= max(rows, 64) and rows <= tile.rows**2 // 4
+        # On Blackwell, 128 sums a thread would spill registers.
+        spills = chip.capability >= 100 and tile.rows * tile.outputs >= 128 * 32 * tile.warps
+        if suits and (describable or not tile.described) and not spills:
+            found.append(tile._replace(stages=min(tile.stages, chip.shared_memory // stage)))
+    return found
+
+
+def tune(
+    linears: Iterable[Linear], chip: Chip, device: torch.device
+) -> dict[Shape, dict[int, Tile]]:
+    """For each shape of 16 bits, a tile for each of its `row_counts`."""
+    shapes = [shape for shape in dict.fromkeys(map(Shape.of, linears)) if shape.dtype.itemsize == 2]
+    tuned = {shape: _stored(shape, chip) for shape in shapes}
+    if new := [shape for shape in shapes if not tuned[shape]]:
+        total = sum(len(shape.row_counts) for shape in new)
+        hidden = not (sys.stderr and sys.stderr.isatty())
+        with tqdm(
+            total=total, desc=f"Tuning for {chip.name}, once", leave=False, disable=hidden
+        ) as bar:
+            for shape in new:
+                random = torch.Generator(device).manual_seed(0)  # A trainer's own is left alone.
+                linear = _random_linear(shape, random)
+                for rows in shape.row_counts:
+                    run = _product(linear, rows, random)
+                    tuned[shape][rows] = _fastest(run, candidates(shape, rows, chip))
+                    bar.update()
+                contents = {"version": VERSION, "tiles": list(tuned[shape].values())}
+                get_cache_manager(_key(shape, chip)).put(json.dumps(contents), FILE)
+    return tuned
+
+
+def milliseconds(action: Callable[[], object]) -> float:
+    return float(do_bench(action, warmup=1, rep=5, return_mode="median"))
+
+
+def _fastest(run: Callable[[Tile], Tensor], tiles: list[Tile]) -> Tile:
+    expected, times = run(PLAIN), {}
+    for tile in tiles:
+        with suppress(triton.TritonError, RuntimeError):  # A compiler may fail on any one tile.
+            if torch.equal(run(tile), expected):
+                times[tile] = milliseconds(partial(run, tile))
+    return min(times, key=times.__getitem__, default=PLAIN)
+
+
+def _random_linear(shape: Shape, random: torch.Generator) -> Linear:
+    *experts, outputs, inputs = shape.size
+    size = [*(min(count, MOST_EXPERTS) for count in experts), min(outputs, MOST_OUTPUTS), inputs]
+    weight = _normal(size, shape.dtype, random).mul_(inputs**-0.5)
+    bias = _normal(size[:-1], shape.dtype, random) if shape.biased else None
+    return Linear(weight, bias, shape.activation, shape.logits)
+
+
+def _product(linear: Linear, rows: int, random: torch.Generator) -> Callable[[Tile], Tensor]:
+    weight, device = linear.weight, random.device
+    if weight.ndim == 2:
+        x = _normal([rows, weight.shape[1]], weight.dtype, random)
+        return partial(products.multiply, x, linear)
+    # Routing is uneven: some experts have a quarter of the rows, and some all.
+    sizes = torch.linspace(rows / 4, rows, len(weight), device=device).int()
+    choices = (sizes.cumsum(0) - sizes)[:, None] + torch.arange(rows, device=device)
+    lists = Lists(choices.int(), sizes, int(sizes.sum()))
+    x = _normal([lists.total, weight.shape[2]], weight.dtype, random)
+    return partial(products.by_expert, x, linear, lists)
+
+
+def _normal(size: list[int], dtype: torch.dtype, random: torch.Generator) -> Tensor:
+    return torch.randn(size, generator=random, dtype=dtype, device=random.device)
+
+
+def _key(shape: Shape, chip: Chip) -> str:
+    source = Path(product_kernels.__file__).read_text()
+    return sha256(
+        repr((triton.__version__, source, TILES, PLAIN, chip, shape)).encode()
+    ).hexdigest()
+
+
+def _stored(shape: Shape, chip: Chip) -> dict[int, Tile]:
+    """Nothing, if the file is missing, damaged or of another version."""
+    with suppress(OSError, ValueError, TypeError, KeyError):
+        contents = json.loads(
+            Path(get_cache_manager(_key(shape, chip)).get_file(FILE)).read_bytes()
+        )
+        tiles = dict(zip(shape.row_counts, (Tile(*one) for one in contents["tiles"]), strict=True))
+        if contents["version"] == VERSION and all(
+            tile in candidates(shape, rows, chip) for rows, tile in tiles.items()
+        ):
+            return tiles
+    return {}
