@@ -155,7 +155,7 @@ def _weigh_runs(
     is_wide = queries > narrow
     work = keys * ceil_each(queries, np.where(is_wide, wide, narrow))
     # Twice as many tasks as fill the chip, so that the last to end is short.
-    works = work[is_wide].sum(), work[~is_wide].sum()
-    shares = np.where(is_wide, *np.floor_divide(works, geometry.wanted) // 2)
+    each_wide, each_narrow = np.array([work @ is_wide, work @ ~is_wide]) // geometry.wanted // 2
+    shares = np.where(is_wide, each_wide, each_narrow)
     worthwhile = (keys * (readers - 1) > read_again) | (keys > np.maximum(geometry.span, shares))
     return reaches, worthwhile & (keys > 0), shares
