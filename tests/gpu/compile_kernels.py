@@ -54,8 +54,6 @@ FAMILIES = {
     "gpt_oss": {"num_local_experts": 32},
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
     "qwen3_5_moe_text": {"full_attention_interval": 2},
-    "every_kernel": {"model_type": "qwen3_5_moe_text", "full_attention_interval": 2,
-                     "head_dim": 128},
 }  # fmt: skip
 VOCAB = 151_936
 

@@ -13,14 +13,15 @@ KERNELS = {
     "norm", "rotate", "attend", "multiply", "activate", "route", "by_expert", "add_up", "convolve",
     "keep_inputs", "delta_rule", "gate_heads", "sample",
 }  # fmt: skip
+# This family has every kernel.
+CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
 
 
-@pytest.mark.parametrize("capabilities", [(80, 100), (89, 90)], ids=str)
-def test_the_kernels_compile_with_no_fault(capabilities):
+@pytest.mark.parametrize("cases", [CASES[:2], [*CASES[2:], "90:bfloat16:llama"]], ids=" ".join)
+def test_the_kernels_compile_with_no_fault(cases):
     # Triton keys its cache by the source, so only kernels that have changed compile again.
     environment = {**os.environ, "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
     environment.pop("TRITON_INTERPRET", None)
-    cases = [f"{capability}:bfloat16:every_kernel" for capability in capabilities]
     done = subprocess.run(
         [sys.executable, Path(__file__).with_name("compile_kernels.py"), *cases],
         env=environment, capture_output=True, text=True,
@@ -28,5 +29,5 @@ def test_the_kernels_compile_with_no_fault(capabilities):
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
     assert [kernel for kernel in kernels if kernel["faults"]] == []
     assert done.returncode == 0, done.stderr
-    for case in cases:
+    for case in cases[:2]:
         assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS

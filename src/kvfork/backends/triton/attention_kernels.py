@@ -61,7 +61,8 @@ def _scan(
     tile: tl.constexpr, key_tile: tl.constexpr,
 ):  # fmt: skip
     """Take in one head's keys. Unless `masked`, they are whole tiles that every query sees."""
-    (top, weight, total), depth = partial, tl.arange(0, padded)[None, :]
+    top, weight, total = partial
+    depth = tl.arange(0, padded)[None, :]
     for first in range(start, stop, key_tile):
         at = first + tl.arange(0, key_tile)
         # What no query sees may be NaN, and 0 x NaN is NaN, so a key that one sees is read again.

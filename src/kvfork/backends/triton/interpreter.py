@@ -1,5 +1,7 @@
 """What differs when Triton's interpreter runs the kernels, as `TRITON_INTERPRET=1` asks."""
 
+from functools import partial
+
 import numpy as np
 import torch
 import triton
@@ -10,8 +12,19 @@ INTERPRETED = bool(triton.knobs.runtime.interpret)
 if INTERPRETED:
     from triton.runtime.interpreter import TensorHandle
 
-    # The interpreter sets the whole language up again for each call of a jitted function.
-    max_of, min_of, sum_of, running_sum = (f.fn for f in (tl.max, tl.min, tl.sum, tl.cumsum))
+    def _tensor(values, dtype):
+        kind = tl.block_type(dtype, list(values.shape)) if values.ndim else dtype
+        return tl.tensor(TensorHandle(np.atleast_1d(values), dtype), kind)
+
+    def _along(operation, x, axis):
+        values = np.ascontiguousarray(x.handle.data)
+        return _tensor(operation(values, axis, values.dtype), x.dtype)
+
+    # All are plain functions: for each call of a jitted one, the whole language is set up again.
+    max_of, min_of, sum_of, running_sum = (
+        partial(_along, operation)
+        for operation in (np.fmax.reduce, np.fmin.reduce, np.add.reduce, np.add.accumulate)
+    )
 
     def inline(function):
         return function
@@ -21,14 +34,14 @@ if INTERPRETED:
         if dtype != tl.bfloat16 or x.dtype == dtype:
             return x.to(dtype)
         bits = torch.from_numpy(_floats(x).copy()).bfloat16().view(torch.uint16).numpy()
-        return tl.tensor(TensorHandle(bits, dtype), tl.block_type(dtype, x.shape))
+        return _tensor(bits, dtype)
 
     def product(a, b, added):
         """One chain over the inputs. The order of NumPy's product depends on the shapes."""
         total = _floats(added).copy()
         for left, right in zip(_floats(a).T, _floats(b), strict=True):
             total += left[:, None] * right
-        return tl.tensor(TensorHandle(total, tl.float32), added.type)
+        return _tensor(total, tl.float32)
 
     def _floats(x):
         values = x.handle.data
