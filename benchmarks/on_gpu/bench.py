@@ -5,7 +5,7 @@ import gc
 import random
 import time
 import traceback
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from shapes import FULL, SHAPES, SLIDING, Shape
@@ -23,8 +23,7 @@ PUBLISHED = {
     "qwen3-0.6b": SHAPES["qwen3-0.6b"],
     "qwen3.5-0.8b": SHAPES["qwen3.5-0.8b"],
     # 12 of its 48 layers, so that two engines fit.
-    "qwen3-30b-a3b": Shape("qwen3_moe", 12, 12, 151_936, 2048, (32, 4), {
-        "head_dim": 128, "norm_topk_prob": True}),
+    "qwen3-30b-a3b": replace(SHAPES["qwen3-30b-a3b"], layers=12, kept=12),
     "llama": Shape("llama", 2, 2, 128_256, 4096, (32, 8), {"intermediate_size": 14_336}),
     "tiny": Shape("llama", 1, 1, 128, 32, (2, 1), {"intermediate_size": 48}),
 }  # fmt: skip

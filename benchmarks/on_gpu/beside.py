@@ -14,7 +14,7 @@ from workloads import random_prompt
 
 from kvfork import LLM, SamplingParams
 from on_gpu import vllm_worker
-from on_gpu.bench import Bench, config_of
+from on_gpu.bench import PUBLISHED, Bench, config_of
 
 
 class Workload(NamedTuple):
@@ -133,7 +133,8 @@ def _time(llm: LLM, requests: list) -> float:
 
 
 def _config_for_vllm(name: str) -> dict:
-    text = json.loads(config_of(name).to_json_string(use_diff=False))
+    # With the published names of the settings, since transformers saves some under others.
+    text = json.loads(config_of(name).to_json_string(use_diff=False)) | PUBLISHED[name].settings
     if text["model_type"] != "qwen3_5_text":
         return text
     # vLLM 0.26 knows this family only with its vision tower, which is then left out.

@@ -37,14 +37,17 @@ class Heads:
         return AttentionParams(self.spec.scale, self.spec.window, self.spec.softcap)
 
     def split(self, qkv: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
-        """Views of the queries, gates, keys and values."""
+        """Views of the queries, gates, keys and values.
+
+        `unflatten` would give a single row another stride, and so another compiled kernel.
+        """
         spec, size, first = self.spec, self.spec.head_size, self.spec.query.outputs
-        q, gates = qkv[:, :first].unflatten(1, (spec.heads, -1)), None
+        q, gates = qkv[:, :first].unfold(1, first // spec.heads, first // spec.heads), None
         if spec.gated:
             q, gates = q.chunk(2, 2)
         if not spec.key:
             return q, gates, None, None
-        rest = qkv[:, first:].unflatten(1, (-1, size))
+        rest = qkv[:, first:].unfold(1, size, size)
         return q, gates, rest[:, : spec.kv_heads], rest[:, -spec.kv_heads :]
 
 
