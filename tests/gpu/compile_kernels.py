@@ -26,6 +26,7 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import products, tuning
+from kvfork.backends.triton.attention_tiles import choose_tiles
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.launching import Chip
 from kvfork.models.cache import caches_of
@@ -132,8 +133,11 @@ def compile_for(case):
             and not named.get("resumes")
             and (kernel.name == "attend" or facts["tile"][0] >= 64)
         )
+        resident = 1
+        if kernel.name == "attend":
+            resident = choose_tiles(named["padded"], dtype, chip)[named["resumes"]].resident
         faults = {
-            "too much shared memory": facts["shared"] > chip.shared_memory,
+            "too much shared memory": resident * facts["shared"] > chip.shared_memory,
             "spilled registers": facts["stack"],
             "no tensor cores": multiplies and not facts["product"],
             "no wgmma": wide and capability == 90 and facts["product"] != "wgmma",

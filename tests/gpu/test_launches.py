@@ -35,6 +35,7 @@ def launches_of(device, monkeypatch):
             action()
         return lambda: None
 
+    monkeypatch.setattr("kvfork.backends.triton.platform.tune", lambda *_: {})
     monkeypatch.setattr(graphs.Graphs, "capture", capture)
     monkeypatch.setattr(
         type(attention_kernels.attend), "__getitem__",

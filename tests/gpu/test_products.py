@@ -135,6 +135,19 @@ def test_stored_tiles_that_cannot_be_trusted_are_found_again(tune, tmp_path, dam
     assert not tune()
 
 
+def test_a_lack_of_memory_is_not_remembered(tune, normal, device, monkeypatch, caplog, tmp_path):
+    def no_memory(_):
+        raise torch.OutOfMemoryError
+
+    with monkeypatch.context() as patch:
+        patch.setattr(tuning, "milliseconds", no_memory)
+        assert not any(
+            tuning.tune([Linear(normal(16, 32), None)], Chip.of(device), device).values()
+        )
+    assert "no memory left" in caplog.text
+    assert not list(tmp_path.glob(f"*/{tuning.FILE}"))
+
+
 def test_tuning_shows_a_bar_on_a_terminal(tune, capsys, monkeypatch):
     monkeypatch.setattr("sys.stderr.isatty", lambda: True)
     tune()

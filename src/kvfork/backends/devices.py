@@ -2,6 +2,7 @@
 
 import ctypes
 import sys
+import threading
 from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
@@ -11,6 +12,8 @@ _PAUSE_SOFT = 1
 # PyDLL keeps the GIL, so that no other thread runs, and perhaps forks, in the middle of a call.
 _symbols = ctypes.PyDLL(None) if sys.platform == "linux" else None
 _pause_openmp = getattr(_symbols, "omp_pause_resource_all", None)
+# CUDA allows a process one graph capture at a time, and meanwhile no wait for the whole device.
+whole_device = threading.RLock()
 
 
 def upload(array: np.ndarray, device: torch.device) -> torch.Tensor:
@@ -30,6 +33,11 @@ def finish_queued(device: torch.device) -> None:
     """Wait for this thread's stream, before another thread uses the tensors that it writes."""
     if device.type == "cuda":
         torch.cuda.current_stream(device).synchronize()
+
+
+def empty_cache() -> None:
+    with whole_device:
+        torch.cuda.empty_cache()
 
 
 def use_threads(count: int | None) -> None:

@@ -6,6 +6,7 @@ from functools import partial
 
 import torch
 
+from kvfork.backends.devices import empty_cache
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import free_memory
 from kvfork.backends.platform import Platform
@@ -23,7 +24,7 @@ MAX_BLOCKS = 2**31 - 1
 def free_memory_on(device: torch.device) -> int:
     if device.type == "cpu":
         return free_memory()
-    torch.cuda.empty_cache()  # The driver counts what PyTorch keeps for reuse as taken.
+    empty_cache()  # The driver counts what PyTorch keeps for reuse as taken.
     return torch.cuda.mem_get_info(device)[0]
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch, Ints
-from kvfork.backends.devices import upload
+from kvfork.backends.devices import empty_cache, upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records, check_places, check_records
 from kvfork.backends.slots import SlotTables
@@ -83,7 +83,7 @@ class TensorCache(ABC):
     def release(self) -> None:
         self._cache, self._blocks = None, {}
         if self.device.type == "cuda":
-            torch.cuda.empty_cache()
+            empty_cache()
 
     def copy_blocks(self, copies: list[Copy]) -> None:
         if self._kinds_are_apart(copies):

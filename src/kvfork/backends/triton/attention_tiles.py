@@ -25,16 +25,17 @@ class Tile:
 def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip) -> tuple[Tile, Tile]:
     """The wide and the narrow, for heads of a `padded` size."""
     columns, hopper = min(padded, 128), chip.capability == 90
+    roomy = chip.shared_memory > 128 << 10
     if dtype == torch.float32 and not INTERPRETED:  # No tensor cores take it.
-        narrow = Tile(NARROW, 16, min(padded, 256), 8, 2, 2, True)
-        return (Tile(32, 16, padded, 8, 2, 2) if padded <= 128 else narrow), narrow
+        narrow = Tile(NARROW, 16, min(padded, 256), 8, 2, 1, True)
+        return (Tile(32, 16, padded, 8, 2, 1) if padded <= 128 else narrow), narrow
     if padded > 256:
         narrow = Tile(NARROW, 16, padded, 8, 3, 1, True)
         return Tile(128, 16, 128, 8, 3, 1) if hopper else Tile(32, 16, padded, 8, 3, 1), narrow
     if padded > 128:
-        narrow = Tile(NARROW, 32, padded, 4, 5, 2, True)
+        narrow = Tile(NARROW, 32, padded, 4, 5, 2 if roomy else 1, True)
         return Tile(128, 32, 128, 8, 5, 1) if hopper else Tile(32, 32, padded, 8, 3, 1), narrow
     # Only Hopper has registers for 128 queries of 128 values against 64 keys.
     keys = 64 if hopper or padded < 128 else 32
-    narrow = Tile(NARROW, keys, columns, 4, 5, 3, True)
+    narrow = Tile(NARROW, keys, columns, 4, 5, 3 if roomy else 2, True)
     return replace(narrow, queries=128, warps=8, resident=1, resumes=False), narrow

@@ -1,6 +1,7 @@
 """The Triton kernels as a backend."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -83,10 +84,12 @@ class TritonBackend(TensorCache):
     def tile(self, batch: Batch, pattern: Pattern) -> Tiling[np.ndarray]:
         return tile(batch, self._geometry(pattern))
 
-    def reserve(self, rows: int, partials: int, pattern: Pattern) -> Staged:
+    def reserve(self, rows: int, partials: int, pattern: Pattern, totals: Tensor) -> Staged:
         """Fixed buffers for steps of up to that many rows and stored partials."""
         blocks = self.layout.regions[pattern.cache.kind].capacity
-        return Staged.reserved(rows, partials, blocks, self._geometry(pattern), self.device)
+        staged = Staged.reserved(rows, partials, blocks, self._geometry(pattern), self.device)
+        staged.totals = totals
+        return staged
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
@@ -154,8 +157,9 @@ class TritonBackend(TensorCache):
         staged, (keys, values) = self._staged_for(pattern), self.keys_values(layer)
         step, kv_heads, (_, heads, size) = staged.arrays, pattern.cache.kv_heads, q.shape
         out, (wide, narrow) = q.new_empty(q.shape, dtype=dtype), self._tiles(pattern)
-        totals = q.new_empty((len(step.rows), heads, size), dtype=torch.float32)
-        tops, weights = (totals.new_empty(totals.shape[:2]) for _ in range(2))
+        new = partial(q.new_empty, dtype=torch.float32)
+        tops, weights = new((staged.partials, heads)), new((staged.partials, heads))
+        totals = new((staged.partials, heads, size)) if staged.totals is None else staged.totals
         for launch, own, tasks in zip(LAUNCHES, (wide, narrow, narrow), staged.tasks, strict=True):
             if tasks:
                 attention_kernels.attend[(tasks * kv_heads * ceil(size, own.columns),)](
@@ -165,7 +169,7 @@ class TritonBackend(TensorCache):
                     params.window or None, params.softcap or None, self.shape.block_size,
                     keys.stride(0), kv_heads, heads // kv_heads, size, pattern.padded,
                     attention_tiles.SPAN, own.queries, own.keys, own.columns, own.resumes,
-                    **options(own.warps, own.stages),
+                    **options(own.warps, own.stages, own.resident),
                 )  # fmt: skip
         return out
 

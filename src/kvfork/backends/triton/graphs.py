@@ -16,7 +16,7 @@ from torch import Tensor
 
 from kvfork.backends.base import Model
 from kvfork.backends.batch import Batch
-from kvfork.backends.devices import upload
+from kvfork.backends.devices import upload, whole_device
 from kvfork.backends.runner import GPU_LOGIT_ROWS, Runner
 from kvfork.backends.slots import Array
 from kvfork.backends.torch import sampler
@@ -63,9 +63,10 @@ class Graphs:
         gc.collect()  # Nor does it allow the collector to destroy some older graph.
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
         with (
+            whole_device,
             # A capture makes tensors for the random generator, which anyone's next one updates.
             torch.inference_mode(False),
-            # Other threads, a trainer's for one, may go on using the GPU meanwhile.
+            # Other threads, a trainer's for one, may go on launching meanwhile.
             torch.cuda.graph(graph, pool, self._stream, capture_error_mode="thread_local"),
             torch.inference_mode(),
         ):
@@ -76,6 +77,10 @@ class Graphs:
 
 def _padded(count: int, sizes: tuple[int, ...]) -> int | None:
     return sizes[bisect_left(sizes, count)] if count <= sizes[-1] else None
+
+
+def _partials(rows: int) -> int:
+    return PARTIALS_PER_ROW * rows + SPARE_PARTIALS
 
 
 def _padding(rows: int) -> np.ndarray:
@@ -106,6 +111,9 @@ class GraphedDecoder(TorchDecoder):
             for index, mixer in self._attentions
         }
         self._cache_address = backend.cache.data_ptr()
+        # One for all graphs: in their own memory, each larger one would add to the smaller ones'.
+        values = max(mixer.heads * mixer.head_size for _, mixer in self._attentions)
+        self._totals = self.final.new_empty(_partials(PADDED_ROWS[-1]) * values)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
         rows = _padded(len(batch.tokens), PADDED_ROWS)
@@ -143,11 +151,14 @@ class GraphedDecoder(TorchDecoder):
 
     def _capture(self, rows: int) -> tuple[_Buffers, Replay]:
         """Capturing runs it, which does no harm while every row is padding."""
-        backend, partials = self._triton, PARTIALS_PER_ROW * rows + SPARE_PARTIALS
+        backend, partials = self._triton, _partials(rows)
         buffers = _Buffers(
             upload(_padding(rows), backend.device),
             torch.zeros((recurrent.FIELDS, rows), dtype=torch.int64, device=backend.device),
-            {pattern: backend.reserve(rows, partials, pattern) for pattern in self._patterns},
+            {
+                pattern: backend.reserve(rows, partials, pattern, self._totals)
+                for pattern in self._patterns
+            },
         )
 
         def decode() -> None:

@@ -10,6 +10,7 @@ from kvfork.backends.triton.interpreter import INTERPRETED
 # The compiler fuses a product and a sum where it sees fit, which may be elsewhere in each tile.
 UNFUSED = {"enable_fp_fusion": False}
 INTERPRETED_PROCESSORS = 4
+_REGISTERS = 1 << 16  # Of a processor.
 # In a tile of a kernel that goes over them once. The interpreter pays by the program.
 _VALUES = 1 << 16 if INTERPRETED else 1 << 10
 
@@ -30,9 +31,10 @@ class Chip:
         return cls(own.name, 10 * own.major + own.minor, own.multi_processor_count, shared)
 
 
-def options(warps: int, stages: int = 1) -> dict[str, object]:
-    """With no limit of registers, the assembler spills a few of them to fit more warps."""
-    return {"num_warps": warps, "num_stages": stages, "maxnreg": min(255, 2048 // warps), **UNFUSED}
+def options(warps: int, stages: int = 1, resident: int = 1) -> dict[str, object]:
+    """For `resident` programs on a processor. Not told that, the assembler guesses, and spills."""
+    registers = min(255, _REGISTERS // (32 * warps * resident) // 8 * 8)
+    return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, **UNFUSED}
 
 
 def ceil(a: int, b: int) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 
 from kvfork.backends.base import Backend, Model
-from kvfork.backends.devices import selected, use_threads
+from kvfork.backends.devices import selected, use_threads, whole_device
 from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.decoder import TorchDecoder
@@ -32,7 +32,7 @@ class TritonPlatform:
         backend = self._open_backend(shape)
         model = (GraphedDecoder if self.graphs else TorchDecoder)(spec, backend, donor)
         if self.device.type == "cuda" and not self.one_tile:
-            with selected(self.device):
+            with whole_device, selected(self.device):
                 products = model.weights.products.values()
                 backend.operators.tiles = tune(products, backend.chip, self.device)
         return (GraphRunner if self.graphs else Runner)(model, backend, self.threads)

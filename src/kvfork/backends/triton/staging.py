@@ -15,6 +15,8 @@ from kvfork.scheduler.shared_runs import firsts
 class Staged:
     def __init__(self, lengths: Tiling[int], tasks: list[int], device: torch.device) -> None:
         self.tasks = tasks  # That each launch has programs for. Fewer than there are will do.
+        self.partials = max(1, lengths.rows - lengths.addresses)  # Each row has one more entry.
+        self.totals: Tensor | None = None  # Room for the partials' values, if it is kept.
         # All are 16-byte aligned, or Triton would compile for each case.
         self._starts = firsts((np.array(lengths) + 3) // 4 * 4).tolist()
         self._buffer = torch.zeros(self._starts[-1] + lengths[-1], dtype=torch.int32, device=device)
@@ -45,7 +47,8 @@ class Staged:
         return cls(Tiling(*lengths), tasks, device)
 
     def fits(self, tiling: Tiling[np.ndarray]) -> bool:
-        return all(len(new) <= len(old) for new, old in zip(tiling, self.arrays, strict=True))
+        fit = all(len(new) <= len(old) for new, old in zip(tiling, self.arrays, strict=True))
+        return fit and len(tiling.rows) - len(tiling.addresses) <= self.partials
 
     def refill(self, tiling: Tiling[np.ndarray]) -> None:
         packed = np.zeros(self._starts[-1] + len(tiling[-1]), np.int32)

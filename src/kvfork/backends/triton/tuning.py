@@ -5,10 +5,11 @@ Triton's cache, beside the kernels.
 """
 
 import json
+import logging
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
 
@@ -67,19 +68,26 @@ def tune(
     """For each shape of 16 bits, a tile for each of its `row_counts`."""
     shapes = [shape for shape in dict.fromkeys(map(Shape.of, linears)) if shape.dtype.itemsize == 2]
     tuned = {shape: _stored(shape, chip) for shape in shapes}
-    if new := [shape for shape in shapes if not tuned[shape]]:
-        total = sum(len(shape.row_counts) for shape in new)
-        hidden = not (sys.stderr and sys.stderr.isatty())
-        with tqdm(
-            total=total, desc=f"Tuning for {chip.name}, once", leave=False, disable=hidden
-        ) as bar:
-            for shape in new:
-                random = torch.Generator(device).manual_seed(0)  # A trainer's own is left alone.
-                linear = _random_linear(shape, random)
-                for rows in shape.row_counts:
-                    run = _product(linear, rows, random)
-                    tuned[shape][rows] = _fastest(run, candidates(shape, rows, chip))
+    if not (new := [shape for shape in shapes if not tuned[shape]]):
+        return tuned
+    total, hidden = (
+        sum(len(shape.row_counts) for shape in new),
+        not (sys.stderr and sys.stderr.isatty()),
+    )
+    with tqdm(total=total, desc=f"Tuning for {chip.name}", leave=False, disable=hidden) as bar:
+        for shape in new:
+            try:
+                for rows, tile in _fastest(shape, chip, device):
+                    tuned[shape][rows] = tile
                     bar.update()
+            except torch.OutOfMemoryError:
+                tuned[shape] = {}
+                logging.getLogger("kvfork").warning(
+                    "kvfork multiplies by matrices of %s in a slow tile, since the GPU has no "
+                    "memory left to time others. Start it once with a smaller kv_memory.",
+                    shape.size,
+                )
+            else:
                 contents = {"version": VERSION, "tiles": list(tuned[shape].values())}
                 get_cache_manager(_key(shape, chip)).put(json.dumps(contents), FILE)
     return tuned
@@ -89,13 +97,26 @@ def milliseconds(action: Callable[[], object]) -> float:
     return float(do_bench(action, warmup=1, rep=5, return_mode="median"))
 
 
-def _fastest(run: Callable[[Tile], Tensor], tiles: list[Tile]) -> Tile:
-    expected, times = run(PLAIN), {}
-    for tile in tiles:
-        with suppress(triton.TritonError, RuntimeError):  # A compiler may fail on any one tile.
-            if torch.equal(run(tile), expected):
-                times[tile] = milliseconds(partial(run, tile))
-    return min(times, key=times.__getitem__, default=PLAIN)
+def _fastest(shape: Shape, chip: Chip, device: torch.device) -> Iterator[tuple[int, Tile]]:
+    random = torch.Generator(device).manual_seed(0)  # A trainer's own is left alone.
+    linear = _random_linear(shape, random)
+    # Rounding to 16 bits hides most differences, so results are compared on many rows.
+    many = _product(linear, shape.row_counts[-1], random)
+    expected = many(PLAIN)
+
+    @cache
+    def is_alike(tile: Tile) -> bool:
+        try:
+            return torch.equal(many(tile), expected)
+        except torch.OutOfMemoryError:
+            raise
+        except (triton.TritonError, RuntimeError):  # A compiler may fail on any one tile.
+            return False
+
+    for rows in shape.row_counts:
+        run, tiles = _product(linear, rows, random), filter(is_alike, candidates(shape, rows, chip))
+        times = {tile: milliseconds(partial(run, tile)) for tile in tiles}
+        yield rows, min(times, key=times.__getitem__, default=PLAIN)
 
 
 def _random_linear(shape: Shape, random: torch.Generator) -> Linear:
