@@ -26,9 +26,12 @@ def bits(bench: Bench) -> None:
 
 def compare(bench: Bench, name: str, dtype: torch.dtype, block_sizes: tuple[int, ...] = ()) -> None:
     # The samples fork inside the second span of keys, and cross into the third.
-    length, new, n, many = (15, 3, 2, 3) if bench.tiny else (1013, 24, 4, 70)
+    length, new, n, many = (3, 2, 2, 3) if bench.tiny else (1013, 24, 4, 70)
     model, prompt = bench.model(name, dtype), prompt_of(name, length)
-    params = params_of(n, new, top_k=2, top_logprobs=2)
+    # With two tokens to choose from, some samples merge.
+    params = params_of(
+        n, new, **{"top_k": 0, "top_p": 1} if bench.tiny else {"top_k": 2}, top_logprobs=2
+    )
     engine = partial(bench.llm, model, num_blocks=2048)
 
     def check(way: str, found, expected) -> None:

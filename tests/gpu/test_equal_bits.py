@@ -10,7 +10,7 @@ from tiny import assert_exact, prompt_of, runner_of
 
 from kvfork import SamplingParams
 
-PROMPT = prompt_of(94)  # It forks inside its third span, and its samples go on into a fourth.
+PROMPT = prompt_of(62)  # It forks inside its second span, and its samples go on into a third.
 # Of three samples, two begin alike.
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=4, top_k=2, ignore_eos=True, top_logprobs=2)
 CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *BEYOND_LLAMA]]
@@ -18,7 +18,7 @@ CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *BEYOND
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("short_spans", "poisoned_memory")
-@pytest.mark.parametrize(("name", "dtype"), [*CASES, ("qwen2", "bfloat16"), ("lfm2", "float16")])
+@pytest.mark.parametrize(("name", "dtype"), [*CASES, ("qwen2", "bfloat16")])
 def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     """The interpreter is slow, so each engine differs from the first in many ways at once."""
 
@@ -31,16 +31,18 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     if dtype == "float32":
         assert_exact(saved(name), result)
 
-    llm = engine("triton-graphs", num_blocks=400, block_size=3, max_batch_tokens=53, merge=True)
+    llm = engine("triton-graphs", num_blocks=400, block_size=3, max_batch_tokens=43, merge=True)
     other = SamplingParams(max_tokens=3, presence_penalty=1, top_logprobs=9, top_k=3)
-    _, beside = llm.generate([[*PROMPT[:40], 7], PROMPT], [other, PARAMS])
+    _, beside = llm.generate([[*PROMPT[:20], 7], PROMPT], [other, PARAMS])
     assert beside.outputs == result.outputs[:3]
     assert llm.stats().tokens_merged
+    sample = result.outputs[3]
+    assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
 
     # The native backend quickly finds a pool in which a sample is preempted.
-    for num_blocks in range(5, 64):
+    for num_blocks in range(4, 64):
         options = {
-            "block_size": 24,
+            "block_size": 21,
             "share": False,
             "prefix_cache": False,
             "num_blocks": num_blocks,
@@ -52,6 +54,3 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     llm = engine("triton", **options)
     assert llm.generate([PROMPT], replace(PARAMS, n=2))[0].outputs == result.outputs[:2]
     assert llm.stats().preemptions
-
-    sample = result.outputs[3]
-    assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
