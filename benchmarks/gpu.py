@@ -15,6 +15,7 @@ import sys
 import time
 from contextlib import suppress
 from functools import partial
+from importlib import import_module
 from pathlib import Path
 
 STARTED, ROOT = time.monotonic(), Path(__file__).resolve().parents[1]
@@ -86,6 +87,8 @@ def main() -> int:
     where = "CPU, interpreted, so no timings" if arguments.tiny else torch.cuda.get_device_name(0)
     versions = (f"{one.__name__} {one.__version__}" for one in (torch, triton, transformers))
     print(where, *versions, sep="; ", flush=True)
+    if arguments.tiny:  # Once, and not in each part.
+        import_module("transformers.models.llama.modeling_llama")
     context = multiprocessing.get_context("fork" if arguments.tiny else "spawn")
     bench, names, cut = Bench(arguments, context.RawValue("i")), arguments.parts or list(PARTS), []
     for index, name in enumerate(names):

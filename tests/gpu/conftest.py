@@ -6,14 +6,28 @@ from dataclasses import replace
 import pytest
 import torch
 
+
+def remembered(function, key_of):
+    known = {}
+
+    def call(*arguments):
+        if (key := key_of(*arguments)) not in known:
+            known[key] = function(*arguments)
+        return known[key]
+
+    return call
+
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
 
     from triton.runtime import interpreter
 
-    # A third of the interpreter's time goes to a check that it never reports.
-    builder = interpreter.interpreter_builder
+    # Half of the interpreter's time goes to a check that it never reports, and to making types.
+    builder, numpy_type = interpreter.interpreter_builder, interpreter._get_np_dtype
     builder.options = replace(builder.options, sanitize_overflow=False)
+    builder.get_block_ty = remembered(builder.get_block_ty, lambda of, shape: (of.name, *shape))
+    interpreter._get_np_dtype = remembered(numpy_type, lambda of: of.scalar.name)
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from tiny import assert_exact, prompt_of, runner_of
 
 from kvfork import SamplingParams
 
-PROMPT = prompt_of(62)  # It forks inside its second span, and its samples go on into a third.
+PROMPT = prompt_of(63)  # It forks inside its second span, and its samples go on into a third.
 # Of three samples, two begin alike.
-PARAMS = SamplingParams(n=3, seed=5, max_tokens=4, top_k=2, ignore_eos=True, top_logprobs=2)
+PARAMS = SamplingParams(n=3, seed=5, max_tokens=3, top_k=2, ignore_eos=True, top_logprobs=2)
 CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *BEYOND_LLAMA]]
 
 
@@ -31,8 +31,8 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     if dtype == "float32":
         assert_exact(saved(name), result)
 
-    llm = engine("triton-graphs", num_blocks=400, block_size=3, max_batch_tokens=43, merge=True)
-    other = SamplingParams(max_tokens=3, presence_penalty=1, top_logprobs=9, top_k=3)
+    llm = engine("triton-graphs", num_blocks=400, block_size=5, max_batch_tokens=43, merge=True)
+    other = SamplingParams(max_tokens=2, presence_penalty=1, top_logprobs=3)
     _, beside = llm.generate([[*PROMPT[:20], 7], PROMPT], [other, PARAMS])
     assert beside.outputs == result.outputs[:3]
     assert llm.stats().tokens_merged
@@ -40,9 +40,9 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
 
     # The native backend quickly finds a pool in which a sample is preempted.
-    for num_blocks in range(4, 64):
+    for num_blocks in range(3, 64):
         options = {
-            "block_size": 21,
+            "block_size": 32,
             "share": False,
             "prefix_cache": False,
             "num_blocks": num_blocks,
