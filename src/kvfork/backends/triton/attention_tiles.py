@@ -38,4 +38,5 @@ def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip) -> tuple[Tile, Til
     # Only Hopper has registers for 128 queries of 128 values against 64 keys.
     keys = 64 if hopper or padded < 128 else 32
     narrow = Tile(NARROW, keys, columns, 4, 5, 3 if roomy else 2, True)
-    return replace(narrow, queries=128, warps=8, resident=1, resumes=False), narrow
+    queries = 64 if chip.capability >= 100 and padded == 128 else 128
+    return replace(narrow, queries=queries, warps=8, resident=1, resumes=False), narrow
