@@ -28,7 +28,7 @@ def stub_the_device() -> None:
 
     def launcher(kernel, grid):
         def launch(out, *_, **__):
-            if out.dtype == torch.float64:  # The sampler's.
+            if torch.is_tensor(out) and out.dtype == torch.float64:  # The sampler's.
                 out.zero_()[:, 0, 0] = torch.arange(len(out)) % VOCAB
 
         return launch
