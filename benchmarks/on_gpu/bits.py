@@ -12,13 +12,12 @@ def bits(bench: Bench) -> None:
     """Nothing but the request decides a bit of its result."""
     if bench.tiny:
         return compare(bench, "tiny", torch.float32, block_sizes=(3,))
-    # Each block size and dtype has kernels of its own to compile, so those come last.
+    # Each dtype has all its kernels to compile, so the others come last.
     for name, dtype, block_sizes in [
         ("llama", torch.bfloat16, (3,)),
-        ("mistral", torch.bfloat16, ()),
+        ("mistral", torch.bfloat16, (1, 24, 48, 512)),
         ("llama", torch.float16, ()),
         ("llama", torch.float32, ()),
-        ("mistral", torch.bfloat16, (1, 24, 48, 512)),
     ]:
         bench.attempt(name, partial(compare, bench, name, dtype, block_sizes))
     return None
@@ -69,8 +68,6 @@ def compare(bench: Bench, name: str, dtype: torch.dtype, block_sizes: tuple[int,
     ways += [{"max_batch_tokens": 3, "threads": 2}, {"num_blocks": tight}]
     ways += [{"num_blocks": tight + 2, "prefix_cache": False}]
     for options in ways + [{"block_size": size} for size in block_sizes]:
-        if "num_blocks" in options and name not in ("llama", "tiny"):
-            continue  # A pool of two kinds of cache is counted otherwise.
         with engine(**options) as llm:
             found = llm.generate([prompt], params)[0].outputs
             check(f"{options}, {llm.stats().preemptions} preemptions", found, expected)
