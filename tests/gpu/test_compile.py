@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from snippets import ROOT
+from snippets import ROOT, commands
 
 KERNELS = {
     "norm", "rotate", "attend", "multiply", "activate", "route", "by_expert", "add_up", "convolve",
@@ -15,9 +15,15 @@ KERNELS = {
 }  # fmt: skip
 # This family has every kernel.
 CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
+CASES += ["90:bfloat16:llama"]
 
 
-@pytest.mark.parametrize("cases", [CASES[:2], [*CASES[2:], "90:bfloat16:llama"]], ids=" ".join)
+def test_the_docs_name_a_case_that_is_run():
+    named = {words[2] for words in commands("python tests/gpu/compile_kernels.py")}
+    assert named - {"all"} <= set(CASES)
+
+
+@pytest.mark.parametrize("cases", [CASES[:2], CASES[2:]], ids=" ".join)
 def test_the_kernels_compile_with_no_fault(cases):
     # Triton keys its cache by the source, so only kernels that have changed compile again.
     environment = {**os.environ, "TRITON_CACHE_DIR": str(ROOT / "build/triton")}

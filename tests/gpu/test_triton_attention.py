@@ -38,7 +38,7 @@ def test_random_trees_match_dense_attention(device, seed):
     ],
 )
 def test_a_fork_after_several_spans_changes_no_bit(device, size, dtype, window, softcap):
-    """Four samples decode and a fifth prefills, all after 1,104 shared tokens. Then each alone."""
+    """Four samples decode and a fifth prefills, all after 1,104 shared tokens. Then a row alone."""
     torch.manual_seed(0)
     backend = TritonBackend(shape_of(1, 1, size, 80, 16, dtype), device)
     backend.cache.fill_(torch.nan)
