@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import triton
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
@@ -19,14 +20,7 @@ from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Norm
 from kvfork.backends.triton import attention_kernels, attention_tiles, decoder_kernels, sampling
 from kvfork.backends.triton.attention_tiles import Tile, choose_tiles
-from kvfork.backends.triton.launching import (
-    UNFUSED,
-    Chip,
-    ceil,
-    lines_per_tile,
-    options,
-    power_of_two,
-)
+from kvfork.backends.triton.launching import UNFUSED, Chip, lines_per_tile, options
 from kvfork.backends.triton.operators import TritonOperators, gain_of
 from kvfork.backends.triton.stacks import Geometry
 from kvfork.backends.triton.staging import Staged, same_tiling
@@ -47,7 +41,7 @@ class Pattern:
 
     @property
     def padded(self) -> int:
-        return max(16, power_of_two(self.cache.head_size))
+        return max(16, int(next_power_of_2(self.cache.head_size)))
 
 
 class TritonBackend(TensorCache):
@@ -87,9 +81,7 @@ class TritonBackend(TensorCache):
     def reserve(self, rows: int, partials: int, pattern: Pattern, totals: Tensor) -> Staged:
         """Fixed buffers for steps of up to that many rows and stored partials."""
         blocks = self.layout.regions[pattern.cache.kind].capacity
-        staged = Staged.reserved(rows, partials, blocks, self._geometry(pattern), self.device)
-        staged.totals = totals
-        return staged
+        return Staged.reserved(rows, partials, blocks, self._geometry(pattern), totals)
 
     def attend(
         self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
@@ -134,7 +126,7 @@ class TritonBackend(TensorCache):
         queries, kv_heads = keys.new_empty(q.shape), pattern.cache.kv_heads
         gains, epsilons = zip(*map(gain_of, norms), strict=True)
         lines = lines_per_tile(pattern.padded, rows * heads)
-        programs = ceil(rows * heads, lines) + (0 if k is None else ceil(rows * kv_heads, lines))
+        programs = cdiv(rows * heads, lines) + (0 if k is None else cdiv(rows * kv_heads, lines))
         decoder_kernels.rotate[(programs,)](
             queries, keys, values, q, k, v, *gains, *epsilons, *angles or (None, None),
             self._staged_for(pattern).arrays.addresses, self._positions, rows,
@@ -162,7 +154,7 @@ class TritonBackend(TensorCache):
         totals = new((staged.partials, heads, size)) if staged.totals is None else staged.totals
         for launch, own, tasks in zip(LAUNCHES, (wide, narrow, narrow), staged.tasks, strict=True):
             if tasks:
-                attention_kernels.attend[(tasks * kv_heads * ceil(size, own.columns),)](
+                attention_kernels.attend[(tasks * kv_heads * cdiv(size, own.columns),)](
                     out, q, keys, values, tops, weights, totals, sinks, gates, step.bounds,
                     step.tasks, step.rows, step.places, self._positions, step.tables, launch,
                     float(params.scale), 0 if gates is None else gates.stride(0),
@@ -179,7 +171,7 @@ class TritonBackend(TensorCache):
 
     def _geometry(self, pattern: Pattern) -> Geometry:
         cache, tiles = pattern.cache, self._tiles(pattern)
-        jobs = [cache.kv_heads * ceil(cache.head_size, one.columns) for one in tiles]
+        jobs = [cache.kv_heads * cdiv(cache.head_size, one.columns) for one in tiles]
         wide, narrow = (
             max(1, self.chip.processors * one.resident // each)
             for one, each in zip(tiles, jobs, strict=True)

@@ -18,10 +18,15 @@ def inverse_rms(values, epsilon, size: tl.constexpr):
 
 
 @inline
+def normed(values, gain, epsilon, column, size: tl.constexpr):
+    return values * inverse_rms(values, epsilon, size) * read(gain + column, column < size)
+
+
+@inline
 def added(values, gain, epsilon, gates, row, column, inside, size: tl.constexpr):
     """What an `Update` adds to some rows."""
     if gain is not None:
-        values = values * inverse_rms(values, epsilon, size) * read(gain + column, column < size)
+        values = normed(values, gain, epsilon, column, size)
     if gates is not None:
         values *= sigmoid(read(gates + row + 0 * column, inside))
     return values
@@ -43,8 +48,7 @@ def norm(
             own *= tl.load(scale)
         tl.store(x + at, own, inside)
     for nth in tl.static_range(count):
-        normed = own * inverse_rms(own, epsilons[nth], size)
-        write(outs[nth] + at, normed * read(gains[nth] + column, column < size), inside)
+        write(outs[nth] + at, normed(own, gains[nth], epsilons[nth], column, size), inside)
 
 
 @inline

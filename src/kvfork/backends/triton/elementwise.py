@@ -6,6 +6,7 @@ import triton.language as tl
 
 from kvfork.backends.triton.interpreter import inline, rounded
 
+INFINITY = tl.constexpr(float("inf"))
 LOG2_E = tl.constexpr(math.log2(math.e))
 GELU_SLOPE = tl.constexpr(2 * math.sqrt(2 / math.pi))
 

@@ -7,10 +7,8 @@ import triton
 import triton.language as tl
 
 from kvfork.backends.triton.decoder_kernels import added
-from kvfork.backends.triton.elementwise import read
+from kvfork.backends.triton.elementwise import INFINITY, read
 from kvfork.backends.triton.interpreter import inline, running_sum, sum_of
-
-INFINITY = tl.constexpr(float("inf"))
 
 
 @inline

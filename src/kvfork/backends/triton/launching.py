@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import torch
+from triton import next_power_of_2
 from triton.runtime import driver
 
 from kvfork.backends.triton.interpreter import INTERPRETED
@@ -37,15 +38,7 @@ def options(warps: int, stages: int = 1, resident: int = 1) -> dict[str, object]
     return {"num_warps": warps, "num_stages": stages, "maxnreg": registers, **UNFUSED}
 
 
-def ceil(a: int, b: int) -> int:
-    return -(-a // b)
-
-
-def power_of_two(least: int) -> int:
-    return 1 << (least - 1).bit_length()
-
-
 def lines_per_tile(width: int, lines: int) -> int:
     """Of a power of two's `width`. On a GPU it does not depend on how many `lines` there are."""
     most = max(1, _VALUES // width)
-    return min(most, power_of_two(lines)) if INTERPRETED else most
+    return min(most, int(next_power_of_2(lines))) if INTERPRETED else most

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
@@ -12,7 +13,7 @@ from kvfork.backends.torch.parts import DeltaHeads, ExpertWeights, Taps, Update
 from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.weights import Linear, Norm
 from kvfork.backends.triton import decoder_kernels, expert_kernels, products, recurrent
-from kvfork.backends.triton.launching import UNFUSED, ceil, lines_per_tile, options, power_of_two
+from kvfork.backends.triton.launching import UNFUSED, lines_per_tile, options
 from kvfork.backends.triton.products import Lists, Shape, Tile
 from kvfork.models.spec import Activation
 
@@ -36,7 +37,7 @@ class TritonOperators(Operators):
         outs, rows = tuple(x.new_empty(x.shape, dtype=dtype) for _ in norms), x.numel() // size
         gains, epsilons = tuple(zip(*map(gain_of, norms), strict=True)) or (None, None)
         padded, tile, warps = _tile_of_rows(size, rows)
-        decoder_kernels.norm[(ceil(rows, tile),)](
+        decoder_kernels.norm[(cdiv(rows, tile),)](
             outs or None, x, gains, epsilons, *_fields(update), update.scale if update else None,
             rows, len(norms), size, padded, tile, num_warps=warps, **UNFUSED,
         )  # fmt: skip
@@ -45,7 +46,7 @@ class TritonOperators(Operators):
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = gate.new_empty(gate.shape, dtype=self._dtype)
         tile = lines_per_tile(1, out.numel())
-        decoder_kernels.activate[(ceil(out.numel(), tile),)](
+        decoder_kernels.activate[(cdiv(out.numel(), tile),)](
             out, gate, up, len(out), gate.stride(0), up.stride(0), out.shape[1],
             *products.activation_of(activation), tile, **UNFUSED,
         )  # fmt: skip
@@ -59,19 +60,19 @@ class TritonOperators(Operators):
             x.new_empty(shape, dtype=torch.int32)
             for shape in ((count, rows), count, (rows, chosen))
         )
-        padded_count = power_of_two(count)
+        padded_count = next_power_of_2(count)
         expert_kernels.route[(count,)](
             choices, sizes, experts, logits, positions, rows, count, chosen, padded_count,
-            min(64, ceil(ROUTED_LOGITS, padded_count)), **options(8),
+            min(64, cdiv(ROUTED_LOGITS, padded_count)), **options(8),
         )  # fmt: skip
         lists, results = Lists(choices, sizes, rows * chosen), x
         for linear in own.gate_up, own.down:
             # Some experts have more rows than the mean.
-            tile = products.choose(self.tiles, linear, ceil(4 * lists.total, 3 * count))
+            tile = products.choose(self.tiles, linear, cdiv(4 * lists.total, 3 * count))
             results = products.by_expert(results, linear, lists, tile)
         out = x.new_empty(x.shape, dtype=torch.float32)
         padded, lines, warps = _tile_of_rows(size, rows)
-        expert_kernels.add_up[(ceil(rows, lines),)](
+        expert_kernels.add_up[(cdiv(rows, lines),)](
             out, results, experts, logits, own.scales, *gain_of(own.post_norm), *_fields(dense),
             positions, rows, count, chosen, own.spec.renormalise, size, padded_count, padded, lines,
             **options(warps),
@@ -107,5 +108,5 @@ def _fields(update: Update | None) -> tuple[object, ...]:
 
 def _tile_of_rows(size: int, rows: int) -> tuple[int, int, int]:
     """The width, rows and warps of a kernel that holds whole rows."""
-    padded = power_of_two(size)
+    padded = next_power_of_2(size)
     return padded, lines_per_tile(padded, rows), min(16, max(4, padded // 256))

@@ -5,12 +5,13 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import product_kernels as kernels
 from kvfork.backends.triton.interpreter import INTERPRETED
-from kvfork.backends.triton.launching import ceil, options, power_of_two
+from kvfork.backends.triton.launching import options
 from kvfork.models.spec import Activation
 
 ROWS_TOGETHER = 16  # Tiles of rows that go through the outputs side by side.
@@ -60,23 +61,23 @@ class Lists(NamedTuple):
 
 
 def choose(tuned: Mapping[Shape, Mapping[int, Tile]], linear: Linear, rows: int) -> Tile:
-    rows, (outputs, inputs) = max(FEWEST_ROWS, power_of_two(rows)), linear.weight.shape[-2:]
+    rows, (outputs, inputs) = max(FEWEST_ROWS, next_power_of_2(rows)), linear.weight.shape[-2:]
     if tiles := tuned.get(Shape.of(linear)):
         return tiles[min(rows, max(tiles))]
     if INTERPRETED:  # Few programs. The inputs' tile varies as on a GPU, to show a wrong order.
-        inputs = min(power_of_two(inputs), 64 if rows > FEWEST_ROWS else 256)
-        return Tile(min(rows, 512), min(power_of_two(outputs), 1024), inputs, 4, 1)
+        inputs = min(next_power_of_2(inputs), 64 if rows > FEWEST_ROWS else 256)
+        return Tile(min(rows, 512), min(next_power_of_2(outputs), 1024), inputs, 4, 1)
     return PLAIN_FLOAT32 if linear.weight.dtype == torch.float32 else PLAIN
 
 
 def multiply(x: Tensor, linear: Linear, tile: Tile) -> Tensor:
     (rows, inputs), weight = x.shape, linear.weight
     out, outputs, across = _result(rows, linear, tile)
-    x, groups = x.to(weight.dtype).contiguous(), ceil(rows, tile.rows * ROWS_TOGETHER)
+    x, groups = x.to(weight.dtype).contiguous(), cdiv(rows, tile.rows * ROWS_TOGETHER)
     if tile.described:
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs])
         weight = TensorDescriptor.from_tensor(weight, [across, tile.inputs])
-    kernels.multiply[ceil(rows, tile.rows * groups), ceil(outputs, across), groups](
+    kernels.multiply[cdiv(rows, tile.rows * groups), cdiv(outputs, across), groups](
         out, x, weight, linear.bias, rows, outputs, inputs, *activation_of(linear.activation),
         tile.rows, across, tile.inputs, tile.described, **options(tile.warps, tile.stages),
     )  # fmt: skip
@@ -88,8 +89,10 @@ def by_expert(x: Tensor, linear: Linear, lists: Lists, tile: Tile) -> Tensor:
     count, _, inputs = linear.weight.shape
     out, outputs, across = _result(lists.total, linear, tile)
     tiles = lists.total // tile.rows + min(lists.total, count)  # Enough for any routing.
-    padded = max(128, power_of_two(count))  # The tuner's fewer experts then need no other kernel.
-    kernels.by_expert[ceil(outputs, across), tiles](
+    padded = max(
+        128, next_power_of_2(count)
+    )  # The tuner's fewer experts then need no other kernel.
+    kernels.by_expert[cdiv(outputs, across), tiles](
         out, x, linear.weight, linear.bias, lists.choices, lists.sizes, lists.choices.shape[1],
         count, lists.total // len(x), outputs, inputs, *activation_of(linear.activation),
         padded, tile.rows, across, tile.inputs, **options(tile.warps, tile.stages),

@@ -8,7 +8,7 @@ count of 0 and do nothing.
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton.decoder_kernels import inverse_rms
+from kvfork.backends.triton.decoder_kernels import inverse_rms, normed
 from kvfork.backends.triton.elementwise import read, sigmoid, write
 from kvfork.backends.triton.interpreter import inline, sum_of
 
@@ -141,7 +141,6 @@ def gate_heads(
     index = (tl.program_id(0).to(tl.int64) * tile + tl.arange(0, tile))[:, None]
     column = tl.arange(0, padded)[None, :]
     inside = (index < rows * heads) & (column < size)
-    own = read(x + index * size + column, inside)
-    own = own * inverse_rms(own, epsilon, size) * read(gain + column, column < size)
+    own = normed(read(x + index * size + column, inside), gain, epsilon, column, size)
     gate = read(gates + index // heads * stride + index % heads * size + column, inside)
     write(out + index * size + column, own * gate * sigmoid(gate), inside)

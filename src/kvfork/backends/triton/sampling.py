@@ -1,11 +1,12 @@
 """Sampling in one launch, by the rules of `backends/torch/sampler.py`."""
 
 from torch import Tensor
+from triton import cdiv, next_power_of_2
 
 from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.triton import sampling_kernel
-from kvfork.backends.triton.launching import ceil, options, power_of_two
+from kvfork.backends.triton.launching import options
 
 LOGIT_TILE = 8192
 
@@ -22,10 +23,10 @@ def sample(
     (count, vocab), logits, edited = logits.shape, logits.float(), processed
     if edits:
         edited = sampler.edit(logits if edited is None else edited, table, slots, edits)
-    out, tile = table.new_zeros((count, 1 + top, 2)), min(LOGIT_TILE, power_of_two(vocab))
+    out, tile = table.new_zeros((count, 1 + top, 2)), min(LOGIT_TILE, next_power_of_2(vocab))
     edited = None if edited is None else edited.float().contiguous()
     sampling_kernel.sample[(count,)](
         out, logits.contiguous(), edited, table, top, vocab, tile,
-        power_of_two(ceil(vocab, tile)), **options(ceil(tile, 512)),
+        next_power_of_2(cdiv(vocab, tile)), **options(cdiv(tile, 512)),
     )  # fmt: skip
     return sampler.keep(out, table, slots, edits)

@@ -7,6 +7,7 @@ as an integer, so that weights add up alike in any order.
 import triton
 import triton.language as tl
 
+from kvfork.backends.triton.elementwise import INFINITY
 from kvfork.backends.triton.interpreter import inline, max_of, min_of, running_sum, sum_of
 from kvfork.sampling import metadata
 
@@ -15,10 +16,8 @@ _FIELDS = "temperature scale floor top_k top_p min_p_first top_logprobs token ra
 TEMPERATURE, SCALE, FLOOR, TOP_K, TOP_P, MIN_P_FIRST, TOP_LOGPROBS, TOKEN, RAW, UNIFORM = (
     tl.constexpr(metadata.COLUMNS[name]) for name in _FIELDS.split()
 )
-INFINITY = tl.constexpr(float("inf"))
-ONE = tl.constexpr(
-    2.0**40
-)  # The weight of the likeliest token. Eight million of those fit 63 bits.
+# The weight of the likeliest token. Eight million of those fit 63 bits.
+ONE = tl.constexpr(2.0**40)
 
 
 @inline

@@ -3,20 +3,26 @@
 import numpy as np
 import torch
 from torch import Tensor
+from triton import cdiv
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
-from kvfork.backends.triton.launching import ceil
 from kvfork.backends.triton.stacks import Geometry
 from kvfork.backends.triton.tiling import LAUNCHES, Task, Tiling
 from kvfork.scheduler.shared_runs import firsts
 
 
 class Staged:
-    def __init__(self, lengths: Tiling[int], tasks: list[int], device: torch.device) -> None:
+    def __init__(
+        self,
+        lengths: Tiling[int],
+        tasks: list[int],
+        device: torch.device,
+        totals: Tensor | None = None,
+    ) -> None:
         self.tasks = tasks  # That each launch has programs for. Fewer than there are will do.
         self.partials = max(1, lengths.rows - lengths.addresses)  # Each row has one more entry.
-        self.totals: Tensor | None = None  # Room for the partials' values, if it is kept.
+        self.totals = totals  # Room for the partials' values, if it is kept.
         # All are 16-byte aligned, or Triton would compile for each case.
         self._starts = firsts((np.array(lengths) + 3) // 4 * 4).tolist()
         self._buffer = torch.zeros(self._starts[-1] + lengths[-1], dtype=torch.int32, device=device)
@@ -31,20 +37,20 @@ class Staged:
 
     @classmethod
     def reserved(
-        cls, rows: int, partials: int, blocks: int, geometry: Geometry, device: torch.device
+        cls, rows: int, partials: int, blocks: int, geometry: Geometry, totals: Tensor
     ) -> "Staged":
         """For a CUDA graph. It has no tasks until it is filled."""
         (wide, narrow), queries, entries = geometry.widths, rows * geometry.group, rows + partials
         # Several tasks' tables may have the blocks before a fork.
-        tables = blocks + rows * ceil(geometry.span, geometry.block_size)
+        tables = blocks + rows * cdiv(geometry.span, geometry.block_size)
         lengths = len(LAUNCHES) + 1, rows, len(Task._fields) * entries, entries, entries, tables
         # A program with no task takes time too, so one that finds many takes them in turn.
         tasks = [
-            max(geometry.wanted[0], ceil(queries, wide)) if queries > narrow else 0,
+            max(geometry.wanted[0], cdiv(queries, wide)) if queries > narrow else 0,
             geometry.wanted[1],
-            min(geometry.wanted[1], rows * ceil(geometry.group, narrow)),
+            min(geometry.wanted[1], rows * cdiv(geometry.group, narrow)),
         ]
-        return cls(Tiling(*lengths), tasks, device)
+        return cls(Tiling(*lengths), tasks, totals.device, totals)
 
     def fits(self, tiling: Tiling[np.ndarray]) -> bool:
         fit = all(len(new) <= len(old) for new, old in zip(tiling, self.arrays, strict=True))
