@@ -29,6 +29,10 @@ endfunction()
 nanobind_add_module(processor NB_DOMAIN kvfork_processor csrc/processor.cpp)
 install(TARGETS processor LIBRARY DESTINATION kvfork/_kernels)
 
+nanobind_add_module(drafter NOMINSIZE NB_DOMAIN kvfork_processor csrc/drafts/module.cpp)
+target_include_directories(drafter PRIVATE csrc)
+install(TARGETS drafter LIBRARY DESTINATION kvfork/_kernels)
+
 add_kernels(plain)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   set(avx2 -mavx2 -mfma -mf16c)

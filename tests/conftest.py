@@ -71,7 +71,8 @@ def make_llm(tiny_model):
     def make(model=tiny_model, kind=LLM, overlap=False, **options):
         """With `overlap`, steps are launched ahead of their tokens, as they are on a GPU."""
         # A second thread would mostly spin, on a core that another worker needs.
-        usual = {"backend": "native", "num_blocks": 2048, "threads": 1}
+        # Drafts are off, since under "auto" the steps depend on the clock.
+        usual = {"backend": "native", "num_blocks": 2048, "threads": 1, "speculate": False}
         made.append(kind(model, **usual | options))
         if overlap:
             runner_of(made[-1]).overlaps = True

@@ -23,6 +23,10 @@ class PaperSequence(Sequence):
         self.tokens += tokens
         self.length = len(self.tokens)
 
+    def leave(self):
+        super().leave()
+        self.guesses = []
+
     def draw(self):
         self.append([self.after(self.tokens)])
 
@@ -31,8 +35,8 @@ class PaperSequence(Sequence):
 
     def up_to(self, stop):
         """What the model is given. In place of a placeholder, the device has the token."""
-        more = [self.after(self.tokens)] if self.in_flight else self.guesses
-        return (self.tokens + more)[:stop]
+        placeholder = [self.after(self.tokens)] if self.in_flight else []
+        return (self.tokens + placeholder + self.guesses)[:stop]
 
 
 class PaperMemory:
@@ -106,9 +110,9 @@ class PaperEngine:
     def step(self):
         earlier = [(one, request) for one, request in self.in_flight if one.request is request]
         for sequence, _ in earlier:
-            sequence.length += not sequence.forks and sequence.length + 1 < sequence.goal
-        running = self.scheduler.shares.order() if self.drafting else ()
-        step = self.scheduler.schedule(drafts={one: self._draft(one) for one in running})
+            waits = sequence.forks or sequence.guesses
+            sequence.length += not waits and sequence.length + 1 < sequence.goal
+        step = self.scheduler.schedule(propose=self.drafting and self._propose)
         self.steps += 1
         assert step.chunks or self.in_flight, "no progress"
         assert len(step.chunks) <= self.scheduler.max_num_seqs
@@ -117,35 +121,46 @@ class PaperEngine:
         )
         if self.checked:
             self._execute(step)
-        accepted = {one: self._accept(one) for one, _, _ in step.chunks if one.drafts}
-        self.scheduler.commit(step, accepted)
-        assert all(one.computed == one.length for one in accepted), "a trim lost accepted tokens"
+        for sequence, _, _ in step.chunks:
+            del sequence.guesses[sequence.drafts :]
+        self.scheduler.commit(step)
         ready = [(one, one.request) for one, _, _ in step.chunks if one.computed == one.length]
         for sequence, _ in ready:
             sequence.in_flight += 1
         self.in_flight, ready = (ready, earlier) if self.overlap else ([], ready)
         for sequence, _ in ready:
             sequence.in_flight -= 1
+            if sequence.guesses and not sequence.in_flight:
+                self._accept(sequence)
             self._advance(sequence)
         if self.checked:
             self.scheduler.check()
 
-    def _draft(self, sequence):
-        most = 0 if sequence.forks else min(20, sequence.goal - sequence.length - 1)
-        sequence.guesses = []
-        for _ in range(self.drafting.randint(0, most)):
-            token = sequence.after(sequence.tokens + sequence.guesses)
-            sequence.guesses.append(token if self.drafting.random() < 0.8 else 9)
-        return len(sequence.guesses)
+    def _propose(self, chunks, rows, spare):
+        drafts = []
+        for at, (sequence, start, stop) in enumerate(chunks):
+            most = min(20, spare, sequence.goal - sequence.length - 1)
+            if sequence.forks or not start + 1 == stop == sequence.length or most < 1:
+                continue
+            known = sequence.up_to(stop)
+            for _ in range(self.drafting.randint(0, most)):
+                token = sequence.after(known + sequence.guesses)
+                sequence.guesses.append(token if self.drafting.random() < 0.8 else 9)
+            if sequence.guesses:
+                drafts.append((at, len(sequence.guesses)))
+                spare -= len(sequence.guesses)
+        return drafts
 
     def _accept(self, sequence):
-        before = sequence.length
-        for guess in sequence.guesses[: sequence.drafts]:
+        before, kept = sequence.length, sequence.drafts
+        guesses, sequence.guesses = sequence.guesses, []
+        for guess in guesses:
             if guess != sequence.after(sequence.tokens):
                 break
             sequence.draw()
         self.accepted += sequence.length - before
-        return sequence.length - before
+        self.scheduler.accept([(sequence, sequence.length - before)])
+        assert not kept or sequence.computed == sequence.length, "a trim lost accepted tokens"
 
     def _execute(self, step):
         memory, sizes = self.memory, self.scheduler.cache.sizes

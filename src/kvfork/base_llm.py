@@ -3,7 +3,7 @@
 import os
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from torch import nn
 from transformers import PreTrainedTokenizerBase
@@ -58,6 +58,7 @@ class BaseLLM(Advising):
         prefix_cache: bool = True,
         share: bool = True,
         merge: bool = False,
+        speculate: bool | Literal["auto"] = "auto",
     ) -> None:
         if not isinstance(model, str | os.PathLike | nn.Module):
             raise TypeError(
@@ -74,6 +75,8 @@ class BaseLLM(Advising):
             raise TypeError(f"hf_token must be text, True or False, not {type(hf_token).__name__}")
         if kv_memory is not None and num_blocks is not None:
             raise ValueError("give kv_memory or num_blocks, not both")
+        if not isinstance(speculate, bool) and speculate != "auto":
+            raise ValueError(f'speculate must be "auto", True or False, not {speculate!r}')
         options = LoadOptions(
             dtype=str(dtype).removeprefix("torch."),
             device=str(device),
@@ -94,6 +97,7 @@ class BaseLLM(Advising):
             share=flag("share", share),
             prefix_cache=flag("prefix_cache", prefix_cache),
             merge=flag("merge", merge),
+            speculate=speculate,
         )
         loaded = load(model, options)
         self.backend = loaded.engine.runner.backend.name

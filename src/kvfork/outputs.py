@@ -112,6 +112,8 @@ class Stats:
     peak_states_used: int = 0
     tokens_merged: int = 0
     steps: int = 0
+    tokens_drafted: int = 0
+    tokens_accepted: int = 0
 
 
 @dataclass(frozen=True)

@@ -94,6 +94,7 @@ class SamplingParams(AdvisingParams):
     logits_processors: Sequence[LogitsProcessor] = field(default_factory=list)
     skip_special_tokens: bool = True
     cache_salt: str | None = field(default=None, repr=False)
+    prediction: str | Sequence[int] | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         if self.logprobs_mode not in ("raw", "sampling"):
@@ -137,6 +138,7 @@ class SamplingParams(AdvisingParams):
             logits_processors=_processors(self.logits_processors),
             skip_special_tokens=flag("skip_special_tokens", self.skip_special_tokens),
             cache_salt=check_salt(self.cache_salt),
+            prediction=_prediction(self.prediction),
         )
 
 
@@ -248,6 +250,14 @@ def _allowed(value: object) -> list[int] | None:
     if value is not None and not tokens:
         raise ValueError("allowed_token_ids is empty, so nothing could be drawn")
     return tokens or None
+
+
+def _prediction(value: object) -> str | list[int] | None:
+    if isinstance(value, str | None):
+        return value
+    if isinstance(value, Mapping | bytes) or not isinstance(value, Iterable):
+        raise TypeError(f"prediction must be text or token ids, not {type(value).__name__}")
+    return _token_ids(value, "a token id in prediction")
 
 
 def _processors(value: object) -> list[object]:

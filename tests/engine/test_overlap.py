@@ -1,73 +1,16 @@
 """Steps that are launched before the last one's tokens are known, on the native backend's bits."""
 
 import asyncio
-import random
 from dataclasses import replace
 
 import pytest
 from families import saved
+from mixed_work import STOPPING, mixed_work, without_memory
 from tiny import prompt_of
 
-from kvfork import AsyncLLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
+from kvfork import AsyncLLM, StructuredOutputsParams
 
 KINDS = pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
-STOPPING = SamplingParams(seed=0, max_tokens=30, stop_token_ids=range(100, 125), ignore_eos=True)
-
-
-def halve(tokens, logits):
-    return logits / 2
-
-
-def some_params(rng, n):
-    return replace(STOPPING, n=n, **rng.choice([
-        {}, {"max_tokens": 1}, {"top_k": 2, "top_logprobs": 2}, {"stop": ["a", "e"]},
-        {"repetition_penalty": 1.4, "frequency_penalty": 0.5, "logit_bias": {9: 6, 10: 6}},
-        {"min_tokens": 9, "presence_penalty": -2}, {"allowed_token_ids": [7, 8, 100]},
-        {"structured_outputs": StructuredOutputsParams(regex="[a-f]{3,9}"), "presence_penalty": 1},
-        {"logits_processors": [halve], "frequency_penalty": 1},
-    ]))  # fmt: skip
-
-
-async def mixed_work(llm, seed, *, cancelling):
-    async def sample(rng):
-        prompts = [prompt_of(rng.randint(1, 30), rng.random()) for _ in range(3)]
-        return await llm.generate(prompts, [some_params(rng, rng.randint(1, 5)) for _ in prompts])
-
-    async def stream(rng):
-        deltas = [delta async for delta in llm.stream(prompt_of(9), some_params(rng, 3))]
-        return sorted(deltas, key=lambda delta: delta.index)
-
-    async def grow(rng):
-        level, outputs = llm.branch(prompt_of(11, rng.random())).fork(3), []
-        for _ in range(3):
-            outputs += await llm.extend(
-                level, [replace(some_params(rng, 1), max_tokens=20) for _ in level]
-            )
-            level = [kid for branch in rng.sample(level, 2) for kid in branch.fork(2)]
-        return outputs, await llm.logprobs(level[:1], [prompt_of(9)])
-
-    async def search(rng):
-        beams = await llm.beam_search([prompt_of(8)], BeamSearchParams(max_tokens=6))
-        votes = await llm.vote([prompt_of(6)], lambda one: len(one.text) % 2, some_params(rng, 9))
-        return beams[0].outputs, votes[0].counts, (await llm.next_logprobs([[5, 6]])).tolist()
-
-    async def give_up(rng):
-        for _ in range(6 * cancelling):
-            task = asyncio.create_task(rng.choice([sample, grow])(rng))
-            for _ in range(rng.randint(1, 9)):
-                await asyncio.sleep(0)
-                llm.stats()
-            task.cancel()
-            await asyncio.wait([task])
-            if rng.random() < 0.3:
-                llm.release_cache()
-
-    parts = sample, sample, stream, grow, search, give_up
-    return await asyncio.gather(*(one(random.Random(f"{seed} {i}")) for i, one in enumerate(parts)))
-
-
-def without_memory(work):
-    return [[result.outputs for result in results] for results in work[:2]], work[2:]
 
 
 @KINDS

@@ -20,8 +20,8 @@ def seeded(*known):
 
 
 def manner(seed):
-    """Steps one by one, with the next scheduled while one is in flight, or with drafts."""
-    return [{}, {"overlap": True}, {"drafting": random.Random(seed)}][seed % 3]
+    """Steps one by one, or with the next scheduled while one is in flight; with drafts or none."""
+    return {"overlap": seed % 2 == 1, "drafting": random.Random(seed) if seed % 4 > 1 else None}
 
 
 def tokens(rng, count):

@@ -32,6 +32,7 @@ class Backend(Protocol):
     shape: CacheShape
     device: torch.device
     overlaps: bool  # Its calls only queue work, so the host is free meanwhile.
+    batch_invariant: bool  # With a native family, a row's bits do not depend on the other rows.
     orders_ties: bool  # Of equally likely tokens, `sample` lists the lower id first.
 
     def copy_blocks(self, copies: list[Copy]) -> None:

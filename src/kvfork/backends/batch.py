@@ -52,6 +52,8 @@ class SamplerInput:
     biases: dict[int, np.ndarray] = field(default_factory=dict)
     masks: dict[int, np.ndarray] = field(default_factory=dict)
     counted: dict[int, np.ndarray] = field(default_factory=dict)
+    # Of some of those slots: the one whose counts, as they were before the step, it has as well.
+    origins: dict[int, int] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

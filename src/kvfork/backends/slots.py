@@ -50,6 +50,8 @@ class SlotTables:
         slots, new = sampling.wanted[:, 0], sampling.records
         if new.size:
             self._write(sampling)
+        if sampling.counted:
+            self._count(sampling.counted, sampling.origins)
         table = table_of(self._records)  # NumPy is far quicker on that than on named fields.
         table = np.concatenate([table, table_of(new)[::-1]]) if new.size else table
         records = np.ndarray(slots.size, RECORD, table[slots])
@@ -75,14 +77,15 @@ class SlotTables:
         self._records[slots] = staying
         self.biases = self._with_rows(self.biases, sampling.biases)
         self.masks = self._with_rows(self.masks, sampling.masks)
-        if counted := sampling.counted:
-            self.counts = self._grown(self.counts, 1 << max(counted).bit_length())
-            # With a plain 0, PyTorch would wait for the device.
-            self.counts[self.put(np.array(list(counted)))] = self.put(np.zeros(1, np.int32))
-            width = self.counts.shape[1]
-            places = np.concatenate([slot * width + tokens for slot, tokens in counted.items()])
-            places, numbers = np.unique(places, return_counts=True)
-            self.counts.reshape(-1)[self.put(places)] = self.put(numbers.astype(np.int32))
+
+    def _count(self, counted: dict[int, np.ndarray], origins: dict[int, int]) -> None:
+        counts = self.counts = self._grown(self.counts, 1 << max(counted).bit_length())
+        counts[:1] *= 0  # `keep` counts there for the records that have no penalties.
+        pairs = self.put(np.array([[slot, origins.get(slot, 0)] for slot in counted]).T.copy())
+        counts[pairs[0]] = counts[pairs[1]]
+        places = [slot * counts.shape[1] + tokens for slot, tokens in counted.items()]
+        distinct, numbers = np.unique(np.concatenate(places), return_counts=True)
+        counts.reshape(-1)[self.put(distinct)] += self.put(numbers.astype(np.int32))
 
     def _with_rows(self, table: Array, rows: dict[int, np.ndarray]) -> Array:
         if rows:

@@ -100,4 +100,6 @@ def stats_of(engine: Engine) -> Stats:
         peak_states_used=scheduler.cache.peak_states_used,
         tokens_merged=engine.tokens_merged,
         steps=engine.steps,
+        tokens_drafted=scheduler.tokens_drafted,
+        tokens_accepted=scheduler.tokens_accepted,
     )

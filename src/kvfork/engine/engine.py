@@ -11,7 +11,9 @@ from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner, SamplerOutput
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.callbacks import Callbacks
+from kvfork.engine.drafts.drafter import NO_DRAFTS, Drafter
 from kvfork.engine.job import (
+    Accept,
     Action,
     Borrow,
     Defer,
@@ -50,6 +52,7 @@ class Engine:
         *,
         share: bool = True,
         prefix_cache: bool = True,
+        drafter: Drafter | None = None,
     ) -> None:
         shape = runner.backend.shape
         self.scheduler = Scheduler(
@@ -63,6 +66,7 @@ class Engine:
         )
         self.calls: dict[Call, dict[Job, None]] = {}  # With their jobs that are not done.
         self.steps = self.tokens_merged = 0
+        self.drafter = drafter
         self._runner: Runner | None = runner
         self._slots = Slots()
         self._in_flight: InFlight | None = None
@@ -135,9 +139,12 @@ class Engine:
             runner, self._in_flight = self.runner, None
             if earlier:
                 earlier.add_placeholders()
-            schedule = scheduler.schedule(self._wait_for_callbacks() if self._callbacks else ())
+            absent, drafter = self._wait_for_callbacks() if self._callbacks else (), self.drafter
+            schedule = scheduler.schedule(absent, drafter.propose if drafter else None)
             if schedule.chunks:
-                step = self._in_flight = InFlight(schedule)
+                step = self._in_flight = InFlight(
+                    schedule, drafter.drafts if drafter else NO_DRAFTS
+                )
                 launching = True
                 step.launch(runner, scheduler.shared_runs(schedule), self._slots)
                 self.steps, launching = self.steps + 1, False
@@ -146,10 +153,10 @@ class Engine:
                 runner.copy(schedule.copies)
             scheduler.commit(schedule)
             if earlier:
-                self._handle(earlier.collect(runner))
+                self._collect(earlier, runner)
             if step and (not runner.overlaps or step.needs_sync):
                 self._in_flight = None
-                self._handle(step.collect(runner))
+                self._collect(step, runner)
         except BaseException as error:
             # Once both steps are on the device, a fault may be that of either.
             others = earlier.calls if earlier and not launching else []
@@ -157,6 +164,14 @@ class Engine:
             self._in_flight = earlier if launching and self.calls else None
             return True
         return bool(earlier or step)
+
+    def _collect(self, step: InFlight, runner: Runner) -> None:
+        events = step.collect(runner, self._slots)
+        if step.accepted:
+            self.scheduler.accept(step.accepted)
+        if self.drafter:
+            self.drafter.note_time(step.decoded, step.drafts)
+        self._handle(events)
 
     def _handle(self, events: list[Event]) -> None:
         for job, event in events:
@@ -313,6 +328,7 @@ class Engine:
 
     def close(self) -> None:
         backend, self._runner = self._runner and self._runner.backend, None
+        self.drafter = None
         self.recover(ValueError(CLOSED), [*self.calls, *self._held, *self._concluding])
         if backend:  # After the weights are gone, since a GPU's allocator keeps what is freed.
             backend.release()
@@ -335,6 +351,8 @@ class Engine:
                     scheduler.add(sequence, job)
                 case RecordUsage(sequence, count, footprint):
                     footprint.usage.record(scheduler.cache, sequence, count, footprint)
+                case Accept(sequence, count):
+                    scheduler.accept([(sequence, count)])
                 case Pause(sequence):
                     scheduler.pause(sequence)
                 case Release(sequence):

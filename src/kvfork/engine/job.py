@@ -56,6 +56,14 @@ class Fork:
 
 
 @dataclass(frozen=True, slots=True)
+class Accept:
+    """The sequence has `count` of its drafts among its tokens now, and the rest were wrong."""
+
+    sequence: TokenSequence
+    count: int
+
+
+@dataclass(frozen=True, slots=True)
 class Pause:
     sequence: TokenSequence
 
@@ -113,6 +121,7 @@ Action = (
     | Follow
     | Return
     | Fork
+    | Accept
     | Pause
     | Release
     | RecordUsage
@@ -146,11 +155,14 @@ class Job(Request):
         raise NotImplementedError
 
     def reads(self, sequence: TokenSequence) -> Reading | None:
-        """What it gets in `accept_row`, in place of `metadata` and `accept`."""
+        """What it gets in `accept_rows`, in place of `metadata` and `accept`."""
         return None
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
-        """What to sample from the sequence's next rows of logits, which begin at `reusable`."""
+        """What to sample from the sequence's next rows of logits, which begin at `reusable`.
+
+        Those of its `draft` come last.
+        """
         raise NotImplementedError
 
     def sampled(self, sequence: TokenSequence) -> list[int]:
@@ -161,7 +173,8 @@ class Job(Request):
         """One for each of `metadata`. That may have been asked about later rows meanwhile."""
         raise NotImplementedError
 
-    def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
+    def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
+        """That of its last token, and then those of its `draft`."""
         raise NotImplementedError
 
     def abort(self, sequence: TokenSequence) -> list[Action]:

@@ -1,6 +1,6 @@
 """What one model and one pool allow."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
@@ -83,7 +83,8 @@ class Limits:
                 raise ValueError(
                     "min_tokens cannot hold when allowed_token_ids are all stop tokens"
                 )
-        return resolve(params, self.tokenizer, stop_tokens, reasons, self.unsuppressed)
+        prediction = self._predicted(params.prediction or ())
+        return resolve(params, self.tokenizer, stop_tokens, reasons, self.unsuppressed, prediction)
 
     def grammar(self, params: SamplingParams | BeamSearchParams) -> Matcher | None:
         """It may have to be compiled, so this is not for an event loop or the engine's thread."""
@@ -103,6 +104,18 @@ class Limits:
         except ValueError:  # Perhaps for the schema of a tool that is not strict.
             grammar = self.compiler.compile(write(loose=True), params.cache_salt)
         return replace(chat, use=replace(chat.use, or_grammar=given is not None)), grammar
+
+    def _predicted(self, prediction: str | Sequence[int]) -> Sequence[int]:
+        """No sample could repeat more than the context holds, so the rest is left out."""
+        if not isinstance(prediction, str):
+            self._check_ids("prediction", prediction)
+            return prediction[: self.context]
+        if self.tokenizer.hf is None:
+            raise ValueError("prediction needs a tokenizer, unless it is token ids")
+        try:
+            return self.tokenizer.encode_beginning(prediction)[: self.context]
+        except ValueError as error:
+            raise ValueError(f"prediction: {error}") from None
 
     def _check_ids(self, name: str, tokens: Iterable[int]) -> None:
         try:

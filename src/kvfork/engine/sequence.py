@@ -11,15 +11,18 @@ from kvfork.text.tokens import Tokens
 class TokenSequence(sequence.Sequence):
     """Its tokens are `base`, which relatives share, and then `tail`, which is its own."""
 
-    __slots__ = ("base", "released", "sample", "score_from", "tail")
+    __slots__ = ("base", "draft", "proposer", "released", "sample", "samples", "score_from", "tail")
 
     def __init__(self, base: Tokens, tail: Iterable[int] = ()) -> None:
         self.base, self.tail = base, list(tail)
         super().__init__(base.length + len(self.tail))
         self.score_from: int | None = None  # The first position that needs logits, if not the last.
         self.released = False
+        self.samples: Sequence[Sample] = ()  # That it runs for.
         # If it runs for just this one, the engine gives both their tokens without asking the job.
         self.sample: Sample | None = None
+        self.draft: Sequence[int] = ()  # With no `sample`: what it has run past its tokens.
+        self.proposer: object = None  # The drafter's, which follows the first of `samples`.
 
     @property
     def reusable(self) -> int:
@@ -27,7 +30,8 @@ class TokenSequence(sequence.Sequence):
 
     def leave(self) -> None:
         super().leave()
-        self.sample = None
+        self.sample = self.proposer = None
+        self.samples = self.draft = ()
 
     def content(self, start: int, stop: int) -> Hashable:
         shared = self.base.length

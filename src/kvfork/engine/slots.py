@@ -4,7 +4,7 @@ Nothing is ever given back. What a step does not use may be taken, and is sent a
 """
 
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import chain
 
 import numpy as np
@@ -68,7 +68,8 @@ class Slots:
         self._samples: dict[int, Sample] = {}
         self._running: list[Sample | None] = []
         self._records: list[tuple[object, ...]] = []
-        self._counted: dict[int, np.ndarray] = {}
+        # New counts by slot: those that another slot has, or that none does, and some tokens more.
+        self._counted: dict[int, tuple[int, list[int]]] = {}
 
     def begin(self, running: list[Sample | None]) -> None:
         """These keep the slots that they have."""
@@ -79,7 +80,7 @@ class Slots:
         metadata = sample.metadata()
         penalised = metadata.penalised
         if not sample.slot:
-            sample.slot = self._take(sample.tokens if penalised else None)
+            sample.slot = self._take((0, sample.tokens) if penalised else None)
             self._samples[sample.slot] = sample
         arrays = self._arrays(metadata)
         self._biases.of_slots[sample.slot], self._masks.of_slots[sample.slot] = (
@@ -88,22 +89,46 @@ class Slots:
         )
         self._records += [record_of(metadata, arrays, sample.slot, sample.slot * penalised)]
 
-    def transient(self, all_metadata: list[SamplingMetadata], sampled: list[int]) -> range:
-        """For tokens that have no slot. Returns negative indices into this step's records."""
-        first, penalised = len(self._records), [one.penalised for one in all_metadata]
-        counts = self._take(sampled) if any(penalised) else 0
-        for metadata, counting in zip(all_metadata, penalised, strict=True):
-            self._records += [record_of(metadata, self._arrays(metadata), 0, counts * counting)]
+    def transient(
+        self,
+        all_metadata: list[SamplingMetadata],
+        sampled: list[int],
+        draft: Sequence[int] = (),
+        origin: int = 0,
+    ) -> range:
+        """For tokens that have no slot. Returns negative indices into this step's records.
+
+        Penalties count what the slot `origin` does, the `sampled` tokens, and the draft so far.
+        """
+        first, counts = len(self._records), dict[int, int]()
+        for metadata in all_metadata:
+            row, penalised = metadata.row, metadata.penalised
+            if penalised and row not in counts:
+                counts[row] = self._take((origin, [*sampled, *draft[:row]]))
+            arrays = self._arrays(metadata)
+            self._records += [record_of(metadata, arrays, 0, counts[row] if penalised else 0)]
         return range(~first, ~len(self._records), -1)
+
+    def after_each(self, sample: Sample, draft: list[int]) -> range:
+        """As `transient`, for what a sample with a slot draws after each token of a draft."""
+        origin, sampled = self._counted.get(sample.slot, (sample.slot, []))
+        rows = range(1, len(draft) + 1)
+        return self.transient([sample.metadata(row) for row in rows], sampled, draft, origin)
+
+    def count(self, slot: int, tokens: list[int]) -> None:
+        """Its sample has drawn these after a draft's tokens, and so not in the slot."""
+        self._counted[slot] = slot, tokens
 
     def end(self, wanted: list[int]) -> SamplerInput:
         """`wanted` has three numbers for each token: see `SamplerInput`."""
         table = np.frombuffer(array("i", wanted), np.int32).reshape(-1, 3)
-        if not self._records:
+        if not (self._records or self._counted):
             return SamplerInput(table, _NO_RECORDS)
         masks = {row: mask.view(np.int32) for row, mask in self._masks.new.items()}
         records = np.array(self._records, RECORD)
-        sampling = SamplerInput(table, records, self._biases.new, masks, self._counted)
+        counted = {slot: np.array(new, np.int64) for slot, (_, new) in self._counted.items()}
+        origins = {slot: origin for slot, (origin, _) in self._counted.items() if origin}
+        sampling = SamplerInput(table, records, self._biases.new, masks, counted, origins)
         self._records, self._counted = [], {}
         for rows in (self._slots, self._biases, self._masks):
             rows.end_step()
@@ -114,12 +139,12 @@ class Slots:
         for sample in self._samples.values():
             sample.slot = 0
 
-    def _take(self, counted: list[int] | None) -> int:
+    def _take(self, counted: tuple[int, list[int]] | None) -> int:
         slot = self._slots.take(sample.slot for sample in self._running if sample)
         if slot in self._samples:
             self._samples.pop(slot).slot = 0
         if counted is not None:
-            self._counted[slot] = np.array(counted, np.int64)
+            self._counted[slot] = counted
         return slot
 
     def _arrays(self, metadata: SamplingMetadata) -> tuple[int, ...]:

@@ -13,37 +13,42 @@ import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
 from kvfork.backends.runner import Launched, Runner, SamplerOutput
-from kvfork.engine.job import Action, Job
+from kvfork.engine.drafts.drafter import Drafts
+from kvfork.engine.job import Accept, Action, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import NOT_FINITE, SampledToken
 from kvfork.sampling.sample import Sample
 from kvfork.scheduler.schedule import Schedule
-from kvfork.scheduler.sequence import Caller
+from kvfork.scheduler.sequence import Caller, Counted
 from kvfork.scheduler.shared_runs import SharedRuns
 
 Event = tuple[Job, Callable[[], list[Action]]]  # The function calls the job, and may raise.
 
 
 class _LogitsRequest(NamedTuple):
-    """What a job wants of a sequence that has no `sample`: some tokens, or else a whole row."""
+    """What a job wants of a sequence that has no `sample`: some tokens, or else whole rows."""
 
     job: Job
     sequence: TokenSequence
     tokens: slice
-    row: tuple[Reading, int] | None
+    rows: list[tuple[Reading, int]]
     last: bool  # The sequence has no more to compute.
 
 
 class InFlight:
     """A step that has been launched, and whose tokens nobody has had yet."""
 
-    def __init__(self, schedule: Schedule) -> None:
+    def __init__(self, schedule: Schedule, drafts: Drafts) -> None:
         self._chunks: list[tuple[TokenSequence, int, int]] = schedule.chunks  # type: ignore[assignment]
         self._schedule = schedule
         # Four items for each: its sequence, itself, the number of its token among the step's, and
         # that token's position. A tuple for each would set the garbage collector off at every step.
         self._samples: list[Any] = []
+        self._drafted: list[Any] = []  # Likewise for those with a draft, which is a fifth item.
+        self.drafts = drafts
+        self.accepted: Counted = []  # Of drafts, once it is collected.
+        self.decoded = 0  # Its rows, if each of them gives logits.
         self._requests: list[_LogitsRequest] = []
         self._failures: list[tuple[Job, Exception]] = []
         self._tokens = self._constrained = 0
@@ -57,34 +62,50 @@ class InFlight:
     @property
     def needs_sync(self) -> bool:
         """So many rows need their token first that a step without them is not worth running."""
-        return 2 * (len(self._requests) + self._constrained) > self._tokens
+        waiting = len(self._requests) + self._constrained
+        return self.drafts.waited_for or 2 * waiting > self._tokens
 
     def launch(self, runner: Runner, runs: SharedRuns, slots: Slots) -> None:
         self._start_samples(slots)
         tokens, chunks, wanted = list[int](), list[int](), list[int]()
         reads: dict[Reading, list[int]] = {}
-        vocab, row, count = runner.model.vocab, 0, 0
+        vocab, row, count, drafted = runner.model.vocab, 0, 0, 0
         for sequence, start, stop in self._chunks:
-            sample, last = sequence.sample, stop == sequence.length
+            sample, drafts = sequence.sample, sequence.drafts
+            last = stop >= sequence.length
             if sample and sequence.in_flight:
                 tokens += [vocab + sample.slot]
-            elif last and stop - start == 1 and sequence.tail:
+            elif last and stop - start - drafts == 1 and sequence.tail:
                 tokens += sequence.tail[-1:]
             else:
-                tokens += sequence.ids(start, stop)
+                tokens += sequence.ids(start, stop - drafts)
+            if drafts:
+                tokens += (draft := self.drafts.tokens[sequence][:drafts])
+                drafted += drafts
             if not sample:
+                sequence.draft = draft if drafts else ()
                 outputs = max(0, stop - max(start, sequence.reusable))
                 if outputs:
                     wanted += self._ask(sequence, stop, outputs, row, count, slots, reads)
                     count = len(wanted) // 3
-            elif outputs := last and sample.slot > 0:
+            elif not (outputs := last and sample.slot > 0):
+                pass
+            elif not drafts:
                 self._samples += sequence, sample, count, stop
                 wanted += sample.slot, row, stop
                 count += 1
+            else:
+                self._drafted += sequence, sample, count, start + 1, draft
+                varies = sample.matcher or sample.resolved.penalised
+                later = slots.after_each(sample, draft) if varies else [sample.slot] * drafts
+                for at, slot in enumerate([sample.slot, *later]):
+                    wanted += slot, row + at, start + 1 + at
+                count += (outputs := 1 + drafts)
             sequence.in_flight += last
             chunks += start, stop - start, outputs
             row += outputs
-        self._tokens, segments = len(tokens), self._schedule.segments
+        rows, segments = len(tokens), self._schedule.segments
+        self._tokens, self.decoded = rows - drafted, rows if row == rows else 0
         batch = Batch(
             np.frombuffer(array("i", tokens), np.int32),
             np.frombuffer(array("i", chunks), np.int32).reshape(-1, 3),
@@ -99,7 +120,7 @@ class InFlight:
             if sequence.sample is sample and position < sample.last_position and not sample.matcher:
                 sequence.length = position + 1
 
-    def collect(self, runner: Runner) -> list[Event]:
+    def collect(self, runner: Runner, slots: Slots) -> list[Event]:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
         tokens, logprobs, tops = sampled = runner.collect(self._launched)
         events: list[Event] = [(job, partial(fail, error)) for job, error in self._failures]
@@ -116,9 +137,43 @@ class InFlight:
                 if ends or sample.checks_every_token or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]
                     events += [(job, partial(_settle, job, sequence, sample))]
+        if self._drafted:
+            events += self._check_drafts(sampled, slots)
         for request in self._requests:
             if request.sequence.request is request.job:
                 events += [(request.job, partial(self._answer, request, sampled))]
+        return events
+
+    def _check_drafts(self, sampled: SamplerOutput, slots: Slots) -> list[Event]:
+        """Each sample gets the tokens that equal its draft, and the first that does not."""
+        (tokens, logprobs, tops), events, items = sampled, list[Event](), iter(self._drafted)
+        for sequence, sample, at, position, draft in zip(*[items] * 5, strict=True):
+            if sequence.sample is not sample:
+                continue
+            end, job = at, sequence.request
+            for token in draft:
+                if token != tokens[end] or token in sample.stop_tokens:
+                    break
+                if logprobs[end] != logprobs[end]:
+                    break
+                end += 1
+            drawn, position = slice(at, end + 1), position + end - at
+            sequence.in_flight -= 1
+            if sample.resolved.penalised and sample.slot and end > at:
+                slots.count(sample.slot, tokens[at + 1 : end + 1])
+            if sample.checks_every_token:
+                events += [(job, partial(_settle_each, job, sequence, sample, sampled, drawn))]
+                continue
+            sequence.tail += tokens[drawn]
+            sequence.length = position + 1
+            sample.tokens += tokens[drawn]
+            sample.logprobs += logprobs[drawn]
+            if sample.lists_top:
+                sample.top_logprobs += tops[drawn]
+            self.accepted += [(sequence, end - at)]
+            ends = position == sample.last_position or tokens[end] in sample.stop_tokens
+            if ends or logprobs[end] != logprobs[end]:
+                events += [(job, partial(_settle, job, sequence, sample))]
         return events
 
     def _each_sample(self) -> Iterator[tuple[TokenSequence, Sample, int, int]]:
@@ -132,7 +187,7 @@ class InFlight:
         for at in [at for at, one in enumerate(running) if one and (one.matcher or not one.slot)]:
             sequence, _, stop = self._chunks[at]
             try:
-                if sequence.sample and stop == sequence.length:
+                if sequence.sample and stop >= sequence.length:
                     slots.start(sequence.sample)
                     self._constrained += bool(sequence.sample.matcher)
             except Exception as error:  # It fails that call alone.
@@ -150,48 +205,58 @@ class InFlight:
     ) -> list[int]:
         job: Job = sequence.request  # type: ignore[assignment]
         wanted, reading = list[int](), job.reads(sequence)
+        rows = [(reading, at) for at in range(row, row + outputs)] if reading else []
         if reading:
-            reads.setdefault(reading, []).append(row)
+            reads.setdefault(reading, []).extend(range(row, row + outputs))
         else:
             try:
                 metadata = job.metadata(sequence, outputs)
             except Exception as error:
                 self._failures.append((job, error))
                 return []
-            for slot, one in zip(
-                slots.transient(metadata, job.sampled(sequence)), metadata, strict=True
-            ):
+            records = slots.transient(metadata, job.sampled(sequence), sequence.draft)
+            for slot, one in zip(records, metadata, strict=True):
                 wanted += slot, row + one.row, stop - outputs + one.row + 1
-        tokens, last = slice(count, count + len(wanted) // 3), stop == sequence.length
-        self._requests.append(
-            _LogitsRequest(job, sequence, tokens, reading and (reading, row), last)
-        )
+        tokens, last = slice(count, count + len(wanted) // 3), stop >= sequence.length
+        self._requests.append(_LogitsRequest(job, sequence, tokens, rows, last))
         return wanted
 
     def _answer(self, request: _LogitsRequest, sampled: SamplerOutput) -> list[Action]:
-        job, sequence, tokens, row, last = request
+        job, sequence, tokens, rows, last = request
         sequence.in_flight -= last
-        if row:
-            return job.accept_row(sequence, self._launched.rows[row])
-        return job.accept(sequence, checked(sampled, tokens))
+        if rows:
+            return job.accept_rows(sequence, [self._launched.rows[row] for row in rows])
+        # What follows a wrong draft does not count, and samples check the tokens that they keep.
+        return job.accept(sequence, (_listed if sequence.draft else checked)(sampled, tokens))
 
 
 def checked(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
-    _check_finite(logprobs := sampled.logprobs[some])
-    return list(zip(sampled.tokens[some], logprobs, sampled.tops[some], strict=True))
+    if any(map(math.isnan, sampled.logprobs[some])):
+        raise FloatingPointError(NOT_FINITE)
+    return _listed(sampled, some)
+
+
+def _listed(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
+    return list(zip(sampled.tokens[some], sampled.logprobs[some], sampled.tops[some], strict=True))
 
 
 def _settle(job: Job, sequence: TokenSequence, sample: Sample) -> list[Action]:
-    _check_finite(sample.logprobs[-1:])
     sample.settle()
     return job.advance(sequence)
 
 
-def _check_finite(logprobs: list[float]) -> None:
-    if any(map(math.isnan, logprobs)):
-        raise FloatingPointError(
-            "the model's logits are not finite: its weights are damaged, or overflow"
-        )
+def _settle_each(
+    job: Job, sequence: TokenSequence, sample: Sample, sampled: SamplerOutput, drawn: slice
+) -> list[Action]:
+    """One token at a time, as with no draft, since any of them may end the sample."""
+    actions, before = list[Action](), sequence.length
+    for token in _listed(sampled, drawn):
+        sequence.push(token[0])
+        sample.accept(token)
+        actions += job.advance(sequence)
+        if sample.finish_reason:
+            break
+    return [Accept(sequence, sequence.length - before - 1), *actions]
 
 
 def fail(error: BaseException) -> list[Action]:

@@ -21,16 +21,20 @@ class BlockUsage:
         size, parents, serials = cache.block_size, cache.pool.parents, cache.pool.serials
         self._prompt_blocks = blocks_for(self._prompt_length, size)
         self._shared = self._prompt_length // size if cache.share else 0
-        self.copies, sequence.cow_copies = self.copies + sequence.cow_copies, 0
-        into.copies, into.blocks = self.copies, sequence.num_blocks
+        into.copies, into.blocks, sequence.cow_copies = sequence.cow_copies, sequence.num_blocks, 0
+        self.copies += into.copies
         if (block := sequence.last_block) is None:
             return
-        if into.blocks > blocks_for(tokens, size):  # It ran a row past its end.
+        while (into.blocks - 1) * size >= tokens:  # It ran rows past its end.
             block, into.blocks = parents[block], into.blocks - 1
         into.last = serials[block]
         while (serial := serials[block]) not in self._parents:
             self._parents[serial] = None if parents[block] == block else serials[parents[block]]
             block = parents[block]
+        # Drafts that were right may have had to give their blocks back.
+        while into.blocks * size < tokens and sequence.computed > self._prompt_length:
+            self._parents[serial := ~len(self._parents)] = into.last
+            into.last, into.blocks = serial, into.blocks + 1
 
     def memory(self, footprints: Iterable["Footprint"], copies: int) -> Memory:
         seen: dict[int, None] = {}
@@ -54,4 +58,4 @@ class Footprint:
     usage: BlockUsage
     last: int | None = None  # A serial.
     blocks: int = 0
-    copies: int = 0  # By all of the job's sequences that had been counted then.
+    copies: int = 0  # By the sequence, since it was last counted.

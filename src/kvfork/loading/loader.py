@@ -26,6 +26,7 @@ from kvfork.backends.sizing import (
     pool_bytes,
     step_limits,
 )
+from kvfork.engine.drafts.drafter import Drafter, native_drafter
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.loading.sources import WeightSource, open_source
@@ -64,6 +65,7 @@ class LoadOptions:
     share: bool = True
     prefix_cache: bool = True
     merge: bool = False
+    speculate: bool | str = "auto"
     most_blocks: int | None = None  # All that the work could use, if that is known.
     most_states: int = 0  # Besides those.
     revision: str | None = None
@@ -115,6 +117,8 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
             "kv_dtype='int8' needs the native backend, on a CPU: the torch and triton backends "
             "keep their cache in the model's dtype"
         )
+    if options.speculate is True and not native_drafter():
+        raise ValueError("speculate=True needs kvfork's native code, which this install lacks")
     source = open_source(model, options.revision, options.hub)
     check_unquantised(source.config, but_mxfp4=source.model_class is None)
     hf, eos = _tokenizer(model, source, options), source.eos_token_ids()
@@ -131,7 +135,13 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         opened = _load_fallback(source, not_native, platform, options)
     runner = opened.runner
     step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
-    engine = Engine(runner, *step, share=options.share, prefix_cache=options.prefix_cache)
+    # By default drafts must change no bit, and the fallback's products are PyTorch's.
+    timed = options.speculate == "auto" and spec is not None and runner.backend.batch_invariant
+    drafts = options.speculate is True or (timed and native_drafter())
+    engine = Engine(
+        runner, *step, share=options.share, prefix_cache=options.prefix_cache,
+        drafter=Drafter(runner, timed=timed) if drafts else None,
+    )  # fmt: skip
     tokenizer, cache = Tokenizer(hf, runner.model.vocab, opened.context), engine.scheduler.cache
     size = partial(pool_bytes, platform, runner.backend.shape)
     limits = Limits(

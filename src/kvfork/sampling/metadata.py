@@ -57,6 +57,7 @@ WIDTH = RECORD.itemsize // 8
 
 # The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.
 SampledToken = tuple[int, float, dict[int, float]]
+NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow"
 
 
 def record_of(

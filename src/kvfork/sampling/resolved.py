@@ -1,5 +1,6 @@
 """A request's parameters, as they apply to one model."""
 
+from array import array
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,6 +25,8 @@ class ResolvedParams:
     stop_mask: Mask
     stop_strings: StopStrings
     metadata: SamplingMetadata  # What the samples' have in common.
+    penalised: bool
+    prediction: "array[int]"
 
     def mask(self, matcher: Matcher, sampled: int) -> Mask:
         """What may follow in a grammar, after so many tokens."""
@@ -44,6 +47,7 @@ def resolve(
     stop_tokens: Iterable[int],
     stop_reasons: dict[int, str | int],
     allowed: Mask | None,
+    prediction: Iterable[int] = (),
 ) -> ResolvedParams:
     """`allowed` are the tokens that the model may sample at all."""
     stop_mask, bias = mask_of(stops := frozenset(stop_tokens), tokenizer.vocab), None
@@ -69,5 +73,6 @@ def resolve(
         unbanned=~stop_mask if params.min_tokens else None,
     )
     return ResolvedParams(
-        params, tokenizer, stops, stop_reasons, stop_mask, StopStrings(params.stop), metadata
-    )
+        params, tokenizer, stops, stop_reasons, stop_mask, StopStrings(params.stop), metadata,
+        metadata.penalised, array("i", prediction),
+    )  # fmt: skip

@@ -1,14 +1,15 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.params import VllmParams
 from kvfork.sampling import seeds
-from kvfork.sampling.metadata import SampledToken, SamplingMetadata
+from kvfork.sampling.metadata import NOT_FINITE, SampledToken, SamplingMetadata
 from kvfork.sampling.resolved import ResolvedParams
-from kvfork.structured.masks import mask_of_prompt
+from kvfork.structured.masks import Mask, has, mask_of_prompt
 from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
@@ -57,10 +58,10 @@ class Sample:
     """Whoever adds a token calls `settle`, if that can matter: see `checks_every_token`."""
 
     __slots__ = (
-        "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent", "_streamed",
-        "checks_every_token", "finish_reason", "group", "index", "last_position", "lists_top",
-        "logprobs", "matcher", "resolved", "slot", "stop_reason", "stop_tokens", "tokens",
-        "top_logprobs",
+        "_ahead", "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent",
+        "_streamed", "checks_every_token", "finish_reason", "group", "index", "last_position",
+        "lists_top", "logprobs", "matcher", "resolved", "slot", "stop_reason", "stop_tokens",
+        "tokens", "top_logprobs",
     )  # fmt: skip
 
     def __init__(self, group: SampleGroup, path: seeds.Path, index: int) -> None:
@@ -87,13 +88,29 @@ class Sample:
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
         self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0
+        self._ahead: list[tuple[Matcher, Mask]] = []  # Its grammar after each token of a draft.
 
-    def metadata(self) -> SamplingMetadata:
-        """For its next token. Only under a grammar does that change."""
-        metadata = SamplingMetadata(self._key, *self.group.metadata[1:])
-        if self.matcher:
-            return metadata._replace(allowed=self.resolved.mask(self.matcher, len(self.tokens)))
-        return metadata
+    def metadata(self, row: int = 0) -> SamplingMetadata:
+        """For its next token, after `row` tokens of a draft. Only a grammar changes it."""
+        metadata = SamplingMetadata(self._key, row, *self.group.metadata[2:])
+        if not self.matcher:
+            return metadata
+        mask = (
+            self._ahead[row - 1][1] if row else self.resolved.mask(self.matcher, len(self.tokens))
+        )
+        return metadata._replace(allowed=mask)
+
+    def look_ahead(self, draft: list[int]) -> int:
+        """How many tokens of a draft its grammar lets it draw and go on from."""
+        matcher, ahead = self.matcher, list[tuple[Matcher, Mask]]()
+        with suppress(GrammarError):  # It is the sample's error only if that gets there.
+            for drawn, token in enumerate(draft, len(self.tokens) + 1):
+                matcher = matcher.after(token) if matcher and has(matcher.mask, token) else None
+                if not matcher or matcher.complete:
+                    break
+                ahead.append((matcher, self.resolved.mask(matcher, drawn)))
+        self._ahead = ahead
+        return len(ahead)
 
     def accept(self, sampled: SampledToken) -> None:
         token, logprob, top = sampled
@@ -106,6 +123,8 @@ class Sample:
     def settle(self) -> None:
         """Follow its last token in the grammar and in the text, and see whether that ends it."""
         token, resolved, params = self.tokens[-1], self.resolved, self.resolved.params
+        if self.logprobs[-1] != self.logprobs[-1]:
+            raise FloatingPointError(NOT_FINITE)
         if self._advance(token) if self.matcher else token in resolved.stop_tokens:
             self.finish_reason, self.stop_reason = "stop", resolved.stop_reasons.get(token)
             shown = self.stop_reason is not None or isinstance(params, VllmParams)

@@ -7,7 +7,7 @@ from kvfork.scheduler.allocator import Allocator
 from kvfork.scheduler.fair_shares import SIZE_RATIO, FairShares
 from kvfork.scheduler.headroom import Headroom
 from kvfork.scheduler.kv_cache.base import Cache
-from kvfork.scheduler.kv_cache.eviction import Groups, group, unlist
+from kvfork.scheduler.kv_cache.eviction import Groups, unlist
 from kvfork.scheduler.sequence import Caller, Request, Sequence
 
 
@@ -45,12 +45,12 @@ class Admission:
         revived, headroom = cache.used - used, 0
         candidates: list[Groups] = [allocator.idle.groups]
         if alone or victims is not None:
-            candidates += [allocator.stopped.groups, group(victims or ())]
+            candidates += [allocator.stopped.groups]
         elif cache.share:
             spare = cache.capacity - cache.used - cache.need(sequence)
             if spare < self.headroom.most(shares.width + request.width):
                 headroom = self.headroom.bytes(sequence, request, shares.running)
-        if not allocator.reserve(sequence, *candidates, headroom=headroom):
+        if not allocator.reserve(sequence, *candidates, headroom=headroom, victims=victims):
             if alone:
                 raise RuntimeError(f"a sequence of {sequence.length} tokens does not fit the pool")
             if sequence.computed > before:

@@ -1,11 +1,13 @@
 """Gets a sequence its blocks, and stops or evicts those that must give way."""
 
+from collections.abc import Iterable
+
 from kvfork.scheduler.fair_shares import FairShares
 from kvfork.scheduler.kv_cache.base import Cache
-from kvfork.scheduler.kv_cache.eviction import Evictable, Groups
+from kvfork.scheduler.kv_cache.eviction import Evictable, Groups, group
 from kvfork.scheduler.kv_cache.pending_prefixes import PendingPrefixes
 from kvfork.scheduler.pinned_prompts import PinnedPrompts
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 
 class Allocator:
@@ -25,14 +27,27 @@ class Allocator:
         )
         self.pinned_prompts = PinnedPrompts(self._cache, self.stopped)
         self.deferred: dict[Sequence, bool] = {}  # They queue once their tokens are known.
+        self.drafted: dict[Sequence, int] = {}  # Until they are trimmed: the blocks that they had.
 
-    def reserve(self, sequence: Sequence, *candidates: Groups, headroom: int = 0) -> bool:
-        """Evict what makes room for the sequence's tokens and take that room, or do nothing."""
+    def reserve(
+        self,
+        sequence: Sequence,
+        *candidates: Groups,
+        headroom: int = 0,
+        victims: Iterable[Sequence] | None = None,
+    ) -> bool:
+        """Evict what makes room for the sequence's tokens and take that room, or do nothing.
+
+        With `victims`, it may take from running sequences: from all drafts, and at last from those.
+        """
         cache, request = self._cache, sequence.request
         assert request
         used = cache.used
         if headroom or not cache.reserve(sequence):
             shortfall = cache.need(sequence) + headroom + used - cache.capacity
+            if shortfall > 0 and victims is not None:
+                self.trim([(other, 0) for other in self.drafted])  # Right ones will run again.
+                return self.reserve(sequence, *candidates, group(victims))
             if shortfall > 0:
                 alone = self._shares.rows == sequence.running
                 cuts = cache.choose_cuts(sequence, candidates, shortfall, last_resort=alone)
@@ -53,7 +68,8 @@ class Allocator:
 
         `preemptions` is their count when the step began, or None if it may preempt nobody.
         """
-        while not self.reserve(sequence, self.idle.groups, self.stopped.groups):
+        victims = () if self.drafted and preemptions is not None else None
+        while not self.reserve(sequence, self.idle.groups, self.stopped.groups, victims=victims):
             if preemptions is None:
                 return False
             self.preempt(self._shares.victim())
@@ -63,20 +79,19 @@ class Allocator:
                 return False
         return True
 
-    def add_drafts(self, sequence: Sequence, most: int) -> int:
-        """Drafts get only what is free. Returns how many have room."""
-        assert sequence.request
-        used, sequence.drafts = self._cache.used, most
-        sequence.drafts = count = self._cache.add_drafts(sequence, most)
-        sequence.request.held += self._cache.used - used
-        return count
+    def add_drafts(self, wanted: Counted) -> None:
+        """Drafts get only what is free."""
+        before = {sequence: sequence.num_blocks for sequence, _ in wanted}
+        self._cache.add_drafts(wanted)
+        self.drafted |= {sequence: before[sequence] for sequence in before if sequence.drafts}
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        assert sequence.request
-        used = self._cache.used
-        self._cache.trim(sequence, tokens)
-        sequence.drafts = 0
-        sequence.request.held += self._cache.used - used
+    def trim(self, accepted: Counted) -> None:
+        self._cache.trim(accepted)
+        size = self._cache.sizes.whole_block
+        for sequence, _ in accepted:
+            sequence.request.held += (sequence.num_blocks - self.drafted[sequence]) * size  # type: ignore[union-attr]
+            sequence.drafts = 0
+            del self.drafted[sequence]
 
     def enqueue(self, sequence: Sequence, *, first: bool = False) -> None:
         assert sequence.request
@@ -94,6 +109,8 @@ class Allocator:
         """It no longer runs or waits. The caller lists it, or releases its blocks."""
         request = sequence.request
         assert request
+        if sequence.drafts:
+            self.trim([(sequence, 0)])
         if sequence.running:
             self._shares.stop(sequence, request)
             if not sequence.computed % self._cache.block_size:

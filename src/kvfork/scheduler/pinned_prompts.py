@@ -34,7 +34,9 @@ class PinnedPrompts:
             assert pinned_prompt
             # A window can resume at a block's start, and then nobody has to copy a block for it.
             tokens -= tokens % cache.block_size if sizes.window else 0
-            if sequence := next(iter(request.sequences), None):
+            # A table that has drafts does not end where its tokens do.
+            sources = (one for one in request.sequences if not one.drafts or one.computed > tokens)
+            if sequence := next(sources, None):
                 cache.fork(sequence, pinned_prompt, min(tokens, sequence.computed))
             if pinned_prompt.checkpoint:
                 pinned_prompt.checkpoint.ancestral = True

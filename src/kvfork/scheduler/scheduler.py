@@ -1,8 +1,7 @@
 """Continuous batching: which tokens run in the next step, and who gives way for them."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection
 from itertools import islice
-from types import MappingProxyType
 
 from kvfork.scheduler.admission import Admission
 from kvfork.scheduler.allocator import Allocator
@@ -14,10 +13,13 @@ from kvfork.scheduler.kv_cache.eviction import unlist
 from kvfork.scheduler.kv_cache.full import FullCache
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
-from kvfork.scheduler.sequence import Caller, Request, Sequence, Table
+from kvfork.scheduler.sequence import Caller, Counted, Request, Sequence, Table
 from kvfork.scheduler.shared_runs import RunFinder, SharedRuns
 
-_NONE: Mapping[Sequence, int] = MappingProxyType({})
+# Given a step's chunks, their tokens, and how many more it has room for: the numbers of some chunks
+# that only decode, each with how many drafts it would run.
+Propose = Callable[[list[Chunk], int, int], list[tuple[int, int]]]
+
 _NO_CHUNK = Sequence(0), 0, 0
 
 
@@ -29,7 +31,8 @@ class Scheduler:
     fit the pool alone, and those always finish.
 
     A device runs steps in order, so a step may be committed as soon as it is launched, and the next
-    scheduled before its tokens are known: see `Sequence.in_flight`.
+    scheduled before its tokens are known: see `Sequence.in_flight`. One that has run drafts sits
+    steps out until `accept` says how many of them were right.
     """
 
     def __init__(
@@ -55,9 +58,8 @@ class Scheduler:
         self.max_batch_tokens = max_batch_tokens
         self.max_num_seqs = min(max_num_seqs or max_batch_tokens, max_batch_tokens)
         self.shares = FairShares(self.cache.capacity, self.max_num_seqs)
-        self.tokens_computed = 0
+        self.tokens_computed = self.tokens_drafted = self.tokens_accepted = 0
         self._allocator = Allocator(self.cache, self.shares)
-        self._drafted: list[Sequence] = []  # In the step that is still to be committed.
         self._admission = Admission(self.cache, self.shares, self._allocator)
         self._runs = RunFinder(self.cache)
 
@@ -145,6 +147,8 @@ class Scheduler:
 
         They are added to `request`, or else are idle.
         """
+        if parent.drafts:
+            self._allocator.trim([(parent, 0)])
         used, source = self.cache.used, parent
         for child in children:
             self.cache.fork(source, child, min(source.computed, tokens))
@@ -178,16 +182,9 @@ class Scheduler:
             self._allocator.pending_prefixes.gather(sequence)
             self._allocator.idle.add(sequence)
 
-    def schedule(
-        self, absent: Collection[Caller] = (), drafts: Mapping[Sequence, int] = _NONE
-    ) -> Schedule:
-        """It has no chunks if all wait for tokens in flight, or their callers are `absent`.
-
-        Sequences may run so many `drafts` past their tokens, as far as there is room to spare.
-        """
+    def schedule(self, absent: Collection[Caller] = (), propose: Propose | None = None) -> Schedule:
+        """It has no chunks if all wait for tokens in flight, or their callers are `absent`."""
         shares, chunks = self.shares, list[Chunk]()
-        for sequence in drafts:
-            sequence.drafts = drafts[sequence]
         if self._allocator.deferred:
             self._allocator.enqueue_deferred()
         if self._allocator.pinned_prompts.unpinned:
@@ -213,32 +210,36 @@ class Scheduler:
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
             budget = self._admit_waiting(chunks, budget, absent)
-        if drafts:
-            self._add_drafts(chunks, budget, drafts)
+        if propose and (drafts := propose(chunks, self.max_batch_tokens - budget, budget)):
+            self._add_drafts(chunks, drafts)
         return self.cache.make_schedule(chunks)
 
     def shared_runs(self, schedule: Schedule) -> SharedRuns:
         """Of the latest schedule. Only a runner that attends pays for finding them."""
         return self._runs.find(schedule.chunks)
 
-    def commit(self, schedule: Schedule, accepted: Mapping[Sequence, int] = _NONE) -> None:
-        """Record that the step ran. By now sequences have the drafts that they `accepted`."""
+    def commit(self, schedule: Schedule) -> None:
+        """Record that the step ran."""
         tokens, builders = 0, []
         for sequence, start, stop in schedule.chunks:
-            sequence.computed = stop
-            tokens += stop - start
+            sequence.computed = stop - sequence.drafts
+            tokens += sequence.computed - start
             if sequence.builds:
                 builders.append(sequence)
-        while self._drafted:
-            sequence = self._drafted.pop()
-            rejected = sequence.drafts - accepted.get(sequence, 0)
-            self._allocator.trim(sequence, sequence.computed - rejected)
-            tokens -= rejected
         self.cache.commit()
         for sequence in builders:
             self._allocator.pending_prefixes.settle(sequence)
         self.cache.slide()
         self.tokens_computed += tokens
+
+    def accept(self, accepted: Counted) -> None:
+        """Each has that many of its drafts among its tokens by now, and is trimmed of the rest."""
+        accepted = [pair for pair in accepted if pair[0].drafts]  # Or else their room was wanted.
+        self._allocator.trim(accepted)
+        for sequence, count in accepted:
+            sequence.request.tokens_accepted += count  # type: ignore[union-attr]
+            self.tokens_accepted += count
+            self.tokens_computed += count
 
     def drop_cache(self, sequences: list[Sequence]) -> None:
         """Free every block, given all live sequences; those that were running start again.
@@ -252,7 +253,7 @@ class Scheduler:
             if s.request and (s.running or s.awaits or s in s.request.waiting or s in deferred)
         ]
         self.cache.clear()
-        self._runs, self._drafted = RunFinder(self.cache), []
+        self._runs = RunFinder(self.cache)
         self.shares.clear()
         self._allocator.clear()
         for sequence in sequences:
@@ -282,6 +283,7 @@ class Scheduler:
         self._allocator.pending_prefixes.check(tables)
         assert all(s.running and s.request and s in s.request.sequences for s in running)
         assert not any(s.running for request in self.shares.waiting for s in request.waiting)
+        assert self._allocator.drafted.keys() == {one for one in running if one.drafts}
         self.cache.check(tables, running)
 
     def _continue(
@@ -350,14 +352,15 @@ class Scheduler:
                 break
         return budget
 
-    def _add_drafts(self, chunks: list[Chunk], budget: int, drafts: Mapping[Sequence, int]) -> None:
-        for sequence in drafts:
-            sequence.drafts = 0
-        for at, (sequence, start, stop) in enumerate(chunks):
-            most = min(drafts.get(sequence, 0), budget) if stop == sequence.length else 0
-            if count := most and self._allocator.add_drafts(sequence, most):
-                chunks[at], budget = (sequence, start, stop + count), budget - count
-                self._drafted.append(sequence)
+    def _add_drafts(self, chunks: list[Chunk], drafts: list[tuple[int, int]]) -> None:
+        # Relatives take the table of one that builds a prefix as soon as the step is committed.
+        wanted = [(chunks[at][0], most) for at, most in drafts if not chunks[at][0].builds]
+        self._allocator.add_drafts(wanted)
+        for at, _ in drafts:
+            sequence, start, stop = chunks[at]
+            chunks[at] = sequence, start, stop + sequence.drafts
+            sequence.request.tokens_drafted += sequence.drafts  # type: ignore[union-attr]
+            self.tokens_drafted += sequence.drafts
 
     def _claim_if_short(self, sequence: Sequence, tokens: int) -> None:
         """If it could not resume at `tokens`, a relative may yet have more."""

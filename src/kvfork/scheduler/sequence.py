@@ -130,8 +130,6 @@ class Sequence(Table):
         # Tokens that are being sampled for it. If its user counts one in `length` before it is
         # known, as a *placeholder*, it runs on. Otherwise it sits steps out.
         self.in_flight = 0
-        # Tokens past `length` that it runs in this step. The engine makes no drafts yet.
-        self.drafts = 0
         self.cow_copies = 0
         self.hit_tokens = 0
         self.rewinds = False  # It may be asked to go back, as a branch may.
@@ -140,6 +138,9 @@ class Sequence(Table):
     def forget(self) -> None:
         super().forget()
         self.running = False
+        # Tokens past `length` that it runs in a step. Its table has their blocks until it is
+        # trimmed, and `computed` leaves them out.
+        self.drafts = 0
         self.reserved = 0  # Blocks set aside for the tokens that are not computed.
         self.reserved_parts = 0  # Likewise of a window's blocks or of states, for one chunk.
         self.awaits: PendingPrefix | None = None
@@ -156,7 +157,10 @@ class Sequence(Table):
 
     def leave(self) -> None:
         """It is idle from now on."""
-        self.request, self.in_flight, self.drafts = None, 0, 0
+        self.request, self.in_flight = None, 0
+
+
+Counted = list[tuple[Sequence, int]]  # Sequences, each with a number of drafts.
 
 
 class Caller:
@@ -182,6 +186,8 @@ class Request:
         "rank",
         "running",
         "sequences",
+        "tokens_accepted",
+        "tokens_drafted",
         "waiting",
         "width",
     )  # fmt: skip
@@ -193,6 +199,7 @@ class Request:
         self.width = width  # Sequences that it is going to fork into.
         self.prompt_length = 0  # The length of its first sequence, when that was added.
         self.begun = False
+        self.tokens_drafted = self.tokens_accepted = 0
         self.held = 0  # The bytes that it has taken from the pool, less those given back.
         self.demand = 0  # Those that it would hold with its next sequence, when it queued.
         self.pinned_prompt: Table | None = None

@@ -29,5 +29,9 @@ def mask_of_prompt(tokens: Tokens, vocab: int) -> Mask:
     return mask if run is tokens else mask | mask_of(tokens.ids(run.length), vocab)
 
 
+def has(mask: Mask, token: int) -> bool:
+    return bool(mask[token >> 5] >> (token & 31) & 1)
+
+
 def flags_of(mask: Mask, vocab: int) -> NDArray[np.bool_]:
     return np.unpackbits(mask.view(np.uint8), count=vocab, bitorder="little").view(np.bool_)

@@ -29,6 +29,7 @@ class Matcher:
 
     __slots__ = (
         "__weakref__",
+        "_forced",
         "_next",
         "_number",
         "_parser",
@@ -44,7 +45,7 @@ class Matcher:
     ) -> None:
         """`number` is the text's end, as far as it may be one. None if the grammar has no JSON."""
         # Every mask would tokenise them all again, while other requests wait for the step.
-        if len(parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
+        if len(forced := parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
             wear.failed = True
             raise GrammarError(
                 f"the grammar leaves no choice for more than the limit of "
@@ -56,6 +57,7 @@ class Matcher:
         self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
         self._number = number
+        self._forced: list[int] | None = None if forced else []
         self._parser = parser  # From here on it is only copied.
         self._next: dict[int, ref[Matcher]] = {}  # For as long as somebody is there.
         wear.masks += 1
@@ -65,6 +67,14 @@ class Matcher:
         if problem:
             wear.failed = True
             raise GrammarError(f"the grammar is too complex to follow: {problem}")
+
+    @property
+    def forced(self) -> list[int]:
+        """The tokens that must come next."""
+        if self._forced is None:
+            tokens = self._parser.deep_copy().compute_ff_tokens()
+            self._forced = self._vocabulary.leading_known(tokens)
+        return self._forced
 
     def after(self, token: int) -> "Matcher | None":
         """None if the grammar does not go on with that token."""

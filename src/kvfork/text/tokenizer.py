@@ -71,6 +71,11 @@ class Tokenizer:
             raise ValueError("the prompt is empty")
         return self.check(tokens)
 
+    def encode_beginning(self, text: str) -> list[int]:
+        """Of text that follows other text, and may be far longer than the context."""
+        most = self._context and _CHARACTERS_PER_TOKEN * self._context - 1
+        return self.encode(text[:most], start=False)
+
     def check(self, tokens: Sequence[Any]) -> list[int]:
         ids = [token if type(token) is int else integer("a token id", token) for token in tokens]
         for token in (min(ids), max(ids)) if ids else ():

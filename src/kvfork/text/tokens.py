@@ -15,7 +15,8 @@ class Tokens:
     """Those of `parent`, and then a run of its own. Adding and cutting copy nothing."""
 
     __slots__ = (
-        "_depth", "_ids", "_jump", "_logprobs", "length", "mask", "parent", "salt", "start",
+        "_depth", "_ids", "_jump", "_logprobs", "group", "length", "mask", "parent", "salt",
+        "start",
     )  # fmt: skip
 
     def __init__(
@@ -33,6 +34,7 @@ class Tokens:
         self.start: int = parent.length if parent else 0
         self.length: int = self.start + len(self._ids)
         self.mask: Any = None  # The repetition penalty's memo.
+        self.group: bytes | None = None  # The drafter's: the key under which it has learnt the run.
         # Jumps of skew-binary lengths reach any ancestor in a logarithmic number of moves.
         self._depth: int = parent._depth + 1 if parent else 0
         self._jump: Tokens | None = parent
@@ -51,6 +53,7 @@ class Tokens:
             return run
         view = Tokens((), run.parent, salt=run.salt)
         view._ids, view._logprobs, view.length = run._ids, run._logprobs, length
+        view.group = run.group
         return view
 
     def common(self, other: "Tokens") -> int:

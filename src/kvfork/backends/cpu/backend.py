@@ -39,7 +39,7 @@ def as_floats(tensor: torch.Tensor) -> Any:
 
 class NativeBackend:
     overlaps = False
-    orders_ties = True
+    batch_invariant = orders_ties = True
 
     def __init__(self, shape: CacheShape, isa: str, threads: int | None = None) -> None:
         self.name = self.arithmetic = f"native-{isa}"

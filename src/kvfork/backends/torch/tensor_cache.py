@@ -29,7 +29,7 @@ class TensorCache(ABC):
     name: str
     arithmetic: str
     operators = Operators()
-    orders_ties = False
+    batch_invariant = orders_ties = False
 
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
         self.shape = shape

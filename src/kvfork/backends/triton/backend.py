@@ -46,7 +46,7 @@ class Pattern:
 
 class TritonBackend(TensorCache):
     operators: TritonOperators
-    orders_ties = True
+    batch_invariant = orders_ties = True
 
     def __init__(
         self, shape: CacheShape, device: torch.device, name: str = "triton", one_tile: bool = False

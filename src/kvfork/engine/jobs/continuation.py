@@ -1,11 +1,12 @@
 """What the jobs that sample have in common: merging, and users' logits processors."""
 
+from collections.abc import Sequence
 from functools import partial
 
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Defer, Emit, Job, Merged, SampleFrom
+from kvfork.engine.job import Accept, Action, Defer, Emit, Job, Merged, SampleFrom
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.sampling.processors import process
@@ -34,35 +35,60 @@ class ContinuationJob(Job):
         return "logits" if any(processors) else None
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
-        return [sample.metadata() for sample in self._samples_on[sequence]]
+        samples = self._samples_on[sequence]
+        return [sample.metadata(row) for row in range(rows) for sample in samples]
 
     def sampled(self, sequence: TokenSequence) -> list[int]:
         return self._samples_on[sequence][0].tokens
 
-    def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
+    def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
+        """A row is processed only once the draft before it has been drawn."""
         samples, tokens = self._samples_on[sequence], list[SampledToken]()
         sequence.in_flight += 1  # Until the processors have run, and the token is sampled.
 
-        def sample_from(sample: Sample, processed: Tensor) -> list[Action]:
+        def process_row(kept: int) -> list[Action]:
+            return [
+                Defer(partial(process, one, rows[kept]), partial(sample_from, one, kept))
+                for one in samples
+            ]
+
+        def sample_from(sample: Sample, kept: int, processed: Tensor) -> list[Action]:
             if sequence.request is not self:  # Its branch has been freed.
                 return []
-            metadata = sample.metadata()
-            return [SampleFrom(metadata, sequence.length, sample.tokens, row, processed, note)]
+            position, then = sequence.length + kept, partial(note, kept)
+            return [
+                SampleFrom(sample.metadata(), position, sample.tokens, rows[kept], processed, then)
+            ]
 
-        def note(token: SampledToken) -> list[Action]:
+        def note(kept: int, token: SampledToken) -> list[Action]:
             tokens.append(token)
             if len(tokens) < len(samples):
                 return []
+            actions = _give(samples, tokens)
+            tokens.clear()
+            if _drew(samples, sequence.draft[kept:]):
+                return actions + process_row(kept + 1)
             sequence.in_flight -= 1
-            return self.accept(sequence, tokens)
+            return actions + self._go_on(sequence, kept)
 
-        return [Defer(partial(process, one, row), partial(sample_from, one)) for one in samples]
+        return process_row(0)
 
     def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
-        samples = self._samples_on.pop(sequence)
-        for sample, token in zip(samples, tokens, strict=True):
-            sample.accept(token)
-        actions: list[Action] = [Emit(one.delta()) for one in samples if one.group.streamed]
+        samples, kept = self._samples_on[sequence], 0
+        actions = _give(samples, tokens[: (count := len(samples))])
+        while sequence.draft and _drew(samples, sequence.draft[kept:]):
+            kept += 1
+            actions += _give(samples, tokens[kept * count : (kept + 1) * count])
+        return actions + self._go_on(sequence, kept)
+
+    def _go_on(self, sequence: TokenSequence, kept: int) -> list[Action]:
+        """Its samples have all drawn `kept` tokens of its draft, and then one more each."""
+        samples, actions = self._samples_on.pop(sequence), list[Action]()
+        if sequence.draft:
+            for token in sequence.draft[:kept]:
+                sequence.push(token)
+            sequence.draft = ()
+            actions += Accept(sequence, kept), Merged(kept * (len(samples) - 1))
         return actions + self._split(sequence, samples) + self._after_event()
 
     def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
@@ -83,7 +109,9 @@ class ContinuationJob(Job):
         return [sample for sample in samples if sample.finish_reason], list(groups.values())
 
     def _assign(self, sequence: TokenSequence, samples: list[Sample]) -> None:
-        self._samples_on[sequence] = samples
+        if sequence.proposer and sequence.samples[0] is not samples[0]:
+            sequence.proposer = None
+        self._samples_on[sequence] = sequence.samples = samples
         alone = len(samples) == 1 and not samples[0].resolved.params.logits_processors
         sequence.sample = samples[0] if alone else None
 
@@ -100,3 +128,16 @@ class ContinuationJob(Job):
     def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
         """The sequence has the sample's last token, and runs for no other."""
         raise NotImplementedError
+
+
+def _give(samples: list[Sample], tokens: list[SampledToken]) -> list[Action]:
+    for sample, token in zip(samples, tokens, strict=True):
+        sample.accept(token)
+    return [Emit(one.delta()) for one in samples if one.group.streamed]
+
+
+def _drew(samples: list[Sample], draft: Sequence[int]) -> bool:
+    """They have all just drawn its first token, and go on."""
+    return bool(draft) and all(
+        sample.tokens[-1] == draft[0] and not sample.finish_reason for sample in samples
+    )

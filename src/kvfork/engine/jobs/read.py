@@ -28,8 +28,8 @@ class ReadJob(Job):
     def reads(self, sequence: TokenSequence) -> Reading:
         return self._reads
 
-    def accept_row(self, sequence: TokenSequence, row: Tensor) -> list[Action]:
-        self.row, self.done = row, True
+    def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
+        [self.row], self.done = rows, True
         return []
 
 

@@ -13,6 +13,7 @@ from kvfork.engine.usage import BlockUsage, Footprint
 from kvfork.outputs import Output, Result
 from kvfork.params import samples_drawn
 from kvfork.sampling import seeds
+from kvfork.sampling.predictions import repeated
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample, SampleGroup
 
@@ -55,6 +56,12 @@ class SampleJob(ContinuationJob):
         """By all samples that have ended, also those that `best_of` leaves out."""
         return sum(len(self._samples[index].tokens) for index in self._footprints)
 
+    def predicted(self) -> list[tuple[int, int]]:
+        """For each of those: the prediction's tokens that appear in it, and those that do not."""
+        prediction = self._group.resolved.prediction
+        samples = (self._samples[index].tokens for index in self._footprints)
+        return [(count, len(prediction) - count) for count in repeated(prediction, samples)]
+
     def start(self) -> list[Action]:
         return [self._prompt.run(TokenSequence(self._prompt.tokens))]
 
@@ -80,7 +87,7 @@ class SampleJob(ContinuationJob):
 
     def _result(self, outputs: list[Output], count: int) -> Result:
         footprints = [self._footprints[index] for index in range(count)]
-        memory = self._usage.memory(footprints, max([one.copies for one in footprints]))
+        memory = self._usage.memory(footprints, sum([one.copies for one in footprints]))
         return Result(prompt_token_ids=self._token_ids, outputs=outputs, memory=memory)
 
     def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:

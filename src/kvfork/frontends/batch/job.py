@@ -28,6 +28,7 @@ class BatchJob:
         defaults = asdict(SamplingParams()) | {"dtype": "auto", "prompt_field": None, "raw": False}
         given = asdict(self.params) | {"prompt_field": self.prompt_field, "raw": self.raw}
         given["dtype"] = self.engine.get("dtype", "auto")
+        del given["prediction"]
         changed = {name: value for name, value in given.items() if value != defaults[name]}
         for name in ("tokenizer", "revision", "max_model_len", "quantization"):
             if name in self.engine:
@@ -58,3 +59,5 @@ class RowOutcome:
     code: str | None = None
     dated: bool = False  # The template printed the job's date.
     digests: Mapping[str, str] = field(default_factory=dict)  # Of the model that ran it.
+    tokens_drafted: int = 0
+    tokens_accepted: int = 0

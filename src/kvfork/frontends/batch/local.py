@@ -108,7 +108,11 @@ class _RowCall(Call):
         super().__init__(jobs)
 
     def outcome(self) -> RowOutcome:
-        outcome = self._outcome
+        outcome = replace(
+            self._outcome,
+            tokens_drafted=sum(job.tokens_drafted for job in self.jobs),
+            tokens_accepted=sum(job.tokens_accepted for job in self.jobs),
+        )
         try:
             self.over()
         except (FloatingPointError, GrammarError) as error:  # Any other ends the job.

@@ -50,6 +50,8 @@ def _defaults(flags: SamplingParams, given: Mapping[str, Any]) -> dict[str, Any]
             defaults[field.name] = value
     if flags.logit_bias:
         defaults["logit_bias"] = {str(token): bias for token, bias in flags.logit_bias.items()}
+    if flags.prediction is not None:
+        defaults["prediction"] = {"content": flags.prediction}
     if grammar := flags.structured_outputs:
         defaults["structured_outputs"] = {f.name: getattr(grammar, f.name) for f in fields(grammar)}
     return defaults

@@ -153,6 +153,7 @@ def _outcomes(
 
 def _count(totals: Counter[str], outcome: RowOutcome) -> None:
     totals["cut_off"] += outcome.vote.cut_off if outcome.vote else 0
+    totals.update(drafted=outcome.tokens_drafted, accepted=outcome.tokens_accepted)
     if result := outcome.result:
         totals["tokens"] += sum(len(output.token_ids) for output in result.outputs)
         totals["physical"] += result.memory["total_physical_blocks"]
@@ -169,6 +170,7 @@ def _summary(journal: Tally, before: int, totals: Counter[str], seconds: float) 
     if tokens := totals["tokens"]:
         physical, logical = totals["physical"], totals["logical"]
         lines += [
+            *options.drafts_lines(totals["drafted"], totals["accepted"]),
             f"speed    {tokens / seconds:,.1f} tokens a second ({tokens:,} in {seconds:,.1f} s)",
             f"blocks   {physical:,} used, against {logical:,} with no sharing "
             f"({100 * (1 - physical / logical):.1f}% saved)",

@@ -19,7 +19,7 @@ _ENGINE = (
     "model", "tokenizer", "revision", "max_model_len", "chat_template", "dtype", "device",
     "backend", "threads", "block_size", "kv_memory", "num_blocks", "max_batch_tokens",
     "max_num_seqs", "prefix_cache", "share", "merge", "quantization", "kv_dtype", "hf_token",
-    "download_dir",
+    "download_dir", "speculate",
 )  # fmt: skip
 
 
@@ -56,6 +56,15 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
         help="run samples as one while their tokens are the same"
         + (" (default)" if merge else " (default only with --confidence)"),
     )
+    add(
+        "--speculate",
+        nargs="?",
+        const=True,
+        type=_speculation,
+        metavar="auto|true|false",
+        help="check drafts where that pays (default), whenever they are likely, or never",
+    )
+    add("--no-speculate", dest="speculate", action="store_false", help="--speculate false")
     if merge:
         parser.set_defaults(merge=True)
 
@@ -111,6 +120,7 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> No
     add("--logprobs-mode", help="raw (the model's) or sampling (of what was drawn from)")
     add("--allowed-token-ids", type=integers, metavar="ID,...", help="draw only these tokens")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="in text (default)")
+    add("--prediction", metavar="TEXT", help="what samples may well repeat; changes no result")
     grammar = parser.add_argument_group("grammar", argument_default=argparse.SUPPRESS)
     add = grammar.add_mutually_exclusive_group().add_argument
     add("--json-schema", metavar="SCHEMA", help="a JSON schema, or its file, that samples fit")
@@ -154,6 +164,18 @@ def need_extra(extra: str, *modules: str) -> None:
     for module in modules:
         if find_spec(module) is None:
             raise ValueError(f"{module} is not installed: it comes with the extra kvfork[{extra}]")
+
+
+def drafts_lines(drafted: int, accepted: int) -> list[str]:
+    """For a summary."""
+    return [f"drafts   {accepted:,} tokens kept of {drafted:,}"] if drafted else []
+
+
+def _speculation(text: str) -> bool | str:
+    values: dict[str, bool | str] = {"auto": "auto", "true": True, "false": False}
+    if text.lower() not in values:
+        raise argparse.ArgumentTypeError(f"expected auto, true or false, not {text!r}")
+    return values[text.lower()]
 
 
 def integers(text: str) -> list[int]:

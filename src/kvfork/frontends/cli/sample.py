@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> None:
         if isinstance(params, BeamSearchParams):
             [result] = llm.beam_search([given], params)
         elif args.stream:
-            _stream(args, llm.stream(given, params), llm.backend)
+            _stream(args, llm.stream(given, params), llm)
             return
         elif args.confidence is not None:
             [vote] = llm.vote(
@@ -68,8 +68,7 @@ def run(args: argparse.Namespace) -> None:
             result, sureness = vote.result, {"confidence": vote.confidence}
         else:
             [result] = llm.generate([given], params)
-        seconds = time.perf_counter() - start
-    report = _report(result.outputs, llm.backend, seconds)
+        report = _report(result.outputs, llm, time.perf_counter() - start)
     if args.vote is not None:
         report |= _votes(args, result.outputs) | sureness
     if args.json:
@@ -79,22 +78,25 @@ def run(args: argparse.Namespace) -> None:
         print(printable("\n".join(_lines(result, report))))
 
 
-def _stream(args: argparse.Namespace, deltas: Iterable[Delta], backend: str) -> None:
+def _stream(args: argparse.Namespace, deltas: Iterable[Delta], llm: "kvfork.LLM") -> None:
     head, start = {"format_version": FORMAT_VERSION}, time.perf_counter()
     outputs = show(deltas, head if args.json else None)
-    report = _report(outputs, backend, time.perf_counter() - start)
+    report = _report(outputs, llm, time.perf_counter() - start)
     if args.vote is not None:
         report |= _votes(args, outputs)
     lines = [*_vote_lines(report, len(outputs)), *_speed_lines(report)]
     print(json.dumps(report) if args.json else printable("\n".join(lines)))
 
 
-def _report(outputs: list[Output], backend: str, seconds: float) -> dict[str, Any]:
+def _report(outputs: list[Output], llm: "kvfork.LLM", seconds: float) -> dict[str, Any]:
+    stats = llm.stats()
     return {
         "format_version": FORMAT_VERSION,
-        "backend": backend,
+        "backend": llm.backend,
         "seconds": seconds,
         "tokens_per_second": sum(len(output.token_ids) for output in outputs) / seconds,
+        "tokens_drafted": stats.tokens_drafted,
+        "tokens_accepted": stats.tokens_accepted,
     }
 
 
@@ -143,6 +145,7 @@ def _vote_lines(report: dict[str, Any], samples: int) -> list[str]:
 
 def _speed_lines(report: dict[str, Any]) -> list[str]:
     return [
+        *options.drafts_lines(report["tokens_drafted"], report["tokens_accepted"]),
         f"speed    {report['tokens_per_second']:,.1f} tokens a second ({report['seconds']:.2f} s)",
         f"backend  {report['backend']}",
     ]

@@ -129,6 +129,7 @@ class Intake:
                 logit_bias={int(token): bias for token, bias in body.logit_bias.items()},
                 top_logprobs=top_logprobs,
                 structured_outputs=grammar_of(body.response_format, body.structured_outputs),
+                prediction=body.prediction.text() if body.prediction else None,
                 cache_salt=self._scope(body, sender),
             )
 

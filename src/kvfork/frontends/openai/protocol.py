@@ -7,7 +7,7 @@ from pydantic import Field, field_validator
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.frontends.openai.errors import ApiError
-from kvfork.frontends.openai.messages import Message
+from kvfork.frontends.openai.messages import Message, TextPart
 from kvfork.frontends.openai.objects import Many, Object
 from kvfork.text.tools import MAX_TOOLS
 
@@ -26,6 +26,15 @@ class StreamOptions(Object):
     include_obfuscation: bool = False
 
 
+class Prediction(Object):
+    type: Literal["content"] = "content"
+    content: str | Many[TextPart]
+
+    def text(self) -> str:
+        parts = self.content
+        return parts if isinstance(parts, str) else "".join(part.text for part in parts)
+
+
 class Body(Object):
     model: str | None = None
     n: int = Field(1, ge=1)
@@ -41,6 +50,7 @@ class Body(Object):
     stream: bool = False
     stream_options: StreamOptions | None = None
     response_format: dict[str, Any] | None = None
+    prediction: Prediction | None = None
     user: str | None = None
     safety_identifier: Any = None
 
@@ -127,7 +137,6 @@ class ChatBody(Body, Conversation):
 
     # These cannot change an answer.
     metadata: Any = None
-    prediction: Any = None
     prompt_cache_key: Any = None
     prompt_cache_options: Any = None
     prompt_cache_retention: Any = None

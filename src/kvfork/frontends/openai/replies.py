@@ -86,12 +86,19 @@ class Reply:
         completion = sum(part.samples.tokens_sampled for part in parts if part.samples)
         # A prompt that is scored is computed whole.
         cached = sum(p.samples.cached_tokens for p in parts if p.samples and not p.scores)
-        return {
+        usage = {
             "prompt_tokens": prompt,
             "completion_tokens": completion,
             "total_tokens": prompt + completion,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self.call.params.prediction is not None:
+            counts = [pair for p in parts if p.samples for pair in p.samples.predicted()]
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": sum(accepted for accepted, _ in counts),
+                "rejected_prediction_tokens": sum(rejected for _, rejected in counts),
+            }
+        return usage
 
 
 def scored_tokens(new: Output | Delta) -> list[SampledToken]:

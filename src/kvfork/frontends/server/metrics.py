@@ -46,6 +46,8 @@ class EngineCollector(Collector):
             ("preemptions", "Samples that gave way for lack of blocks.", stats.preemptions),
             ("prefix_hit_tokens", "Tokens found in the prefix cache.", stats.prefix_hit_tokens),
             ("tokens_merged", "Tokens that merging spared the model.", stats.tokens_merged),
+            ("tokens_drafted", "Tokens of drafts that the model checked.", stats.tokens_drafted),
+            ("tokens_accepted", "Tokens of drafts that were right.", stats.tokens_accepted),
             ("steps", "Forward passes of the model.", stats.steps),
             ("tokens_computed", "Tokens run through the model.", stats.tokens_computed),
         ):

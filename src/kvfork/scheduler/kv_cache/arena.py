@@ -10,6 +10,7 @@ Where the ends would meet, the other kind's outermost address is moved into one 
 from array import array
 from collections import OrderedDict
 from collections.abc import Callable
+from itertools import islice
 
 from kvfork.scheduler.kinds import CacheBytes, Copy, Kind
 
@@ -85,8 +86,20 @@ class Arena:
                 self._shrink(next(other for other in self.groups if other is not kind))
         group.places[owner] = place
 
-    def remove(self, kind: Kind, owner: int) -> None:
-        if kind in self.groups:
+    def place_all(self, kind: Kind, owners: list[int]) -> None:
+        """Quicker than one by one, for owners that have had a place before."""
+        group = self.groups[kind]
+        holes = list(islice(reversed(group.holes), len(owners)))
+        for owner, place in zip(owners, holes, strict=False):
+            del group.holes[place]
+            group.owners[place], group.places[owner] = owner, place
+        self._taken += len(holes) * group.size
+        self.moves += kind is not Kind.STATE
+        for owner in owners[len(holes) :]:
+            self.place(kind, owner)
+
+    def remove(self, kind: Kind, *owners: int) -> None:
+        for owner in owners if kind in self.groups else ():
             group = self.groups[kind]
             if owner in group.cached:
                 del group.cached[owner], self._cached[kind, owner]

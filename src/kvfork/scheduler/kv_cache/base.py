@@ -9,7 +9,7 @@ from kvfork.scheduler.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.eviction import Groups
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 
 class Cache(Protocol):
@@ -92,11 +92,11 @@ class Cache(Protocol):
     def grow(self, sequence: Sequence, stop: int) -> None:
         """It is sure to run in this step, as far as `stop`."""
 
-    def add_drafts(self, sequence: Sequence, most: int) -> int:
-        """Grow by as many of its drafts as there is free room for. Returns their number."""
+    def add_drafts(self, wanted: Counted) -> None:
+        """Each grows by as many drafts as there is free room for, which become its `drafts`."""
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        """Its drafts have run, and `tokens` stay. It can go on from just there."""
+    def trim(self, accepted: Counted) -> None:
+        """Each has run its drafts, and that many stay. It can go on from just there."""
 
     def cache_last_block(self, sequence: Sequence) -> None:
         """It stops at the end of a block. Decoding caches a block only when it takes the next."""

@@ -4,7 +4,7 @@ Forks, rewinds, prefix hits and evictions get one answer, which is the last posi
 kinds of cache can serve. Blocks past that are let go, and their tokens are computed again.
 """
 
-from bisect import bisect_left, bisect_right
+from bisect import bisect_left
 from collections import Counter
 from collections.abc import Sequence as Some
 from typing import Any
@@ -23,7 +23,7 @@ from kvfork.scheduler.kv_cache.recurrent import RecurrentCache
 from kvfork.scheduler.kv_cache.retreat import Trial, in_order
 from kvfork.scheduler.kv_cache.window import WindowCache
 from kvfork.scheduler.schedule import Chunk, Schedule
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 
 class Coordinator:
@@ -207,29 +207,26 @@ class Coordinator:
         self._hybrid.grow(sequence, sequence.num_blocks - blocks, stop)
         self._grown += [sequence.checkpoint]
 
-    def add_drafts(self, sequence: Sequence, most: int) -> int:
-        sizes, size, blocks = self.sizes, self.block_size, sequence.num_blocks
+    def add_drafts(self, wanted: Counted) -> None:
+        block, state, size = self.sizes.whole_block, self.sizes.state, self.block_size
+        free, granted = self.capacity - self.used, Counted()
+        for sequence, most in wanted:
+            spare = sequence.num_blocks * size - sequence.length
+            for count in range(most, 0, -1):
+                if (cost := -((spare - count) // size) * block + count * state) <= free:
+                    free -= cost
+                    granted += [(sequence, count)]
+                    break
+        self._full.add_drafts(granted)
+        self._hybrid.add_drafts([sequence for sequence, _ in granted])
 
-        def cost(count: int) -> int:
-            more = blocks_for(sequence.length + count, size) - blocks
-            return more * sizes.whole_block + count * sizes.state
-
-        count = bisect_right(range(1, most + 1), self.capacity - self.used, key=cost)
-        if count:
-            self._full.add_drafts(sequence, count)
-            self._hybrid.add_drafts(sequence, sequence.num_blocks - blocks, count)
-        return count
-
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        self._hybrid.trim(sequence, tokens)
-        self._full.trim(sequence, tokens)
+    def trim(self, accepted: Counted) -> None:
+        self._full.count_drafts(accepted)
+        self._hybrid.trim(accepted)
+        self._full.drop_drafts(accepted)
 
     def cache_last_block(self, sequence: Sequence) -> None:
-        if (
-            self.prefix_cache
-            and sequence.checkpoint
-            and sequence.last_block not in self.pool.index.keys
-        ):
+        if self.prefix_cache and sequence.checkpoint:
             self._full.cache_last_block(sequence)
             self._hybrid.cache_last_block(sequence)
 

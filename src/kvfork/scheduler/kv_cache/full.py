@@ -9,7 +9,7 @@ from kvfork.scheduler.kinds import CacheBytes, Kind
 from kvfork.scheduler.kv_cache.eviction import Groups, choose_losses
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 
 class FullCache:
@@ -160,18 +160,38 @@ class FullCache:
         known = sequence.length - sequence.in_flight
         self._cache_blocks(sequence, sequence.computed, stop if stop < known else known)
 
-    def add_drafts(self, sequence: Sequence, most: int) -> int:
-        room = (sequence.num_blocks + self.pool.available) * self.block_size - sequence.length
-        stop = sequence.length + min(most, room)
-        self.pool.reserve(blocks := blocks_for(stop, self.block_size) - sequence.num_blocks)
-        sequence.reserved += blocks
-        self.grow(sequence, stop)
-        return stop - sequence.length
+    def add_drafts(self, wanted: Counted) -> None:
+        pool, size = self.pool, self.block_size
+        for sequence, most in wanted:
+            room = (sequence.num_blocks + pool.capacity - pool.used) * size - sequence.length
+            sequence.drafts = most if most < room else room
+            while sequence.num_blocks * size < sequence.length + sequence.drafts:
+                pool.reserve(1)
+                sequence.last_block = pool.allocate(sequence.last_block)
+                sequence.num_blocks += 1
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        first_draft = sequence.computed - sequence.drafts
-        self.truncate(sequence, tokens)
-        self._cache_blocks(sequence, first_draft, tokens)
+    def trim(self, accepted: Counted) -> None:
+        self.count_drafts(accepted)
+        self.drop_drafts(accepted)
+
+    def count_drafts(self, accepted: Counted) -> None:
+        """As in decoding, a block is cached once a token lies past it."""
+        for sequence, count in accepted:
+            start, sequence.computed = sequence.computed, sequence.computed + count
+            if -start % self.block_size < count:
+                self._cache_blocks(sequence, start, sequence.computed - 1)
+
+    def drop_drafts(self, accepted: Counted) -> None:
+        pool = self.pool
+        for sequence, _ in accepted:
+            while (sequence.num_blocks - 1) * self.block_size >= sequence.computed:
+                block: int = sequence.last_block  # type: ignore[assignment]
+                sequence.last_block, sequence.num_blocks = (
+                    pool.parents[block],
+                    sequence.num_blocks - 1,
+                )
+                pool.refs[sequence.last_block] += 1
+                pool.release(block)
 
     def cache_last_block(self, sequence: Sequence) -> None:
         self._cache_blocks(sequence, sequence.computed, sequence.computed)
@@ -208,9 +228,12 @@ class FullCache:
         return {Kind.FULL: blocks}
 
     def check(self, tables: list[Table], running: list[Sequence]) -> None:
+        drafts: dict[Table, int] = {sequence: sequence.drafts for sequence in running}
         for table in tables:
             assert len(self.pool.blocks(table.last_block)) == table.num_blocks
-            assert 0 <= table.num_blocks * self.block_size - table.computed < self.block_size
+            assert table.num_blocks == blocks_for(
+                table.computed + drafts.get(table, 0), self.block_size
+            )
         last_blocks = (table.last_block for table in tables if table.last_block is not None)
         self.pool.check(last_blocks, sum(sequence.reserved for sequence in running))
 

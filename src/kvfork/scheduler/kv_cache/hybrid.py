@@ -5,7 +5,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from kvfork.scheduler.kv_cache.arena_pool import Dependent
 from kvfork.scheduler.schedule import Chunk, Segment
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 # The *parts* that a checkpoint pins: some blocks of window layers, or a state.
 Hold = TypeVar("Hold")
@@ -72,14 +72,14 @@ class Hybrid(Dependent, Protocol[Hold]):
     def grow(self, sequence: Sequence, blocks: int, stop: int) -> None:
         """Its table has gained `blocks`, for a chunk that ends at `stop`."""
 
-    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
-        """Its table has gained `blocks` more, for `count` drafts."""
+    def add_drafts(self, sequences: list[Sequence]) -> None:
+        """Their tables have gained the blocks for their `drafts`."""
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        """Let go of what only the drafts past `tokens` wrote, before their blocks go."""
+    def trim(self, accepted: Counted) -> None:
+        """Their `computed` counts those drafts, and the blocks of the others are about to go."""
 
     def cache_last_block(self, sequence: Sequence) -> None:
-        """Its last block has just entered the prefix cache."""
+        """It stops, and its last block is in the prefix cache."""
 
     def segments(self, chunks: list[Chunk], room: int) -> list[Segment] | None: ...
 

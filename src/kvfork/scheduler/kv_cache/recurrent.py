@@ -9,7 +9,7 @@ from kvfork.scheduler.kv_cache.hybrid import Found
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.kv_cache.states import State, StatePool
 from kvfork.scheduler.schedule import Chunk, Segment
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 
 class RecurrentCache:
@@ -40,9 +40,10 @@ class RecurrentCache:
         # Kept states by position, which are made only if the step leaves room.
         self._wishes: dict[Sequence, dict[int, Mark]] = {}
         self._moving_up: dict[int, Sequence] = {}  # By the node of the block that each has filled.
-        self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes, without drafts.
+        self._stops: dict[Sequence, int] = {}  # Of the chunks that have wishes.
         self._wished_nodes: set[int | None] = set()
         self._written: dict[Sequence, list[State]] = {}
+        self._drafts: dict[Sequence, list[int]] = {}  # The id of the state after each draft.
 
     @property
     def used(self) -> int:
@@ -136,7 +137,7 @@ class RecurrentCache:
             and start % self._interval
             and start > sequence.request.prompt_length
             and sequence.checkpoint.writable
-            and not (sequence.reserved_parts or sequence.drafts or state.mark)
+            and not (sequence.reserved_parts or state.mark)
             and not (sequence.rewinds and sequence.in_flight)
         ):
             if self._prefix_cache and (node := self._node_at(sequence, start)) is not None:
@@ -144,16 +145,36 @@ class RecurrentCache:
             return
         self._wish(sequence, stop)
 
-    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
-        """Each gets a state of its own."""
-        self._reserved += count
-        self._wish(sequence, sequence.length + count)
+    def add_drafts(self, sequences: list[Sequence]) -> None:
+        """Each draft gets a state of its own, since any of them may be the last that is right."""
+        ids, first = self._states.allocate_all(sum([one.drafts for one in sequences])), 0
+        for sequence in sequences:
+            self._drafts[sequence] = ids[first : (first := first + sequence.drafts)]
+        self._reserved += first
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        self._reserved -= sequence.drafts
-        written = self._written[sequence]
-        while written[-1].position > tokens:
-            self._states.drop(written.pop())
+    def trim(self, accepted: Counted) -> None:
+        """A sequence's state swaps places with that after its last right draft."""
+        group, size, unused = self._arena.groups[Kind.STATE], self._block_size, list[int]()
+        for sequence, count in accepted:
+            ids, state = self._drafts[sequence], sequence.checkpoint.hold  # type: ignore[union-attr]
+            del self._drafts[sequence]
+            self._reserved -= sequence.drafts
+            unused += ids[count:]
+            if not count:
+                continue
+            # The ids of the states that it has passed, from the position `first` on.
+            passed, first = ids[: count - 1], state.position + 1
+            if state.mark:
+                self._keep(sequence, state, state.mark)  # Its block may be new to the index.
+                self._move_on(sequence, [State(ids[count - 1], sequence.computed)], {})
+            else:
+                group.swap(state.id, ids[count - 1])
+                passed, first = [ids[count - 1], *passed], state.position
+                state.position = sequence.computed
+            for position, id in enumerate(passed, first):
+                if position % size or not self._keep_passed(sequence, id, position):
+                    unused += [id]
+        self._states.free_all(unused)
 
     def cache_last_block(self, sequence: Sequence) -> None:
         assert sequence.checkpoint
@@ -175,27 +196,18 @@ class RecurrentCache:
                 by_id += pieces[sequence]
             else:
                 state = sequence.checkpoint.hold  # type: ignore[union-attr]
-                state.position = stop
-                by_id += [(stop - start, state.id, state.id)]
+                state.position = stop - sequence.drafts
+                by_id += [(state.position - start, state.id, state.id)]
+            for id in self._drafts[sequence] if sequence.drafts else ():
+                by_id += [(1, by_id[-1][2], id)]
         group = self._arena.groups[Kind.STATE]  # Only now, since allocating may move states.
         last, places = group.first, group.places
         return [(tokens, last - places[old], last - places[new]) for tokens, old, new in by_id]
 
     def commit(self) -> None:
-        states = self._states
         for sequence, written in self._written.items():
-            assert sequence.checkpoint
             self.unreserve(sequence)
-            before, wishes = sequence.checkpoint.hold, self._wishes[sequence]
-            for state in written:
-                states.pin(state)
-                states.link(state, before)
-                if before:
-                    states.unpin(before)
-                if state.position in wishes:
-                    self._keep(sequence, state, wishes[state.position])
-                before = state
-            sequence.checkpoint.hold = before
+            self._move_on(sequence, written, self._wishes[sequence])
         self._wishes, self._wished_nodes, self._written = {}, set(), {}
 
     def slide(self) -> None:
@@ -221,8 +233,40 @@ class RecurrentCache:
         assert all(
             checkpoint.hold.position == table.computed for checkpoint, table in checkpoints.items()
         )
-        assert self._reserved == reserved
-        self._states.check(checkpoint.hold for checkpoint in checkpoints)
+        drafts = [id for ids in self._drafts.values() for id in ids]
+        assert self._reserved == reserved + len(drafts)
+        self._states.check((checkpoint.hold for checkpoint in checkpoints), drafts)
+
+    def _move_on(self, sequence: Sequence, written: list[State], wishes: dict[int, Mark]) -> None:
+        """Through some new states, of which it holds the last from now on."""
+        assert sequence.checkpoint
+        states, before = self._states, sequence.checkpoint.hold
+        for state in written:
+            states.pin(state)
+            states.link(state, before)
+            if before:
+                states.unpin(before)
+            if state.position in wishes:
+                self._keep(sequence, state, wishes[state.position])
+            before = state
+        sequence.checkpoint.hold = before
+
+    def _keep_passed(self, sequence: Sequence, id: int, position: int) -> bool:
+        """As decoding would, at a block's end that drafts have passed. True if it takes the id."""
+        states, state = self._states, sequence.checkpoint.hold  # type: ignore[union-attr]
+        node, kept = self._node_at(sequence, position), state.before
+        if not position % self._interval and (self._prefix_cache or sequence.rewinds):
+            states.insert_before(state, State(id, position), Mark.LASTING, node, minor=False)
+            return True
+        if node is None or node in states.by_node:
+            return False
+        if kept and kept.superseded:
+            self._arena.groups[Kind.STATE].swap(kept.id, id)
+            states.move_up(kept, position, node)
+            return False
+        minor = sequence.request.width > 1  # type: ignore[union-attr]
+        states.insert_before(state, State(id, position), Mark.BOUNDARY, node, minor=minor)
+        return True
 
     def _wish(self, sequence: Sequence, stop: int) -> None:
         marks = marks_for(sequence, stop, self._block_size, prefix_cache=self._prefix_cache)
@@ -232,15 +276,12 @@ class RecurrentCache:
             new = node is not None and not (
                 node in self._states.by_node or node in self._wished_nodes
             )
-            # The state before the chunk is there already, and so is that of a draft.
-            there = position == sequence.computed or (
-                sequence.drafts and position >= sequence.length
-            )
-            if new or there or sequence.rewinds:
+            # The state before the chunk is there already.
+            if new or position == sequence.computed or sequence.rewinds:
                 wishes[position] = mark
             if new:
                 self._wished_nodes.add(node)
-        self._stops[sequence] = min(stop, sequence.length)
+        self._stops[sequence] = stop
 
     def _keep(self, sequence: Sequence, state: State, mark: Mark) -> None:
         assert sequence.request
@@ -269,7 +310,9 @@ class RecurrentCache:
         for _, sequence in moving:
             state = sequence.checkpoint.hold  # type: ignore[union-attr]
             if room > 0 and not (state.before and state.before.superseded):
-                states.insert_before(state, minor=sequence.request.width > 1)  # type: ignore[union-attr]
+                empty = State(states.allocate(), state.position)  # Until it is moved up.
+                minor = sequence.request.width > 1  # type: ignore[union-attr]
+                states.insert_before(state, empty, Mark.BOUNDARY, None, minor=minor)
                 room -= 1
         for node, sequence in moving:  # Only now, since an allocation may evict a kept state.
             state = sequence.checkpoint.hold  # type: ignore[union-attr]
@@ -297,7 +340,7 @@ class RecurrentCache:
         ends = [position for position in wishes if start < position < stop]
         ends = ends[max(0, len(ends) - room) :]
         written = self._written[sequence] = []
-        for end in (*ends, *range(stop, stop + sequence.drafts + 1)):
+        for end in (*ends, stop):
             if written:
                 source, target = target, states.allocate()
             pieces.append((end - start, target if source is None else source, target))

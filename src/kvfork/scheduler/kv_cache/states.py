@@ -69,6 +69,16 @@ class StatePool:
         self._arena.place(Kind.STATE, id := self._free.pop())
         return id
 
+    def allocate_all(self, count: int) -> list[int]:
+        """For drafts. The caller frees those of which it makes no `State`."""
+        ids, self._free = self._free[-count:] if count else [], self._free[: -count or None]
+        self._arena.place_all(Kind.STATE, ids)
+        return ids + [self.allocate() for _ in range(count - len(ids))]
+
+    def free_all(self, ids: list[int]) -> None:
+        self._arena.remove(Kind.STATE, *ids)
+        self._free += ids
+
     def vacate(self, state: State) -> int:
         """It is overwritten, so its id goes to its successor."""
         id, state.id = state.id, None
@@ -127,12 +137,14 @@ class StatePool:
                 return
             state = state.before
 
-    def insert_before(self, state: State, *, minor: bool) -> None:
-        """A kept state that holds nothing until it is moved up."""
-        kept = State(id := self.allocate(), state.position)
+    def insert_before(
+        self, state: State, kept: State, mark: Mark, node: int | None, *, minor: bool
+    ) -> None:
+        """Keep a new state, that nobody pins, between one that is pinned and those before."""
+        assert kept.id is not None
         kept.before, kept.followers, kept.minor, state.before = state.before, 1, minor, kept
-        self.keep(kept, Mark.BOUNDARY, None)
-        self._cache(kept, id)
+        self.keep(kept, mark, node)
+        self._cache(kept, kept.id)
 
     def move_up(self, kept: State, position: int, node: int) -> None:
         """Have a kept state stand for a later position, once the caller has put that in it."""
@@ -153,7 +165,7 @@ class StatePool:
             if not (state.pins or state.followers):
                 self.drop(state)
 
-    def check(self, pinned: Iterable[State]) -> None:
+    def check(self, pinned: Iterable[State], drafts: list[int]) -> None:
         pins = Counter(pinned)
         known: set[State] = set()
         for first in [*pins, *self._cached.values()]:
@@ -172,8 +184,8 @@ class StatePool:
         used = {state.id for state in pins if state.id is not None}
         assert self.pinned == len(pins) == len(used)
         assert len(self._cached) <= self._most_cached
-        assert sorted([*used, *self._cached, *self._free]) == list(range(self._made))
-        self._arena.check(Kind.STATE, used, set(self._cached))
+        assert sorted([*used, *drafts, *self._cached, *self._free]) == list(range(self._made))
+        self._arena.check(Kind.STATE, {*used, *drafts}, set(self._cached))
 
     def _cache(self, state: State, id: int) -> None:
         self._cached[id] = state

@@ -9,7 +9,7 @@ from kvfork.scheduler.kv_cache.arena import Arena
 from kvfork.scheduler.kv_cache.hybrid import Found
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk
-from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
+from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
 Hold = deque[int]  # The last blocks of a table, in order.
 _UNLIMITED = 2**62
@@ -131,18 +131,20 @@ class WindowCache:
         sequence.reserved_parts = 0
         if sequence.checkpoint.hold is None:
             sequence.checkpoint.hold = Hold()
-        sequence.checkpoint.hold += (new := self._pool.last_blocks(sequence.last_block, blocks))
-        for block in new:
-            self._add(block)
+        self._extend(sequence, blocks)
         self._grown += [sequence]
 
-    def add_drafts(self, sequence: Sequence, blocks: int, count: int) -> None:
-        self.grow(sequence, blocks, sequence.length + count)
+    def add_drafts(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            if blocks := sequence.num_blocks + -sequence.length // self._block_size:
+                self._extend(sequence, blocks)
 
-    def trim(self, sequence: Sequence, tokens: int) -> None:
-        assert sequence.checkpoint
-        for _ in range(blocks_for(tokens, self._block_size), sequence.num_blocks):
-            self._unpin(sequence.checkpoint.hold.pop())
+    def trim(self, accepted: Counted) -> None:
+        size = self._block_size
+        self._slide([one for one, count in accepted if (count - one.computed) % size < count])
+        for sequence, _ in accepted:
+            for _ in range(-(-sequence.computed // size), sequence.num_blocks):
+                self._unpin(sequence.checkpoint.hold.pop())  # type: ignore[union-attr]
 
     def cache_last_block(self, sequence: Sequence) -> None:
         """A part is found through its block."""
@@ -154,20 +156,8 @@ class WindowCache:
         """Nothing changes until forks of the chunks' earlier tokens have been made."""
 
     def slide(self) -> None:
-        size, grown, self._grown = self._block_size, self._grown, []
-        for sequence in grown:
-            assert sequence.checkpoint
-            assert sequence.request
-            hold, request = sequence.checkpoint.hold, sequence.request
-            # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
-            wanted = request.prompt_length if self._prefix_cache or request.width > 1 else 0
-            for at in range(sequence.num_blocks - len(hold), sequence.num_blocks - self._kept):
-                block = hold.popleft()
-                if sequence.rewinds or at * size < wanted or self._pins[block] > 1:
-                    self._unpin(block)
-                else:
-                    self._pins[block], self.used = 0, self.used - 1
-                    self.forget_block(block)
+        grown, self._grown = self._grown, []
+        self._slide(grown)
 
     def forget_block(self, block: int) -> None:
         if block in self._pins:
@@ -206,13 +196,38 @@ class WindowCache:
             assert list(checkpoint.hold) == self._pool.last_blocks(
                 table.last_block, len(checkpoint.hold)
             )
-            assert table.num_blocks - len(checkpoint.hold) <= self._first_needed(table.computed)
-            assert len(checkpoint.hold) <= self._span, "a window has not given its blocks back"
+            first = table.num_blocks - len(checkpoint.hold)
+            assert first <= self._first_needed(table.computed)
+            held = blocks_for(table.computed, self._block_size) - first
+            assert held <= self._span, "a window has not given its blocks back"
         assert pins == {block: count for block, count in self._pins.items() if count}
         assert self.used == len(pins) + reserved
         cached = {block for block in range(len(self._pool.refs)) if self._pins.get(block) == 0}
         assert all(self._pool.refs[block] or block in self._pool.index.keys for block in cached)
         self._arena.check(Kind.WINDOW, set(pins), cached)
+
+    def _extend(self, table: Table, blocks: int) -> None:
+        assert table.checkpoint
+        table.checkpoint.hold += (new := self._pool.last_blocks(table.last_block, blocks))
+        for block in new:
+            self._add(block)
+
+    def _slide(self, sequences: list[Sequence]) -> None:
+        size = self._block_size
+        for sequence in sequences:
+            assert sequence.checkpoint
+            assert sequence.request
+            hold, request = sequence.checkpoint.hold, sequence.request
+            # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
+            wanted = request.prompt_length if self._prefix_cache or request.width > 1 else 0
+            blocks = -(-sequence.computed // size)  # Without those of drafts.
+            for at in range(sequence.num_blocks - len(hold), blocks - self._kept):
+                block = hold.popleft()
+                if sequence.rewinds or at * size < wanted or self._pins[block] > 1:
+                    self._unpin(block)
+                else:
+                    self._pins[block], self.used = 0, self.used - 1
+                    self.forget_block(block)
 
     def _first_seen(self, position: int) -> int:
         """The first key that the query at a position sees, or else the token before it."""

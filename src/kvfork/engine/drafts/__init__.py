@@ -1,0 +1,1 @@
+"""Guesses at samples' next tokens, and how many of them a step runs."""
