@@ -51,6 +51,19 @@ def prepare(engine: str, model: str) -> tuple[str, str]:
     return str(home / "bin/python") if peer == "llama.cpp" else sys.executable, file
 
 
+def lookup_program() -> Path:
+    """llama.cpp's own program for n-gram lookup, linked to the libraries that pip built."""
+    home = _installed("llama.cpp")
+    if not (program := home / "bin/llama-lookup").exists():
+        source = next(home.glob("source/*/vendor/llama.cpp"))
+        folder = next(home.glob("lib/*/site-packages/lib*/libllama-common.*")).parent
+        headers = [f"-I{source / name}" for name in ("common", "include", "ggml/include", "vendor")]
+        libraries = [f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-base")]
+        _call("c++", "-O2", "-std=c++17", *headers, source / "examples/lookup/lookup.cpp", "-o",
+              program, f"-L{folder}", f"-Wl,--disable-new-dtags,-rpath,{folder}", *libraries)  # fmt: skip
+    return program
+
+
 def environment() -> dict[str, str]:
     """For an engine's process."""
     return os.environ | (AVX2_ONLY if held_to_avx2() else {})

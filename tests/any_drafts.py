@@ -20,8 +20,8 @@ class AnyDrafts:
         monkeypatch.setattr(Sample, "__init__", remember)
         monkeypatch.setattr(Drafter, "_choose", lambda _, *step: self.choose(*step))
 
-    def choose(self, sequences, rows, spare):
-        drafts = []
+    def choose(self, sequences, room):
+        drafts, spare = [], room.spare
         for at, sequence in enumerate(sequences):
             sample = sequence.samples[0]
             most = min(

@@ -136,8 +136,8 @@ class PaperEngine:
         if self.checked:
             self.scheduler.check()
 
-    def _propose(self, chunks, rows, spare):
-        drafts = []
+    def _propose(self, chunks, room):
+        drafts, spare = [], room.spare
         for at, (sequence, start, stop) in enumerate(chunks):
             most = min(20, spare, sequence.goal - sequence.length - 1)
             if sequence.forks or not start + 1 == stop == sequence.length or most < 1:

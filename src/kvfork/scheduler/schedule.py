@@ -1,12 +1,26 @@
 """What the scheduler has decided for one step."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from kvfork.scheduler.kinds import Copy
 from kvfork.scheduler.sequence import Sequence
 
 Chunk = tuple[Sequence, int, int]  # A sequence, and the start and stop of the tokens to compute.
 Segment = tuple[int, int, int]  # Tokens, the address of the state before them, and of that after.
+
+
+class Room(NamedTuple):
+    """What a step leaves for drafts."""
+
+    rows: int  # That it has.
+    spare: int  # That it may have besides.
+    queued: bool  # Sequences wait for their turn, so one that ends sooner makes way for another.
+
+
+# Returns the numbers of some chunks that only decode, each with how many drafts it would run.
+Propose = Callable[[list[Chunk], Room], list[tuple[int, int]]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,6 @@
 """Continuous batching: which tokens run in the next step, and who gives way for them."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from itertools import islice
 
 from kvfork.scheduler.admission import Admission
@@ -12,13 +12,9 @@ from kvfork.scheduler.kv_cache.coordinator import Coordinator
 from kvfork.scheduler.kv_cache.eviction import unlist
 from kvfork.scheduler.kv_cache.full import FullCache
 from kvfork.scheduler.kv_cache.pool import BlockPool
-from kvfork.scheduler.schedule import Chunk, Schedule
+from kvfork.scheduler.schedule import Chunk, Propose, Room, Schedule
 from kvfork.scheduler.sequence import Caller, Counted, Request, Sequence, Table
 from kvfork.scheduler.shared_runs import RunFinder, SharedRuns
-
-# Given a step's chunks, their tokens, and how many more it has room for: the numbers of some chunks
-# that only decode, each with how many drafts it would run.
-Propose = Callable[[list[Chunk], int, int], list[tuple[int, int]]]
 
 _NO_CHUNK = Sequence(0), 0, 0
 
@@ -210,8 +206,10 @@ class Scheduler:
             budget = self._continue(surplus, chunks, budget, preempt=False)
         if admitting and shares.waiting:
             budget = self._admit_waiting(chunks, budget, absent)
-        if propose and (drafts := propose(chunks, self.max_batch_tokens - budget, budget)):
-            self._add_drafts(chunks, drafts)
+        if propose:
+            room = Room(self.max_batch_tokens - budget, budget, bool(shares.waiting))
+            if drafts := propose(chunks, room):
+                self._add_drafts(chunks, drafts)
         return self.cache.make_schedule(chunks)
 
     def shared_runs(self, schedule: Schedule) -> SharedRuns:

@@ -7,7 +7,7 @@ import numpy as np
 from kvfork.engine.drafts.cost import StepCost
 
 _LEAST_CHANCE = 0.08
-_MOST_URGENCY = 3  # How much more than others' a token of the longest sample may count.
+_SHARPNESS = 8  # A sample's odds of ending last go by this power of the tokens that it has left.
 _MEMORY = 8  # Steps over which the speed-up is taken.
 
 
@@ -37,17 +37,24 @@ class Budget:
         return least if least > _LEAST_CHANCE else _LEAST_CHANCE
 
     def choose(
-        self, proposals: Proposals, rows: int, spare: int, in_flight: list[int] | None
+        self,
+        proposals: Proposals,
+        rows: int,
+        spare: int,
+        in_flight: list[int] | None,
+        calls: list[int] | None,
     ) -> tuple[np.ndarray, bool]:
         """How many of its tokens each sequence is given, and whether the step is waited for.
 
         `in_flight` is None unless steps overlap. It is 1 where a draft begins at a placeholder.
+        `calls` numbers the sequences' calls. It is None while others wait for their turn.
         """
         owners, _, chances, remaining = proposals
-        # A token saves its own row whoever has it, but a step only if its sample ends last.
-        urgency = np.minimum(remaining * (remaining.size / np.add.reduce(remaining)), _MOST_URGENCY)
-        share = self.cost.row_share(rows)
-        values = chances * (share + (1 - share) * urgency)[owners]
+        values = chances
+        if calls is not None:
+            values = (
+                chances * _values(remaining, np.array(calls), self.cost.row_share(rows))[owners]
+            )
         best = (-values).argsort(kind="stable")[:spare]
         costs = self.cost.of(np.arange(rows, rows + best.size + 1))
         costs = costs[1:] / costs[0]
@@ -68,3 +75,15 @@ class Budget:
 
     def _worth(self, gain: float, cost: float) -> float:
         return gain - self._speedup * (cost - 1)
+
+
+def _values(remaining: np.ndarray, calls: np.ndarray, row_share: float) -> np.ndarray:
+    """Of a token of each sequence. It saves a row, but a step only if its call ends with it."""
+    sizes, longest = np.bincount(calls)[calls], np.zeros(calls.size)
+    np.maximum.at(longest, calls, remaining)
+    odds = (remaining / longest[calls]) ** _SHARPNESS + 1e-3
+    last = odds / np.bincount(calls, odds)[calls] * sizes
+    last *= np.maximum(longest[calls] / np.maximum.reduce(longest), 0.5)  # Long calls come first.
+    # Which of several samples ends last is a guess, and a wrong one gains nothing for its rows.
+    doubt = 1 + (1 - 1 / sizes) * (1 - row_share)
+    return np.asarray((row_share + (1 - row_share) * last) / doubt)

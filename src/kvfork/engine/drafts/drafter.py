@@ -13,6 +13,7 @@ from kvfork.engine.drafts.budget import Budget, Proposals
 from kvfork.engine.drafts.cost import StepCost
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.seeds import root_path
+from kvfork.scheduler.schedule import Room
 from kvfork.scheduler.shared_runs import firsts
 from kvfork.text.tokens import Tokens
 
@@ -55,7 +56,7 @@ class Drafter:
         self._depth = RECURRENT_DEPTH if runner.backend.shape.bytes.state else DEPTH
         self._timed, self._since = timed, 0.0
 
-    def propose(self, chunks: list[Any], rows: int, spare: int) -> list[tuple[int, int]]:
+    def propose(self, chunks: list[Any], room: Room) -> list[tuple[int, int]]:
         """As the scheduler's `Propose`."""
         self.drafts, self._since = NO_DRAFTS, perf_counter()
         places = [
@@ -66,7 +67,7 @@ class Drafter:
         if not places:
             return []
         sequences = [chunks[at][0] for at in places]
-        drafts, waited_for = self._choose(sequences, rows, spare)
+        drafts, waited_for = self._choose(sequences, room)
         if drafts or waited_for:
             self.drafts = Drafts({}, waited_for)
         counts: list[tuple[int, int]] = []
@@ -87,9 +88,10 @@ class Drafter:
             self._budget.cost.observe(rows, drafts.waited_for, self._since - since)
 
     def _choose(
-        self, sequences: list[TokenSequence], rows: int, spare: int
+        self, sequences: list[TokenSequence], room: Room
     ) -> tuple[list[tuple[int, int, list[int]]], bool]:
         """For some of the sequences: its number, its draft's length, and its draft."""
+        rows, spare, queued = room
         proposers = [one.proposer or self._follow(one) for one in sequences]
         forced = {
             at: matcher.forced
@@ -102,8 +104,14 @@ class Drafter:
         if not found:
             return [], False
         proposals, in_flight = Proposals(*found), [one.in_flight for one in sequences]
+        callers = [one.request.caller for one in sequences]  # type: ignore[union-attr]
+        numbers = {caller: at for at, caller in enumerate(callers)}
         counts, waits = self._budget.choose(
-            proposals, rows, spare, in_flight if self._runner.overlaps else None
+            proposals,
+            rows,
+            spare,
+            in_flight if self._runner.overlaps else None,
+            None if queued else [numbers[caller] for caller in callers],
         )
         # The first token of a draft that begins at a placeholder is that placeholder.
         starts = firsts(np.bincount(proposals.owners, minlength=counts.size)) + in_flight
