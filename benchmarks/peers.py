@@ -59,8 +59,9 @@ def lookup_program() -> Path:
         folder = next(home.glob("lib/*/site-packages/lib*/libllama-common.*")).parent
         headers = [f"-I{source / name}" for name in ("common", "include", "ggml/include", "vendor")]
         libraries = [f"-l{name}" for name in ("llama-common", "llama", "ggml", "ggml-base")]
-        _call("c++", "-O2", "-std=c++17", *headers, source / "examples/lookup/lookup.cpp", "-o",
-              program, f"-L{folder}", f"-Wl,--disable-new-dtags,-rpath,{folder}", *libraries)  # fmt: skip
+        linking = f"-L{folder}", f"-Wl,--disable-new-dtags,-rpath,{folder}", *libraries
+        main = source / "examples/lookup/lookup.cpp"
+        _call("c++", "-O2", "-std=c++17", *headers, main, "-o", program, *linking)
     return program
 
 

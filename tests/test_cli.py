@@ -158,3 +158,17 @@ def test_a_job_runs_where_there_is_no_fcntl(tiny_model, tmp_path):
     arguments = ["batch", "in.jsonl", "out.jsonl", "--model", tiny_model, "--max-tokens=1"]
     subprocess.run([sys.executable, "-c", program, *arguments], cwd=tmp_path, check=True)
     assert "outputs" in json.loads((tmp_path / "out.jsonl").read_text())
+
+
+def test_drafts_are_summed_up_and_change_no_sample(run, tiny_model):
+    command = "sample", "hi", "--model", tiny_model, "--seed=0", "--regex=(ijklmnop|qrstuvwx){2}"
+    plain, drafted, bare = (
+        json.loads(run(*command, "--json", *flags)[1])
+        for flags in (["--no-speculate"], ["--speculate", "True"], ["--speculate", "--prediction="])
+    )
+    assert plain["outputs"] == drafted["outputs"] == bare["outputs"]
+    assert plain["tokens_drafted"] == 0
+    assert bare["tokens_accepted"] == drafted["tokens_accepted"] > 10
+    summary = f"drafts   {drafted['tokens_accepted']} tokens kept of {drafted['tokens_drafted']}\n"
+    assert run(*command, "--speculate=true")[1].endswith(summary)
+    assert "auto, true or false" in run(*command, "--speculate=often")[2]

@@ -40,7 +40,7 @@ class ChanceModel {
   static constexpr float kRate = 0.01f;
   // Fitted to SmolLM2-1.7B's samples of GSM8K at a temperature of 0.6. Those have no predictions
   // and few long streaks, so the last two are estimates.
-  Features weights_ = {-2.55f, 0.41f, -0.29f, 2.36f, 1.04f, 0.5f, 1};
+  Features weights_ = {-2.58f, 0.34f, -0.26f, 2.54f, 0.96f, 0.7f, 1};
 };
 
 }  // namespace kvfork

@@ -6,6 +6,7 @@
 #include <cstdint>
 #include <list>
 #include <unordered_set>
+#include <utility>
 #include <vector>
 
 namespace kvfork {
@@ -91,7 +92,7 @@ class Corpus {
     int longest = kContext;  // Longer matches are in the chain that was read before.
     for (int chain = kChains - 1; chain >= 0 && matches.size() < kEnough; chain--) {
       const int order = kOrders[chain];
-      uint32_t link = int(context.size()) < order ? 0 : heads_[bucket_of(end, order)];
+      uint32_t link = int(context.size()) < order ? 0 : heads_[bucket_of(end, order)][chain];
       for (int read = 0; link && read < kRead; read++) {
         const Entry& entry = entries_[link - 1];
         const Token* const token = entry.text->tokens.data() + entry.at;
@@ -113,10 +114,12 @@ class Corpus {
   static constexpr size_t kMostClosed = 1 << 20;  // Tokens.
   static constexpr size_t kTextCost = 32;         // A text's own memory, in tokens.
 
+  using Links = std::array<uint32_t, kChains>;  // One more than an entry's number, or 0 for none.
+
   struct Entry {
     const Text* text;
     uint32_t at;
-    std::array<uint32_t, kChains> older;  // One more than an entry's number, or 0 for none.
+    Links older;
   };
 
   static size_t cost_of(const Text& text) { return text.tokens.size() + kTextCost; }
@@ -133,17 +136,16 @@ class Corpus {
 
   void index(const Text& text, size_t at) {
     entries_.push_back({&text, uint32_t(at), {}});
-    if (2 * entries_.size() <= heads_.size()) return link(entries_.size());
-    heads_.assign(std::max<size_t>(256, 2 * heads_.size()), 0);
+    if (entries_.size() <= heads_.size()) return link(entries_.size());
+    heads_.assign(std::max<size_t>(256, 2 * heads_.size()), {});
     for (size_t number = 1; number <= entries_.size(); number++) link(number);
   }
 
   void link(size_t number) {
     Entry& entry = entries_[number - 1];
     for (int chain = 0; chain < kChains && kOrders[chain] <= int(entry.at); chain++) {
-      uint32_t& head = heads_[bucket_of(entry.text->tokens.data() + entry.at, kOrders[chain])];
-      entry.older[chain] = head;
-      head = uint32_t(number);
+      Links& heads = heads_[bucket_of(entry.text->tokens.data() + entry.at, kOrders[chain])];
+      entry.older[chain] = std::exchange(heads[chain], uint32_t(number));
     }
   }
 
@@ -156,13 +158,13 @@ class Corpus {
       digests_.erase(text.digest);
       return true;
     });
-    entries_ = std::vector<Entry>(), heads_ = std::vector<uint32_t>();
+    entries_ = std::vector<Entry>(), heads_ = std::vector<Links>();
   }
 
   std::list<Text> texts_;
   std::unordered_set<uint64_t> digests_;
   std::vector<Entry> entries_;
-  std::vector<uint32_t> heads_;
+  std::vector<Links> heads_;
   size_t size_ = 0, closed_ = 0;
 };
 

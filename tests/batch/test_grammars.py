@@ -1,4 +1,5 @@
 import json
+import re
 
 from kvfork.frontends.cli import main
 
@@ -33,3 +34,12 @@ def test_the_sample_command_takes_them_too(tiny_model, capsys):
         flags = ["--model", tiny_model, "--num-blocks=64", "--choice=12", "--choice=34", "--json"]
         assert main(["sample", "a", how, *flags]) == 0
         assert texts([json.loads(capsys.readouterr().out)]) <= {"12", "34"}
+
+
+def test_drafts_are_summed_up_and_are_no_part_of_the_output(batch, jsonl):
+    source, regex = jsonl([{"prompt": "a"}, {"body": {"prompt": "b"}}]), "--regex=[01]ijklmnop"
+    _, plain, summary = batch(source, regex, "--no-speculate")
+    assert "drafts" not in summary
+    _, lines, summary = batch(source, regex, "--speculate", "--prediction=0ij", out="other.jsonl")
+    assert lines == plain
+    assert re.search(r"drafts +(\d+) tokens kept of \1$", summary)

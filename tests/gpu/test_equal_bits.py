@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import pytest
 import torch
+from any_drafts import AnyDrafts
 from families import BEYOND_LLAMA, saved
 from tiny import assert_exact, prompt_of, runner_of
 
@@ -54,3 +55,17 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     llm = engine("triton", **options)
     assert llm.generate([PROMPT], replace(PARAMS, n=2))[0].outputs == result.outputs[:2]
     assert llm.stats().preemptions
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+@pytest.mark.usefixtures("short_spans", "poisoned_memory")
+@pytest.mark.parametrize(
+    ("name", "backend"), [("gemma3", "triton"), ("lfm2", "triton-graphs"), ("qwen3_5", "triton")]
+)
+def test_drafts_change_no_bit(make_llm, monkeypatch, device, name, backend):
+    AnyDrafts(monkeypatch, right=0.6, most=5)
+    params = replace(PARAMS, n=2, max_tokens=6, frequency_penalty=1)
+    options = {"backend": backend, "device": device, "num_blocks": 64, "block_size": 4}
+    plain, drafting = (make_llm(saved(name), **options, speculate=it) for it in (False, "auto"))
+    assert plain.generate([PROMPT[:29]], params) == drafting.generate([PROMPT[:29]], params)
+    assert 1 < drafting.stats().tokens_accepted < drafting.stats().tokens_drafted

@@ -4,9 +4,11 @@ Samples share the prompt's blocks, but they leave its window and its state behin
 evicted would then compute the whole prompt again.
 """
 
+from collections.abc import Mapping
+
 from kvfork.scheduler.kv_cache.base import Cache
 from kvfork.scheduler.kv_cache.eviction import Evictable, unlist
-from kvfork.scheduler.sequence import Request, Table
+from kvfork.scheduler.sequence import Request, Sequence, Table
 
 
 class PinnedPrompts:
@@ -25,9 +27,12 @@ class PinnedPrompts:
             request.pinned_prompt, self.unpinned[request] = Table(), None
             self._width += request.width
 
-    def pin(self) -> None:
-        cache, sizes = self._cache, self._cache.sizes
-        if cache.used + self._width * (sizes.whole_block + sizes.state) <= cache.capacity // 2:
+    def pin(self, drafted: Mapping[Sequence, int]) -> None:
+        """Drafts do not count as filling the pool: see `Allocator.drafted`."""
+        cache, sizes, used = self._cache, self._cache.sizes, self._cache.used
+        for one in drafted:
+            used -= (one.num_blocks - drafted[one]) * sizes.whole_block + one.drafts * sizes.state
+        if used + self._width * (sizes.whole_block + sizes.state) <= cache.capacity // 2:
             return
         for request in self.unpinned:
             pinned_prompt, tokens = request.pinned_prompt, request.prompt_length

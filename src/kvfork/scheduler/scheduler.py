@@ -184,7 +184,7 @@ class Scheduler:
         if self._allocator.deferred:
             self._allocator.enqueue_deferred()
         if self._allocator.pinned_prompts.unpinned:
-            self._allocator.pinned_prompts.pin()
+            self._allocator.pinned_prompts.pin(self._allocator.drafted)
         if shares.waiting and shares.running:
             self._admission.admit_by_rank(absent)
             self._admission.admit_by_size(absent)

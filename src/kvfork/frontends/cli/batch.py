@@ -170,9 +170,9 @@ def _summary(journal: Tally, before: int, totals: Counter[str], seconds: float) 
     if tokens := totals["tokens"]:
         physical, logical = totals["physical"], totals["logical"]
         lines += [
-            *options.drafts_lines(totals["drafted"], totals["accepted"]),
             f"speed    {tokens / seconds:,.1f} tokens a second ({tokens:,} in {seconds:,.1f} s)",
             f"blocks   {physical:,} used, against {logical:,} with no sharing "
             f"({100 * (1 - physical / logical):.1f}% saved)",
+            *options.drafts_lines(totals["drafted"], totals["accepted"]),
         ]
     return "\n".join(lines)

@@ -145,7 +145,7 @@ def _vote_lines(report: dict[str, Any], samples: int) -> list[str]:
 
 def _speed_lines(report: dict[str, Any]) -> list[str]:
     return [
-        *options.drafts_lines(report["tokens_drafted"], report["tokens_accepted"]),
         f"speed    {report['tokens_per_second']:,.1f} tokens a second ({report['seconds']:.2f} s)",
         f"backend  {report['backend']}",
+        *options.drafts_lines(report["tokens_drafted"], report["tokens_accepted"]),
     ]

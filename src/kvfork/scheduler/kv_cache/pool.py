@@ -41,6 +41,7 @@ class BlockPool:
         self.index = PrefixIndex()
         self.copies: list[Copy] = []  # Owed before the next write.
         self._free: list[int] = []
+        self._made = 0  # Ids.
         self._cached: OrderedDict[int, None] = OrderedDict()  # Least recently used first.
 
     @property
@@ -89,7 +90,8 @@ class BlockPool:
         """A reserved block to follow `parent`, which takes over the caller's reference to that."""
         if self._free:
             block = self._free.pop()
-        elif (block := len(self.refs)) < self.capacity:
+        elif (block := self._made) < self.capacity:
+            self._made += 1
             self.refs += [0]
             self.serials += [0]
             self.parents += _ONE_MORE

@@ -47,7 +47,9 @@ class PrefixIndex:
 
     def elect(self, block: int) -> int:
         """The duplicate of `block` that the index points to: itself, if no other is left."""
-        return self._blocks.setdefault(self.keys[block], block)
+        if (key := self.keys[block]) not in self._blocks:
+            self._blocks[key] = block
+        return self._blocks[key]
 
     def prefer(self, block: int) -> None:
         """Point to this duplicate."""
