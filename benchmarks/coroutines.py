@@ -32,7 +32,7 @@ async def seconds(llm: AsyncLLM, rounds: int, tokens: int, *, apart: bool) -> fl
 async def main() -> None:
     print("| calls of each | tokens a call | one call, s | coroutines, s | ratio |")
     print("| --- " * 5 + "|")
-    async with AsyncLLM(MODELS["135M"]) as llm:
+    async with AsyncLLM(MODELS["135M"], speculate=False) as llm:
         for rounds, tokens in ((1, 32), (8, 4), (32, 1)):
             run = partial(seconds, llm, rounds, tokens)
             pairs = [(await run(apart=False), await run(apart=True)) for _ in range(RUNS)]

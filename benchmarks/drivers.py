@@ -32,8 +32,9 @@ def kvfork_options(precision: str) -> dict[str, str]:
 def kvfork(model: str, threads: int, _: Workload, **options) -> Generate:
     from kvfork import LLM, SamplingParams
 
-    # No prompt comes twice, and no peer keeps a prefix cache here either.
-    llm = LLM(model, threads=threads, prefix_cache=False, kv_memory="16GiB", **options)
+    # No prompt comes twice, and no peer keeps a prefix cache or drafts here either.
+    options |= {"prefix_cache": False, "speculate": False}
+    llm = LLM(model, threads=threads, kv_memory="16GiB", **options)
     decoder = llm.client.ask(lambda engine: engine.runner.model)
 
     def counted(*arguments, forward=decoder.forward):

@@ -49,7 +49,7 @@ def forks_of(shared: int, samples: int, start: int, count: int) -> Batch:
 
 def shares() -> None:
     """Of the decoding steps at 2048/32/64. Python is whatever the three native calls leave."""
-    llm, spent = LLM(MODELS["135M"]), Counter()
+    llm, spent = LLM(MODELS["135M"], speculate=False), Counter()
     prompt = random_prompt(random.Random(0), 2048)
     llm.generate([prompt], replace(PARAMS, max_tokens=1))
 
@@ -75,7 +75,7 @@ def shares() -> None:
 
 
 def scaling() -> None:
-    llm = LLM(MODELS["135M"], prefix_cache=False)
+    llm = LLM(MODELS["135M"], prefix_cache=False, speculate=False)
     costs = Costs.of(AutoConfig.from_pretrained(MODELS["135M"]), every_row=True)
     rng, measured, times = random.Random(0), [], {}
     jobs = [f"512/{n}/16" for n in (1, 10, 40, 160, 640)]

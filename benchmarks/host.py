@@ -7,6 +7,7 @@ heads of an 8B model, so what is left is the engine, attention's tiling, and the
 """
 
 import argparse
+import inspect
 import json
 import os
 import random
@@ -58,6 +59,8 @@ def serve(folder: str) -> None:
 
     Engine.step = timed
     options = {"backend": "triton-graphs", "device": "cpu", "threads": 1, "num_blocks": 40_000}
+    if "speculate" in inspect.signature(kvfork.LLM).parameters:
+        options["speculate"] = False  # The stub draws one token over and over.
     llm = kvfork.LLM(folder, max_batch_tokens=4096, **options)
     for line in sys.stdin:
         rows, shared, prompts = json.loads(line)

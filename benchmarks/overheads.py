@@ -103,5 +103,5 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
         model = save_tiny(folder, vocab_size=VOCAB, max_position_embeddings=40_000)
         print("| case | cost |\n| --- | --- |")
-        for case, cost in rows(LLM(model)):
+        for case, cost in rows(LLM(model, speculate=False)):
             print(f"| {case} | {cost} |", flush=True)

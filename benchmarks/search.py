@@ -64,7 +64,7 @@ def cost(llm: LLM, action):
 def merging(model: str, tasks: list[Task]) -> None:
     print("| 32 samples of | questions | tokens computed | merged | seconds | merged | ratio |")
     print("| --- " + "| ---: " * 6 + "|")
-    with LLM(model) as apart, LLM(model, merge=True) as merged:
+    with LLM(model, speculate=False) as apart, LLM(model, speculate=False, merge=True) as merged:
 
         def row(name: str, chats: list, params: SamplingParams, runs: int) -> None:
             rounds = [
@@ -92,7 +92,7 @@ def merging(model: str, tasks: list[Task]) -> None:
 def voting(model: str, tasks: list[Task]) -> None:
     print("| task | questions | tokens at n = 40 | by vote | saved | samples a vote | agree |")
     print("| --- " + "| ---: " * 6 + "|")
-    with LLM(model, merge=True) as llm:
+    with LLM(model, speculate=False, merge=True) as llm:
         for task in tasks:
             chats, params = task.chats, task.params(40)
             fixed, _, tokens = cost(llm, partial(llm.chat, chats, params, progress=False))
@@ -114,7 +114,7 @@ def voting(model: str, tasks: list[Task]) -> None:
 def saving(model: str, _: list[Task]) -> None:
     """Either way, the clock stops when the branch has its next logprobs."""
     prompt = random_prompt(random.Random(0), 4096)
-    with LLM(model, prefix_cache=False) as llm, TemporaryDirectory() as folder:
+    with LLM(model, speculate=False, prefix_cache=False) as llm, TemporaryDirectory() as folder:
         path = Path(folder, "branch.safetensors")
         computing = best_time(lambda: llm.next_logprobs(llm.branch(prompt)), 2)
         llm.next_logprobs(branch := llm.branch(prompt))

@@ -118,10 +118,11 @@ def main() -> int:
     requests = make_requests(args.clients, args.new, 0)
     wanted = sum(map(demand, requests))
     blocks, tokens = wanted // 4, sum(r["n"] * r["max_tokens"] for r in requests)
-    flags = [f"--num-blocks={blocks}", *([f"--threads={args.threads}"] if args.threads else [])]
+    flags = [f"--num-blocks={blocks}", "--no-speculate"]
+    flags += [f"--threads={args.threads}"] if args.threads else []
     with (
         serve(args.model, flags) as port,
-        LLM(args.model, num_blocks=blocks, threads=args.threads) as llm,
+        LLM(args.model, num_blocks=blocks, threads=args.threads, speculate=False) as llm,
     ):
         print(
             f"{args.clients} clients, {tokens:,} tokens, {blocks} of {wanted} blocks, {llm.backend}"

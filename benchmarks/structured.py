@@ -51,7 +51,7 @@ def main() -> None:
         "free strings": people({"type": "string"}),
         "strings of at most 40": people({"type": "string", "maxLength": 40}),
     }
-    with LLM(MODELS["135M"]) as llm:
+    with LLM(MODELS["135M"], speculate=False) as llm:
         rounds = [
             [milliseconds(llm, seed, schema) for schema in schemas.values()]
             for seed in range(1 + RUNS)

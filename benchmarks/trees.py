@@ -56,7 +56,7 @@ def trees() -> None:
                 level = [child for node in level for child in node.fork(FAN_OUT)]
                 llm.extend(level, params)
 
-        with LLM(MODEL, kv_memory="8GiB", **options) as llm:
+        with LLM(MODEL, speculate=False, kv_memory="8GiB", **options) as llm:
             return best_on_new_prompts(grow, runs), llm.stats().peak_blocks_used
 
     python, folder = peers.prepare("openvino", MODEL)
@@ -74,7 +74,7 @@ def beams() -> None:
     from kvfork import LLM, BeamSearchParams
     from kvfork.backends.machine import default_threads
 
-    with LLM(MODEL) as llm:
+    with LLM(MODEL, speculate=False) as llm:
         params = BeamSearchParams(beam_width=16, max_tokens=64, ignore_eos=True)
         seconds = best_on_new_prompts(lambda prompt: llm.beam_search([prompt], params))
     model = load_transformers(MODEL, default_threads())
@@ -87,7 +87,7 @@ def first_token() -> None:
     from kvfork import LLM, SamplingParams
 
     prompt, times = random_prompt(random.Random(0), 2048), []
-    with LLM(MODEL) as llm:
+    with LLM(MODEL, speculate=False) as llm:
         llm.generate([[100] * 32], SamplingParams(max_tokens=4))
         for _ in range(2):
             start = time.perf_counter()

@@ -32,6 +32,7 @@ OUTCOMES = {
         and vote.counts
         and len(results[0].outputs) == 4
     ),
+    "drafts": lambda stats, **_: stats.tokens_accepted > 5,
     "planner": lambda printed, **_: 0 < int(printed) <= 6 + 3 * 3,
     "structured-output": lambda kids, **_: all(
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids

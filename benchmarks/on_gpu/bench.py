@@ -131,7 +131,7 @@ class Bench:
         self.tidy()
         if self.tiny and "kv_memory" not in options:
             options = {"num_blocks": 64} | options
-        return LLM(model, device=str(self.device), backend=backend, **options)
+        return LLM(model, device=str(self.device), backend=backend, speculate=False, **options)
 
     def _wait(self) -> None:
         if not self.tiny:

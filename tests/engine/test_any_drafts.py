@@ -39,8 +39,21 @@ def test_no_output_delta_or_figure_of_memory_changes(make_llm, monkeypatch, name
     tight = {"num_blocks": 80 // options["block_size"], "max_batch_tokens": 24}
     work, stats = run(cancelling=True, speculate=True, overlap=seed % 4 < 3, **tight)
     assert without_memory(work) == without_memory(expected)
-    assert stats.preemptions > 0
     assert stats.tokens_accepted > 0
+
+
+@KINDS
+@pytest.mark.parametrize("overlap", [False, True])
+def test_samples_are_preempted_among_drafts(make_llm, monkeypatch, name, overlap):
+    AnyDrafts(monkeypatch, most=4)
+    prompts, params = [prompt_of(9), prompt_of(14)], replace(FIXED, n=6, presence_penalty=1)
+    expected = make_llm(saved(name)).generate(prompts, params)
+    llm = make_llm(saved(name), block_size=4, num_blocks=40, speculate=True, overlap=overlap)
+    assert [one.outputs for one in llm.generate(prompts, params)] == [
+        one.outputs for one in expected
+    ]
+    assert llm.stats().preemptions > 0
+    assert llm.stats().tokens_accepted > 50
 
 
 @KINDS

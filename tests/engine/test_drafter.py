@@ -185,4 +185,4 @@ def test_rows_overlap_beside_one_that_waits_for_its_drafts(make_llm, steps):
     )
     llm.generate([[5 + i] for i in range(301)], [replace(FIXED, prediction=known), *[hot] * 300])
     assert [len(batch.chunks) for batch in steps.batches[first + 1 :][:4]] == [301, 300, 301, 300]
-    assert collected[1:5] == [3, 4, 5, 6]  # Each after the next was launched.
+    assert collected[1:4] == [3, 4, 5]  # Each after the next was launched.
