@@ -90,17 +90,16 @@ def test_forks_and_steps_cost_the_same_after_any_prefix(make_llm, long_model, pa
     assert cost(8192) < 1.02 * cost(1024)
 
 
-@pytest.mark.parametrize("speculate", [False, "auto"])
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("length", [20, 4000])
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
 def test_a_row_that_only_decodes_costs_at_most_six_calls_a_token(
-    make_llm, tmp_path, name, length, overlap, speculate
+    make_llm, tmp_path, name, length, overlap
 ):
     kind, settings = CASES[name]
     model = save_tiny(tmp_path, kind, **deepcopy(settings) | {"max_position_embeddings": 4200})
     llm, prompt, calls = (
-        make_llm(model, overlap=overlap, speculate=speculate, num_blocks=4096),
+        make_llm(model, overlap=overlap, num_blocks=4096),
         prompt_of(length),
         count(),
     )

@@ -18,9 +18,32 @@ def remembered(function, key_of):
     return call
 
 
+def skip_repeated_work(language, semantic):
+    """Each type and each tensor's shape is worked out once, and equal shapes are not broadcast."""
+
+    def attributes(cls):
+        make = cls.__init__
+        return lambda *arguments: make(made := object.__new__(cls), *arguments) or vars(made)
+
+    block, tensor = language.block_type, language.tensor
+    of_block = remembered(attributes(block), lambda of, shape: (of.name, *shape))
+    of_tensor = remembered(attributes(tensor), lambda _, type: type.name)
+    block.__init__ = lambda self, *arguments: vars(self).update(of_block(*arguments))
+    tensor.__init__ = lambda self, handle, type: vars(self).update(
+        of_tensor(None, type), handle=handle
+    )
+
+    def broadcast(self, a, b, unequal=semantic.broadcast_impl_value):
+        equal = getattr(a.type, "shape", ()) == getattr(b.type, "shape", ())
+        return (a, b) if equal else unequal(self, a, b)
+
+    semantic.broadcast_impl_value = broadcast
+
+
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"  # Triton reads it when a kernel is defined.
 
+    from triton import language
     from triton.runtime import interpreter
 
     # Half of the interpreter's time goes to a check that it never reports, and to making types.
@@ -28,6 +51,7 @@ if not torch.cuda.is_available():
     builder.options = replace(builder.options, sanitize_overflow=False)
     builder.get_block_ty = remembered(builder.get_block_ty, lambda of, shape: (of.name, *shape))
     interpreter._get_np_dtype = remembered(numpy_type, lambda of: of.scalar.name)
+    skip_repeated_work(language, language.semantic.TritonSemantic)
 
 
 @pytest.fixture
