@@ -68,7 +68,7 @@ class Corpus {
     text.tokens.shrink_to_fit();
     text.digest = digest_of(text.tokens.data() + text.first, text.tokens.size() - text.first);
     digests_.insert(text.digest);
-    if ((closed_ += cost_of(text)) <= kMostClosed) return;
+    if (!text.first || (closed_ += cost_of(text)) <= kMostClosed) return;
     // The oldest go, but for the prompt. A half at a time, since the index is then made again.
     forget([&](const Text& old) { return old.first && closed_ > kMostClosed / 2; });
     unpack();
@@ -154,7 +154,7 @@ class Corpus {
   void forget(Chosen chosen) {
     texts_.remove_if([&](const Text& text) {
       if (text.growing || !chosen(text)) return false;
-      size_ -= cost_of(text), closed_ -= cost_of(text);
+      size_ -= cost_of(text), closed_ -= text.first ? cost_of(text) : 0;
       digests_.erase(text.digest);
       return true;
     });
@@ -165,7 +165,8 @@ class Corpus {
   std::unordered_set<uint64_t> digests_;
   std::vector<Entry> entries_;
   std::vector<Links> heads_;
-  size_t size_ = 0, closed_ = 0;
+  size_t size_ = 0;
+  size_t closed_ = 0;  // Of texts that no longer grow. The prompt, with no context, is left out.
 };
 
 }  // namespace kvfork

@@ -66,7 +66,9 @@ nb::object propose(const nb::list& all, const nb::dict& forced, int depth, float
 NB_MODULE(drafter, m) {
   nb::set_leak_warnings(false);  // An engine may outlive the interpreter's clean-up.
   m.attr("CONTEXT") = kContext;
-  nb::class_<Memory>(m, "Memory").def(nb::init<size_t, size_t>()).def_prop_ro("size", &Memory::size);
+  nb::class_<Memory>(m, "Memory")
+      .def(nb::init<size_t, size_t>())
+      .def_prop_ro("size", &Memory::size);
   nb::class_<ListProposer>(m, "Proposer")
       .def(nb::init<std::shared_ptr<Memory>, const nb::bytes&, const Tokens&, nb::list, int>())
       .def_prop_ro("lacked_prompt", &ListProposer::lacked_prompt)

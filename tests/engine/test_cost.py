@@ -10,11 +10,12 @@ from itertools import count
 
 import numpy as np
 import pytest
-from families import CASES
+from families import CASES, saved
 from steps import wait_until
 from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 
 from kvfork import BeamSearchParams, SamplingParams
+from kvfork.engine.drafts.budget import Budget
 from kvfork.engine.jobs import beam
 from kvfork.sampling.sample import Sample, SampleGroup
 from kvfork.text.tokenizer import Tokenizer
@@ -50,6 +51,23 @@ def lines_of(llm, action):
         llm.client.ask(lambda _: sys.settrace(None))
         sys.settrace(tracer)
     return sum(lines.values())
+
+
+def calls_a_token(llm, prompt):
+    calls = count()
+
+    def profile(_, event, __):
+        if event in ("call", "c_call"):
+            next(calls)
+
+    llm.client.ask(lambda _: sys.setprofile(profile))
+    sys.setprofile(profile)
+    try:
+        llm.generate([prompt], fixed(128, n=128))
+    finally:
+        sys.setprofile(None)
+        llm.client.ask(lambda _: sys.setprofile(None))
+    return next(calls) / 128 / 128
 
 
 @contextmanager
@@ -98,24 +116,17 @@ def test_a_row_that_only_decodes_costs_at_most_six_calls_a_token(
 ):
     kind, settings = CASES[name]
     model = save_tiny(tmp_path, kind, **deepcopy(settings) | {"max_position_embeddings": 4200})
-    llm, prompt, calls = (
-        make_llm(model, overlap=overlap, num_blocks=4096),
-        prompt_of(length),
-        count(),
-    )
+    assert calls_a_token(make_llm(model, overlap=overlap, num_blocks=4096), prompt_of(length)) <= 6
 
-    def profile(_, event, __):
-        if event in ("call", "c_call"):
-            next(calls)
 
-    llm.client.ask(lambda _: sys.setprofile(profile))
-    sys.setprofile(profile)
-    try:
-        llm.generate([prompt], fixed(128, n=128))
-    finally:
-        sys.setprofile(None)
-        llm.client.ask(lambda _: sys.setprofile(None))
-    assert next(calls) <= 6 * 128 * 128
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
+def test_nor_does_one_that_is_offered_no_draft_or_good_ones(make_llm, monkeypatch, name):
+    llm = make_llm(saved(name), speculate=True, num_blocks=40_000, max_batch_tokens=2048)
+    with monkeypatch.context() as patch:
+        patch.setattr(Budget, "least_chance", lambda *_: 2)
+        assert calls_a_token(llm, prompt_of(20)) <= 6
+    assert calls_a_token(llm, prompt_of(20)) <= 6
+    assert llm.stats().tokens_accepted > 100 * 128
 
 
 def test_forks_and_steps_cost_the_same_at_any_depth(make_llm, long_model):

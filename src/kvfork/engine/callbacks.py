@@ -7,8 +7,8 @@ from collections.abc import Callable
 from functools import partial
 from queue import SimpleQueue
 
+from kvfork.engine.events import Event, fail
 from kvfork.engine.job import Defer, Job
-from kvfork.engine.step import Event, fail
 
 _AT_A_TIME = 512  # Each result may be a row of logits.
 STALL_SECONDS = 1.0  # After that, a function's call gives its blocks to others that need them.

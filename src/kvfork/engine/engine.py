@@ -12,6 +12,7 @@ from kvfork.backends.runner import Runner, SamplerOutput
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.callbacks import Callbacks
 from kvfork.engine.drafts.drafter import NO_DRAFTS, Drafter
+from kvfork.engine.events import Event, checked
 from kvfork.engine.job import (
     Accept,
     Action,
@@ -31,7 +32,7 @@ from kvfork.engine.job import (
 )
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
-from kvfork.engine.step import Event, InFlight, checked
+from kvfork.engine.step import InFlight
 from kvfork.models.pieces import Piece
 from kvfork.scheduler.scheduler import Scheduler
 from kvfork.text.tokens import Tokens

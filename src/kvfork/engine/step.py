@@ -3,9 +3,8 @@
 The loops here make no call for a row that only goes on decoding.
 """
 
-import math
 from array import array
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -13,17 +12,16 @@ import numpy as np
 
 from kvfork.backends.batch import Batch, Reading, Step
 from kvfork.backends.runner import Launched, Runner, SamplerOutput
+from kvfork.engine.drafts.checking import Drafted, check_drafts
 from kvfork.engine.drafts.drafter import Drafts
-from kvfork.engine.job import Accept, Action, Job
+from kvfork.engine.events import Event, checked, fail, listed, settle
+from kvfork.engine.job import Action, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
-from kvfork.sampling.metadata import NOT_FINITE, SampledToken
 from kvfork.sampling.sample import Sample
 from kvfork.scheduler.schedule import Schedule
 from kvfork.scheduler.sequence import Caller, Counted
 from kvfork.scheduler.shared_runs import SharedRuns
-
-Event = tuple[Job, Callable[[], list[Action]]]  # The function calls the job, and may raise.
 
 
 class _LogitsRequest(NamedTuple):
@@ -45,7 +43,7 @@ class InFlight:
         # Four items for each: its sequence, itself, the number of its token among the step's, and
         # that token's position. A tuple for each would set the garbage collector off at every step.
         self._samples: list[Any] = []
-        self._drafted: list[Any] = []  # Likewise for those with a draft, which is a fifth item.
+        self._drafted: list[Drafted] = []
         self.drafts = drafts
         self.accepted: Counted = []  # Of drafts, once it is collected.
         self.decoded = 0  # Its rows, if each of them gives logits.
@@ -95,7 +93,7 @@ class InFlight:
                 wanted += sample.slot, row, stop
                 count += 1
             else:
-                self._drafted += sequence, sample, count, start + 1, draft
+                self._drafted += [(sequence, sample, count, draft)]
                 varies = sample.matcher or sample.resolved.penalised
                 later = slots.after_each(sample, draft) if varies else [sample.slot] * drafts
                 for at, slot in enumerate([sample.slot, *later]):
@@ -136,44 +134,13 @@ class InFlight:
                 ends = position == sample.last_position or token in sample.stop_tokens
                 if ends or sample.checks_every_token or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]
-                    events += [(job, partial(_settle, job, sequence, sample))]
+                    events += [(job, partial(settle, job, sequence, sample))]
         if self._drafted:
-            events += self._check_drafts(sampled, slots)
+            self.accepted, more = check_drafts(self._drafted, sampled, slots)
+            events += more
         for request in self._requests:
             if request.sequence.request is request.job:
                 events += [(request.job, partial(self._answer, request, sampled))]
-        return events
-
-    def _check_drafts(self, sampled: SamplerOutput, slots: Slots) -> list[Event]:
-        """Each sample gets the tokens that equal its draft, and the first that does not."""
-        (tokens, logprobs, tops), events, items = sampled, list[Event](), iter(self._drafted)
-        for sequence, sample, at, position, draft in zip(*[items] * 5, strict=True):
-            if sequence.sample is not sample:
-                continue
-            end, job = at, sequence.request
-            for token in draft:
-                if token != tokens[end] or token in sample.stop_tokens:
-                    break
-                if logprobs[end] != logprobs[end]:
-                    break
-                end += 1
-            drawn, position = slice(at, end + 1), position + end - at
-            sequence.in_flight -= 1
-            if sample.resolved.penalised and sample.slot and end > at:
-                slots.count(sample.slot, tokens[at + 1 : end + 1])
-            if sample.checks_every_token:
-                events += [(job, partial(_settle_each, job, sequence, sample, sampled, drawn))]
-                continue
-            sequence.tail += tokens[drawn]
-            sequence.length = position + 1
-            sample.tokens += tokens[drawn]
-            sample.logprobs += logprobs[drawn]
-            if sample.lists_top:
-                sample.top_logprobs += tops[drawn]
-            self.accepted += [(sequence, end - at)]
-            ends = position == sample.last_position or tokens[end] in sample.stop_tokens
-            if ends or logprobs[end] != logprobs[end]:
-                events += [(job, partial(_settle, job, sequence, sample))]
         return events
 
     def _each_sample(self) -> Iterator[tuple[TokenSequence, Sample, int, int]]:
@@ -227,41 +194,4 @@ class InFlight:
         if rows:
             return job.accept_rows(sequence, [self._launched.rows[row] for row in rows])
         # What follows a wrong draft does not count, and samples check the tokens that they keep.
-        return job.accept(sequence, (_listed if sequence.draft else checked)(sampled, tokens))
-
-
-def checked(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
-    if any(map(math.isnan, sampled.logprobs[some])):
-        raise FloatingPointError(NOT_FINITE)
-    return _listed(sampled, some)
-
-
-def _listed(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
-    return list(zip(sampled.tokens[some], sampled.logprobs[some], sampled.tops[some], strict=True))
-
-
-def _settle(job: Job, sequence: TokenSequence, sample: Sample) -> list[Action]:
-    sample.settle()
-    return job.advance(sequence)
-
-
-def _settle_each(
-    job: Job, sequence: TokenSequence, sample: Sample, sampled: SamplerOutput, drawn: slice
-) -> list[Action]:
-    """One token at a time, as with no draft, since any of them may end the sample."""
-    actions, before = list[Action](), sequence.length
-    for token in _listed(sampled, drawn):
-        sequence.push(token[0])
-        sample.accept(token)
-        actions += job.advance(sequence)
-        if sample.finish_reason:
-            break
-    return [Accept(sequence, sequence.length - before - 1), *actions]
-
-
-def fail(error: BaseException) -> list[Action]:
-    """An event that fails its job's call."""
-    if isinstance(error, Exception):
-        raise error
-    # Such as SystemExit, which would end an event loop that other calls share.
-    raise RuntimeError(f"a function that was given to the call raised {error!r}") from error
+        return job.accept(sequence, (listed if sequence.draft else checked)(sampled, tokens))

@@ -133,6 +133,8 @@ class Sample:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.group.max_tokens:
             self.finish_reason = "length"
+        if self.finish_reason:
+            self._ahead = []
         if self._detokenizer:
             text = "" if self._silent else self._detokenizer.push(token)
             text += self._detokenizer.flush() if self.finish_reason else ""
