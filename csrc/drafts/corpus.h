@@ -41,6 +41,9 @@ struct Match {
 // reads only the latest few of each, so it takes the same time in a corpus of any size.
 class Corpus {
  public:
+  Corpus() = default;
+  Corpus(Corpus&&) = default;  // A copy's entries would point to the original's texts.
+
   size_t size() const { return size_; }
 
   // A text that does not grow. One that it has already is left out.
@@ -84,13 +87,13 @@ class Corpus {
       for (size_t at = text.first; at < text.tokens.size(); at++) index(text, at);
   }
 
-  // The latest first, among those of one chain.
+  // Adds to `matches`: the latest first, among those of one chain.
   void find(const std::vector<Token>& context, std::vector<Match>& matches) const {
-    matches.clear();
+    const size_t enough = matches.size() + kEnough;
     if (heads_.empty()) return;
     const Token* const end = context.data() + context.size();
     int longest = kContext;  // Longer matches are in the chain that was read before.
-    for (int chain = kChains - 1; chain >= 0 && matches.size() < kEnough; chain--) {
+    for (int chain = kChains - 1; chain >= 0 && matches.size() < enough; chain--) {
       const int order = kOrders[chain];
       uint32_t link = int(context.size()) < order ? 0 : heads_[bucket_of(end, order)][chain];
       for (int read = 0; link && read < kRead; read++) {

@@ -28,6 +28,7 @@ class Memory {
 
   // The most tokens that idle groups have, and that packed ones have.
   Memory(size_t most_idle, size_t most_packed) : idle_{most_idle}, packed_{most_packed} {}
+  Memory(const Memory&) = delete;
 
   size_t size() const { return idle_.size + packed_.size; }
 

@@ -69,9 +69,14 @@ NB_MODULE(drafter, m) {
   nb::class_<Memory>(m, "Memory")
       .def(nb::init<size_t, size_t>())
       .def_prop_ro("size", &Memory::size);
+  nb::class_<Corpus>(m, "Prediction", nb::is_weak_referenceable())
+      .def("__init__", [](Corpus* self, const Tokens& tokens) {
+        (new (self) Corpus)->add(Text::kPrediction, nullptr, 0, tokens.data(), tokens.size());
+      });
   nb::class_<ListProposer>(m, "Proposer")
       .def(nb::init<std::shared_ptr<Memory>, const nb::bytes&, const Tokens&, nb::list, int>())
       .def_prop_ro("lacked_prompt", &ListProposer::lacked_prompt)
+      .def("predict", &ListProposer::predict)
       .def(
           "learn",
           [](ListProposer& self, const Tokens& context, const Tokens& tokens, bool predicted) {

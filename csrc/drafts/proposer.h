@@ -33,6 +33,7 @@ class Proposer {
   }
 
   Corpus& corpus() { return group_->corpus; }
+  void predict(std::shared_ptr<const Corpus> prediction) { prediction_ = std::move(prediction); }
   bool lacked_prompt() const { return lacked_prompt_; }
   int drawn() const { return drawn_; }
 
@@ -68,7 +69,9 @@ class Proposer {
       if (size_t(at) < forced.size()) {
         guesses_.push_back({forced[at], true, {}});
       } else {
+        matches_.clear();
         corpus().find(context_, matches_);
+        if (prediction_) prediction_->find(context_, matches_);
         if (matches_.empty()) return;
         guesses_.push_back(vote(streak++));
         if ((chance *= group_->model.chance(guesses_.back().features)) < least) return;
@@ -110,6 +113,7 @@ class Proposer {
 
   std::shared_ptr<Memory> memory_;
   Memory::Handle group_;
+  std::shared_ptr<const Corpus> prediction_;  // Many groups may share it.
   Text* text_;
   int drawn_, most_, streak_ = 0;
   bool lacked_prompt_;

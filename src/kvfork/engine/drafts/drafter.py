@@ -5,6 +5,7 @@ from array import array
 from importlib import import_module
 from time import perf_counter
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -51,6 +52,7 @@ class Drafter:
         self.drafts = NO_DRAFTS  # Of the step that was scheduled last.
         self._native = native_drafter()
         self.memory = self._native.Memory(IDLE_TOKENS, REMEMBERED_TOKENS)
+        self.predictions = WeakValueDictionary[tuple[str | None, bytes], Any]()  # Their indexes.
         free_rows = _FREE_ROWS[on_gpu] if timed else math.inf
         self._budget = Budget(StepCost(free_rows, _WAITING_TOLL * on_gpu))
         self._depth = RECURRENT_DEPTH if runner.backend.shape.bytes.state else DEPTH
@@ -142,10 +144,17 @@ class Drafter:
         for run in runs[::-1]:
             run.group = key
             proposer.learn(run.ids(max(0, run.start - reach), run.start), run.own()[0])
-        if sample.resolved.prediction:
-            proposer.learn(context, sample.resolved.prediction, predicted=True)
+        if prediction := sample.resolved.prediction:
+            proposer.learn(context, prediction[:reach], predicted=True)  # It follows the prompt.
+            proposer.predict(self._index_of(prediction, sample.resolved.params.cache_salt))
         sequence.proposer = proposer
         return proposer
+
+    def _index_of(self, prediction: "array[int]", salt: str | None) -> Any:
+        key = salt, prediction.tobytes()
+        return self.predictions.get(key) or self.predictions.setdefault(
+            key, self._native.Prediction(prediction)
+        )
 
 
 def _key_of(root: Tokens) -> bytes:

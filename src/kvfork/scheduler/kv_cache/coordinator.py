@@ -25,6 +25,9 @@ from kvfork.scheduler.kv_cache.window import WindowCache
 from kvfork.scheduler.schedule import Chunk, Schedule
 from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
 
+# Each draft may take a whole state, so drafts evict no more than leaves them this part of the pool.
+_DRAFTS_SHARE = 8
+
 
 class Coordinator:
     """Every table with a block has a checkpoint, which pins what it needs of the hybrid kind."""
@@ -210,6 +213,7 @@ class Coordinator:
     def add_drafts(self, wanted: Counted) -> None:
         block, state, size = self.sizes.whole_block, self.sizes.state, self.block_size
         free, granted = self.capacity - self.used, Counted()
+        free = min(free, max(free - self.cached, self.capacity // _DRAFTS_SHARE))
         for sequence, most in wanted:
             spare = sequence.num_blocks * size - sequence.length
             for count in range(most, 0, -1):
