@@ -1,15 +1,18 @@
 """Where drafts come from. With `speculate=True` they depend on the tokens alone."""
 
+import asyncio
 import random
 from array import array
 from dataclasses import replace
 from string import ascii_lowercase, ascii_uppercase
 
 import pytest
+from families import saved
 from tiny import VOCAB, prompt_of, reference, save_tiny
 
-from kvfork import SamplingParams, StructuredOutputsParams
+from kvfork import LLM, AsyncLLM, SamplingParams, StructuredOutputsParams
 from kvfork.engine.drafts import drafter
+from kvfork.structured.matcher import GrammarError
 
 # The tiny model's samples are close to random, so only a copy of one makes good drafts.
 FIXED = SamplingParams(seed=0, max_tokens=60, ignore_eos=True)
@@ -44,6 +47,30 @@ def test_a_prediction_spares_steps_and_survives_an_edit(make_llm, answer):
         stats = llm.stats()
         assert stats.steps == 60 - stats.tokens_accepted <= most
         assert stats.tokens_computed == 20 + 59
+
+
+def test_equal_predictions_share_one_index_while_they_run(llm, answer):
+    def indexes():
+        return llm.client.ask(lambda engine: len(engine.drafter.predictions))
+
+    params = replace(FIXED, prediction=answer.token_ids, temperature=100)
+    streams = [llm.stream([5 + i], params) for i in range(4)]
+    for stream in streams * 3:
+        next(stream)
+    assert indexes() == 1
+    for stream in streams:
+        stream.close()
+    assert indexes() == 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "lfm2"])
+def test_the_states_of_drafts_leave_the_prefix_cache_alone(make_llm, name):
+    llm = make_llm(saved(name), speculate=True, num_blocks=200, block_size=4)
+    steps(llm, prompt_of(41), max_tokens=1)
+    steps(llm, few := [5, 6, 7], n=4, max_tokens=12, allowed_token_ids=few, prediction=few * 30)
+    steps(llm, prompt_of(41), max_tokens=1)
+    assert llm.stats().tokens_drafted > 0
+    assert llm.stats().prefix_hit_tokens == 40
 
 
 def test_a_prediction_may_be_text_of_any_length(make_llm, llm):
@@ -163,6 +190,28 @@ def test_tokens_that_a_grammar_forces_are_never_rejected(make_llm, llm):
     assert [result] == make_llm().generate([[5]], params)
     assert llm.stats().tokens_drafted == llm.stats().tokens_accepted > 44
     assert llm.stats().steps < 8
+
+
+@pytest.mark.parametrize("n", [1, 2])
+@pytest.mark.parametrize("kind", [LLM, AsyncLLM])
+def test_a_stream_gives_every_delta_before_an_error_among_drafts(make_llm, tiny_model, kind, n):
+    async def read(stream, deltas):
+        async for delta in stream:
+            deltas.append(delta)
+
+    def before_the_error(speculate):
+        llm, deltas = make_llm(tiny_model, kind, speculate=speculate, merge=True), []
+        grammar = StructuredOutputsParams(regex="0123456789012345[xy]z{5000}")
+        params = replace(FIXED, n=n, temperature=0, structured_outputs=grammar)
+        stream = llm.stream([5], params)
+        with pytest.raises(GrammarError):
+            deltas.extend(stream) if kind is LLM else asyncio.run(read(stream, deltas))
+        assert llm.stats().blocks_used == 0
+        assert bool(llm.stats().tokens_drafted) == speculate
+        return deltas
+
+    assert len(expected := before_the_error(False)) == 16 * n
+    assert before_the_error(True) == expected
 
 
 def test_a_step_with_few_rows_to_spare_gives_them_to_the_longest_sample(make_llm, steps):

@@ -46,3 +46,13 @@ def test_each_choice_counts_what_it_did_not_repeat(served, content, rejected):
 def test_a_bad_prediction_is_refused_by_name(served, prediction):
     with pytest.raises(openai.BadRequestError, match="prediction"):
         served.chat(prediction=prediction)
+
+
+def test_a_stream_has_all_the_text_before_an_error_among_drafts(serve):
+    grammar, text = {"regex": "0123456789[xy]z{5000}"}, []
+    stream = serve({"speculate": True}).complete(
+        [5], stream=True, max_tokens=40, temperature=0, structured_outputs=grammar
+    )
+    with pytest.raises(openai.APIError, match="4,096 bytes"):
+        text.extend(chunk.choices[0].text for chunk in stream)
+    assert "".join(text) == "0123456789"

@@ -59,7 +59,8 @@ def submit(client: Client, call: Call) -> None:
 
 async def next_event(call: Call) -> bool:
     """Wait until the engine has something to tell. Returns `call.over()`."""
-    await call.woken.wait()
+    if not call.error:  # Or else it may have been told already, behind deltas.
+        await call.woken.wait()
     call.woken.clear()
     return call.over()
 

@@ -48,7 +48,7 @@ class Call(Caller):
         """On the caller's thread, once it is cancelled: take back whatever it did there."""
 
     def over(self) -> bool:
-        """It is done, so `deltas` has all that it will get. It raises its error."""
-        if self.error:
+        """It is done, so `deltas` has all that it will get. With none left, it raises its error."""
+        if self.error and not self.deltas:
             raise self.error
         return self.done

@@ -19,6 +19,7 @@ from kvfork.engine.job import (
     Borrow,
     Defer,
     Emit,
+    Fail,
     Follow,
     Fork,
     Job,
@@ -347,6 +348,8 @@ class Engine:
                     call.wants_steps = not call.backpressure
                     call.deltas.append((job, delta))
                     self._changed[call] = None
+                case Fail(error):
+                    self.cancel(call, error)
                 case Run(sequence):
                     self._live[sequence] = None
                     scheduler.add(sequence, job)

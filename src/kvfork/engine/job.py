@@ -90,6 +90,13 @@ class Emit:
 
 
 @dataclass(frozen=True, slots=True)
+class Fail:
+    """As raising does, but after the deltas of the tokens that came before the error."""
+
+    error: Exception
+
+
+@dataclass(frozen=True, slots=True)
 class Merged:
     """The token just computed served this many samples more."""
 
@@ -126,6 +133,7 @@ Action = (
     | Release
     | RecordUsage
     | Emit
+    | Fail
     | Merged
     | Defer
     | SampleFrom

@@ -7,7 +7,7 @@ from functools import partial
 
 from kvfork.backends.runner import SamplerOutput
 from kvfork.engine.events import Event, listed, settle
-from kvfork.engine.job import Accept, Action, Job
+from kvfork.engine.job import Accept, Action, Fail, Job
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
 from kvfork.sampling.sample import Sample
@@ -59,7 +59,10 @@ def _settle_each(
     actions, before = list[Action](), sequence.length
     for token in listed(sampled, drawn):
         sequence.push(token[0])
-        sample.accept(token)
+        try:
+            sample.accept(token)
+        except Exception as error:
+            return [*actions, Fail(error)]
         actions += job.advance(sequence)
         if sample.finish_reason:
             break

@@ -6,7 +6,7 @@ from functools import partial
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Accept, Action, Defer, Emit, Job, Merged, SampleFrom
+from kvfork.engine.job import Accept, Action, Defer, Emit, Fail, Job, Merged, SampleFrom
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata
 from kvfork.sampling.processors import process
@@ -78,7 +78,10 @@ class ContinuationJob(Job):
         actions = _give(samples, tokens[: (count := len(samples))])
         while sequence.draft and _drew(samples, sequence.draft[kept:]):
             kept += 1
-            actions += _give(samples, tokens[kept * count : (kept + 1) * count])
+            try:
+                actions += _give(samples, tokens[kept * count : (kept + 1) * count])
+            except Exception as error:
+                return [*actions, Fail(error)]
         return actions + self._go_on(sequence, kept)
 
     def _go_on(self, sequence: TokenSequence, kept: int) -> list[Action]:
