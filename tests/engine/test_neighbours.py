@@ -59,10 +59,11 @@ def leave(*_):
 @pytest.mark.parametrize("overlap", [False, True])
 def test_only_the_call_at_fault_fails(make_llm, monkeypatch, overlap):
     llm, metadata = make_llm(kind=AsyncLLM, overlap=overlap), Sample.metadata
-    monkeypatch.setattr(
-        Sample, "metadata", lambda one: metadata(one) if one.resolved.params.seed != 13 else 1 / 0
-    )
 
+    def faulty(sample, *row):
+        return metadata(sample, *row) if sample.resolved.params.seed != 13 else 1 / 0
+
+    monkeypatch.setattr(Sample, "metadata", faulty)
     branch = llm.branch("abc")
 
     async def main():

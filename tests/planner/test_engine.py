@@ -33,7 +33,7 @@ def test_the_engine_and_the_planner_agree(name, policy, num_blocks, max_batch_to
     params = [
         SamplingParams(n=n, max_tokens=length, ignore_eos=True, seed=0) for _, length, n in shapes
     ]
-    with LLM(model, **pool, **ENGINE_OPTIONS[policy]) as llm:
+    with LLM(model, speculate=False, **pool, **ENGINE_OPTIONS[policy]) as llm:
         llm.generate(prompts, params)
         stats = llm.stats()
     result = plan(trace, model, policy=policy, kv_dtype="float32", hash_block_size=1, **pool)
