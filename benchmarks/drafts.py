@@ -166,7 +166,7 @@ def main() -> None:
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--model", choices=MODELS, help="default: 1.7B, and 135M for the others")
     parser.add_argument("--quantization")
-    parser.add_argument("--runs", type=int, help="default: 1, and 11 of the others")
+    parser.add_argument("--runs", type=int, help="default: 1, and 25 of the others")
     args = parser.parse_args()
     lines = args.problems.read_text("utf-8-sig").splitlines()
     problems = [json.loads(line)["question"] for line in lines if line.strip()]
@@ -178,7 +178,7 @@ def main() -> None:
     if "lookup" in args.only:
         lookup(large, gaining(problems)[:2], [3, 16])
     if "others" in args.only:
-        seconds(small, others(problems), args.runs or 11, quantization=args.quantization)
+        seconds(small, others(problems), args.runs or 25, quantization=args.quantization)
 
 
 if __name__ == "__main__":
