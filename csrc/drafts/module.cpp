@@ -5,7 +5,9 @@
 #include <nanobind/stl/shared_ptr.h>
 #include <nanobind/stl/vector.h>
 
-#include "drafts/proposer.h"
+#include <unordered_map>
+
+#include "drafts/budget.h"
 
 namespace nb = nanobind;
 using namespace kvfork;
@@ -35,14 +37,7 @@ class ListProposer : public Proposer {
   nb::list tokens_;
 };
 
-template <class T>
-nb::object to_numpy(const std::vector<T>& values) {
-  return nb::ndarray<nb::numpy, const T>(values.data(), {values.size()}).cast(nb::rv_policy::copy);
-}
-
-// None if there is no draft. Or else, of all drafts' tokens: the number of each one's proposer, the
-// token and its chance; and then how many tokens each proposer's sample may yet draw.
-nb::object propose(const nb::list& all, const nb::dict& forced, int depth, float least) {
+Proposals propose(const nb::list& all, const nb::dict& forced, int depth, float least) {
   std::vector<ListProposer*> proposers;
   for (nb::handle one : all) proposers.push_back(&nb::cast<ListProposer&>(one));
   for (ListProposer* one : proposers) one->catch_up();
@@ -50,15 +45,35 @@ nb::object propose(const nb::list& all, const nb::dict& forced, int depth, float
   for (auto [at, tokens] : forced)
     sure.at(nb::cast<size_t>(at)) = nb::cast<std::vector<Token>>(tokens);
   Proposals out;
-  std::vector<int64_t> owners;
-  std::vector<float> remaining;
   for (size_t at = 0; at < proposers.size(); at++) {
     proposers[at]->propose(sure[at], depth, least, out);
-    owners.resize(out.tokens.size(), at);
-    remaining.push_back(proposers[at]->remaining());
+    out.owners.resize(out.tokens.size(), at);
+    out.remaining.push_back(proposers[at]->remaining());
   }
-  if (owners.empty()) return nb::none();
-  return nb::make_tuple(to_numpy(owners), out.tokens, to_numpy(out.chances), to_numpy(remaining));
+  return out;
+}
+
+// Of each sequence that gets a draft: its number, the draft's length, and the draft. And then
+// whether the step is waited for.
+nb::tuple choose(Budget& budget, const Proposals& found, int rows, int spare,
+                 const std::vector<int>& in_flight, const nb::list& callers) {
+  nb::list drafts;
+  if (found.tokens.empty()) return nb::make_tuple(drafts, false);
+  std::unordered_map<PyObject*, int> numbers;
+  std::vector<int> calls;
+  for (nb::handle one : callers)
+    calls.push_back(numbers.try_emplace(one.ptr(), numbers.size()).first->second);
+  const Choice choice = budget.choose(found, rows, spare, in_flight, calls);
+  for (size_t at = 0; at < found.owners.size(); at++) {
+    const int owner = found.owners[at];
+    if (at && found.owners[at - 1] == owner) continue;
+    // The first token of a draft that begins at a placeholder is that placeholder.
+    const int first = in_flight.empty() ? 0 : in_flight[owner], end = choice.counts[owner];
+    if (first >= end) continue;
+    const Token* tokens = &found.tokens[at];
+    drafts.append(nb::make_tuple(owner, end - first, std::vector(tokens + first, tokens + end)));
+  }
+  return nb::make_tuple(drafts, choice.waits);
 }
 
 }  // namespace
@@ -84,5 +99,18 @@ NB_MODULE(drafter, m) {
                               context.size(), tokens.data(), tokens.size());
           },
           "context"_a, "tokens"_a, "predicted"_a = false);
+  nb::class_<Proposals>(m, "Proposals")
+      .def(nb::init<std::vector<Token>, std::vector<int>, std::vector<float>, std::vector<float>>())
+      .def_ro("tokens", &Proposals::tokens);
+  nb::class_<StepCost>(m, "StepCost")
+      .def(nb::init<double, double>())
+      .def("of", &StepCost::of)
+      .def("observe", &StepCost::observe)
+      .def_prop_ro("toll", &StepCost::toll);
+  nb::class_<Budget>(m, "Budget")
+      .def(nb::init<const StepCost&>())
+      .def_ro("cost", &Budget::cost)
+      .def("least_chance", &Budget::least_chance)
+      .def("choose", &choose);
   m.def("propose", &propose);
 }

@@ -11,7 +11,9 @@ namespace kvfork {
 // The drafts of a step, one after another.
 struct Proposals {
   std::vector<Token> tokens;
-  std::vector<float> chances;  // That its draft is right up to and with that token.
+  std::vector<int> owners;       // For each token, the number of its sequence.
+  std::vector<float> chances;    // That its draft is right up to and with that token.
+  std::vector<float> remaining;  // For each sequence, the tokens that it is expected to draw yet.
 };
 
 class Proposer {

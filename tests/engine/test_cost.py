@@ -15,7 +15,6 @@ from steps import wait_until
 from tiny import BOS, VOCAB, assert_exact, prompt_of, save_tiny
 
 from kvfork import BeamSearchParams, SamplingParams
-from kvfork.engine.drafts.budget import Budget
 from kvfork.engine.jobs import beam
 from kvfork.sampling.sample import Sample, SampleGroup
 from kvfork.text.tokenizer import Tokenizer
@@ -123,7 +122,7 @@ def test_a_row_that_only_decodes_costs_at_most_six_calls_a_token(
 def test_nor_does_one_that_is_offered_no_draft_or_good_ones(make_llm, monkeypatch, name):
     llm = make_llm(saved(name), speculate=True, num_blocks=40_000, max_batch_tokens=2048)
     with monkeypatch.context() as patch:
-        patch.setattr(Budget, "least_chance", lambda *_: 2)
+        patch.setattr(llm.client.ask(lambda engine: engine.drafter), "_depth", 0)
         assert calls_a_token(llm, prompt_of(20)) <= 6
     assert calls_a_token(llm, prompt_of(20)) <= 6
     assert llm.stats().tokens_accepted > 100 * 128

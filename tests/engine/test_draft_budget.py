@@ -5,9 +5,7 @@ import random
 
 import numpy as np
 import pytest
-
-from kvfork.engine.drafts.budget import Budget, Proposals
-from kvfork.engine.drafts.cost import StepCost
+from kvfork._kernels.drafter import Budget, Proposals, StepCost
 
 
 def measured(free_rows):
@@ -21,20 +19,27 @@ def measured(free_rows):
 
 
 def proposals(*drafts, remaining=None):
-    owners = np.repeat(range(len(drafts)), list(map(len, drafts)))
-    chances = np.concatenate(list(map(np.cumprod, drafts)))
-    return Proposals(owners, [], chances, np.array(remaining or [100.0] * len(drafts)))
+    """Each token is its place in its draft."""
+    owners, tokens = zip(
+        *[(i, j) for i, one in enumerate(drafts) for j in range(len(one))], strict=True
+    )
+    chances = np.concatenate(list(map(np.cumprod, drafts))).tolist()
+    return Proposals(tokens, owners, chances, remaining or [100.0] * len(drafts)), len(drafts)
 
 
-def chosen(cost, found, spare=99, in_flight=None, calls=None):
-    counts, waits = Budget(cost).choose(found, len(found.remaining), spare, in_flight, calls)
-    return counts.tolist(), waits
+def chosen(cost, found, spare=99, in_flight=(), calls=()):
+    drafts, waits = Budget(cost).choose(*found, spare, in_flight, list(calls))
+    counts = [0] * found[1]
+    for at, counts[at], draft in drafts:
+        first = in_flight[at] if in_flight else 0
+        assert draft == list(range(first, first + counts[at]))
+    return counts, waits
 
 
 @pytest.mark.parametrize("free_rows", [0.5, 6, 200])
 def test_the_cost_of_rows_is_learnt_through_noise_and_drift(free_rows):
     cost, rows = measured(free_rows), np.array([1, 4, 16, 32])
-    times = cost.of(rows) * cost.toll ** (rows > 1)
+    times = np.vectorize(cost.of)(rows) * cost.toll ** (rows > 1)
     assert times / times[0] == pytest.approx((free_rows + rows) / (free_rows + 1), rel=0.15)
 
 
@@ -64,4 +69,4 @@ def test_an_overlapped_step_is_waited_for_only_if_enough_of_it_gains():
     cost, none = StepCost(math.inf, 0.1), [[]] * 60
     assert chosen(cost, proposals([0.5], [0.5]), in_flight=[0, 0]) == ([1, 1], True)
     counts, waits = chosen(cost, proposals([0.5], [0.9] * 5, *none), in_flight=[1] * 62)
-    assert (counts, waits) == ([0, 5] + [0] * 60, False)
+    assert (counts, waits) == ([0, 4] + [0] * 60, False)

@@ -169,8 +169,7 @@ def test_one_prompt_keeps_only_its_latest_samples():
 
     def draft_after(tokens):
         proposer = native.Proposer(memory, b"key", array("i", tokens), [], 99)
-        found = native.propose([proposer], {}, 3, 0)
-        return found and found[1]
+        return native.propose([proposer], {}, 3, 0).tokens
 
     for sample in samples:
         proposer = native.Proposer(memory, b"key", prompt[-8:], drawn := [], 10**6)
@@ -178,7 +177,7 @@ def test_one_prompt_keeps_only_its_latest_samples():
         drawn += sample
         del proposer
     assert memory.size < 1 << 20
-    assert draft_after(samples[0][:9]) is None
+    assert draft_after(samples[0][:9]) == []
     assert draft_after(samples[-1][:9]) == samples[-1][9:12]
     assert draft_after(prompt[:9]) == list(prompt[9:12])
 

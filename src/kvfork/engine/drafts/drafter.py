@@ -1,4 +1,4 @@
-"""Gives a step's sequences their drafts, which `csrc/drafts/` finds."""
+"""Gives a step's sequences their drafts, which `csrc/drafts/` finds and chooses."""
 
 import math
 from array import array
@@ -7,15 +7,10 @@ from time import perf_counter
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from kvfork.backends.runner import Runner
-from kvfork.engine.drafts.budget import Budget, Proposals
-from kvfork.engine.drafts.cost import StepCost
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.seeds import root_path
 from kvfork.scheduler.schedule import Room
-from kvfork.scheduler.shared_runs import firsts
 from kvfork.text.tokens import Tokens
 
 # Of prompts whose samples have ended: the tokens that keep their index, and those that keep none.
@@ -54,7 +49,7 @@ class Drafter:
         self.memory = self._native.Memory(IDLE_TOKENS, REMEMBERED_TOKENS)
         self.predictions = WeakValueDictionary[tuple[str | None, bytes], Any]()  # Their indexes.
         free_rows = _FREE_ROWS[on_gpu] if timed else math.inf
-        self._budget = Budget(StepCost(free_rows, _WAITING_TOLL * on_gpu))
+        self._budget = self._native.Budget(self._native.StepCost(free_rows, _WAITING_TOLL * on_gpu))
         self._depth = RECURRENT_DEPTH if runner.backend.shape.bytes.state else DEPTH
         self._timed, self._since = timed, 0.0
 
@@ -103,26 +98,10 @@ class Drafter:
         depth = 4 * spare // rows  # Longer ones would mostly be proposed in vain.
         depth = self._depth if depth > self._depth else depth + (spare > 0)
         found = self._native.propose(proposers, forced, depth, self._budget.least_chance(rows))
-        if not found:
-            return [], False
-        proposals, in_flight = Proposals(*found), [one.in_flight for one in sequences]
-        callers = [one.request.caller for one in sequences]  # type: ignore[union-attr]
-        numbers = {caller: at for at, caller in enumerate(callers)}
-        counts, waits = self._budget.choose(
-            proposals,
-            rows,
-            spare,
-            in_flight if self._runner.overlaps else None,
-            None if queued else [numbers[caller] for caller in callers],
-        )
-        # The first token of a draft that begins at a placeholder is that placeholder.
-        starts = firsts(np.bincount(proposals.owners, minlength=counts.size)) + in_flight
-        counts = counts - in_flight
-        chosen = (counts > 0).nonzero()[0]
-        return [
-            (at, count, proposals.tokens[start : start + count])
-            for at, count, start in np.array([chosen, counts[chosen], starts[chosen]]).T.tolist()
-        ], waits
+        in_flight = [one.in_flight for one in sequences] if self._runner.overlaps else []
+        callers = [] if queued else [one.request.caller for one in sequences]  # type: ignore[union-attr]
+        drafts, waits = self._budget.choose(found, rows, spare, in_flight, callers)
+        return drafts, waits
 
     def _follow(self, sequence: TokenSequence) -> Any:
         """Its siblings are all that descend from an equal first run of tokens, in one scope."""
