@@ -65,6 +65,7 @@ struct BatchArrays {
   std::vector<int32_t> holders;  // The runs' chunks, end to end.
   std::array<std::vector<int32_t>, kState> addresses;  // By kind: of the runs' blocks, end to end.
   std::vector<int32_t> segments;                       // Rows and two addresses for each.
+  std::vector<int32_t> adapters = {};                  // A slot for each chunk, or none at all.
 };
 
 class Batch {
@@ -78,6 +79,8 @@ class Batch {
       for (int32_t address : arrays_.addresses[kind]) cache.check_address(kind, address);
     }
     if (cache.has(kState)) read_segments();
+    require(!adapted() || arrays_.adapters.size() == chunks.size(),
+            "the adapters do not match the chunks");
   }
 
   Batch(const Batch&) = delete;
@@ -85,6 +88,9 @@ class Batch {
   BlockTable table(Kind kind, const Chunk& chunk) const {
     return {arrays_.addresses[kind].data(), chunk.runs};
   }
+
+  bool adapted() const { return !arrays_.adapters.empty(); }
+  int adapter(int row) const { return arrays_.adapters[rows[row].chunk]; }
 
   const Cache& cache;
   std::vector<Chunk> chunks;

@@ -28,13 +28,7 @@ class Buffer {
 #ifdef __SANITIZE_ADDRESS__  // The sanitizer sees overruns on the heap only.
     data_ = new (std::align_val_t(64)) T[count]();
 #else
-    void* memory = mmap(nullptr, count * sizeof(T), PROT_READ | PROT_WRITE,
-                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    if (memory == MAP_FAILED) throw std::bad_alloc();
-#ifdef MADV_HUGEPAGE
-    madvise(memory, count * sizeof(T), huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-#endif
-    data_ = static_cast<T*>(memory);
+    map(nullptr, 0, huge_pages);
 #endif
   }
 
@@ -59,9 +53,28 @@ class Buffer {
     if (count > count_) *this = Buffer(count + count / 2);
   }
 
+  // Gives its pages back. It keeps its address, and holds zeros.
+  void release(bool huge_pages) {
+#ifdef __SANITIZE_ADDRESS__
+    std::fill_n(data_, count_, T{});
+#else
+    map(data_, MAP_FIXED, huge_pages);
+#endif
+  }
+
   T* data() const { return data_; }
 
  private:
+  void map(void* at, int flags, bool huge_pages) {
+    void* memory = mmap(at, count_ * sizeof(T), PROT_READ | PROT_WRITE,
+                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | flags, -1, 0);
+    if (memory == MAP_FAILED) throw std::bad_alloc();
+#ifdef MADV_HUGEPAGE
+    madvise(memory, count_ * sizeof(T), huge_pages ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+#endif
+    data_ = static_cast<T*>(memory);
+  }
+
   T* data_ = nullptr;
   size_t count_ = 0;
 };
@@ -80,6 +93,11 @@ class Arena {
     left_ -= bytes;
     taken_ += bytes;
     return reinterpret_cast<T*>(std::exchange(next_, next_ + bytes));
+  }
+
+  // What has been taken stays where it is, and holds zeros.
+  void release() {
+    for (Buffer<char>& part : parts_) part.release(true);
   }
 
  private:

@@ -9,7 +9,7 @@ class Decoder {
  public:
   Decoder(Threads& threads, const Cache& cache, const ModelSpec& spec, Format format)
       : weights(format, spec.has_formats),
-        work_(threads, cache, weights.operands(), spec.hidden()),
+        work_(threads, cache, weights, spec.hidden()),
         embedding_scale_(spec.embedding_scale),
         softcap_(spec.softcap),
         norm_(weights, spec.norm, spec.hidden()) {
@@ -22,7 +22,8 @@ class Decoder {
     }
     LinearSpec head = spec.head;
     if (spec.tied) head.weight = spec.embedding.weight, head.format = spec.embedding.format;
-    head_ = &weights.linear(head, spec.vocab(), spec.hidden());
+    require(head.outputs == spec.vocab(), "a matrix does not fit its layer");
+    head_ = weights.stacked({{head}}, spec.hidden(), 1)[0];
     embedding_ = spec.tied ? head_ : &weights.table(spec.embedding, spec.hidden());
   }
 
@@ -31,21 +32,25 @@ class Decoder {
   int vocab() const { return head_->outputs; }
   int hidden_size() const { return work_.hidden; }
   int experts_used() const { return work_.experts_used; }
+  const std::optional<std::vector<int32_t>>& routes() const { return work_.routes; }
 
   // Writes the batch's cache, and keeps the final states of its output rows for `logits`.
-  void forward(const Batch& batch, const int32_t* tokens, int count) {
+  // If it is `routed`, every row goes through every layer, and their experts are kept.
+  void forward(const Batch& batch, const int32_t* tokens, int count, bool routed = false) {
     require(count == int(batch.rows.size()), "the tokens do not match the chunks");
     for (int i = 0; i < count; i++)
       require(tokens[i] >= 0 && tokens[i] < vocab(), "a token id is outside the vocabulary");
     outputs_ = 0;
     work_.begin(batch);
+    work_.routes = routed ? std::optional(std::vector<int32_t>{}) : std::nullopt;
     work_.each_row([&](int row) {
       std::fill(work_.x[row] + work_.hidden, work_.x[row] + work_.x.stride(), 0.0f);
       embedding_->unpack(tokens[row], work_.x[row]);
       work_.scale_row(row, embedding_scale_);
     });
     if (inputs_) inputs_->prepare(work_, tokens);
-    for (size_t i = 0; i < layers_.size(); i++) layers_[i].run(work_, i == last_writer_);
+    for (size_t i = 0; i < layers_.size(); i++) layers_[i].run(work_, i == last_writer_ && !routed);
+    if (routed) work_.keep_outputs(work_.normed);
     work_.normalise(norm_);
     outputs_ = work_.rows();
   }

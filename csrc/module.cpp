@@ -3,6 +3,7 @@
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
 #include "attention/records.h"
@@ -82,15 +83,16 @@ void bind_cache(nb::module_ m) {
           "__init__",
           [](Batch* self, const Cache& cache, const Triples& chunks, const Triples& runs,
              const Ids& holders, const Ids& full_addresses, const Ids& window_addresses,
-             const Triples& segments) {
+             const Triples& segments, const Ids& adapters) {
             new (self) Batch(cache, {to_vector(chunks),
                                      to_vector(runs),
                                      to_vector(holders),
                                      {to_vector(full_addresses), to_vector(window_addresses)},
-                                     to_vector(segments)});
+                                     to_vector(segments),
+                                     to_vector(adapters)});
           },
           "cache"_a, "chunks"_a, "runs"_a, "holders"_a, "full_addresses"_a, "window_addresses"_a,
-          "segments"_a, nb::keep_alive<1, 2>());
+          "segments"_a, "adapters"_a, nb::keep_alive<1, 2>());
 }
 
 void bind_attention(nb::module_ m) {
@@ -120,6 +122,20 @@ void bind_attention(nb::module_ m) {
           "layer"_a, "q"_a, "k"_a, "v"_a, "out"_a, "scale"_a, "softcap"_a, "window"_a, Unlocked());
 }
 
+using Floats = Array<const float, -1, -1>;
+
+// For each matrix: its number, A, B and the scale.
+void set_adapter(Decoder& decoder, Threads& threads, int slot,
+                 const std::vector<std::tuple<WeightId, Floats, Floats, float>>& matrices) {
+  std::vector<std::pair<WeightId, LoraFactors>> adapter;
+  for (const auto& [id, a, b, scale] : matrices) {
+    require(length(a) == length(b, 1), "an adapter's factors differ in rank");
+    adapter.push_back({id, {a.data(), b.data(), length(a), length(a, 1), length(b), scale}});
+  }
+  nb::gil_scoped_release unlocked;
+  decoder.weights.adapters().set(threads, slot, adapter);
+}
+
 void bind_decoder(nb::module_ m) {
   nb::class_<Decoder>(m, "Decoder")
       .def(
@@ -137,6 +153,14 @@ void bind_decoder(nb::module_ m) {
                                     rows.shape(1));
           },
           "threads"_a, "weight"_a, "expert"_a, "first"_a, "rows"_a, Unlocked())
+      .def("set_adapter", &set_adapter)
+      .def("release", [](Decoder& self) { self.weights.release(); })
+      .def("routes",
+           [](const Decoder& self, const Array<int32_t, -1, -1, -1>& out) {
+             require(self.routes() && self.routes()->size() == out.size(),
+                     "the routes do not match the last batch");
+             std::copy_n(self.routes()->data(), out.size(), out.data());
+           })
       .def_prop_ro("experts_used", &Decoder::experts_used)
       .def("set_vector",
            [](Decoder& self, WeightId weight, const Array<const float, -1>& values) {
@@ -144,8 +168,8 @@ void bind_decoder(nb::module_ m) {
            })
       .def(
           "forward",
-          [](Decoder& self, const Batch& batch, const Ids& ids) {
-            self.forward(batch, ids.data(), length(ids));
+          [](Decoder& self, const Batch& batch, const Ids& ids, bool routed) {
+            self.forward(batch, ids.data(), length(ids), routed);
           },
           Unlocked())
       .def(

@@ -7,6 +7,7 @@
 #include <memory>
 #include <vector>
 
+#include "adapters.h"
 #include "matmul/float_linear.h"
 #include "matmul/integer_linear.h"
 #include "matmul/mixed_linear.h"
@@ -38,26 +39,24 @@ class Weights {
   // What `Operands` are to be made for.
   Format operands() const { return any_integers_ ? Format::kFloat32 : dtype_; }
 
-  // One layer for each expert.
+  Adapters& adapters() { return adapters_; }
+
+  // One layer for each expert, or the head. They take no adapter.
   std::vector<Linear*> stacked(const std::vector<Part>& parts, int inputs, int count) {
     std::vector<Linear*> linears;
     for (int i = 0; i < count; i++)
       linears.push_back(linears_.emplace_back(make_fused(parts, inputs)).get());
-    for (const Part& part : parts) {
-      matrices_.emplace(part.spec.weight, MatrixTarget{part, linears});
-      if (!part.spec.bias) continue;
-      const auto set_biases = [part, linears](const float* values) {
-        for (Linear* linear : linears)
-          for (int row = 0; row < part.spec.outputs; row++)
-            linear->set_bias(part.output(row), *values++);
-      };
-      vectors_.emplace(*part.spec.bias, VectorTarget{part.spec.outputs * count, set_biases});
-    }
+    await_values(parts, linears);
     return linears;
   }
 
+  // A layer that all the rows of a step meet.
   const Linear& fused(const std::vector<Part>& parts, int inputs) {
-    return *stacked(parts, inputs, 1)[0];
+    auto layer = std::make_unique<LoraLinear>(make_fused(parts, inputs), adapters_.rows);
+    for (const Part& part : parts)
+      adapters_.offer(part.spec.weight, part.spec.outputs, part.place(), *layer);
+    await_values(parts, {layer.get()});
+    return *linears_.emplace_back(std::move(layer));
   }
 
   const Linear& linear(const LinearSpec& spec, int outputs, int inputs) {
@@ -108,6 +107,9 @@ class Weights {
     });
   }
 
+  // The matrices' memory, until they are set again.
+  void release() { arena_.release(); }
+
  private:
   struct MatrixTarget {
     Part part;
@@ -118,6 +120,20 @@ class Weights {
     int count;
     std::function<void(const float*)> set;
   };
+
+  void await_values(const std::vector<Part>& parts, const std::vector<Linear*>& linears) {
+    for (const Part& part : parts) {
+      matrices_.emplace(part.spec.weight, MatrixTarget{part, linears});
+      if (!part.spec.bias) continue;
+      const auto set_biases = [part, linears](const float* values) {
+        for (Linear* linear : linears)
+          for (int row = 0; row < part.spec.outputs; row++)
+            linear->set_bias(part.output(row), *values++);
+      };
+      const int count = part.spec.outputs * int(linears.size());
+      vectors_.emplace(*part.spec.bias, VectorTarget{count, set_biases});
+    }
+  }
 
   // Operands in bfloat16 would not do for a model's other formats.
   static bool takes_int16(Format dtype, bool has_formats) {
@@ -161,6 +177,7 @@ class Weights {
 
   const Format dtype_;
   const bool int16_, any_integers_;
+  Adapters adapters_{dtype_, operands()};
   Arena arena_;
   std::vector<std::unique_ptr<Linear>> linears_;
   std::deque<std::vector<float>> values_;

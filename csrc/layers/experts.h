@@ -28,6 +28,7 @@ class Experts {
     work.normalise(router_norm_);
     work.project(router_);
     work.each_row([&](int row) { route(work.projected[row], &choices[row * chosen]); });
+    for (int i = 0; work.routes && i < places; i++) work.routes->push_back(choices[i].expert);
     const std::vector<int> starts = sort(choices);
     for (int i = 0; i < spec_.count; i++) work.experts_used += starts[i] < starts[i + 1];
 

@@ -11,14 +11,15 @@ namespace kvfork {
 
 class Workspace {
  public:
-  Workspace(Threads& threads, const Cache& cache, Format weights, int hidden)
+  Workspace(Threads& threads, const Cache& cache, Weights& weights, int hidden)
       : threads(threads),
         cache(cache),
         hidden(hidden),
         attention(threads, cache),
-        normed(weights),
-        sorted(weights),
-        inner(weights),
+        normed(weights.operands()),
+        sorted(weights.operands()),
+        inner(weights.operands()),
+        adapted_(weights.adapters().rows),
         scratch_(threads.count()) {}
 
   Threads& threads;
@@ -35,6 +36,8 @@ class Workspace {
   Matrix feed_forward;  // The sum of an MLP and experts, before its norm.
 
   int experts_used = 0;  // In this step, by all layers.
+  // If they are wanted, the experts that rows choose: [layer with experts][row][rank].
+  std::optional<std::vector<int32_t>> routes;
 
   const Rotary& rotary(const RotarySpec& spec) {
     for (const Rotary& known : rotaries_)
@@ -45,6 +48,7 @@ class Workspace {
   void begin(const Batch& batch) {
     attention.prepare(batch, rows_ = batch.all_rows());
     batch_ = &batch;
+    assign_adapters();
     experts_used = 0;
     x.reshape(rows(), hidden);
     for (Rotary& one : rotaries_) one.prepare(threads, batch);
@@ -58,6 +62,7 @@ class Workspace {
   void keep_outputs(const Operands& operands) {
     if (rows_.size() == batch_->output_rows.size()) return;
     attention.prepare(*batch_, rows_ = batch_->output_rows);
+    assign_adapters();
     for (int row = 0; row < rows(); row++) {
       std::memmove(x[row], x[rows_[row]], x.stride() * sizeof(float));
       operands.copy_row(row, operands, rows_[row]);
@@ -120,6 +125,12 @@ class Workspace {
   }
 
  private:
+  void assign_adapters() {
+    adapted_.assign(batch_->adapted() ? rows() : 0,
+                    [&](int row) { return batch_->adapter(rows_[row]); });
+  }
+
+  AdaptedRows& adapted_;
   const Batch* batch_ = nullptr;
   std::vector<int> rows_;
   std::deque<Rotary> rotaries_;

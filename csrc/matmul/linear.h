@@ -99,14 +99,14 @@ class Linear {
     threads.run(all.tasks(), [&](int task, int) { run_task(all, task, x, sink); });
   }
 
+  // Some rows against the strips from `first` to `last`. `sums` is [strip][row][column].
+  virtual void multiply(const Operands& x, int row, int rows, int first, int last,
+                        float* sums) const = 0;
+
  private:
   static constexpr int kMaxBand = 120;  // A multiple of every tile height.
   static constexpr int kMaxWidth = 6;
   static constexpr size_t kBandBytes = 288 << 10;
-
-  // Some rows against the strips from `first` to `last`. `sums` is [strip][row][column].
-  virtual void multiply(const Operands& x, int row, int rows, int first, int last,
-                        float* sums) const = 0;
 
   const int tile_rows_;
   const size_t row_bytes_;

@@ -376,6 +376,57 @@ void test_decoder(Format format) {
                                     {{1, 269, 1, 3, 3}, {0, 243, 1, 2, 0}}}));
 }
 
+// Each row gets its own adapter's product, on a layer that fuses matrices off the panels' edges.
+void test_adapters(Format format, bool has_formats) {
+  constexpr int kInputs = 37, kRows = 29, kOutputs[] = {21, 40}, kSlots[] = {1, 1, 0, 7, 1};
+  Weights weights(format, has_formats);
+  const Linear& linear =
+      weights.fused({{{0, {}, kOutputs[0]}}, {{1, {}, kOutputs[1]}, kOutputs[0]}}, kInputs);
+  const auto rank_of = [](int slot, int part) { return slot == 1 ? 3 + 32 * part : 16 * part; };
+  std::map<std::pair<int, int>, std::pair<Floats, Floats>> factors;
+  for (int slot : {1, 7}) {
+    std::vector<std::pair<WeightId, LoraFactors>> adapter;
+    for (int part : {0, 1})
+      if (const int rank = rank_of(slot, part)) {
+        const auto& [a, b] = factors[{slot, part}] = {random_values(rank * kInputs),
+                                                      random_values(kOutputs[part] * rank)};
+        adapter.push_back({part, {a.data(), b.data(), rank, kInputs, kOutputs[part], 0.5}});
+      }
+    weights.adapters().set(threads, slot, adapter);
+  }
+  const Floats values = random_values(kRows * kInputs + kLanes);
+  const auto slot_of = [&](int row) { return kSlots[std::min(row / 3, 4)]; };
+  const auto run = [&](int first, int rows) {
+    Operands x(weights.operands());
+    Matrix out;
+    x.reshape(rows, kInputs), out.reshape(rows, linear.outputs);
+    for (int row = 0; row < rows; row++)
+      for (int i = 0; i < kInputs; i += kLanes)
+        x.set(row, i, load(&values[(first + row) * kInputs + i]), kInputs - i);
+    weights.adapters().rows.assign(rows, [&](int row) { return slot_of(first + row); });
+    linear.run(threads, x, 0, rows, StoreSink{out});
+    return out;
+  };
+  const Matrix all = run(0, kRows);
+  for (int row = 0; row < kRows; row++) {
+    CHECK(std::equal(all[row], all[row] + linear.outputs, run(row, 1)[0]));
+    for (int output = 0; output < linear.outputs; output++) {
+      const int part = output >= kOutputs[0], slot = slot_of(row);
+      const auto& [a, b] = factors[{slot, part}];
+      const int rank = int(a.size()) / kInputs;
+      double sum = 0, squares = 0;
+      for (int r = 0; r < rank; r++)
+        for (int i = 0; i < kInputs; i++) {
+          const double term = 0.5 * b[(output - part * kOutputs[0]) * rank + r] *
+                              a[r * kInputs + i] * values[row * kInputs + i];
+          sum += term, squares += term * term;
+        }
+      const double tolerance = format == Format::kFloat32 ? 1e-5 : 3e-2;
+      CHECK(std::abs(all[row][output] - sum) <= tolerance * std::sqrt(squares));
+    }
+  }
+}
+
 void test_sampler() {
   constexpr int kVocab = 1003, kDraws = 500;
   Floats logits(kVocab, -9);
@@ -409,6 +460,7 @@ void test_format(Format format) {
   test_attention(format, 40, 3, 70, 2);
   test_attention(format, 512, 32, 40, 0);
   test_decoder(format);
+  for (bool has_formats : {false, true}) test_adapters(format, has_formats);
 }
 #endif
 
