@@ -12,16 +12,18 @@ from kvfork.arguments.checks import flag, integer, optional
 from kvfork.arguments.names import Advising, advising
 from kvfork.arguments.sizes import parse_bytes
 from kvfork.branch import Branch, root_of
-from kvfork.client import blocking, inputs
+from kvfork.client import blocking, inputs, update
 from kvfork.client.client import Client
 from kvfork.client.tree import Tree, draw_tree
-from kvfork.client.update import UpdateCall
+from kvfork.engine import updates
 from kvfork.engine.engine import Engine
 from kvfork.loading.loader import LoadOptions, load
+from kvfork.loading.sources.updates import Folder
 from kvfork.loading.weights.repository import Hub
-from kvfork.loading.weights.update import NamedTensors
+from kvfork.loading.weights.update import NamedTensors, WeightParts
+from kvfork.models.lora import Adapter
 from kvfork.outputs import Stats
-from kvfork.params import DEFAULT_MODEL, SamplingParams
+from kvfork.params import DEFAULT_MODEL, SamplingParams, check_lora
 from kvfork.text.template import read_template
 from kvfork.text.tokenizer import Message, Prompt
 
@@ -115,10 +117,11 @@ class BaseLLM(Advising):
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
         cache_salt: str | None = None,
+        lora: str | None = None,
     ) -> Branch:
         """The root of a tree. It runs no model."""
         options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
-        return root_of(self.client, prompt, options, cache_salt)
+        return root_of(self.client, prompt, options, cache_salt, lora)
 
     def tree(self) -> Tree:
         """A picture of the live branches, their blocks and the blocks' holders."""
@@ -127,19 +130,58 @@ class BaseLLM(Advising):
     def stats(self) -> Stats:
         return self.client.stats()
 
+    @property
+    def weights_version(self) -> int:
+        return self.client.version
+
+    @property
+    def paused(self) -> bool:
+        return self.client.paused
+
     @advising
-    def load_weights(self, weights: nn.Module | NamedTensors, *, running: str = "wait") -> None:
-        """Copy in a model's weights, or some named tensors, and drop all cache.
+    def load_weights(
+        self,
+        weights: nn.Module | NamedTensors | str | os.PathLike[str] | Folder | WeightParts,
+        version: int | None = None,
+        running: str = "wait",
+    ) -> int:
+        """Copy in a model, a folder or some named tensors, and return the version.
 
-        Calls that have begun end on the old weights first, and later ones wait for the new.
+        `running` says what samples that have begun do. See docs/weights.md.
         """
-        if running != "wait":
-            raise ValueError(f'running must be "wait", not {running!r}')
-        blocking.run(self.client, UpdateCall(self.client.checked(weights), self.client.fingerprint))
+        return blocking.run(
+            self.client, update.load_weights(self.client, weights, version, running)
+        )
 
-    def release_cache(self) -> None:
-        """Give the pool's memory back until the next call. Branches keep their tokens."""
-        self.client.ask(Engine.release_cache)
+    @advising
+    def pause(self, running: str = "keep") -> None:
+        """No step runs until `resume`, and all loads of weights until then are one version."""
+        blocking.run(self.client, update.pause(running))
+
+    def resume(self) -> None:
+        self.client.ask(updates.resume)
+
+    @advising
+    def load_lora(
+        self, name: str, adapter: nn.Module | str | os.PathLike[str] | Folder | Adapter
+    ) -> None:
+        """A name again replaces its adapter. Calls that have begun end on the one that they had."""
+        self.client.load_lora(check_lora(name), adapter)
+
+    def unload_lora(self, name: str) -> None:
+        """Its memory is given back once the calls that use it have ended."""
+        self.client.ask(partial(updates.unload_lora, name=check_lora(name)))
+
+    @advising
+    def release_cache(self, *, weights: bool = False) -> None:
+        """Give the pool's memory back until the next call. Branches keep their tokens.
+
+        With `weights`, theirs too, until all of them are loaded again.
+        """
+        if flag("weights", weights):
+            blocking.run(self.client, update.release_weights(self.client))
+        else:
+            self.client.ask(Engine.release_cache)
 
     def close(self) -> None:
         """Give back the weights, the pool and the threads."""

@@ -12,7 +12,13 @@ from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
 from kvfork.engine.prompt import TokenPrompt
-from kvfork.params import MAX_SAMPLES, StructuredOutputsParams, check_salt, optional_grammar
+from kvfork.params import (
+    MAX_SAMPLES,
+    StructuredOutputsParams,
+    check_salt,
+    optional_grammar,
+    optional_lora,
+)
 from kvfork.sampling import seeds
 from kvfork.text.chat import Chat
 from kvfork.text.incremental import continue_text
@@ -157,10 +163,15 @@ def _node_of(client: Client, branch: object) -> Node:
 
 
 def root_of(
-    client: Client, prompt: Any, options: Mapping[str, Any], cache_salt: str | None = None
+    client: Client,
+    prompt: Any,
+    options: Mapping[str, Any],
+    cache_salt: str | None = None,
+    lora: str | None = None,
 ) -> Branch:
     """Of text, token ids, a conversation, or a branch's tokens."""
     client.check_open()
+    client.check_lora(optional_lora(lora))
     salt, tokenizer = salt_of(check_salt(cache_salt)), client.tokenizer
     if is_conversation(prompt):
         tokens, chat = Chat.begin(tokenizer, prompt, options)
@@ -169,9 +180,10 @@ def root_of(
         if options:
             raise ValueError("a branch keeps its own tools and chat template arguments")
         tokens, chat, salt = prompt.token_ids, state.chat, salt or state.tokens.salt
+        lora = lora or state.tokens.lora
     else:
         tokens, chat = tokenizer.encode(prompt, start=True), Chat(options)
-    return client.forest.plant(tokens, chat, partial(Branch, client), salt)
+    return client.forest.plant(tokens, chat, partial(Branch, client), salt, lora)
 
 
 @contextmanager

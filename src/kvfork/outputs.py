@@ -4,7 +4,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Literal
 
@@ -28,6 +28,9 @@ class Output(Advising):
     stop_reason: str | int | None = None
     score: float | None = None  # Of a beam.
     message: dict[str, Any] | None = None  # Of a chat: the text, read as the assistant's message.
+    token_versions: list[int] = field(default_factory=list, compare=False)  # Of the weights.
+    # Token x layer x chosen, for the prompt's tokens and its own but the last.
+    routed_experts: list[list[list[int]]] | None = field(default=None, repr=False)
 
     @property
     def cumulative_logprob(self) -> float:
@@ -88,6 +91,8 @@ class Delta:
     top_logprobs: list[dict[int, float]]
     finish_reason: FinishReason | None
     stop_reason: str | int | None
+    token_versions: list[int] = field(default_factory=list, compare=False)
+    routed_experts: list[list[list[int]]] | None = field(default=None, repr=False)  # In the last.
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -19,6 +19,7 @@ MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
 MAX_BIAS = 1e9
+MAX_LORA_NAME = 1024
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
 
@@ -95,6 +96,9 @@ class SamplingParams(AdvisingParams):
     skip_special_tokens: bool = True
     cache_salt: str | None = field(default=None, repr=False)
     prediction: str | Sequence[int] | None = field(default=None, repr=False)
+    lora: str | None = None
+    return_routed_experts: bool = False
+    routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
         if self.logprobs_mode not in ("raw", "sampling"):
@@ -139,6 +143,11 @@ class SamplingParams(AdvisingParams):
             skip_special_tokens=flag("skip_special_tokens", self.skip_special_tokens),
             cache_salt=check_salt(self.cache_salt),
             prediction=_prediction(self.prediction),
+            lora=optional_lora(self.lora),
+            return_routed_experts=flag("return_routed_experts", self.return_routed_experts),
+            routed_experts_prompt_start=integer(
+                "routed_experts_prompt_start", self.routed_experts_prompt_start, 0
+            ),
         )
 
 
@@ -162,6 +171,7 @@ class BeamSearchParams(AdvisingParams):
     ignore_eos: bool = False
     structured_outputs: StructuredOutputsParams | None = None
     cache_salt: str | None = field(default=None, repr=False)
+    lora: str | None = None
 
     def __post_init__(self) -> None:
         vars(self).update(
@@ -173,6 +183,7 @@ class BeamSearchParams(AdvisingParams):
             ignore_eos=flag("ignore_eos", self.ignore_eos),
             structured_outputs=optional_grammar("structured_outputs", self.structured_outputs),
             cache_salt=check_salt(self.cache_salt),
+            lora=optional_lora(self.lora),
         )
 
 
@@ -182,6 +193,20 @@ def check_salt(value: object) -> str | None:
     if value == "":
         raise ValueError("cache_salt is empty, so it would keep nothing apart")
     return value
+
+
+def check_lora(name: object) -> str:
+    if not isinstance(name, str):
+        raise TypeError(
+            f"a LoRA goes by the name that load_lora gave it, not by a {type(name).__name__}"
+        )
+    if not 0 < len(name) <= MAX_LORA_NAME:
+        raise ValueError(f"a LoRA's name has from 1 to {MAX_LORA_NAME} characters, not {len(name)}")
+    return name
+
+
+def optional_lora(name: object) -> str | None:
+    return None if name is None else check_lora(name)
 
 
 def samples_drawn(params: SamplingParams) -> int:

@@ -3,16 +3,18 @@
 import json
 import math
 import pickle
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import pytest
 from families import saved
+from loras import logprobs_under, with_lora
 from tiny import (
     CONTEXT,
     EOS,
     VOCAB,
     check_pool,
     prompt_of,
+    reference,
     reference_logits,
     save_tiny,
     tiny_tokenizer,
@@ -23,6 +25,7 @@ import kvfork
 from kvfork.compat.vllm import (
     LLM,
     BeamSearchParams,
+    LoRARequest,
     SamplingParams,
     StructuredOutputsParams,
     TokensPrompt,
@@ -162,6 +165,45 @@ def test_beams(make, make_llm, tiny_model):
         assert (beam.tokens, beam.cum_logprob) == (prompt + one.token_ids, one.cumulative_logprob)
         assert beam.text == llm.get_tokenizer().decode(beam.tokens, skip_special_tokens=True)
         assert_positions(tiny_model, prompt, one.token_ids, beam.logprobs, 6)
+
+
+@pytest.mark.slow
+def test_lora_request(make, tiny_model, tmp_path, monkeypatch):
+    monkeypatch.setattr("kvfork.compat.vllm.lora.MAX_LORAS", 2)
+    llm, prompt = make(enable_lora=True, max_lora_rank=8), prompt_of(9)
+    models = [with_lora(tiny_model, seed) for seed in range(3)]
+    for seed, model in enumerate(models):
+        model.save_pretrained(tmp_path / str(seed))
+    requests = [LoRARequest("a", 1, str(tmp_path / str(seed))) for seed in range(3)]
+    params = SamplingParams(max_tokens=4, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+
+    def check(results, models):
+        for result, model in zip(results, models, strict=True):
+            tokens, [output] = prompt + result.outputs[0].token_ids, result.outputs
+            positions = zip(tokens[1:], result.prompt_logprobs[1:] + output.logprobs, strict=True)
+            found = [position[token].logprob for token, position in positions]
+            assert found == pytest.approx(logprobs_under(model, tokens), abs=1e-3)
+
+    results = llm.generate([prompt] * 3, params, lora_request=[*requests[:2], None])
+    check(results, [*models[:2], reference(tiny_model)])
+    assert [result.lora_request for result in results] == [*requests[:2], None]
+    check(llm.generate([prompt], params, lora_request=requests[2]), models[2:])
+    assert len(llm.engine.client.loras) == 2
+    models[0].save_pretrained(tmp_path / "2")
+    again = replace(requests[2], load_inplace=True)
+    check(llm.generate([prompt], params, lora_request=again), models[:1])
+    [[beam, _]] = (
+        one.sequences for one in llm.beam_search([prompt], BeamSearchParams(2, 3), again)
+    )
+    expected = sum(logprobs_under(models[0], beam.tokens)[-3:])
+    assert beam.cum_logprob == pytest.approx(expected, abs=1e-3)
+
+
+def test_routed_experts_are_an_array():
+    llm = LLM(saved("qwen3_moe"), enable_return_routed_experts=True, num_blocks=64, threads=1)
+    params = SamplingParams(max_tokens=4, ignore_eos=True, routed_experts_prompt_start=2)
+    [result] = llm.generate([prompt_of(9)], params)
+    assert result.outputs[0].routed_experts.shape == (9 - 2 + 3, 3, 3)
 
 
 def test_what_would_change_a_result_is_refused_by_name(make):

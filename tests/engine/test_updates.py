@@ -14,7 +14,7 @@ from tiny import prompt_of, reference, reference_logprobs, save_tiny
 from transformers import AutoModelForCausalLM
 
 from kvfork import AsyncLLM, SamplingParams
-from kvfork.client.update import UpdateCall
+from kvfork.client.update import load_weights
 from kvfork.engine.call import CallCancelledError
 
 PARAMS = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True)
@@ -88,7 +88,7 @@ def test_calls_that_have_begun_end_on_the_old_weights_and_later_ones_wait(
         steps.release()
     assert (scored.result(), drawn.result()[0].outputs) == expected[0]
     assert (llm.logprobs(PROMPT, [TOKENS]), later.result()[0].outputs) == expected[1]
-    assert (saving.result(), update.result()) == (None, None)
+    assert (saving.result(), update.result()) == (None, 1)
     assert old.load(path)[0].token_ids == branch.token_ids
 
 
@@ -115,7 +115,7 @@ def test_an_update_that_is_given_up_while_it_waits_changes_nothing(
     make_llm, tiny_model, steps, closing
 ):
     llm = make_llm()
-    update = UpdateCall(llm.client.checked(doubled(tiny_model)), llm.client.fingerprint)
+    update = load_weights(llm.client, doubled(tiny_model), None, "wait")
     steps.hold()
     with ThreadPoolExecutor(3) as pool:
         first = pool.submit(llm.generate, [PROMPT], PARAMS)
@@ -130,12 +130,6 @@ def test_an_update_that_is_given_up_while_it_waits_changes_nothing(
         assert "closed" in str(later.exception())
     else:
         assert later.result()[0].outputs == first.result()[0].outputs
-
-
-def test_only_waiting_is_offered(make_llm, tiny_model):
-    make_llm().load_weights(reference(tiny_model), running="wait")
-    with pytest.raises(ValueError, match="running must be"):
-        make_llm().load_weights(reference(tiny_model), running="keep")
 
 
 @pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
@@ -184,12 +178,12 @@ def test_a_model_with_another_setting_is_refused(make_llm, tmp_path, kind, chang
 
 
 @pytest.mark.slow
-def test_a_young_adapter_is_not_rounded_away(make_llm, tmp_path):
+def test_a_young_adapter_that_must_be_merged_is_not_rounded_away(make_llm, tmp_path):
     from peft import LoraConfig, get_peft_model
 
     folder = save_tiny(tmp_path / "base", dtype=torch.bfloat16)
     base = AutoModelForCausalLM.from_pretrained(folder)
-    model = get_peft_model(base, LoraConfig(target_modules="all-linear"))
+    model = get_peft_model(base, LoraConfig(target_modules="all-linear", use_dora=True))
     for name, parameter in model.named_parameters():
         if "lora_B" in name:
             parameter.data.normal_(0, 1e-3)
@@ -198,6 +192,8 @@ def test_a_young_adapter_is_not_rounded_away(make_llm, tmp_path):
     with pytest.raises(ValueError, match="dtype='float32'"):
         make_llm(folder).load_weights(model)
     make_llm(folder, dtype="bfloat16").load_weights(model)
+    engines += (make_llm(folder, dtype="float32"),)
+    engines[-1].load_weights(tmp_path / "lora")
     without = reference_logprobs(folder, PROMPT, TOKENS)
     for llm in engines:
         assert llm.logprobs(PROMPT, [TOKENS])[0] != pytest.approx(without, abs=2e-3)

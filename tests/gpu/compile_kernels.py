@@ -11,6 +11,7 @@ import json
 import re
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from itertools import product
 from tempfile import NamedTemporaryFile
@@ -24,6 +25,7 @@ from triton.backends.compiler import GPUTarget
 from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.torch.lora import AdaptedRows, LowRanks
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import products, tuning
 from kvfork.backends.triton.attention_tiles import choose_tiles
@@ -31,6 +33,7 @@ from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.launching import Chip
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
+from kvfork.models.lora import Factors, adaptable
 from kvfork.models.spec import Activation
 from kvfork.sampling.metadata import PADDING
 from kvfork.scheduler.kinds import Kind
@@ -56,6 +59,8 @@ FAMILIES = {
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
     "qwen3_5_moe_text": {"full_attention_interval": 2},
 }  # fmt: skip
+ADAPTED = ("llama", "phi3")  # These run with a LoRA too.
+MULTIPLYING = ("attend", "multiply", "by_expert", "shrink")
 VOCAB = 151_936
 
 
@@ -66,12 +71,21 @@ def steps(family, dtype, note):
     )
     backend = TritonBackend(CacheShape(caches_of(spec), 8, 16, dtype), torch.device("cpu"))
     model, slots = TorchDecoder(spec, backend), backend.slot_tables(VOCAB)
+    if family in ADAPTED:
+        factors = {
+            one.weight: Factors(torch.zeros(16, one.inputs), torch.zeros(one.outputs, 16))
+            for one in adaptable(spec)
+        }
+        model.set_adapter(0, factors)
     for rows in 130, 16, 1, 3:
         chunks = np.int32([(0, rows, rows), (1600, 1, 1)][: 1 + (rows > 16)])
         runs = np.int32([(0, 9, 1), (0, 101, 1)][: len(chunks)])
         segments = np.int32([(count, 0, 0) for count in chunks[:, 1]])
         tokens, holders = np.zeros(chunks[:, 1].sum(), np.int32), np.int32(range(len(chunks)))
-        model.forward(Batch(tokens, chunks, SharedRuns(runs, holders, ADDRESSES), segments))
+        batch = Batch(tokens, chunks, SharedRuns(runs, holders, ADDRESSES), segments)
+        model.forward(batch)
+        if family in ADAPTED:
+            model.forward(replace(batch, adapters=holders))
         model.logits(0, rows)
         logits = torch.zeros(1, VOCAB)
         backend.sample(logits, PADDING, slots, logits if family == "llama" else None)
@@ -89,11 +103,13 @@ def tiles(dtype, chip):
         Linear(new(32, 512, 512), new(32, 512), silu),
     ):
         shape = products.Shape.of(linear)
+        adapted = replace(linear, lora=LowRanks(512, 512, {}, 32, torch.zeros(3).long()))
         for tile in {
             one for rows in shape.row_counts for one in tuning.candidates(shape, rows, chip)
         }:
             if linear.weight.ndim == 2:
                 products.multiply(new(16, 512), linear, tile)
+                products.multiply(new(16, 512), adapted, tile, AdaptedRows(lists.sizes))
             else:
                 products.by_expert(new(16, 512), linear, lists, tile)
 
@@ -127,7 +143,7 @@ def compile_for(case):
     for index, (kernel, named) in enumerate(kernels.values()):
         facts = {"case": case, "name": kernel.name, **facts_of(kernel)}
         facts["tile"] = [named[name] for name in named if name.endswith("tile")]
-        multiplies = kernel.name in ("attend", "multiply", "by_expert") and dtype.itemsize == 2
+        multiplies = kernel.name in MULTIPLYING and dtype.itemsize == 2
         wide = (
             multiplies
             and not named.get("resumes")

@@ -13,7 +13,7 @@ KERNELS = {
     "norm", "rotate", "attend", "multiply", "activate", "route", "by_expert", "add_up", "convolve",
     "keep_inputs", "delta_rule", "gate_heads", "sample",
 }  # fmt: skip
-# This family has every kernel.
+# This family has every kernel but those of a LoRA.
 CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
 CASES += ["90:bfloat16:llama"]
 
@@ -37,3 +37,4 @@ def test_the_kernels_compile_with_no_fault(cases):
     assert done.returncode == 0, done.stderr
     for case in cases[:2]:
         assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS
+    assert ("shrink" in {kernel["name"] for kernel in kernels}) == (CASES[-1] in cases)

@@ -25,7 +25,7 @@ VLLM_NAMES: Mapping[str, str] = {
     "kv_cache_dtype": "use kv_dtype",
     "kv_cache_memory_bytes": _MEMORY,
     "logprobs": "use top_logprobs; the drawn tokens' are always in token_logprobs",
-    "lora_request": "give the adapter's folder as the model",
+    "lora_request": "use llm.load_lora, and SamplingParams(lora=name)",
     "max_num_batched_tokens": "use max_batch_tokens",
     "messages": "use conversations",
     "prompt": "use prompt_token_ids",

@@ -11,6 +11,7 @@ from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array, SlotTables
+from kvfork.models.lora import Placed
 from kvfork.models.pieces import Piece
 from kvfork.scheduler.kinds import Copy, Kind
 
@@ -80,6 +81,12 @@ class Model(Protocol):
     def load(self, pieces: Iterable[Piece]) -> None:
         """Copy in some of the weights, whose names and shapes have been checked."""
 
+    def release(self) -> None:
+        """Give the matrices' memory back. It does not run again before all have been loaded."""
+
+    def set_adapter(self, slot: int, adapter: Placed) -> None:
+        """Copy in a LoRA that has been checked, or none. If that fails, the slot is as it was."""
+
     def forward(self, batch: Batch, tokens: Array | None = None) -> None:
         """Write the batch's cache, and keep the final states of its output rows.
 
@@ -89,5 +96,8 @@ class Model(Protocol):
     def logits(self, first: int, count: int) -> torch.Tensor:
         """Of some output rows of the last batch. The next call may overwrite them."""
 
+    def routes(self) -> Array:
+        """Of a `routed` batch: [row, layer, rank], the likeliest expert first, or zeros if none."""
+
     def hidden(self, first: int, count: int) -> torch.Tensor:
-        """The same rows' states after the final norm, in float32."""
+        """The states of some output rows after the final norm, in float32."""

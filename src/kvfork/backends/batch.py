@@ -26,9 +26,14 @@ class Batch:
     # zero, whatever lies there. A chunk's segments run in order, since each reads what the last
     # wrote, and perhaps in place. No chunk writes a state that another reads.
     segments: Ints | None = None
+    adapters: Ints | None = None  # The slot of each chunk's LoRA, if any has one. It may be empty.
+    routed: bool = False  # Every row is to choose its experts, in the last layers too.
 
     def positions(self) -> Ints:
         return ranges(self.chunks[:, 0], self.chunks[:, 1]).astype(np.int32)
+
+    def row_adapters(self) -> Ints | None:
+        return None if self.adapters is None else self.adapters.repeat(self.chunks[:, 1])
 
     def output_rows(self) -> Ints:
         _, counts, outputs = self.chunks.T

@@ -36,6 +36,7 @@ class Launched:
     records: np.ndarray
     results: list[Array]  # From `Backend.sample`, on their way to the host.
     rows: dict[tuple[Reading, int], Tensor]  # Float32 copies of those that the step reads.
+    routes: Array | None
     arrived: torch.cuda.Event | None
 
 
@@ -61,7 +62,10 @@ class Runner:
             filled = slots.tokens[slots.put(step.batch.tokens)] if self.overlaps else None
             self.model.forward(step.batch, filled)
             results = self._sample(records)
-            return self._send(records, results, self._read(step.reads) if step.reads else {})
+            routes = self.model.routes() if step.batch.routed else None
+            return self._send(
+                records, results, self._read(step.reads) if step.reads else {}, routes
+            )
 
     def collect(self, launched: Launched) -> SamplerOutput:
         """A step's only wait for the device."""
@@ -148,13 +152,18 @@ class Runner:
             start = stop
 
     def _send(
-        self, records: np.ndarray, results: list[Array], rows: dict[tuple[Reading, int], Tensor]
+        self,
+        records: np.ndarray,
+        results: list[Array],
+        rows: dict[tuple[Reading, int], Tensor],
+        routes: Array | None = None,
     ) -> Launched:
         arrived = None
         if self.backend.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
+            routes = None if routes is None else routes.to("cpu", non_blocking=True)
             (arrived := torch.cuda.Event()).record()
-        return Launched(records, results, rows, arrived)
+        return Launched(records, results, rows, routes, arrived)
 
     def _tops(self, pairs: np.ndarray, records: np.ndarray) -> list[dict[int, float]]:
         if not self.backend.orders_ties:

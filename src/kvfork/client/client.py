@@ -1,18 +1,20 @@
 """A running engine, as the threads and tasks that use it hold it."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 from typing import TypeVar
-
-from torch import nn
 
 from kvfork.backends.devices import finish_queued
 from kvfork.client.forest import Forest
+from kvfork.engine import updates
+from kvfork.engine.adapters import LoadedAdapter
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
 from kvfork.engine.thread import EngineThread
 from kvfork.loading.loader import LoadedModel
-from kvfork.loading.weights.update import NamedTensors, WeightUpdate
+from kvfork.loading.sources.updates import open_lora, open_weights
+from kvfork.loading.weights.update import WeightUpdate
 from kvfork.outputs import Stats
 
 T = TypeVar("T")
@@ -23,10 +25,14 @@ class Client:
 
     def __init__(self, model: LoadedModel) -> None:
         self.limits, self.tokenizer = model.limits, model.limits.tokenizer
-        self.fingerprint = model.fingerprint  # Only the engine's thread may use it.
+        self.resident = model.resident  # Only the engine's thread may use it.
         self.arithmetic = model.arithmetic
         self.settings = model.settings
-        self._checker = model.checker
+        self.checker = model.checker
+        self.dtype = model.engine.runner.backend.shape.dtype
+        self.quantization, self._hub = model.options.quantization, model.options.hub
+        self.kv_dtype = model.options.kv_dtype
+        self._engine = model.engine  # Other threads read single attributes, and no more.
         self._device = model.engine.runner.backend.device
         finish_queued(self._device)
         self._thread = EngineThread(model.engine)
@@ -36,6 +42,21 @@ class Client:
     @property
     def alive(self) -> bool:
         return self._thread.alive
+
+    @property
+    def version(self) -> int:
+        return self._engine.version
+
+    @property
+    def paused(self) -> bool:
+        return self._engine.paused
+
+    @property
+    def loras(self) -> Mapping[str, LoadedAdapter]:
+        return self._engine.adapters.named
+
+    def check_lora(self, name: str | None) -> None:
+        self._engine.adapters.check(name)
 
     def check_open(self) -> None:
         if not self._stop.alive:
@@ -70,10 +91,22 @@ class Client:
     def stats(self) -> Stats:
         return self.ask(stats_of)
 
-    def checked(self, weights: nn.Module | NamedTensors) -> WeightUpdate:
+    def abort(self, calls: Iterable[Call] | None = None) -> int:
+        """End their samples, or all, with what they have drawn. Returns how many calls had any."""
+        return self.ask(lambda engine: engine.abort(engine.all_calls if calls is None else calls))
+
+    def load_lora(self, name: str, adapter: object) -> None:
+        self.check_open()
+        checked = self.checker.lora.check(open_lora(adapter, self._hub))
+        if not checked.factors:
+            raise ValueError("the LoRA has no layer of this model's text")
+        placed = self.checker.lora.place(checked)
+        self.ask(partial(updates.load_lora, name=name, adapter=placed, digest=checked.digest))
+
+    def checked(self, weights: object) -> WeightUpdate:
         """New weights, ready for the engine's thread to read."""
         self.check_open()
-        update = self._checker.check(weights)
+        update = self.checker.check(open_weights(weights, self._hub))
         finish_queued(self._device)
         return update
 

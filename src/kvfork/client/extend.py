@@ -47,7 +47,7 @@ class ExtendCall(ResultCall[list[Output]]):
         ):
             if node.freed:
                 growth.sample.abort()
-            elif growth.after:
+            elif growth.after and growth.sample.tokens:
                 finished = not params.ignore_eos and growth.sample.tokens[-1] in eos
                 constraint = node.state.constraint
                 if constraint and constraint.matcher:
@@ -79,6 +79,8 @@ class ExtendCall(ResultCall[list[Output]]):
             raise ValueError("n and best_of must be 1 here: fork the branch for more samples")
         if salt_of(params.cache_salt) not in (None, node.state.tokens.salt):
             raise ValueError("cache_salt is not the branch's own: give it to llm.branch")
+        if params.lora not in (None, node.state.tokens.lora):
+            raise ValueError("lora is not the branch's own: give it to llm.branch")
         self._forest.lock(node, self)
         limits, state = self._forest.limits, node.state
         length, self._before[node] = state.tokens.length, state

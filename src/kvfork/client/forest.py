@@ -158,11 +158,17 @@ class Forest:
         self._writers: dict[Node, object] = {}  # Who may replace a node's state.
 
     def plant(
-        self, tokens: list[int], chat: Chat, handle: Callable[[Node], T], salt: str | None = None
+        self,
+        tokens: list[int],
+        chat: Chat,
+        handle: Callable[[Node], T],
+        salt: str | None = None,
+        lora: str | None = None,
     ) -> T:
         self.limits.check_length(len(tokens))
         self._thread.tidy()
-        state = BranchState(Tokens(tokens, salt=salt), seeds.root_path(tokens), len(tokens), chat)
+        root = Tokens(tokens, salt=salt, lora=lora)
+        state = BranchState(root, seeds.root_path(tokens), len(tokens), chat)
         return self.adopt(state, self.new_root(), handle)[1]
 
     def new_root(self) -> Place:
@@ -182,7 +188,7 @@ class Forest:
                 for number in numbers
             ]
             children = [child.sequence for child, _ in born]
-            self._thread.post(lambda engine: engine.fork(node.sequence, children))
+            self._thread.post(lambda engine: engine.live.fork(node.sequence, children))
             return [one for _, one in born]
         except BaseException:  # The handles are dropped, which frees the children.
             if numbers and next(node.child_numbers) == numbers[-1] + 1:
@@ -199,7 +205,7 @@ class Forest:
             after = make(before)
             self.limits.check_length(after.tokens.length)
             if before.tokens.common(after.tokens) < before.tokens.length:
-                self._thread.post(lambda engine: engine.rebase(node.sequence, after.tokens))
+                self._thread.post(lambda engine: engine.live.rebase(node.sequence, after.tokens))
             node.state = after
             return self.unlock(node, writer)
         except BaseException:
@@ -211,7 +217,7 @@ class Forest:
     def restore(self, node: Node, state: BranchState) -> None:
         """Give a branch, and its sequence, an earlier state back."""
         node.state = state
-        self._thread.post(lambda engine: engine.rebase(node.sequence, state.tokens))
+        self._thread.post(lambda engine: engine.live.rebase(node.sequence, state.tokens))
 
     def free(self, node: Node) -> None:
         if not node.freed and (command := self.nodes.get(node)):

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, Literal
 
 from kvfork.engine.job import Job
 from kvfork.outputs import Delta
@@ -22,7 +22,9 @@ class CallCancelledError(RuntimeError):
 class Call(Caller):
     """One method call or HTTP request. Its jobs take turns with other calls', and fail together."""
 
-    alone = False  # It starts once all earlier calls have ended, and later ones wait for it.
+    # A call that changes the engine has no jobs. Later calls wait for it, and a pause does not hold
+    # it up. It starts once all earlier calls have ended, or only those that cannot be interrupted.
+    waits_for: Literal["all", "uninterruptible"] | None = None
 
     def __init__(self, jobs: Sequence[Job]) -> None:
         super().__init__()

@@ -2,13 +2,13 @@
 
 import logging
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
 from typing import Any
 
-from kvfork.backends.devices import finish_queued
 from kvfork.backends.runner import Runner, SamplerOutput
+from kvfork.engine.adapters import Adapters
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.callbacks import Callbacks
 from kvfork.engine.drafts.drafter import NO_DRAFTS, Drafter
@@ -31,16 +31,23 @@ from kvfork.engine.job import (
     Run,
     SampleFrom,
 )
+from kvfork.engine.live import LiveSequences
 from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
 from kvfork.engine.step import InFlight
-from kvfork.models.pieces import Piece
 from kvfork.scheduler.scheduler import Scheduler
-from kvfork.text.tokens import Tokens
 
 CLOSED = "this LLM is closed"
+_PAUSED_WORK = (
+    'samples are paused half way, so waiting for them would never end: give running="keep", '
+    '"recompute" or "abort", or resume first'
+)
 _PROCESSED_ROWS = 64  # Sampled at a time.
 _WANTS_STEPS = attrgetter("wants_steps")
+
+
+class MissingWeightsError(ValueError):
+    """They were released, or an update was cut short."""
 
 
 class Engine:
@@ -69,16 +76,19 @@ class Engine:
         self.calls: dict[Call, dict[Job, None]] = {}  # With their jobs that are not done.
         self.steps = self.tokens_merged = 0
         self.drafter = drafter
+        self.adapters = Adapters()
+        self.version = 0
+        self.paused = self.updated_in_pause = False
+        self.missing: dict[object, str] = {}  # Places whose weights are not there, and why.
+        self.live = LiveSequences(self.scheduler, self.adapters)
         self._runner: Runner | None = runner
         self._slots = Slots()
         self._in_flight: InFlight | None = None
         self._callbacks: dict[Call, Callbacks] = {}
         self._processed: list[tuple[Job, SampleFrom]] = []
-        self._held = deque[Call]()  # One that runs alone, and those that came after it.
+        self._held = deque[Call]()  # By a pause, or behind one that changes the engine.
         self._concluding = deque[Call]()
-        self._live: dict[TokenSequence, None] = {}
         self._changed: dict[Call, None] = {}  # Their listeners are still to hear of it.
-        self._half_loaded: set[object] = set()  # What an update that was cut short was to write.
 
     @property
     def closed(self) -> bool:
@@ -91,8 +101,14 @@ class Engine:
         return self._runner
 
     @property
+    def all_calls(self) -> list[Call]:
+        return [*self.calls, *self._held]
+
+    @property
     def wanted(self) -> bool:
         """Somebody is waiting for a step. Held calls wait even for streams that nobody reads."""
+        if self.paused:
+            return bool(self._concluding or self._next_held())
         return bool(self._held or self._concluding) or any(map(_WANTS_STEPS, self.calls))
 
     @property
@@ -103,7 +119,7 @@ class Engine:
         )
 
     def submit(self, call: Call) -> None:
-        if (call.alone or self._held) and not self.closed:
+        if (call.waits_for or self._held or self.paused) and not self.closed:
             self._held.append(call)
         else:
             self._start(call)
@@ -123,21 +139,68 @@ class Engine:
 
         False if nothing could be done, since all wait for users' functions.
         """
-        worked = bool(self.calls) and self._run_model()
-        while self._concluding or (self._held and not (self._held[0].alone and self.calls)):
-            worked = True
+        due = self._held and self._held[0].waits_for and self._has_its_turn(self._held[0])
+        worked = bool(self.calls) and not (self.paused or due) and self._run_model()
+        while self._concluding or (call := self._next_held()):
             if self._concluding:
                 self._conclude(self._concluding.popleft())
-            else:
-                self._start(self._held.popleft())
+            elif not (call and self._let_in(call)):
+                break
+            worked = True
         return worked
+
+    def abort(self, calls: Iterable[Call]) -> int:
+        """End their samples, even before they have begun. Returns how many calls had any."""
+        self._settle()
+        count, held = 0, set(self._held)
+        for call in calls:
+            if call in held and call.jobs and all(job.interruptible for job in call.jobs):
+                self._held.remove(call)
+                self._start(call)
+            jobs = [job for job in self.calls.get(call, ()) if job.interruptible]
+            self._handle([(job, job.interrupt) for job in jobs])
+            count += bool(jobs)
+        return count
+
+    def _next_held(self) -> Call | None:
+        if self.paused:
+            return next((call for call in self._held if call.waits_for), None)
+        return self._held[0] if self._held else None
+
+    def _has_its_turn(self, call: Call) -> bool:
+        if call.waits_for == "all":
+            return not self.calls
+        return all(job.interruptible for jobs in self.calls.values() for job in jobs)
+
+    def _let_in(self, call: Call) -> bool:
+        """False if a held call must wait on."""
+        if call.waits_for and not self._has_its_turn(call):
+            if self.paused:
+                self.cancel(call, ValueError(_PAUSED_WORK))
+            return self.paused
+        if call.waits_for:  # Tokens that the present weights have all but drawn are theirs.
+            self._settle()
+            if self.deferring:
+                return False
+        self._held.remove(call)
+        self._start(call)
+        return True
+
+    def _settle(self) -> None:
+        """Collect the step in flight, and launch no other."""
+        if step := self._in_flight:
+            self._in_flight = None
+            try:
+                self._collect(step, self.runner)
+            except BaseException as error:
+                self.recover(error, step.calls)
 
     def _run_model(self) -> bool:
         """Launch a step, and then collect the last, so that the device always has one to run."""
         scheduler, earlier, step, launching = self.scheduler, self._in_flight, None, False
         try:
-            if self._half_loaded:
-                raise ValueError("load_weights was cut short, so the weights are mixed: repeat it")
+            if self.missing:
+                raise MissingWeightsError(next(iter(self.missing.values())))
             runner, self._in_flight = self.runner, None
             if earlier:
                 earlier.add_placeholders()
@@ -148,7 +211,8 @@ class Engine:
                     schedule, drafter.drafts if drafter else NO_DRAFTS
                 )
                 launching = True
-                step.launch(runner, scheduler.shared_runs(schedule), self._slots)
+                runs = scheduler.shared_runs(schedule)
+                step.launch(runner, runs, self._slots, self.adapters.has_own)
                 self.steps, launching = self.steps + 1, False
             else:
                 assert earlier or self.deferring, "the scheduler has work, and runs none"
@@ -198,6 +262,7 @@ class Engine:
             for job in call.jobs:
                 self.calls[call][job] = None
                 self.scheduler.open(job, call)
+                job.note_version(self.version)
                 self._apply(job, [] if job.done else job.start())
             if not call.jobs:
                 self._end(call)
@@ -217,6 +282,8 @@ class Engine:
             self._close(job)
         if call in self._callbacks:
             self._callbacks.pop(call).stop()
+        if self.adapters.retired:
+            self.free_adapters()
         if not self.calls:  # Nobody wants what is in flight, or what the slots hold.
             self._in_flight = None
             self._clear_slots()
@@ -258,69 +325,19 @@ class Engine:
     def running(self, call: Call) -> bool:
         return any(job.running for job in self.calls[call])
 
-    def fork(
-        self,
-        parent: TokenSequence,
-        children: Sequence[TokenSequence],
-        request: Job | None = None,
-    ) -> None:
-        """The children have one `base`. An idle parent that lacks those tokens gets them first."""
-        if not children:
-            return
-        base = children[0].base
-        self._live.update(dict.fromkeys(children))
-        if not parent.request and parent.base.common(base) < base.length:
-            self.rebase(parent, base)
-        if not parent.released:
-            self._live[parent] = None
-            shared = parent.base.common(base)
-            if request or parent.computed < shared:  # An idle child may yet get more tokens.
-                shared = min(shared, children[0].reusable)
-            self.scheduler.fork(parent, list(children), shared, request)
-        elif request:
-            for child in children:
-                self.scheduler.add(child, request)
-
-    def enrol(self, sequences: list[TokenSequence]) -> None:
-        """Know of new idle sequences that are no forks."""
-        self._live.update(dict.fromkeys(sequences))
-
-    def relate(self, sequences: list[TokenSequence]) -> None:
-        """Have new ones with no cache fork from others, so that each shared token runs once."""
-        by_run: dict[int, TokenSequence] = {}
-        for sequence in sorted(sequences, key=lambda one: (not one.computed, -one.length)):
-            run: Tokens | None = sequence.base
-            while run and by_run.setdefault(id(run.own()[0]), sequence) is sequence:
-                run = run.parent
-            if run and not sequence.computed:
-                relative = by_run[id(run.own()[0])]
-                shared = min(relative.base.common(sequence.base), sequence.reusable)
-                self.scheduler.fork(relative, [sequence], shared)
-
-    def rebase(self, sequence: TokenSequence, tokens: Tokens) -> None:
-        """Give an idle sequence other tokens. It keeps the cache of those in common."""
-        if not (sequence.released or sequence.request):
-            common = sequence.base.common(tokens)
-            self._live[sequence] = None
-            self.scheduler.rewind(sequence, min(common, tokens.length - 1))
-            sequence.rebase(tokens)
+    def free_adapters(self) -> None:
+        if self._runner:
+            used = (job.adapter_slot for jobs in self.calls.values() for job in jobs)
+            self.adapters.sweep(self._runner.model, used)
 
     def free(self, sequence: TokenSequence) -> None:
         """Release a branch's sequence, and end the job that has borrowed it."""
         if isinstance(job := sequence.request, Job):
             self._apply(job, job.abort(sequence))
-        self._release(sequence)
+        self.live.release(sequence)
 
     def drop_cache(self) -> None:
-        self.scheduler.drop_cache(list(self._live))
-
-    def load_weights(self, places: set[object], pieces: Iterable[Piece]) -> None:
-        model = self.runner.model
-        self.drop_cache()
-        self._half_loaded.update(places)
-        model.load(pieces)
-        finish_queued(self.runner.backend.device)
-        self._half_loaded.difference_update(places)
+        self.scheduler.drop_cache(list(self.live))
 
     def release_cache(self) -> None:
         runner = self.runner
@@ -340,7 +357,7 @@ class Engine:
         self._slots = Slots()
 
     def _apply(self, job: Job, actions: list[Action]) -> None:
-        scheduler = self.scheduler
+        scheduler, live = self.scheduler, self.live
         call: Call = job.caller  # type: ignore[assignment]
         for action in actions:
             match action:
@@ -351,8 +368,7 @@ class Engine:
                 case Fail(error):
                     self.cancel(call, error)
                 case Run(sequence):
-                    self._live[sequence] = None
-                    scheduler.add(sequence, job)
+                    live.run(sequence, job)
                 case RecordUsage(sequence, count, footprint):
                     footprint.usage.record(scheduler.cache, sequence, count, footprint)
                 case Accept(sequence, count):
@@ -360,24 +376,23 @@ class Engine:
                 case Pause(sequence):
                     scheduler.pause(sequence)
                 case Release(sequence):
-                    self._release(sequence)
+                    live.release(sequence)
                 case Fork(parent, children):
-                    self.fork(parent, children, job)
+                    live.fork(parent, children, job)
                 case Borrow(sequence, _) if sequence.released:
                     job.abort(sequence)
                 case Borrow(sequence, tokens):
                     sequence.rewinds = True
-                    self.rebase(sequence, tokens)
-                    scheduler.add(sequence, job)
+                    live.rebase(sequence, tokens)
+                    live.run(sequence, job)
                 case Follow(leader, sequence, tokens, run):
-                    sequence.rewinds, self._live[sequence] = True, None
-                    scheduler.rewind(sequence, 0)
-                    sequence.rebase(tokens)
-                    scheduler.fork(leader, [sequence], tokens.length - 1, job if run else None)
+                    sequence.rewinds = True
+                    live.follow(leader, sequence, tokens, job if run else None)
                 case Return(sequence):
                     scheduler.remove(sequence)
                     if sequence.computed == sequence.length:  # It ran a row past its end.
                         scheduler.rewind(sequence, sequence.length - 1)
+                    live.lay_aside(sequence)
                 case Merged(count):
                     self.tokens_merged += count
                 case Defer():
@@ -434,14 +449,12 @@ class Engine:
 
     def _close(self, job: Job) -> None:
         owned = [sequence for sequence in job.sequences if not sequence.rewinds]
+        borrowed = [sequence for sequence in job.sequences if sequence.rewinds]
         self.scheduler.close(job)
+        for sequence in borrowed:
+            self.live.lay_aside(sequence)  # type: ignore[arg-type]
         for sequence in owned:
-            self._release(sequence)  # type: ignore[arg-type]
-
-    def _release(self, sequence: TokenSequence) -> None:
-        sequence.released = True
-        self.scheduler.release(sequence)
-        self._live.pop(sequence, None)
+            self.live.release(sequence)  # type: ignore[arg-type]
 
 
 def _then(action: SampleFrom, sampled: SamplerOutput, row: int) -> list[Action]:

@@ -150,6 +150,10 @@ class Job(Request):
 
     done = False
     answered = False  # The model has given it something.
+    interruptible = False  # It may be aborted, and the weights may change while it runs.
+    version = 0  # Of the weights.
+    adapter_slot = 0  # Of the LoRA that it began with, which it keeps.
+    routes_from: int | None = None  # The first position whose experts it wants to know, if any.
 
     def start(self) -> list[Action]:
         raise NotImplementedError
@@ -167,7 +171,7 @@ class Job(Request):
         return None
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
-        """What to sample from the sequence's next rows of logits, which begin at `reusable`.
+        """What to sample from the sequence's next rows of logits, which begin at `first_output`.
 
         Those of its `draft` come last.
         """
@@ -183,6 +187,14 @@ class Job(Request):
 
     def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
         """That of its last token, and then those of its `draft`."""
+        raise NotImplementedError
+
+    def note_version(self, version: int) -> None:
+        """These weights compute whatever it gets from now on."""
+        self.version = version
+
+    def interrupt(self) -> list[Action]:
+        """End its samples with what they have. It is `interruptible`, and has no step in flight."""
         raise NotImplementedError
 
     def abort(self, sequence: TokenSequence) -> list[Action]:

@@ -27,6 +27,7 @@ class Limits:
     compiler: GrammarCompiler
     merge: bool = False  # Samples that have drawn the same tokens run as one.
     suppressed: frozenset[int] = frozenset()  # The model's files say that these are never drawn.
+    routes: bool = False  # The model can tell which experts a token chose.
 
     @cached_property
     def unsuppressed(self) -> Mask | None:
@@ -66,6 +67,8 @@ class Limits:
         if abs(params.seed or 0) >= _SEED_LIMIT:
             raise ValueError(f"seed has more than the limit of {MAX_SEED_DIGITS:,} digits")
         self._check_ids("logit_bias", params.logit_bias or ())
+        if params.return_routed_experts and not self.routes:
+            raise ValueError("return_routed_experts needs a native family that has experts")
         if params.stop and self.tokenizer.hf is None:
             raise ValueError("stop strings need a tokenizer")
         # Special tokens have no text, so a stop string that spells one stops on its id.

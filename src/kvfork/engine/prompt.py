@@ -24,11 +24,13 @@ class TokenPrompt(NamedTuple):
             return TokenPrompt(Tokens(prompt.tokens), chat=prompt)
         return prompt if isinstance(prompt, TokenPrompt) else TokenPrompt(Tokens(prompt))
 
-    def salted(self, cache_salt: str | None) -> "TokenPrompt":
-        """With another salt than its branch's, it has the tokens and none of the cache."""
-        if (salt := salt_of(cache_salt)) in (None, self.tokens.salt):
+    def scoped(self, cache_salt: str | None, lora: str | None = None) -> "TokenPrompt":
+        """With another salt or adapter than its branch's, it has the tokens and no cache."""
+        tokens = self.tokens
+        salt, lora = salt_of(cache_salt) or tokens.salt, lora or tokens.lora
+        if (salt, lora) == (tokens.salt, tokens.lora):
             return self
-        return self._replace(tokens=Tokens(self.tokens.ids(), salt=salt), parent=None)
+        return self._replace(tokens=Tokens(tokens.ids(), salt=salt, lora=lora), parent=None)
 
     def matcher_for(self, params: SamplingParams | BeamSearchParams) -> Matcher | None:
         if self.matcher and params.structured_outputs:

@@ -3,15 +3,21 @@
 from array import array
 from collections.abc import Hashable, Iterable, Sequence
 
-from kvfork.sampling.sample import Sample
+from kvfork.engine.adapters import Stamp
+from kvfork.sampling.sample import Routes, Sample
 from kvfork.scheduler import sequence
 from kvfork.text.tokens import Tokens
+
+_FIRST_STAMP = Stamp()
 
 
 class TokenSequence(sequence.Sequence):
     """Its tokens are `base`, which relatives share, and then `tail`, which is its own."""
 
-    __slots__ = ("base", "draft", "proposer", "released", "sample", "samples", "score_from", "tail")
+    __slots__ = (
+        "base", "draft", "proposer", "released", "routed", "routes", "sample", "samples",
+        "score_from", "stamp", "tail",
+    )  # fmt: skip
 
     def __init__(self, base: Tokens, tail: Iterable[int] = ()) -> None:
         self.base, self.tail = base, list(tail)
@@ -23,15 +29,32 @@ class TokenSequence(sequence.Sequence):
         self.sample: Sample | None = None
         self.draft: Sequence[int] = ()  # With no `sample`: what it has run past its tokens.
         self.proposer: object = None  # The drafter's, which follows the first of `samples`.
+        self.stamp = _FIRST_STAMP
+        self.routed = False  # Its job wants the experts that each of its tokens chose.
+        self.routes: Routes = []  # Of its first tokens, and perhaps of drafts that were wrong.
+
+    @property
+    def first_output(self) -> int:
+        """The first position that needs logits."""
+        return self.length - 1 if self.score_from is None else self.score_from
 
     @property
     def reusable(self) -> int:
-        return self.length - 1 if self.score_from is None else self.score_from
+        first = self.length - 1 if self.score_from is None else self.score_from
+        return min(first, len(self.routes)) if self.routed else first
+
+    def record_routes(self, start: int | None) -> None:
+        """From that position on, or not at all."""
+        self.routed = start is not None
+        if start is not None:
+            known = self.routes[:start] if None in self.routes[start:] else self.routes
+            self.routes = [*known, *[None] * (min(start, self.length - 1) - len(known))]
 
     def leave(self) -> None:
         super().leave()
         self.sample = self.proposer = None
         self.samples = self.draft = ()
+        self.routed = False
 
     def content(self, start: int, stop: int) -> Hashable:
         shared = self.base.length
@@ -39,7 +62,8 @@ class TokenSequence(sequence.Sequence):
             self.tail[start - shared : stop - shared] if start >= shared else self.ids(start, stop)
         )
         key = array("i", ids).tobytes()
-        return key if start else (self.base.salt, key)  # Later blocks are found through the first.
+        # Later blocks are found through the first.
+        return key if start else (self.base.salt, self.stamp, key)
 
     def ids(self, start: int, stop: int) -> list[int]:
         shared = self.base.length

@@ -94,7 +94,7 @@ def _standing_for(engine: Engine, prompt: TokenPrompt, forks: list[TokenSequence
     assert sequence
     if sequence.request or sequence.released or sequence.base.common(tokens) < sequence.length:
         forks.append(TokenSequence(tokens))
-        engine.fork(sequence, forks[-1:])
+        engine.live.fork(sequence, forks[-1:])
         sequence = forks[-1]
     engine.scheduler.gather(sequence)
     return sequence

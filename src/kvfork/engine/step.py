@@ -49,6 +49,8 @@ class InFlight:
         self.decoded = 0  # Its rows, if each of them gives logits.
         self._requests: list[_LogitsRequest] = []
         self._failures: list[tuple[Job, Exception]] = []
+        # By chunk: the job that wants its experts, and the position of its sequence's last token.
+        self._routed: dict[int, tuple[object, int | None]] = {}
         self._tokens = self._constrained = 0
         self._launched: Launched
 
@@ -63,7 +65,7 @@ class InFlight:
         waiting = len(self._requests) + self._constrained
         return self.drafts.waited_for or 2 * waiting > self._tokens
 
-    def launch(self, runner: Runner, runs: SharedRuns, slots: Slots) -> None:
+    def launch(self, runner: Runner, runs: SharedRuns, slots: Slots, own_adapter: bool) -> None:
         self._start_samples(slots)
         tokens, chunks, wanted = list[int](), list[int](), list[int]()
         reads: dict[Reading, list[int]] = {}
@@ -82,7 +84,7 @@ class InFlight:
                 drafted += drafts
             if not sample:
                 sequence.draft = draft if drafts else ()
-                outputs = max(0, stop - max(start, sequence.reusable))
+                outputs = max(0, stop - max(start, sequence.first_output))
                 if outputs:
                     wanted += self._ask(sequence, stop, outputs, row, count, slots, reads)
                     count = len(wanted) // 3
@@ -104,11 +106,19 @@ class InFlight:
             row += outputs
         rows, segments = len(tokens), self._schedule.segments
         self._tokens, self.decoded = rows - drafted, rows if row == rows else 0
+        adapters = [sequence.stamp.slot for sequence, _, _ in self._chunks]
+        self._routed = {
+            at: (one.request, one.length - 1 if stop >= one.length else None)
+            for at, (one, _, stop) in enumerate(self._chunks)
+            if one.routed
+        }
         batch = Batch(
             np.frombuffer(array("i", tokens), np.int32),
             np.frombuffer(array("i", chunks), np.int32).reshape(-1, 3),
             runs,
             np.array(segments, np.int32) if segments else None,
+            np.array(adapters, np.int32) if own_adapter or any(adapters) else None,
+            bool(self._routed),
         )
         self._launched = runner.launch(Step(self._schedule.copies, batch, slots.end(wanted), reads))
 
@@ -121,6 +131,8 @@ class InFlight:
     def collect(self, runner: Runner, slots: Slots) -> list[Event]:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
         tokens, logprobs, tops = sampled = runner.collect(self._launched)
+        if self._routed:
+            self._note_routes()
         events: list[Event] = [(job, partial(fail, error)) for job, error in self._failures]
         for sequence, sample, at, position in self._each_sample():
             if sequence.sample is sample:  # Or else it has ended or been cancelled meanwhile.
@@ -142,6 +154,20 @@ class InFlight:
             if request.sequence.request is request.job:
                 events += [(request.job, partial(self._answer, request, sampled))]
         return events
+
+    def _note_routes(self) -> None:
+        """A token keeps the experts that it first chose, even if it is computed again."""
+        routes, row = np.asarray(self._launched.routes), 0
+        for at, (sequence, start, stop) in enumerate(self._chunks):
+            job, last = self._routed.get(at, (None, None))
+            if job and job is sequence.request:
+                known = len(sequence.routes)  # From `last` on, those are of an earlier draft.
+                first = known if last is None else min(known, last)
+                if start <= first < stop:
+                    sequence.routes[first:] = routes[
+                        row + first - start : row + stop - start
+                    ].tolist()
+            row += stop - start
 
     def _each_sample(self) -> Iterator[tuple[TokenSequence, Sample, int, int]]:
         items = iter(self._samples)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from hashlib import sha256
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from transformers import PreTrainedTokenizerBase
@@ -33,9 +33,12 @@ from kvfork.loading.sources import WeightSource, open_source
 from kvfork.loading.trial import check_against, check_bits, pool_for_trial
 from kvfork.loading.weights.checks import check_unquantised
 from kvfork.loading.weights.fingerprint import Fingerprint
+from kvfork.loading.weights.lora import NO_ADAPTER, LoraTargets, Target
 from kvfork.loading.weights.names import Names
 from kvfork.loading.weights.precision import with_precision
 from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
+from kvfork.loading.weights.resident import Resident
+from kvfork.loading.weights.sent import Sent
 from kvfork.loading.weights.settings import Settings
 from kvfork.loading.weights.tokenizer import read_tokenizer, usable
 from kvfork.loading.weights.update import WeightChecker
@@ -85,8 +88,9 @@ class LoadedModel:
     limits: Limits
     checker: WeightChecker
     implementation: str
-    fingerprint: Fingerprint
+    resident: Resident
     arithmetic: str  # Equal where one engine's cache serves another with the same weights.
+    options: LoadOptions
 
     @property
     def settings(self) -> Settings:
@@ -99,6 +103,7 @@ class _Opened(NamedTuple):
     context: int
     fingerprint: Fingerprint
     model: object  # All but its weights that bears on its cache.
+    live: Any  # The `LiveModel` that they came from, if any.
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
@@ -153,11 +158,22 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         GrammarCompiler(tokenizer),
         options.merge,
         source.suppressed_token_ids(),
+        bool(spec and spec.routing[0]),
     )
     implementation, arithmetic = "tuned" if spec else "transformers", _arithmetic(opened)
+    resident = _resident(opened, engine)
     return LoadedModel(
-        engine, limits, opened.checker, implementation, opened.fingerprint, arithmetic
+        engine, limits, opened.checker, implementation, resident, arithmetic, options
     )
+
+
+def _resident(opened: _Opened, engine: Engine) -> Resident:
+    """It gives the engine the model's own LoRA."""
+    adapter, sent, targets = NO_ADAPTER, Sent(), opened.checker.lora
+    if opened.live is not None:
+        adapter, sent = targets.check(opened.live.adapter, copy=True), sent.changed(opened.live)[1]
+        engine.adapters.set_own(opened.runner.model, targets.place(adapter))
+    return Resident(opened.checker, opened.fingerprint, adapter, sent)
 
 
 def _tokenizer(
@@ -218,17 +234,21 @@ def _load_native(
         spec.ties(),
         Settings.of(source.config),
         names,
+        LoraTargets.of(spec, weights.named or spec),
         spec,
         weights.fixed,
         _takes_adapters(options, dtype),
     )
-    return _Opened(runner, checker, spec.context, fingerprint, replace(spec, context=0))
+    return _Opened(
+        runner, checker, spec.context, fingerprint, replace(spec, context=0), weights.live
+    )
 
 
 def _load_fallback(
     source: WeightSource, not_native: str | None, platform: Platform, options: LoadOptions
 ) -> _Opened:
     # These import transformers' modelling code, and a native model starts faster without it.
+    from kvfork.loading.fallback.lora import adaptable_modules
     from kvfork.loading.fallback.model import FallbackModel, verify
     from kvfork.loading.fallback.names import SavedNames
     from kvfork.loading.fallback.network import Network
@@ -259,13 +279,16 @@ def _load_fallback(
 
     names, settings = SavedNames(network.module), Settings.of(live.config)
     takes = _takes_adapters(options, network.dtype)
-    checker = WeightChecker(live.shapes(), live.ties(), settings, names, takes_adapters=takes)
+    modules = adaptable_modules(network.module).items()
+    lora = LoraTargets(names, {name: [Target(name, shape)] for name, (_, shape) in modules})
+    checker = WeightChecker(live.shapes(), live.ties(), settings, names, lora, takes_adapters=takes)
     fingerprint, constants = Fingerprint(names.stacks), Fingerprint()
     if options.hashed:
         deque(fingerprint.taking(Piece(name, live[name]) for name in checker.shapes), 0)
         deque(constants.taking(Piece(name, one) for name, one in live.constants.items()), 0)
-    described = type(live.model), settings, constants.digest()
-    return _Opened(runner, checker, _context(options, network.context), fingerprint, described)
+    described = live.model_class, settings, constants.digest()
+    context = _context(options, network.context)
+    return _Opened(runner, checker, context, fingerprint, described, live)
 
 
 def _fastest(
@@ -315,7 +338,7 @@ def _dtype(options: LoadOptions, stored: torch.dtype) -> torch.dtype:
 
 
 def _takes_adapters(options: LoadOptions, dtype: torch.dtype) -> bool:
-    """Whether its weights keep a PEFT adapter's small updates, or the user chose their rounding."""
+    """Whether its weights keep a merged adapter's updates, or the user chose their rounding."""
     return dtype == torch.float32 or options.dtype != "auto" or options.quantization is not None
 
 

@@ -273,6 +273,12 @@ class ModelSpec:
         return self.embedding.inputs
 
     @property
+    def routing(self) -> tuple[list[int], int]:
+        """The layers that have experts, and how many a token chooses in each."""
+        chosen = {at: one.experts.chosen for at, one in enumerate(self.layers) if one.experts}
+        return list(chosen), max(chosen.values(), default=0)
+
+    @property
     def parameters(self) -> int:
         return sum(map(math.prod, self.shapes().values()))
 

@@ -28,6 +28,11 @@ class ResolvedParams:
     penalised: bool
     prediction: "array[int]"
 
+    @property
+    def routes_from(self) -> int | None:
+        params = self.params
+        return params.routed_experts_prompt_start if params.return_routed_experts else None
+
     def mask(self, matcher: Matcher, sampled: int) -> Mask:
         """What may follow in a grammar, after so many tokens."""
         may_stop = matcher.accepting and sampled >= self.params.min_tokens

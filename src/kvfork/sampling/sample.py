@@ -3,6 +3,7 @@
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.params import VllmParams
@@ -13,6 +14,9 @@ from kvfork.structured.masks import Mask, has, mask_of_prompt
 from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.incremental import Detokenizer, past_the_start
 from kvfork.text.tokens import Tokens
+
+# For each position, the experts that each layer chose. None where nobody asked.
+Routes = list[list[list[int]] | None]
 
 
 @dataclass(frozen=True)
@@ -30,6 +34,10 @@ class SampleGroup:
     def __post_init__(self) -> None:
         if self.max_tokens and (matcher := self.constraint or self.grammar):
             self.resolved.mask(matcher, 0)
+        if (start := self.resolved.params.routed_experts_prompt_start) > self.before.length:
+            raise ValueError(
+                f"routed_experts_prompt_start is {start}, past the prompt's {self.before.length}"
+            )
 
     @cached_property
     def metadata(self) -> SamplingMetadata:
@@ -59,12 +67,12 @@ class Sample:
 
     __slots__ = (
         "_ahead", "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent",
-        "_streamed", "checks_every_token", "finish_reason", "group", "index", "last_position",
-        "lists_top", "logprobs", "matcher", "resolved", "slot", "stop_reason", "stop_tokens",
-        "tokens", "top_logprobs",
+        "_streamed", "_versions", "checks_every_token", "finish_reason", "group", "index",
+        "last_position", "lists_top", "logprobs", "matcher", "resolved", "routes", "slot",
+        "stop_reason", "stop_tokens", "tokens", "top_logprobs",
     )  # fmt: skip
 
-    def __init__(self, group: SampleGroup, path: seeds.Path, index: int) -> None:
+    def __init__(self, group: SampleGroup, path: seeds.Path, index: int, version: int = 0) -> None:
         self.group, self.index = group, index
         self.resolved = resolved = group.resolved
         self.stop_tokens, self.lists_top = resolved.stop_tokens, bool(resolved.params.top_logprobs)
@@ -72,6 +80,8 @@ class Sample:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
+        self.routes: Routes = []  # Its sequence's, by the time that it ends.
+        self._versions = {0: version}  # Of the weights, by the first token that each drew.
         self.finish_reason: FinishReason | None = None
         self.stop_reason: str | int | None = None
         self.slot = 0  # The engine's. 0 is none.
@@ -140,6 +150,9 @@ class Sample:
             text += self._detokenizer.flush() if self.finish_reason else ""
             self._pieces.append(self._up_to_a_stop(text) if self._finds_stops else text)
 
+    def note_version(self, version: int) -> None:
+        self._versions[len(self.tokens)] = version
+
     def abort(self) -> None:
         if self._detokenizer and not self.finish_reason:
             self._pieces.append(self._held + self._detokenizer.flush())
@@ -153,6 +166,8 @@ class Sample:
             token_ids=self.tokens[first:],
             token_logprobs=self.logprobs[first:],
             top_logprobs=self.top_logprobs[first:],
+            token_versions=self._token_versions(first),
+            routed_experts=self._routed_experts() if self.finish_reason else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
@@ -167,9 +182,27 @@ class Sample:
             token_ids=self.tokens,
             token_logprobs=self.logprobs,
             top_logprobs=self.top_logprobs,
+            token_versions=self._token_versions(0),
+            routed_experts=self._routed_experts(),
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
         )
+
+    def _token_versions(self, first: int) -> list[int]:
+        versions, stop = list[int](), len(self.tokens)
+        for start in reversed(self._versions):
+            versions[:0] = [self._versions[start]] * (stop - (start if start > first else first))
+            if (stop := start) <= first:
+                break
+        return versions
+
+    def _routed_experts(self) -> Any:
+        """Its last token has not run. With no token, others may not have either."""
+        if not (self.resolved.params.return_routed_experts and self.tokens):
+            return None
+        return self.routes[
+            self.resolved.routes_from : self.group.before.length + len(self.tokens) - 1
+        ]
 
     def _advance(self, token: int) -> bool:
         """Move on in the grammar. True if the token stops the sample, and so is not of its text."""

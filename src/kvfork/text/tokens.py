@@ -15,8 +15,8 @@ class Tokens:
     """Those of `parent`, and then a run of its own. Adding and cutting copy nothing."""
 
     __slots__ = (
-        "_depth", "_ids", "_jump", "_logprobs", "group", "length", "mask", "parent", "salt",
-        "start",
+        "_depth", "_ids", "_jump", "_logprobs", "group", "length", "lora", "mask", "parent",
+        "salt", "start",
     )  # fmt: skip
 
     def __init__(
@@ -25,9 +25,11 @@ class Tokens:
         parent: "Tokens | None" = None,
         logprobs: Sequence[float] | None = None,
         salt: str | None = None,
+        lora: str | None = None,
     ) -> None:
-        """Tokens share cache only with those of the same `salt`, which descendants inherit."""
+        """Tokens share cache only within one `salt` and `lora`, which descendants inherit."""
         self.salt: str | None = parent.salt if parent else salt
+        self.lora: str | None = parent.lora if parent else lora
         self._ids = array("i", ids)
         self._logprobs = None if logprobs is None else array("d", logprobs)
         self.parent = parent
@@ -51,7 +53,7 @@ class Tokens:
         run = self.run_with(length - 1)
         if run.length == length:
             return run
-        view = Tokens((), run.parent, salt=run.salt)
+        view = Tokens((), run.parent, salt=run.salt, lora=run.lora)
         view._ids, view._logprobs, view.length = run._ids, run._logprobs, length
         view.group = run.group
         return view

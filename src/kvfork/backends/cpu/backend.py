@@ -81,6 +81,7 @@ class NativeBackend:
             full_addresses=batch.runs.addresses.get(Kind.FULL, _NO_ADDRESSES),
             window_addresses=batch.runs.addresses.get(Kind.WINDOW, _NO_ADDRESSES),
             segments=_NO_SEGMENTS if batch.segments is None else batch.segments,
+            adapters=_NO_ADDRESSES if batch.adapters is None else batch.adapters,
         )
 
     def prepare(self, batch: Batch) -> None:

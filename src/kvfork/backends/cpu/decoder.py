@@ -1,13 +1,16 @@
 """Runs a spec in the C++ kernels: see `csrc/decoder.h`."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import numpy as np
 import torch
 
 from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
 from kvfork.backends.cpu.fields import dtype_name, spec_fields
 from kvfork.models.formats import FORMATS
+from kvfork.models.lora import Placed
 from kvfork.models.pieces import Piece, parts_of
 from kvfork.models.spec import ModelSpec, Weight, weights_in
 
@@ -21,6 +24,7 @@ class NativeDecoder:
         fields, dtype = spec_fields(spec, self._numbers), dtype_name(backend.shape.dtype)
         self._decoder = backend.kernels.Decoder(backend.threads, backend.cache, fields, dtype)
         self._logits = torch.empty(0, spec.vocab, dtype=torch.float32, device="cpu")
+        self._last: Batch
 
     def load(self, pieces: Iterable[Piece]) -> None:
         for weight, first, tensor in parts_of(self._spec, pieces):
@@ -32,10 +36,26 @@ class NativeDecoder:
                 for expert, matrix in enumerate(tensor, first):
                     self._pack(weight, expert, 0, matrix)
 
+    def release(self) -> None:
+        self._decoder.release()
+
+    def set_adapter(self, slot: int, adapter: Placed) -> None:
+        numbers: Mapping[Any, int] = self._numbers
+        matrices = [(numbers[key], a.numpy(), b.numpy(), s) for key, (a, b, s) in adapter.items()]
+        self._decoder.set_adapter(self._backend.threads, slot, matrices)
+
     def forward(self, batch: Batch, tokens: Ints | None = None) -> None:
-        self._decoder.forward(
-            self._backend.convert(batch), batch.tokens if tokens is None else tokens
-        )
+        self._last = batch
+        given = batch.tokens if tokens is None else tokens
+        self._decoder.forward(self._backend.convert(batch), given, batch.routed)
+
+    def routes(self) -> Ints:
+        rows, (layers, chosen) = len(self._last.tokens), self._spec.routing
+        found = np.empty((len(layers), rows, chosen), np.int32)
+        self._decoder.routes(found)
+        routes = np.zeros((rows, len(self._spec.layers), chosen), np.int32)
+        routes[:, layers] = found.swapaxes(0, 1)
+        return routes
 
     @property
     def experts_used(self) -> int:

@@ -11,12 +11,14 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.rotary import frequencies
 from kvfork.backends.torch.feed_forward import Experts, LayerInput, LayerInputs, Mlp
+from kvfork.backends.torch.lora import AdaptedRows
 from kvfork.backends.torch.mixers import Pass, mixer_of
 from kvfork.backends.torch.operators import Operators
 from kvfork.backends.torch.parts import Angles, Update
 from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Weights
+from kvfork.models.lora import Placed
 from kvfork.models.pieces import Piece
 from kvfork.models.rotary import RotarySpec
 from kvfork.models.spec import AttentionSpec, LayerSpec, ModelSpec
@@ -94,9 +96,16 @@ class TorchDecoder:
         rotaries = {one.rotary for _, one in self._attentions if one.rotary}
         self._frequencies = {one: frequencies(one).to(backend.device) for one in rotaries}
         self._final = torch.empty(0)
+        self._routes: list[Tensor] | None = None
 
     def load(self, pieces: Iterable[Piece]) -> None:
         self.weights.load(pieces)
+
+    def release(self) -> None:
+        self.weights.release()
+
+    def set_adapter(self, slot: int, adapter: Placed) -> None:
+        self.weights.adapters.set(slot, adapter)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
         backend = self._backend
@@ -105,9 +114,16 @@ class TorchDecoder:
         joined = upload(np.concatenate(parts), backend.device)
         given, positions, outputs = joined.split([len(part) for part in parts])
         segments = backend.operators.stack(batch, backend.device) if self._recurrent else []
-        self._final = self._decode(
-            given if tokens is None else tokens, positions, segments, outputs
-        )
+        tokens, adapted = given if tokens is None else tokens, AdaptedRows.of(batch, backend.device)
+        self._routes = [] if batch.routed else None
+        self._final = self._decode(tokens, positions, segments, outputs, adapted, self._routes)
+
+    def routes(self) -> Tensor:
+        assert self._routes
+        found, (layers, chosen) = dict[int, Tensor](), self._spec.routing
+        found.update(zip(layers, (one.int() for one in self._routes), strict=True))
+        none = found[layers[0]].new_zeros((len(self._routes[0]), chosen))
+        return torch.stack([found.get(at, none) for at in range(len(self._layers))], 1)
 
     def logits(self, first: int, count: int) -> Tensor:
         return self.head(self._final[first : first + count])
@@ -120,24 +136,33 @@ class TorchDecoder:
         return self._final[first : first + count]
 
     def _decode(
-        self, tokens: Tensor, positions: Tensor, segments: list[Segments], outputs: Tensor
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        segments: list[Segments],
+        outputs: Tensor,
+        adapted: AdaptedRows | None,
+        routes: list[Tensor] | None = None,
     ) -> Tensor:
-        """The final states of the rows `outputs`."""
+        """The final states of the rows `outputs`. With `routes`, no row skips any experts."""
         operators = self._backend.operators
+        operators.adapted, operators.routes = adapted, routes
         angles = {rotary: self._angles(rotary, positions) for rotary in self._frequencies}
         step = Pass(self._backend, positions, angles, segments)
         x, update = self._embedding.embed(tokens, self._spec.embedding_scale), None
         inputs = self._inputs(tokens, x, operators) if self._inputs else None
         for layer in self._layers:
             update = layer.mix(x, update, step)
-            if layer is self._layers[-1]:
+            if layer is self._layers[-1] and routes is None:
                 x, positions = x.index_select(0, outputs), positions.index_select(0, outputs)
                 update = update._replace(values=update.values.index_select(0, outputs))
                 inputs = None if inputs is None else inputs.index_select(0, outputs)
+                operators.adapted = adapted and adapted.of_outputs(outputs)
                 if not len(outputs):
                     return x
             update = layer.feed_forward(x, update, positions, inputs, operators)
-        return operators.norms(x, [self._norm], update, exact=True)[0]
+        [final] = operators.norms(x, [self._norm], update, exact=True)
+        return final if routes is None else final.index_select(0, outputs)
 
     def _angles(self, rotary: RotarySpec, positions: Tensor) -> Angles:
         angles = positions[:, None, None].float() * self._frequencies[rotary]

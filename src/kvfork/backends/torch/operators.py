@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from kvfork.backends.batch import Batch
 from kvfork.backends.torch import recurrent
+from kvfork.backends.torch.lora import AdaptedRows
 from kvfork.backends.torch.parts import DeltaHeads, ExpertWeights, Taps, Update
 from kvfork.backends.torch.segments import Segments, stack_segments
 from kvfork.backends.torch.weights import Linear, Norm
@@ -18,8 +19,15 @@ from kvfork.models.spec import Activation
 class Operators:
     """All but the products compute in float32, whatever they are handed."""
 
+    # The decoder sets these for a forward pass.
+    adapted: AdaptedRows | None = None
+    routes: list[Tensor] | None = None  # If it is a list, `experts` adds its choices: [row, rank].
+
     def multiply(self, x: Tensor, linear: Linear) -> Tensor:
-        return self._activated(linear(x), linear)
+        out = linear(x)
+        if self.adapted and linear.lora:
+            out = self.adapted.add(out, x, linear.lora)
+        return self._activated(out, linear)
 
     def norms(
         self, x: Tensor, norms: Sequence[Norm], update: Update | None = None, *, exact: bool = False
@@ -52,6 +60,8 @@ class Operators:
         """Their weighted sum, with what `dense` adds. A row of padding has a negative position."""
         spec, logits = own.spec, logits.float()
         top, chosen = logits.topk(spec.chosen)
+        if self.routes is not None:
+            self.routes.append(chosen)
         shares = top.softmax(1) if spec.renormalise else logits.softmax(1).gather(1, chosen)
         shares = shares if own.scales is None else shares * own.scales[chosen]
         # Sorted, an expert's rows are one product, which reads its weights once.

@@ -1,4 +1,4 @@
-"""A spec's weights on a device. They keep their addresses, which CUDA graphs hold."""
+"""A spec's weights on a device. A load keeps their addresses, which CUDA graphs hold."""
 
 from collections import defaultdict
 from collections.abc import Iterable
@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from kvfork.backends.torch.lora import AdapterStore, LowRanks
+from kvfork.backends.torch.storages import Storages
 from kvfork.models.pieces import Piece, parts_of
 from kvfork.models.spec import Activation, LinearSpec, ModelSpec, NormSpec, Weight
 
@@ -20,6 +22,7 @@ class Linear:
     bias: Tensor | None
     activation: Activation | None = None  # Joins the first half of the outputs with the second.
     logits: bool = False  # Its outputs go into a softmax, so a backend may keep all their bits.
+    lora: LowRanks | None = None
 
     def __call__(self, x: Tensor) -> Tensor:
         """In PyTorch, and without the activation."""
@@ -57,14 +60,19 @@ class Weights:
         self._linears: dict[tuple[LinearSpec, ...], Linear] = {}
         self._vectors: dict[Weight, Tensor] = {}
         self.products: dict[tuple[LinearSpec, ...], Linear] = {}  # All but the embeddings.
+        self.adapters, self.storages = AdapterStore(dtype, device), Storages()
 
     @torch.inference_mode()
     def load(self, pieces: Iterable[Piece]) -> None:
+        self.storages.restore()
         for weight, first, tensor in parts_of(self._spec, pieces):
             for target in self._tensors[weight]:
                 target[first : first + len(tensor)].copy_(tensor)
             for spec, norm in self._norms[weight].items():
                 norm.gain.copy_(tensor).add_(spec.offset).mul_(spec.scale)
+
+    def release(self) -> None:
+        self.storages.release(linear.weight for linear in self._linears.values())
 
     def linear(
         self, *specs: LinearSpec | None, activation: Activation | None = None, logits: bool = False
@@ -84,13 +92,14 @@ class Weights:
         weight = torch.empty((*experts, sum(rows), inputs), dtype=self._dtype, device=self._device)
         for part, target in zip(parts, weight.split(rows, -2), strict=True):
             self._tensors[part.weight].append(target)
+        lora = self.adapters.product({part.weight: part.outputs for part in parts}, inputs)
         if not any(part.bias for part in parts):
-            return Linear(weight, None)
+            return Linear(weight, None, lora=lora)
         bias = weight.new_zeros(weight.shape[:-1])
         for part, target in zip(parts, bias.split(rows, -1), strict=True):
             if part.bias:
                 self._tensors[part.bias].append(target)
-        return Linear(weight, bias)
+        return Linear(weight, bias, lora=lora)
 
     def optional_norm(self, spec: NormSpec | None) -> Norm | None:
         return self.norm(spec) if spec else None

@@ -21,6 +21,7 @@ from kvfork.backends.runner import GPU_LOGIT_ROWS, Runner
 from kvfork.backends.slots import Array
 from kvfork.backends.torch import sampler
 from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.torch.lora import AdaptedRows
 from kvfork.backends.triton import recurrent, sampling
 from kvfork.backends.triton.backend import Pattern, TritonBackend
 from kvfork.backends.triton.staging import Staged, same_tiling
@@ -85,12 +86,12 @@ def _partials(rows: int) -> int:
 
 def _padding(rows: int) -> np.ndarray:
     """`_Buffers.inputs` with no row in use, which a negative position says."""
-    return np.array([[0], [-1], [0]], np.int32).repeat(rows, 1)
+    return np.array([[0], [-1], [0], [-1]], np.int32).repeat(rows, 1)
 
 
 @dataclass
 class _Buffers:
-    inputs: Tensor  # The tokens, their positions, and the output rows.
+    inputs: Tensor  # The tokens, their positions, the output rows, and the adapters' slots.
     segments: Tensor
     staged: dict[Pattern, Staged]
     tiled: Batch | None = None  # The one whose tilings are staged.
@@ -110,26 +111,28 @@ class GraphedDecoder(TorchDecoder):
             Pattern(backend.attended(index), mixer.heads, mixer.window): None
             for index, mixer in self._attentions
         }
-        self._cache_address = backend.cache.data_ptr()
+        self._captured = self._addresses()
         # One for all graphs: in their own memory, each larger one would add to the smaller ones'.
         values = max(mixer.heads * mixer.head_size for _, mixer in self._attentions)
         self._totals = self.final.new_empty(_partials(PADDED_ROWS[-1]) * values)
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
         rows = _padded(len(batch.tokens), PADDED_ROWS)
-        self.replayed = rows is not None and self._replay(batch, tokens, rows)
+        self.replayed = not (rows is None or batch.routed) and self._replay(
+            batch, tokens, rows or 0
+        )
         if not self.replayed:
             super().forward(batch, tokens)
 
     def _replay(self, batch: Batch, tokens: Tensor | None, rows: int) -> bool:
         device, count = self._triton.device, len(batch.tokens)
-        # A cache that was released may have come back somewhere else.
-        if (address := self._triton.cache.data_ptr()) != self._cache_address:
+        if (addresses := self._addresses()) != self._captured:
             self.graphs.clear()
-            self._cache_address = address
-        if rows not in self.graphs.replays:
-            self.graphs.replays[rows] = self._capture(rows)
-        buffers, replay = self.graphs.replays[rows]
+            self._captured = addresses
+        adapters = batch.row_adapters()
+        if (key := rows if adapters is None else (rows, "adapted")) not in self.graphs.replays:
+            self.graphs.replays[key] = self._capture(rows, adapters is not None)
+        buffers, replay = self.graphs.replays[key]
         if not same_tiling(batch, buffers.tiled):
             tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
             if not all(staged.fits(tiling) for staged, tiling in tilings):
@@ -142,6 +145,7 @@ class GraphedDecoder(TorchDecoder):
         inputs, outputs = _padding(rows), batch.output_rows()
         inputs[0, :count], inputs[1, :count] = batch.tokens, batch.positions()
         inputs[2, : len(outputs)] = outputs
+        inputs[3, :count] = -1 if adapters is None else adapters
         buffers.inputs.copy_(upload(inputs, device))
         if tokens is not None:
             buffers.inputs[0, :count] = tokens
@@ -149,7 +153,12 @@ class GraphedDecoder(TorchDecoder):
         self._final = self.final
         return True
 
-    def _capture(self, rows: int) -> tuple[_Buffers, Replay]:
+    def _addresses(self) -> tuple[int, ...]:
+        """What was released may have come back somewhere else, and adapters may have grown."""
+        weights = self.weights
+        return self._triton.cache.data_ptr(), weights.storages.releases, weights.adapters.widths
+
+    def _capture(self, rows: int, adapted: bool) -> tuple[_Buffers, Replay]:
         """Capturing runs it, which does no harm while every row is padding."""
         backend, partials = self._triton, _partials(rows)
         buffers = _Buffers(
@@ -162,10 +171,11 @@ class GraphedDecoder(TorchDecoder):
         )
 
         def decode() -> None:
-            tokens, positions, outputs = buffers.inputs.unbind()
+            tokens, positions, outputs, slots = buffers.inputs.unbind()
             backend.prepare_staged(buffers.staged, positions)
             stacks = [recurrent.segments_in(buffers.segments, rows)]
-            self.final[:rows] = self._decode(tokens, positions, stacks, outputs)
+            adapters = AdaptedRows(slots) if adapted else None
+            self.final[:rows] = self._decode(tokens, positions, stacks, outputs, adapters)
 
         return buffers, self.graphs.capture(decode)
 

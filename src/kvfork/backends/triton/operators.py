@@ -28,7 +28,8 @@ class TritonOperators(Operators):
         self._dtype = dtype
 
     def multiply(self, x: Tensor, linear: Linear) -> Tensor:
-        return products.multiply(x, linear, products.choose(self.tiles, linear, len(x)))
+        tile = products.choose(self.tiles, linear, len(x))
+        return products.multiply(x, linear, tile, self.adapted)
 
     def norms(
         self, x: Tensor, norms: Sequence[Norm], update: Update | None = None, *, exact: bool = False
@@ -65,6 +66,8 @@ class TritonOperators(Operators):
             choices, sizes, experts, logits, positions, rows, count, chosen, padded_count,
             min(64, cdiv(ROUTED_LOGITS, padded_count)), **options(8),
         )  # fmt: skip
+        if self.routes is not None:
+            self.routes.append(experts)
         lists, results = Lists(choices, sizes, rows * chosen), x
         for linear in own.gate_up, own.down:
             # Some experts have more rows than the mean.

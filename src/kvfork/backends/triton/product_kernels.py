@@ -7,8 +7,12 @@ no constants, so that one compiled tile serves every matrix.
 import triton
 import triton.language as tl
 
+from kvfork.backends.torch.lora import RANK_TILE
 from kvfork.backends.triton.elementwise import activated, read, write
 from kvfork.backends.triton.interpreter import inline, product, running_sum, sum_of
+from kvfork.backends.triton.lora_kernels import expanded
+
+_RANK_TILE = tl.constexpr(RANK_TILE)
 
 
 @inline
@@ -50,10 +54,10 @@ def _finish(
     write(out[:, None] + column, total, live[:, None] & (column < outputs))
 
 
-@triton.jit(do_not_specialize=["rows"])
+@triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots", "table"])
 def multiply(
-    out, x, weight, bias, rows, outputs, inputs, kind: tl.constexpr, alpha: tl.constexpr,
-    limit: tl.constexpr, row_tile: tl.constexpr, output_tile: tl.constexpr,
+    out, x, weight, bias, shrunk, slots, table, width, rows, outputs, inputs, kind: tl.constexpr,
+    alpha: tl.constexpr, limit: tl.constexpr, row_tile: tl.constexpr, output_tile: tl.constexpr,
     input_tile: tl.constexpr, described: tl.constexpr,
 ):  # fmt: skip
     """If `described`, `x` and `weight` are descriptors, for Hopper's copy engine.
@@ -76,6 +80,11 @@ def multiply(
         total, second = _chain(
             x + row * inputs, row < rows, weight, first_column, outputs, inputs, kind is not None,
             row_tile, output_tile, input_tile,
+        )  # fmt: skip
+    if shrunk is not None:
+        total, second = expanded(
+            total, second, shrunk, slots, table, width, row, row < rows, column, outputs,
+            kind is not None, _RANK_TILE,
         )  # fmt: skip
     _finish(
         out + row * outputs, row < rows, total, second, bias, column, outputs, kind, alpha, limit

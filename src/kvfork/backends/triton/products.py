@@ -8,7 +8,9 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from kvfork.backends.torch.lora import RANK_TILE, AdaptedRows, LowRanks
 from kvfork.backends.torch.weights import Linear
+from kvfork.backends.triton import lora_kernels
 from kvfork.backends.triton import product_kernels as kernels
 from kvfork.backends.triton.interpreter import INTERPRETED
 from kvfork.backends.triton.launching import options
@@ -16,6 +18,7 @@ from kvfork.models.spec import Activation
 
 ROWS_TOGETHER = 16  # Tiles of rows that go through the outputs side by side.
 FEWEST_ROWS, MOST_ROWS, MOST_EXPERT_ROWS = 16, 2048, 256  # That have tiles of their own.
+SHARES_OF_SLOTS = 1 if INTERPRETED else 8  # So many of a tile's adapters have A x side by side.
 
 
 class Tile(NamedTuple):
@@ -70,16 +73,18 @@ def choose(tuned: Mapping[Shape, Mapping[int, Tile]], linear: Linear, rows: int)
     return PLAIN_FLOAT32 if linear.weight.dtype == torch.float32 else PLAIN
 
 
-def multiply(x: Tensor, linear: Linear, tile: Tile) -> Tensor:
+def multiply(x: Tensor, linear: Linear, tile: Tile, adapted: AdaptedRows | None = None) -> Tensor:
     (rows, inputs), weight = x.shape, linear.weight
     out, outputs, across = _result(rows, linear, tile)
     x, groups = x.to(weight.dtype).contiguous(), cdiv(rows, tile.rows * ROWS_TOGETHER)
+    lora = _shrunk(x, linear.lora, adapted)
     if tile.described:
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs])
         weight = TensorDescriptor.from_tensor(weight, [across, tile.inputs])
     kernels.multiply[cdiv(rows, tile.rows * groups), cdiv(outputs, across), groups](
-        out, x, weight, linear.bias, rows, outputs, inputs, *activation_of(linear.activation),
-        tile.rows, across, tile.inputs, tile.described, **options(tile.warps, tile.stages),
+        out, x, weight, linear.bias, *lora, rows, outputs, inputs,
+        *activation_of(linear.activation), tile.rows, across, tile.inputs, tile.described,
+        **options(tile.warps, tile.stages),
     )  # fmt: skip
     return out
 
@@ -105,6 +110,20 @@ def activation_of(activation: Activation | None) -> tuple[str | None, float, flo
     if activation is None:
         return None, 0.0, 0.0
     return activation.kind, float(activation.alpha), float(activation.limit)
+
+
+def _shrunk(x: Tensor, own: LowRanks | None, adapted: AdaptedRows | None) -> tuple[object, ...]:
+    """What a product needs of its adapters: A x, each row's slot, their table, and A x's width."""
+    if not (adapted and own and own.widest):
+        return None, None, None, 0
+    (rows, inputs), wide = x.shape, x.dtype == torch.float32
+    out = x.new_empty((rows, own.widest), dtype=torch.float32 if wide else torch.bfloat16)
+    tile = min(next_power_of_2(rows), 512) if INTERPRETED else FEWEST_ROWS
+    lora_kernels.shrink[cdiv(rows, tile), own.widest // RANK_TILE, SHARES_OF_SLOTS](
+        out, x, adapted.slots, own.table, rows, inputs, own.widest, tile, RANK_TILE,
+        64 if wide else 256, **options(4, 3),
+    )  # fmt: skip
+    return out, adapted.slots, own.table, own.widest
 
 
 def _result(rows: int, linear: Linear, tile: Tile) -> tuple[Tensor, int, int]:

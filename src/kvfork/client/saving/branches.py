@@ -12,7 +12,7 @@ from kvfork.arguments.checks import flag, integer, optional
 from kvfork.client.forest import BranchState, Place
 from kvfork.client.saving.file import Arrays
 from kvfork.engine.limits import Limits
-from kvfork.params import StructuredOutputsParams
+from kvfork.params import StructuredOutputsParams, optional_lora
 from kvfork.structured.constraint import Constraint
 from kvfork.text.chat import Chat, Turn
 from kvfork.text.tokens import Tokens
@@ -63,6 +63,7 @@ def encode(branches: list[SavedBranch]) -> Arrays:
             "parent": parent,
             "start": tokens.start,
             "salt": None if tokens.parent else tokens.salt,
+            "lora": None if tokens.parent else tokens.lora,
         }
 
     def reach(run: int, tokens: Tokens) -> None:
@@ -175,9 +176,8 @@ def _runs(entries: list[Any], ids: list[int], logprobs: Any) -> list[Tokens]:
         count, drawn = integer("a run's tokens", entry["count"], 1, most), None
         if entry["drawn"]:
             drawn, drawn_at = logprobs[drawn_at : drawn_at + count].tolist(), drawn_at + count
-        runs.append(
-            Tokens(ids[at : at + count], parent, drawn, entry["salt"] and str(entry["salt"]))
-        )
+        salt, lora = entry["salt"] and str(entry["salt"]), optional_lora(entry.get("lora"))
+        runs.append(Tokens(ids[at : at + count], parent, drawn, salt, lora))
         at += count
     return runs
 

@@ -43,8 +43,9 @@ class SaveCall(ResultCall[None]):
             snapshot = take_snapshot(engine, prompts)
             arrays.update(blocks=snapshot.blocks, ends=snapshot.ends)
             arrays.update((kind.name.lower(), rows) for kind, rows in snapshot.records.items())
-            weights = client.fingerprint.digest()
-            metadata.update(weights=weights, block_size=str(snapshot.block_size))
+            weights, loras = client.resident.fingerprint.digest(), _loras(engine, branches)
+            metadata.update(weights=weights, loras=json.dumps(loras))
+            metadata.update(block_size=str(snapshot.block_size))
 
         self.conclude = read_cache
 
@@ -68,6 +69,7 @@ class Loading:
         self._client, self._path = client, path
         with read_file(path) as (arrays, metadata):
             self._version, self._weights = int(metadata["format_version"]), metadata["weights"]
+            self._loras = dict(json.loads(metadata.get("loras", "{}")))
             client.ask(self._check_weights)
             # Version 1 cannot show that its cache is this model's, so that is computed again.
             self._serves = self._version > 1 and metadata["arithmetic"] == client.arithmetic
@@ -87,12 +89,12 @@ class Loading:
         def restore(engine: Engine) -> None:
             try:
                 self._check_weights(engine)  # Another thread may have loaded new ones.
-                engine.enrol(sequences)
+                engine.live.enrol(sequences)
                 if self._serves:
                     restore_snapshot(engine, self._snapshot, sequences)
             except ValueError as error:
                 raise ValueError(f"cannot load {self._path}: {error}") from None
-            engine.relate(sequences)
+            engine.live.relate(sequences)
 
         try:
             self._client.ask(restore)
@@ -103,9 +105,21 @@ class Loading:
         return [made for _, made in born]
 
     def _check_weights(self, engine: Engine) -> None:
-        ours = self._client.fingerprint
+        ours = self._client.resident.fingerprint
+        if self._version == 1 and ours.adapter:
+            return  # Its digest is of weights that the adapter was merged into.
         if self._weights != (ours.digest_v1() if self._version == 1 else ours.digest()):
             raise ValueError("it was saved from other weights than this LLM's")
+        for name, digest in self._loras.items():
+            engine.adapters.check(name)
+            if digest not in (None, engine.adapters.named[name].digest):
+                raise ValueError(f"it was saved with another LoRA as {name!r}")
+
+
+def _loras(engine: Engine, branches: list[SavedBranch]) -> dict[str, str | None]:
+    """The digest of each one's adapter. Without the adapter, a branch has no cache either."""
+    names, loaded = {one.state.tokens.lora for one in branches}, engine.adapters.named
+    return {name: loaded[name].digest if name in loaded else None for name in names if name}
 
 
 def _snapshot(arrays: Arrays, metadata: dict[str, str]) -> Snapshot:

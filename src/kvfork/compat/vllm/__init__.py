@@ -1,6 +1,7 @@
 """vLLM's offline API, with its arguments, defaults and results. See docs/migrating.md."""
 
 from kvfork.compat.vllm.llm import LLM
+from kvfork.compat.vllm.lora import LoRARequest
 from kvfork.compat.vllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -22,6 +23,7 @@ __all__ = [
     "BeamSearchParams",
     "BeamSearchSequence",
     "CompletionOutput",
+    "LoRARequest",
     "Logprob",
     "RequestOutput",
     "SamplingParams",

@@ -47,9 +47,9 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
     "task": ("auto", "generate"),
     **dict.fromkeys([
         "disable_additional_properties", "disable_sliding_window",
-        "enable_prompt_embeds", "enable_return_routed_experts", "extra_args", "guided_decoding",
+        "enable_prompt_embeds", "extra_args", "guided_decoding",
         "guided_options_request", "hf_config_path", "hf_overrides", "logits_processors",
-        "logprob_token_ids", "lora_request", "masked_token_ids", "pooler_config",
+        "logprob_token_ids", "masked_token_ids", "pooler_config",
         "prompt_logprob_start", "prompt_logprob_token_ids", "quantization_config",
         "reasoning_parser", "repetition_detection", "return_sampling_mask", "rope_scaling",
         "rope_theta", "structural_tag", "thinking_token_budget",
@@ -62,7 +62,6 @@ _INSTEAD = {
     "guided_options_request": "use structured_outputs",
     "hf_overrides": "change the config.json of a copy",
     "logits_processors": "give them to SamplingParams",
-    "lora_request": "give the adapter's folder as the model",
     "use_beam_search": "use llm.beam_search",
 }
 

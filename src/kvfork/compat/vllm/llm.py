@@ -10,6 +10,7 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 import kvfork
@@ -17,6 +18,7 @@ from kvfork.client.inputs import conversations, each, one_each
 from kvfork.compat.vllm.arguments import CALL_TUNING, ENGINE_TUNING, pass_over, pool_within
 from kvfork.compat.vllm.bad_words import BadWords
 from kvfork.compat.vllm.logprobs import LEAST_LISTED, Ranker
+from kvfork.compat.vllm.lora import Loras, name_of
 from kvfork.compat.vllm.outputs import (
     BeamSearchOutput,
     BeamSearchSequence,
@@ -64,6 +66,7 @@ class LLM:
         override_generation_config: Mapping[str, Any] | None = None,
         enable_prefix_caching: bool | None = None,
         structured_outputs_config: Any = None,
+        enable_return_routed_experts: bool = False,
         **others: Any,
     ) -> None:
         own = {name: others.pop(name) for name in others.keys() & _OWN if others[name] is not None}
@@ -103,6 +106,7 @@ class LLM:
             max_model_len=None if max_model_len == -1 else max_model_len,
             **usual | own,
         )
+        self._loras, self._routed = Loras(self.engine), bool(enable_return_routed_experts)
         self._mode: Any = _MODES[logprobs_mode]
         self._seeds, self._ids = random.Random(seed), count()
         auto = generation_config == "auto"
@@ -137,6 +141,7 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: Any = True,
+        lora_request: Any = None,
         prompt_token_ids: Any = None,  # Of earlier releases.
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **others: Any,
@@ -144,13 +149,14 @@ class LLM:
         pass_over("generate", others, CALL_TUNING, ["sampling_params", "use_tqdm"])
         given = prompts if prompt_token_ids is None else prompt_token_ids
         ready = self._tokenizing(tokenization_kwargs).prompts(given)
-        return self._generate(ready, sampling_params, use_tqdm)
+        return self._generate(self._adapted(ready, lora_request), sampling_params, use_tqdm)
 
     def chat(
         self,
         messages: Any,
         sampling_params: Params = None,
         use_tqdm: Any = True,
+        lora_request: Any = None,
         *,
         chat_template: str | None = None,
         add_generation_prompt: bool = True,
@@ -175,10 +181,16 @@ class LLM:
             return tokenizing.prompt(tokenizer.render(conversation, options))
 
         prompts = each("conversation", rendered, conversations(messages))
-        return self._generate(prompts, sampling_params, use_tqdm)
+        return self._generate(self._adapted(prompts, lora_request), sampling_params, use_tqdm)
 
     def beam_search(
-        self, prompts: Any, params: BeamSearchParams, *, use_tqdm: Any = False, **others: Any
+        self,
+        prompts: Any,
+        params: BeamSearchParams,
+        lora_request: Any = None,
+        *,
+        use_tqdm: Any = False,
+        **others: Any,
     ) -> list[BeamSearchOutput]:
         pass_over("beam_search", others, CALL_TUNING, ["use_tqdm"])
         own = kvfork.BeamSearchParams(
@@ -188,15 +200,17 @@ class LLM:
             ignore_eos=params.ignore_eos,
             structured_outputs=self._grammar(params.structured_outputs),
         )
-        ready = self._tokenizing(None).prompts(prompts)
-        salted = [replace(own, cache_salt=prompt.cache_salt) for prompt in ready]
+        ready = self._adapted(self._tokenizing(None).prompts(prompts), lora_request)
+        scoped = [
+            replace(own, cache_salt=p.cache_salt, lora=name_of(p.lora_request)) for p in ready
+        ]
         results = self.engine.beam_search(
-            [p.tokens for p in ready], salted, progress=bool(use_tqdm)
+            [p.tokens for p in ready], scoped, progress=bool(use_tqdm)
         )
 
         def sequence(prompt: Prompt, beam: kvfork.Output) -> BeamSearchSequence:
             tokens = prompt.tokens + beam.token_ids
-            ranker = Ranker(self.engine, False, prompt.cache_salt)
+            ranker = Ranker(self.engine, False, prompt)
             return BeamSearchSequence(
                 tokens,
                 ranker.of_tokens(tokens, len(prompt.tokens), 2 * own.beam_width),
@@ -227,6 +241,10 @@ class LLM:
     def _tokenizing(self, given: Mapping[str, Any] | None, **usual: Any) -> Tokenizing:
         tokenizer, longest = self.engine.client.tokenizer, self.engine.max_model_len
         return Tokenizing(tokenizer, longest, **usual | dict(given or {}))
+
+    def _adapted(self, prompts: list[Prompt], lora_request: Any) -> list[Prompt]:
+        requests = self._loras.for_prompts(lora_request, len(prompts))
+        return [p._replace(lora_request=one) for p, one in zip(prompts, requests, strict=True)]
 
     def _grammar(self, given: Any) -> kvfork.StructuredOutputsParams | None:
         grammar = grammar_of(given)
@@ -266,12 +284,15 @@ class LLM:
             logits_processors=[*banning, *own.logits_processors],
             structured_outputs=self._grammar(given.structured_outputs),
             cache_salt=prompt.cache_salt,
+            lora=name_of(prompt.lora_request),
+            return_routed_experts=self._routed,
+            routed_experts_prompt_start=given.routed_experts_prompt_start,
         )
 
     def _output(
         self, source: Prompt, result: kvfork.Result, given: SamplingParams
     ) -> RequestOutput:
-        ranker, prompt = Ranker(self.engine, given.detokenize, source.cache_salt), source.tokens
+        ranker, prompt = Ranker(self.engine, given.detokenize, source), source.tokens
         top, of_prompt = (
             listed("logprobs", given.logprobs),
             listed("prompt_logprobs", given.prompt_logprobs),
@@ -285,8 +306,13 @@ class LLM:
                 None if top is None else ranker.of_output(prompt, one, top),
                 one.finish_reason,
                 one.stop_reason,
+                source.lora_request,
+                None if one.routed_experts is None else np.array(one.routed_experts, np.int32),
             )
             for one in result.outputs
         ]
         scored = None if of_prompt is None else [None, *ranker.of_tokens(prompt, 1, of_prompt)]
-        return RequestOutput(str(next(self._ids)), source.text, prompt, scored, outputs)
+        request_id = str(next(self._ids))
+        return RequestOutput(
+            request_id, source.text, prompt, scored, outputs, lora_request=source.lora_request
+        )

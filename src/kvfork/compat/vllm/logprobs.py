@@ -3,19 +3,22 @@
 from collections.abc import Generator, Sequence
 from contextlib import ExitStack
 from functools import cache
+from typing import Any
 
 from torch import Tensor
 
 import kvfork
+from kvfork.compat.vllm.lora import name_of
 from kvfork.compat.vllm.outputs import Logprob, Position
+from kvfork.compat.vllm.prompts import Prompt
 
 LEAST_LISTED = 64  # With these, few of the tokens that are drawn need a pass for their rank.
 _ROWS = 64  # Of logprobs at a time, each as long as the vocabulary.
 
 
 class Ranker:
-    def __init__(self, llm: kvfork.LLM, detokenize: bool, cache_salt: str | None) -> None:
-        self._salt = cache_salt
+    def __init__(self, llm: kvfork.LLM, detokenize: bool, prompt: Prompt) -> None:
+        self._scope: Any = {"cache_salt": prompt.cache_salt, "lora": name_of(prompt.lora_request)}
         self._llm = llm
         tokenizer = llm.tokenizer if detokenize else None
         self._text = cache(lambda token: str(tokenizer.decode([token])) if tokenizer else None)
@@ -54,7 +57,7 @@ class Ranker:
         """All the logprobs for each of these places, from forks that are rewound to them."""
         if not places:
             return
-        with self._llm.branch(tokens[: places[-1]], cache_salt=self._salt) as whole:
+        with self._llm.branch(tokens[: places[-1]], **self._scope) as whole:
             self._llm.next_logprobs(whole)
             for at in range(0, len(places), _ROWS):
                 with ExitStack() as stack:

@@ -1,6 +1,7 @@
 """Results in vLLM's shapes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 
 @dataclass
@@ -22,7 +23,8 @@ class CompletionOutput:
     logprobs: list[Position] | None
     finish_reason: str | None = None
     stop_reason: int | str | None = None
-    lora_request: None = None
+    lora_request: Any = None
+    routed_experts: Any = field(default=None, compare=False)  # An array: token x layer x chosen.
 
     def finished(self) -> bool:
         return self.finish_reason is not None
@@ -37,7 +39,7 @@ class RequestOutput:
     outputs: list[CompletionOutput]
     finished: bool = True
     metrics: None = None
-    lora_request: None = None
+    lora_request: Any = None
     num_cached_tokens: None = None
 
 

@@ -93,6 +93,7 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
+    routed_experts_prompt_start: int = 0
     # Of earlier releases of vLLM.
     best_of: int | None = None
     logits_processors: list[LogitsProcessor] | None = None

@@ -15,6 +15,7 @@ class Prompt(NamedTuple):
     text: str | None
     tokens: list[int]
     cache_salt: str | None = None
+    lora_request: Any = None
 
 
 class Tokenizing:

@@ -56,7 +56,8 @@ class BeamJob(Job):
     """A beam pauses once it has its logits, so the beams need not fit the pool together."""
 
     def __init__(self, limits: Limits, prompt: TokenPrompt, params: BeamSearchParams) -> None:
-        self._prompt, ids = prompt.salted(params.cache_salt), prompt.tokens.ids().tolist()
+        self._prompt = prompt.scoped(params.cache_salt, params.lora)
+        ids = prompt.tokens.ids().tolist()
         super().__init__(params.beam_width)
         self._chat, grammar = limits.for_reply(prompt.chat, params)
         limits.check_length(len(ids), params.max_tokens)
@@ -205,6 +206,7 @@ class BeamJob(Job):
             token_ids=tokens,
             token_logprobs=[one.logprob for one in path[::-1]],
             top_logprobs=[],
+            token_versions=[self.version] * len(tokens),
             finish_reason="stop" if last.ends else "length",
             stop_reason=last.token
             if stopped and last.token in self._params.stop_token_ids

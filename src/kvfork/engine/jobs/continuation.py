@@ -1,6 +1,6 @@
 """What the jobs that sample have in common: merging, and users' logits processors."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 
 from torch import Tensor
@@ -16,13 +16,32 @@ from kvfork.sampling.sample import Sample
 class ContinuationJob(Job):
     """A sequence runs for all the samples that have its tokens, and forks where they differ."""
 
+    interruptible = True
+
     def __init__(self, width: int, *, merge: bool) -> None:
         super().__init__(width)
         self._merge = merge  # Or else samples part ways after their first token.
         self._samples_on: dict[TokenSequence, list[Sample]] = {}
 
+    def note_version(self, version: int) -> None:
+        self.version = version
+        for sample in self._all_samples():
+            sample.note_version(version)
+
+    def interrupt(self) -> list[Action]:
+        actions = list[Action]()
+        for sequence in list(self._samples_on):
+            samples = self._routed(sequence)
+            del self._samples_on[sequence]
+            for sample in samples:
+                sample.abort()
+            actions += [Emit(one.delta()) for one in samples if one.group.streamed]
+            actions += self._assign_sequences(sequence, samples, [])
+        return actions + self._after_event()
+
     def advance(self, sequence: TokenSequence) -> list[Action]:
         [sample] = self._samples_on[sequence]
+        sample.routes = sequence.routes
         actions: list[Action] = [Emit(sample.delta())] if sample.group.streamed else []
         if sample.finish_reason:
             del self._samples_on[sequence]
@@ -43,7 +62,7 @@ class ContinuationJob(Job):
 
     def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
         """A row is processed only once the draft before it has been drawn."""
-        samples, tokens = self._samples_on[sequence], list[SampledToken]()
+        samples, tokens = self._routed(sequence), list[SampledToken]()
         sequence.in_flight += 1  # Until the processors have run, and the token is sampled.
 
         def process_row(kept: int) -> list[Action]:
@@ -74,7 +93,7 @@ class ContinuationJob(Job):
         return process_row(0)
 
     def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
-        samples, kept = self._samples_on[sequence], 0
+        samples, kept = self._routed(sequence), 0
         actions = _give(samples, tokens[: (count := len(samples))])
         while sequence.draft and _drew(samples, sequence.draft[kept:]):
             kept += 1
@@ -83,6 +102,12 @@ class ContinuationJob(Job):
             except Exception as error:
                 return [*actions, Fail(error)]
         return actions + self._go_on(sequence, kept)
+
+    def _routed(self, sequence: TokenSequence) -> list[Sample]:
+        """Its samples, any of which may be about to end."""
+        for sample in self._samples_on[sequence] if sequence.routed else ():
+            sample.routes = sequence.routes
+        return self._samples_on[sequence]
 
     def _go_on(self, sequence: TokenSequence, kept: int) -> list[Action]:
         """Its samples have all drawn `kept` tokens of its draft, and then one more each."""
@@ -121,6 +146,9 @@ class ContinuationJob(Job):
     def _after_event(self) -> list[Action]:
         self.done = not self._samples_on
         return []
+
+    def _all_samples(self) -> Iterable[Sample]:
+        raise NotImplementedError
 
     def _assign_sequences(
         self, sequence: TokenSequence, ended: list[Sample], groups: list[list[Sample]]

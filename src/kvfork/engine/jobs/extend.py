@@ -1,5 +1,6 @@
 """Branches growing by one continuation each."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from kvfork.backends.batch import Reading
@@ -26,6 +27,8 @@ class ExtendJob(ContinuationJob):
     def __init__(self, growths: list[Growth]) -> None:
         super().__init__(len(growths), merge=True)
         self._growths = {growth.sample: growth for growth in growths}
+        starts = (one.sample.resolved.routes_from for one in growths)
+        self.routes_from = min((start for start in starts if start is not None), default=None)
 
     def start(self) -> list[Action]:
         samples = self._not_freed(list(self._growths))
@@ -45,6 +48,9 @@ class ExtendJob(ContinuationJob):
     def abort(self, sequence: TokenSequence) -> list[Action]:
         others = self._not_freed(self._samples_on.pop(sequence)[1:])
         return (self._lead(sequence, others) if others else []) + self._after_event()
+
+    def _all_samples(self) -> Iterable[Sample]:
+        return self._growths
 
     def _assign_sequences(
         self, sequence: TokenSequence, ended: list[Sample], groups: list[list[Sample]]

@@ -1,5 +1,7 @@
 """n samples of one prompt."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
 from statistics import fmean
 
@@ -36,7 +38,8 @@ class SampleJob(ContinuationJob):
         params = self._params = resolved.params
         super().__init__(samples_drawn(params), merge=limits.merge)
         self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
-        self._prompt = prompt = prompt.salted(params.cache_salt)
+        self._prompt = prompt = prompt.scoped(params.cache_salt, params.lora)
+        self.routes_from = resolved.routes_from
         self._token_ids = prompt.tokens.ids().tolist()
         chat, grammar = limits.for_reply(prompt.chat, params)
         self.chat = chat and replace(chat, skip_special_tokens=params.skip_special_tokens)
@@ -65,21 +68,32 @@ class SampleJob(ContinuationJob):
     def start(self) -> list[Action]:
         return [self._prompt.run(TokenSequence(self._prompt.tokens))]
 
+    def interrupt(self) -> list[Action]:
+        if not self._samples:
+            self._make_samples(*self.sequences)  # type: ignore[arg-type]
+        return super().interrupt()
+
     def reads(self, sequence: TokenSequence) -> Reading | None:
         if not self._samples:  # Only now, since thousands of prompts may be waiting.
-            self._samples_on[sequence] = self._samples = [
-                Sample(self._group, seeds.follow(self._path, "child", number), index)
-                for index, number in enumerate(self._numbers)
-            ]
-            self.cached_tokens = min(sequence.hit_tokens, len(self._token_ids))
+            self._make_samples(sequence)
         return "logits" if self._params.logits_processors else None
 
     def result(self) -> Result:
         outputs, n = [self._output(sample) for sample in self._samples], self._params.n
         if self._params.best_of is not None:
-            outputs.sort(key=lambda output: -fmean(output.token_logprobs))
+            outputs.sort(key=lambda output: -fmean(output.token_logprobs or [-math.inf]))
             outputs = [replace(output, index=index) for index, output in enumerate(outputs[:n])]
         return self._result(outputs, len(self._samples))
+
+    def _make_samples(self, root: TokenSequence) -> None:
+        self._samples_on[root] = self._samples = [
+            Sample(self._group, seeds.follow(self._path, "child", number), index, self.version)
+            for index, number in enumerate(self._numbers)
+        ]
+        self.cached_tokens = min(root.hit_tokens, len(self._token_ids))
+
+    def _all_samples(self) -> Iterable[Sample]:
+        return self._samples
 
     def _output(self, sample: Sample) -> Output:
         output = sample.output()

@@ -46,20 +46,20 @@ class ScoreJob(Job):
 
     def metadata(self, sequence: TokenSequence, rows: int) -> list[SamplingMetadata]:
         members, metadata, asked = self._stretches[sequence].members, [], []
-        first = sequence.reusable + 1 - self._prompt.tokens.length
+        first = sequence.first_output + 1 - self._prompt.tokens.length
         for row in range(rows):
             for token, some in self._by_token(members, first + row).items():
                 metadata.append(self._metadata._replace(row=row, token=token))
                 asked.append(some)
         self._asked[sequence].append(asked)
-        sequence.score_from = sequence.reusable + rows
+        sequence.score_from = sequence.first_output + rows
         return metadata
 
     def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
         for token, members in zip(tokens, self._asked[sequence].popleft(), strict=True):
             for member in members:
                 self.scores[member].append(token)
-        if self._asked[sequence] or sequence.reusable < sequence.length:
+        if self._asked[sequence] or sequence.first_output < sequence.length:
             return []
         del self._asked[sequence]
         members, stop = self._stretches.pop(sequence)

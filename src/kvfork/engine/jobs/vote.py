@@ -40,6 +40,11 @@ class VoteJob(SampleJob):
         self._started = 0
         self._outputs: list[Output] = []
         self._counting = False  # The ballot and the outputs are another thread's meanwhile.
+        self._interrupted = False  # So no further round begins.
+
+    def interrupt(self) -> list[Action]:
+        self._interrupted = True
+        return super().interrupt()
 
     def result(self) -> Result:
         return self._result(self._outputs, len(self._outputs))
@@ -65,8 +70,8 @@ class VoteJob(SampleJob):
     def _after_event(self) -> list[Action]:
         actions: list[Action] = []
         while not self._counting:
-            self.done = self._ballot.closed
             ended = list(takewhile(self._footprints.__contains__, count(self._ballot.cast)))
+            self.done = self._ballot.closed or (self._interrupted and not ended)
             if self.done or (self._samples_on and not ended):
                 break
             if not ended:

@@ -70,8 +70,12 @@ class _Rows:
         )
         reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
         [first, *others] = reply.call.parts
-        if not self.batch.openai and (others or first.echo is not None or not first.samples):
-            raise ValueError("several prompts, echo and max_tokens=0 need --output-format openai")
+        plain = first.samples and not (others or first.scores) and first.echo is None
+        if not (plain or self.batch.openai):
+            raise ValueError(
+                "several prompts, echo, prompt_logprobs and max_tokens=0 "
+                "need --output-format openai"
+            )
         return reply
 
     @cached_property

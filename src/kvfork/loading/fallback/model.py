@@ -16,7 +16,11 @@ from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
 from kvfork.backends.slots import Array
+from kvfork.backends.torch.lora import AdaptedRows
+from kvfork.backends.torch.storages import Storages
+from kvfork.loading.fallback.lora import HookedAdapters
 from kvfork.loading.fallback.network import TRIAL_TOKENS, Network
+from kvfork.models.lora import Placed
 from kvfork.models.pieces import Piece
 from kvfork.scheduler.kinds import Kind
 from kvfork.scheduler.shared_runs import SharedRuns
@@ -29,15 +33,27 @@ class FallbackModel:
         self._backend = backend
         self._logits = torch.empty(0)
         self._states: Tensor | None = None
+        self._adapters = HookedAdapters(network.module, network.dtype, network.device)
+        self._storages = Storages()
 
     @torch.no_grad()
     def load(self, pieces: Iterable[Piece]) -> None:
+        self._storages.restore()
         targets = self._network.module.state_dict()
         for name, tensor, first, outputs in pieces:
             target = targets[name]
             if outputs is not None:
                 target = target[first : first + len(tensor), outputs.start : outputs.stop]
             target.copy_(tensor)
+
+    def release(self) -> None:
+        self._storages.release(one for one in self._network.module.parameters() if one.ndim > 1)
+
+    def set_adapter(self, slot: int, adapter: Placed) -> None:
+        self._adapters.store.set(slot, adapter)
+
+    def routes(self) -> Array:
+        raise ValueError("the transformers fallback does not know which experts were chosen")
 
     def forward(self, batch: Batch, tokens: Array | None = None) -> None:
         self._backend.prepare(batch)
@@ -46,7 +62,8 @@ class FallbackModel:
         inputs = [upload(array.astype(np.int64), self._network.device) for array in arrays]
         inputs[0] = inputs[0] if tokens is None else torch.as_tensor(tokens).long()
         handler = _BackendHandler(self._backend, self._network)
-        self._logits, self._states = self._network.run(handler, *inputs)
+        with self._adapters.applied_to(AdaptedRows.of(batch, self._network.device)):
+            self._logits, self._states = self._network.run(handler, *inputs)
 
     def logits(self, first: int, count: int) -> Tensor:
         return self._logits[first : first + count].float()

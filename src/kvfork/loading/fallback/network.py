@@ -101,7 +101,7 @@ def _copy(live: LiveModel, device: torch.device, dtype: torch.dtype) -> Any:
     if device.type == "cpu":
         config._experts_implementation = "eager"
     with torch.random.fork_rng([]), torch.device("meta"):
-        module = type(live.model)(config).eval()
+        module = live.model_class(config).eval()
     wanted, ties, copies = module.state_dict(), live.ties(), dict[str, Tensor]()
     if odd := wanted.keys() ^ live.keys():
         raise ValueError(f"the model and its config disagree about a tensor {min(odd)}")

@@ -17,4 +17,5 @@ class GgufModel:
             self.config = config_of(self.header)
             spec = spec_of(self.config)
             assert spec
+            self.named = spec
             self.binding = bind(spec, self.header)

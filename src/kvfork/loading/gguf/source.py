@@ -50,7 +50,7 @@ class GgufFile:
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         dtype = getattr(torch, self._model.binding.dtype)
-        return SpecWeights(spec, self._pieces(spec), dtype, fixed="a GGUF file")
+        return SpecWeights(spec, self._pieces(spec), dtype, "a GGUF file", self._model.named)
 
     def for_fallback(self, model_class: Any) -> NoReturn:
         raise NotImplementedError("a GGUF file always has a spec")

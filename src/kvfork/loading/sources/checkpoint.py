@@ -22,6 +22,8 @@ from kvfork.loading.weights.repository import (
 from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.loading.weights.stream import stream
 from kvfork.loading.weights.tokenizer import read_tokenizer
+from kvfork.loading.weights.update import WeightParts
+from kvfork.models.lora import Adapter
 from kvfork.models.spec import ModelSpec
 
 if TYPE_CHECKING:
@@ -65,6 +67,11 @@ class Checkpoint:
         from kvfork.loading.weights.live import LiveModel
 
         return LiveModel(self.build(model_class))
+
+    def parts(self, adapter: Adapter | None = None) -> WeightParts:
+        """For a model that is running."""
+        check_unquantised(self.config)
+        return WeightParts(self._tensors(lambda name: True), adapter, True, self.config)
 
     def build(self, model_class: Any) -> Any:
         """As transformers loads it, which knows each architecture's older tensor names."""

@@ -9,11 +9,10 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.loading.sources.checkpoint import Checkpoint
+from kvfork.loading.sources.lora_folder import adapter_tensors
 from kvfork.loading.weights.base import SpecWeights
 from kvfork.loading.weights.mapped import MappedTensors
-from kvfork.loading.weights.pytorch_bin import PYTORCH_BIN
 from kvfork.loading.weights.repository import CONFIG, PEFT_CONFIG, Repository, read_json, reading
-from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.loading.weights.tokenizer import read_tokenizer
 from kvfork.models.families import WRAPPERS
 from kvfork.models.spec import ModelSpec
@@ -21,7 +20,6 @@ from kvfork.models.spec import ModelSpec
 if TYPE_CHECKING:
     from kvfork.loading.weights.live import LiveModel
 
-_FILES = {"adapter_model.safetensors": SAFETENSORS, "adapter_model.bin": PYTORCH_BIN}
 _EMBEDDING = re.compile(
     r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.base_layer|\.token_adapter)*\.weight$"
 )
@@ -64,11 +62,14 @@ class PeftCheckpoint:
         return frozenset()
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
+        return self.live().for_spec(spec)
+
+    def live(self) -> "LiveModel":
         from kvfork.loading.weights.live import class_for
 
         # Some wrappers have a class for the text model alone too, with other names in it.
         wrapped = any("language_model." in name for name in self._tensors())
-        return self.for_fallback(class_for(self.config, wrapped=wrapped)).for_spec(spec)
+        return self.for_fallback(class_for(self.config, wrapped=wrapped))
 
     def for_fallback(self, model_class: Any) -> "LiveModel":
         # Not transformers' `load_adapter`, which drops DoRA's magnitudes.
@@ -108,11 +109,7 @@ class PeftCheckpoint:
         return None if size == base else size
 
     def _tensors(self) -> MappedTensors:
-        for name, kind in _FILES.items():
-            self._repository.fetch(name)
-            if self._repository.has(name):
-                return MappedTensors(kind, [self._repository.folder / name])
-        raise ValueError(f"{self._repository} has {PEFT_CONFIG}, but no {' or '.join(_FILES)}")
+        return adapter_tensors(self._repository)
 
 
 def _base_of(repository: Repository) -> Checkpoint:

@@ -19,6 +19,8 @@ class SpecWeights:
     pieces: Iterator[Piece]  # Read as they are asked for, so that they are never all in memory.
     dtype: torch.dtype  # What `dtype="auto"` means for them.
     fixed: str | None = None  # What they came from, if `load_weights` cannot replace them.
+    named: ModelSpec | None = None  # Under transformers' names, if the spec has others.
+    live: Any = None  # The `LiveModel` that they are of, if any.
 
 
 def eos_in(ids: Any, config: PreTrainedConfig) -> frozenset[int]:

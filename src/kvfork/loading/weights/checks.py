@@ -25,8 +25,8 @@ def check_unquantised(config: PreTrainedConfig, but_mxfp4: bool = False) -> None
 def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.is_meta or tensor.layout != torch.strided or hasattr(tensor, "full_tensor"):
-        raise ValueError(f"{name} is sharded, sparse or not loaded: pass the whole tensor")
+    if tensor.is_meta or tensor.layout != torch.strided:
+        raise ValueError(f"{name} is sparse or not loaded: pass the whole tensor")
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
     if name.endswith((".weight", "_proj")) and (
@@ -35,6 +35,17 @@ def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:
         raise ValueError(f"{name} is quantised to {tensor.dtype}, which is not supported")
 
 
+def is_sharded(tensor: Tensor) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """Every rank must ask for a sharded one, and in the same order."""
+    tensor = tensor.detach()
+    return tensor.full_tensor() if is_sharded(tensor) else tensor  # type: ignore[attr-defined]
+
+
 def equal(a: Tensor, b: Tensor) -> bool:
-    b = b.to(a)
+    a = whole(a)
+    b = whole(b).to(a)
     return a.is_set_to(b) or torch.equal(a, b)

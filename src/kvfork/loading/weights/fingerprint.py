@@ -91,6 +91,7 @@ class Fingerprint:
 
         Those may be replaced one by one, and so are hashed one by one.
         """
+        self.adapter = ""  # The digest of the model's own LoRA, if it has one.
         self._stacks = stacks or {}
         self._results: dict[tuple[str, int], tuple[bytes, int]] = {}
 
@@ -120,7 +121,7 @@ class Fingerprint:
     def digest(self) -> str:
         results = sorted(self._results.items())
         listed = [(name, row, digest.hex()) for (name, row), (digest, _) in results]
-        return xxh3_128(repr(listed).encode()).hexdigest()
+        return xxh3_128((repr(listed) + self.adapter).encode()).hexdigest()
 
     def digest_v1(self) -> str:
         """It tells most models apart, but not a matrix from its negation."""

@@ -1,5 +1,6 @@
 """A transformers model that is already in memory. It is only ever read."""
 
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
@@ -16,26 +17,37 @@ from transformers import (
 )
 
 from kvfork.loading.weights.base import SpecWeights, eos_in
-from kvfork.loading.weights.checks import check_tensor, check_unquantised
+from kvfork.loading.weights.checks import check_tensor, check_unquantised, whole
+from kvfork.loading.weights.lora import CHECKPOINTED, matrix_shape
 from kvfork.loading.weights.names import Names
 from kvfork.models.families import WRAPPERS
+from kvfork.models.lora import Adapter
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
+_HARMLESS = re.compile(
+    r"^(transformers|torch\.distributed\.fsdp)\b|:make_inputs_require_grad"
+    r"|^trl\..*:cast_(forward_to_fp32|outputs_to_original_dtype)$"
+)
 
 
 class LiveModel(Mapping[str, Tensor]):
-    """Its weights under their plain names, with PEFT's active adapters merged into copies."""
+    """Its weights under their plain names, each gathered as it is asked for if it is sharded.
+
+    PEFT's active LoRAs are its `adapter`. What cannot run unmerged is merged into copies.
+    """
 
     def __init__(self, model: object) -> None:
         self.model: Any = _unwrap(model)
         self.config = self.model.config
-        self.model_class: type | None = type(self.model)
+        self.model_class: Any = _class_of(self.model)
+        self.adapter = Adapter()
         self.spec: ModelSpec | None = None
         self.stored: dict[str, Tensor] = {}  # As the model holds them, without adapters.
         self.constants: dict[str, Tensor] = {}  # Buffers that no checkpoint has.
         self._adapted: dict[str, tuple[nn.Module, str]] = {}
+        self._head = self.model.get_output_embeddings()
         self._check_unchanged()
         self._collect(self.model, "")
 
@@ -44,7 +56,7 @@ class LiveModel(Mapping[str, Tensor]):
             from kvfork.loading.weights.peft import merge
 
             return merge(*self._adapted[name])
-        return self.stored[name].detach()
+        return whole(self.stored[name])
 
     def __contains__(self, name: object) -> bool:
         return name in self.stored
@@ -56,13 +68,18 @@ class LiveModel(Mapping[str, Tensor]):
         return len(self.stored)
 
     @property
-    def has_adapters(self) -> bool:
+    def merges(self) -> bool:
         return bool(self._adapted)
+
+    def frozen(self) -> list[str]:
+        """The tensors that the training of its `adapter` leaves alone."""
+        kept = (name for name in self.stored if self.adapter and name not in self._adapted)
+        return [name for name in kept if not self.stored[name].requires_grad]
 
     @property
     def dtype(self) -> torch.dtype:
-        """What holds its weights without loss. 16 bits would round a young adapter away."""
-        return torch.float32 if self.has_adapters else self.model.dtype
+        """What holds its weights without loss. 16 bits would round a merged adapter away."""
+        return torch.float32 if self.merges else self.model.dtype
 
     def ties(self) -> dict[str, str]:
         """For each tensor that is an earlier one under another name, that earlier name."""
@@ -98,18 +115,15 @@ class LiveModel(Mapping[str, Tensor]):
                 raise ValueError(f"the model has no tensor {name}")
             check_tensor(found[name], self.stored[found[name]], shape)
         pieces = (Piece(name, self[found[name]]) for name in spec.shapes())
-        return SpecWeights(spec, pieces, self.dtype)
+        return SpecWeights(spec, pieces, self.dtype, live=self)
 
     def for_fallback(self, model_class: Any) -> Self:
         return self
 
     def _collect(self, module: nn.Module, prefix: str) -> None:
-        if "peft" in sys.modules:  # Otherwise there is no layer of its making.
-            from kvfork.loading.weights.peft import look_through
-
-            module, adapted = look_through(module)
-            if adapted is not None:
-                self._adapted |= {prefix + name: (adapted, name) for name in module.state_dict()}
+        module = module._modules.get(CHECKPOINTED[1:]) or module
+        if hasattr(module, "active_adapters") and _package(_class_of(module)) == "peft":
+            module = self._take_adapters(module, prefix)
         for name, tensor in (module._parameters | module._buffers).items():
             if tensor is not None:
                 constant = name in module._non_persistent_buffers_set
@@ -118,20 +132,45 @@ class LiveModel(Mapping[str, Tensor]):
             if child is not None:
                 self._collect(child, f"{prefix}{name}.")
 
+    def _take_adapters(self, wrapper: nn.Module, prefix: str) -> nn.Module:
+        """Returns the plain module."""
+        from kvfork.loading.weights.peft import acts, look_through, low_rank
+
+        module, layer = look_through(wrapper)
+        if layer is None:
+            return module
+        if wrapper is not self._head and matrix_shape(prefix, module) and not acts(layer):
+            return module
+        if wrapper is not self._head and (factors := low_rank(prefix, layer)):
+            self.adapter[f"{prefix}weight"] = factors
+        else:  # Even if it does nothing now, so that what is tied stays the same.
+            self._adapted |= {prefix + name: (layer, name) for name in module.state_dict()}
+        return module
+
     def _check_unchanged(self) -> None:
         """Only weights are copied, so code that was added to the model would be left out."""
         check_unquantised(self.config)
-        known = (*_KNOWN_PACKAGES, _package(type(self.model)))
+        known = (*_KNOWN_PACKAGES, _package(self.model_class))
         for name, module in self.model.named_modules():
             where = name or "the model"
-            if _package(type(module)) not in known:
+            if _package(_class_of(module)) not in known:
                 raise ValueError(f"{where} is a {type(module).__name__}, which kvfork cannot run")
             # accelerate wraps `forward` to move tensors, and the outermost one to cast them.
-            if name and "forward" in vars(module) and not hasattr(module, "_hf_hook"):
+            replaced = name and "forward" in vars(module) and not hasattr(module, "_hf_hook")
+            if replaced and not _is_harmless(module.forward):
                 raise ValueError(f"{where} has its forward replaced, which kvfork cannot run")
             for hook in (*module._forward_pre_hooks.values(), *module._forward_hooks.values()):
                 if not _is_harmless(hook):
                     raise ValueError(f"{where} has a forward hook, which kvfork cannot run: {hook}")
+
+
+def lora_of(model: object) -> Adapter:
+    """The active LoRA of a PEFT model. Its base may be anything, even quantised."""
+    if not hasattr(plain := _unwrap(model), "peft_config"):
+        raise ValueError("the model has no LoRA: it is not a PEFT model")
+    from kvfork.loading.weights.peft import adapter_of
+
+    return adapter_of(plain)
 
 
 def class_for(config: PreTrainedConfig, *, wrapped: bool = False) -> Any:
@@ -150,6 +189,11 @@ def _unwrap(model: object) -> PreTrainedModel:
         return _unwrap(model.module)
     if isinstance(model, nn.Module) and "_orig_mod" in model._modules:  # From torch.compile.
         return _unwrap(model._orig_mod)
+    if isinstance(model, nn.Module) and "_fsdp_wrapped_module" in model._modules:
+        raise ValueError(
+            "FullyShardedDataParallel hides its tensors: shard the model with fully_shard (FSDP2), "
+            "or pass its state_dict"
+        )
     if "peft" in sys.modules:
         from kvfork.loading.weights.peft import base_model
 
@@ -163,11 +207,17 @@ def _unwrap(model: object) -> PreTrainedModel:
     return model
 
 
+def _class_of(module: nn.Module) -> type:
+    """`fully_shard` gives a module a new class, which derives from its own and from a mixin."""
+    *others, last = type(module).__bases__
+    return last if others and others[0].__name__ == "FSDPModule" else type(module)
+
+
 def _package(thing: object) -> str:
     return str(getattr(thing, "__module__", "")).partition(".")[0]
 
 
 def _is_harmless(hook: object) -> bool:
-    """transformers' hooks record outputs, and trainers add one for gradient checkpointing."""
-    name = getattr(hook, "__name__", "")
-    return _package(hook) == "transformers" or name.startswith("make_inputs_require_grad")
+    """They record outputs, gather shards, prepare gradient checkpointing, or only cast."""
+    place = f"{getattr(hook, '__module__', '')}:{getattr(hook, '__name__', '')}"
+    return bool(_HARMLESS.search(place))

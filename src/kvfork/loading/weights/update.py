@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
+from transformers import PreTrainedConfig
 
-from kvfork.loading.weights.checks import check_tensor, equal
+from kvfork.loading.weights.checks import check_tensor, equal, whole
+from kvfork.loading.weights.lora import CheckedAdapter, LoraTargets
 from kvfork.loading.weights.names import Naming, Place
 from kvfork.loading.weights.settings import Settings
 from kvfork.models.families import spec_of_loaded
+from kvfork.models.lora import Adapter
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec, map_weights
 
@@ -21,22 +24,40 @@ NamedTensors = Mapping[str, Tensor] | Iterable[tuple[str, Tensor]]
 
 
 @dataclass(frozen=True)
+class WeightParts:
+    """Tensors that are read in place, and what is known of them."""
+
+    tensors: Mapping[str, Tensor]
+    adapter: Adapter | None = None  # The model's own LoRA from now on, if that is to change.
+    whole: bool = False  # The model is to have no others.
+    config: PreTrainedConfig | None = None
+
+
+@dataclass(frozen=True)
 class WeightUpdate:
     """Checked weights. `sources` gives, for each place in the model, a name in `tensors`."""
 
     tensors: Mapping[str, Tensor]
     sources: Mapping[Place, str]
     stacks: Mapping[str, list[Place]]  # The places that make up each tensor of stacked experts.
+    adapter: CheckedAdapter | None = None
+    live: "LiveModel | None" = None
+
+    def only(self, names: Iterable[str]) -> "WeightUpdate":
+        kept = set(names)
+        return replace(
+            self, sources={at: name for at, name in self.sources.items() if name in kept}
+        )
 
     def places(self) -> list[Place]:
         """All that it writes to, alike whether experts come stacked or one by one."""
-        whole = [place for place in self.sources if place.expert is None]
-        parts = [part for place in whole for part in self.stacks.get(place.name, [place])]
+        wholes = [place for place in self.sources if place.expert is None]
+        parts = [part for place in wholes for part in self.stacks.get(place.name, [place])]
         return parts + [place for place in self.sources if place.expert is not None]
 
     def pieces(self) -> Iterator[Piece]:
         for (name, expert, matrix), source in self.sources.items():
-            tensor = self.tensors[source]
+            tensor = whole(self.tensors[source])
             if expert is None:
                 yield Piece(name, tensor)
             else:
@@ -52,48 +73,74 @@ class WeightChecker:
     ties: Mapping[str, str]  # Other names of tensors in `shapes`.
     settings: Settings
     names: Naming
+    lora: LoraTargets
     spec: ModelSpec | None = None  # Of a native model.
     fixed: str | None = None  # As in `SpecWeights`.
-    takes_adapters: bool = True  # False if it would round their updates away, unasked.
+    takes_adapters: bool = True  # False if merging one would round it away, unasked.
 
-    def check(self, weights: nn.Module | NamedTensors) -> WeightUpdate:
-        """A model must have every tensor; named tensors may be any of them."""
+    def places(self) -> list[Place]:
+        """All that the model has."""
+        return WeightUpdate(
+            {}, {Place(name): name for name in self.shapes}, self._stacks()
+        ).places()
+
+    def check_replaceable(self) -> None:
         if self.fixed:
             raise ValueError(
                 f"load_weights cannot replace the weights of {self.fixed}: make the LLM from a "
-                "checkpoint in 16 or 32 bits, perhaps with quantization='int8' or 'int4'"
+                "checkpoint in 16 or 32 bits, perhaps with quantization='int8' or 'int4'. "
+                "A LoRA needs only load_lora"
             )
-        if not isinstance(weights, nn.Module):
+
+    def check(self, weights: Any) -> WeightUpdate:
+        """A model must have every tensor; named tensors may be any of them."""
+        if not (isinstance(weights, WeightParts) and weights.adapter and not weights.tensors):
+            self.check_replaceable()
+        if isinstance(weights, WeightParts):
+            return self._check_parts(weights, weights.tensors, {})
+        if not (isinstance(weights, nn.Module) or hasattr(weights, "for_spec")):
             tensors = self._gathered(weights)
-            return self._match(tensors, tensors)
+            return self._match(tensors, tensors, {})
         from kvfork.loading.weights.live import LiveModel
 
-        live = LiveModel(weights)
-        if live.has_adapters and not self.takes_adapters:
+        live = weights if isinstance(weights, LiveModel) else LiveModel(weights)
+        if live.merges and not self.takes_adapters:
             raise ValueError(
-                "this LLM holds 16-bit weights, which would round a PEFT adapter's small updates "
-                "away: make it from the PEFT model, or with dtype='float32'. Naming a 16-bit "
-                "dtype accepts the rounding"
+                "this PEFT adapter must be merged, and this LLM's 16-bit weights would round its "
+                "small updates away: make it from the PEFT model, or with dtype='float32'. Naming "
+                "a 16-bit dtype accepts the rounding"
             )
-        if difference := self._difference(live):
-            raise ValueError(f"the model has {difference}")
-        update = self._match(live, live.stored)
-        for name in self.shapes:
-            if Place(name) not in update.sources:
-                raise ValueError(f"the model has no tensor {name}")
-        return update
+        parts = WeightParts(live, live.adapter, True, live.config)
+        return replace(self._check_parts(parts, live.stored, live.ties()), live=live)
 
-    def _difference(self, live: "LiveModel") -> str | None:
+    def _check_parts(
+        self, parts: WeightParts, stored: Mapping[str, Tensor], ties: Mapping[str, str]
+    ) -> WeightUpdate:
+        if parts.config is not None and (difference := self._difference(parts.config)):
+            raise ValueError(f"the model has {difference}")
+        update, adapter = self._match(parts.tensors, stored, ties), parts.adapter
+        if parts.whole:
+            written, adapter = set(update.places()), adapter or {}
+            for place in (one for one in self.places() if one not in written):
+                raise ValueError(f"the model has no tensor {place.name}")
+        if adapter is None and not update.sources:
+            raise ValueError("weights is empty")
+        if adapter is None:
+            return update
+        return replace(update, adapter=self.lora.check(adapter, copy=True))
+
+    def _difference(self, config: PreTrainedConfig) -> str | None:
         """A spec has all that a native model computes, so beside an equal one no setting counts."""
-        difference = Settings.of(live.config).difference(self.settings)
-        if difference and self.spec and (theirs := spec_of_loaded(live.config)):
+        difference = Settings.of(config).difference(self.settings)
+        if difference and self.spec and (theirs := spec_of_loaded(config)):
             return None if _arithmetic(theirs) == _arithmetic(self.spec) else difference
         return difference
 
     def _gathered(self, weights: Any) -> dict[str, Tensor]:
         """A source that makes its tensors as they are asked for may reuse one buffer for all."""
         refusal = TypeError(
-            f"weights must be a model, a dict or (name, tensor) pairs, not {type(weights).__name__}"
+            "weights must be a model, a folder, a dict or (name, tensor) pairs, "
+            f"not {type(weights).__name__}"
         )
         pairs = weights
         if hasattr(weights, "keys"):
@@ -108,7 +155,7 @@ class WeightChecker:
             name, tensor = str(pair[0]), pair[1]
             if self._place(name, tensor):
                 # On the host, since a trainer leaves little room on its device.
-                tensors[name] = tensor if held else tensor.detach().to("cpu", copy=True)
+                tensors[name] = tensor if held else whole(tensor).to("cpu", copy=True)
         if not count:  # Most likely an iterator that was used before.
             raise ValueError("weights is empty")
         return tensors
@@ -128,21 +175,30 @@ class WeightChecker:
         check_tensor(name, tensor, shape)
         return place
 
-    def _match(self, tensors: Mapping[str, Tensor], stored: Mapping[str, Tensor]) -> WeightUpdate:
+    def _match(
+        self, tensors: Mapping[str, Tensor], stored: Mapping[str, Tensor], ties: Mapping[str, str]
+    ) -> WeightUpdate:
+        """`stored` has their shapes at no cost, and `ties` says which are known to be equal."""
         sources: dict[Place, str] = {}
         for name, tensor in stored.items():
             if place := self._place(name, tensor):
                 other = sources.setdefault(place, name)
-                if other != name and not equal(tensors[other], tensors[name]):
+                if (
+                    other != name
+                    and ties.get(name) != other
+                    and not equal(tensors[other], tensors[name])
+                ):
                     raise ValueError(f"{name} and {other} differ, but are one tensor in this LLM")
         for place, name in sources.items():
             if place.expert is not None and (stack := sources.get(Place(place.name))):
                 raise ValueError(f"{name} is a part of {stack}: give one or the other")
-        stacks = {
+        return WeightUpdate(tensors, sources, self._stacks())
+
+    def _stacks(self) -> dict[str, list[Place]]:
+        return {
             name: [Place(name, e, m) for e in range(self.shapes[name][0]) for m in range(joined)]
             for name, joined in self.names.stacks.items()
         }
-        return WeightUpdate(tensors, sources, stacks)
 
 
 def _arithmetic(spec: ModelSpec) -> ModelSpec:
