@@ -8,6 +8,7 @@ from kvfork.scheduler.closed_form import cow_memory_simulator
 if TYPE_CHECKING:
     from kvfork.async_llm import AsyncLLM
     from kvfork.branch import Branch
+    from kvfork.client.remote import ServerClient
     from kvfork.compat.transformers import hf_generate
     from kvfork.llm import LLM
     from kvfork.outputs import Delta, Output, Result, Stats, Vote
@@ -24,6 +25,7 @@ _MODULES = {
     "Output": "outputs",
     "Result": "outputs",
     "SamplingParams": "params",
+    "ServerClient": "client.remote",
     "Stats": "outputs",
     "StructuredOutputsParams": "params",
     "Vote": "outputs",
@@ -40,6 +42,7 @@ __all__ = [
     "Output",
     "Result",
     "SamplingParams",
+    "ServerClient",
     "Stats",
     "StructuredOutputsParams",
     "Vote",
