@@ -1,6 +1,7 @@
 import http.client
 import json
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
@@ -8,10 +9,13 @@ from functools import partial
 
 import openai
 import pytest
+import torch
 from prometheus_client.parser import text_string_to_metric_families
 from steps import wait_until
+from tiny import randomise
+from transformers import AutoModelForCausalLM
 
-from kvfork import LLM, AsyncLLM
+from kvfork import LLM, AsyncLLM, ServerClient
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.server.app import create_app
 from kvfork.frontends.server.listener import bind, create_server, listen
@@ -22,6 +26,18 @@ class Served:
     llm: AsyncLLM
     client: openai.OpenAI
     port: int
+    remote: ServerClient
+    stop: Callable[[], None]  # As SIGTERM does. It returns once the server has stopped.
+
+    def post(self, path, **body):
+        return self.remote.request("POST", path, body)
+
+    def get(self, path):
+        return self.remote.request("GET", path)
+
+    def refusal(self, path, body, **headers):
+        status, text = self.fetch(path, body, **headers)
+        return status, json.loads(text)["error"]["message"]
 
     def complete(self, prompt, **fields):
         """Any field, the API's own or not. Samples run to max_tokens."""
@@ -90,18 +106,25 @@ class Served:
 
 @contextmanager
 def serving(llm, **limits):
-    settings = ServerSettings(shutdown_timeout=5, **limits)
+    settings = ServerSettings(**{"shutdown_timeout": 5} | limits)
     server = create_server(create_app(llm, "tiny", settings), settings)
     with bind("127.0.0.1", 0) as listener:
         url, port = listen(listener), listener.getsockname()[1]
         thread = threading.Thread(target=server.run, args=([listener],))
         thread.start()
-        try:
-            with openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client:
-                yield Served(llm, client, port)
-        finally:
+
+        def stop():
             server.should_exit = True
             thread.join()
+
+        try:
+            with (
+                openai.OpenAI(base_url=url, api_key="key", max_retries=0, timeout=60) as client,
+                ServerClient(url, settings.admin_key) as remote,
+            ):
+                yield Served(llm, client, port, remote, stop)
+        finally:
+            stop()
     assert llm.stats().blocks_used == 0
 
 
@@ -125,3 +148,41 @@ def serve(make_llm, steps):
             serving(make_llm(kind=AsyncLLM, threads=1, **engine or {}), **limits)
         )
         steps.release()
+
+
+@pytest.fixture
+def trained(tiny_model):
+    """Makes the tiny model with other weights, or with a LoRA of these settings."""
+
+    def make(seed=1, **lora):
+        torch.manual_seed(seed)
+        model = AutoModelForCausalLM.from_pretrained(tiny_model)
+        if not lora:
+            randomise(model)
+            return model
+        from peft import LoraConfig, get_peft_model
+
+        usual = {"target_modules": ["q_proj", "down_proj"], "init_lora_weights": False}
+        return get_peft_model(model, LoraConfig(**usual | lora)).eval()
+
+    return make
+
+
+@pytest.fixture(scope="session")
+def assert_serves():
+    """That a server's model gives the logprobs of a transformers model."""
+
+    def check(served, model, name="tiny"):
+        prompt = list(range(3, 23))
+        body = {"model": name, "prompt": prompt, "max_tokens": 3, "logprobs": 0, "seed": 0}
+        answer = served.post("/v1/completions", **body, return_token_ids=True, prompt_logprobs=0)
+        [choice] = answer["choices"]
+        tokens = prompt + choice["token_ids"]
+        with torch.no_grad():
+            rows = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
+        scored = [one["logprob"] for row in choice["prompt_logprobs"][1:] for one in row.values()]
+        expected = rows[range(len(rows)), tokens[1:]].tolist()
+        assert scored + choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
+        assert answer["model"] == name
+
+    return check

@@ -4,14 +4,16 @@ import argparse
 import os
 import signal
 import sys
+from dataclasses import replace
 
 import kvfork
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.terminal import printable
 from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.server import vllm_flags
 from kvfork.params import DEFAULT_MODEL
 
-KEY_VARIABLE = "KVFORK_API_KEY"
+KEY_VARIABLE, ADMIN_KEY_VARIABLE = "KVFORK_API_KEY", "KVFORK_ADMIN_KEY"
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -31,10 +33,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--parse-reasoning", action="store_true", help="take <think> out of every chat's content"
     )
+    _add_training_options(parser)
     defaults = ServerSettings()
     add = parser.add_argument_group("limits", argument_default=argparse.SUPPRESS).add_argument
     add("--max-body-size", metavar="SIZE", help=f"default {defaults.max_body_size >> 20}MiB")
+    add("--max-update-size", metavar="SIZE", help="of streamed weights (default: by the model)")
     for name, meaning in (
+        ("max_logprobs", "top logprobs of a token"),
         ("max_n", "n or best_of"),
         ("max_prompts", "prompts in a request"),
         ("max_samples", "samples of all prompts in a request"),
@@ -45,6 +50,34 @@ def configure(parser: argparse.ArgumentParser) -> None:
         text = f"{meaning} (default {getattr(defaults, name)})"
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
     options.add_engine_options(parser, merge=True)
+    vllm_flags.add(parser)
+
+
+def _add_training_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("training", argument_default=argparse.SUPPRESS).add_argument
+    add(
+        "--admin-key",
+        metavar="KEY",
+        help=f"turn on the routes that change the model (default ${ADMIN_KEY_VARIABLE})",
+    )
+    add("--admin", action="store_true", help="turn them on with no key, on loopback only")
+    add("--weights-dir", metavar="FOLDER", help="the only place whose folders they may read")
+    add(
+        "--lora-modules",
+        nargs="+",
+        action="extend",
+        type=vllm_flags.lora_module,
+        default=[],
+        metavar="NAME=PATH",
+        help="adapters to serve as models",
+    )
+    add("--logprobs-mode", metavar="MODE", help="raw_logprobs (default) or processed_logprobs")
+    for flag, meaning in (
+        ("--return-tokens-as-token-ids", "label logprobs like token_id:5, unless asked not to"),
+        ("--enable-return-routed-experts", "give each choice its experts, unless asked not to"),
+        ("--return-sampling-mask", "in /inference/v1/generate, list what could have been drawn"),
+    ):
+        add(flag, action="store_true", help=meaning)
 
 
 def run(args: argparse.Namespace) -> None:
@@ -54,14 +87,26 @@ def run(args: argparse.Namespace) -> None:
         args.model = args.positional_model
     if args.api_key is None:
         args.api_key = os.environ.get(KEY_VARIABLE)
+    vars(args).setdefault("admin_key", os.environ.get(ADMIN_KEY_VARIABLE))
     settings = ServerSettings(**options.given(args, ServerSettings))
+    name = settings.served_model_name or getattr(args, "model", DEFAULT_MODEL)
+    vllm_flags.check(args, name)
     options.need_extra("server", "fastapi", "uvicorn", "prometheus_client")
+    from kvfork.frontends.server.access import is_loopback
     from kvfork.frontends.server.listener import bind, create_server, listen
 
     with bind(args.host, args.port) as listener, options.open_llm(args, kvfork.AsyncLLM) as llm:
         from kvfork.frontends.server.app import create_app
 
-        name = settings.served_model_name or getattr(args, "model", DEFAULT_MODEL)
+        if settings.admin and not (settings.admin_key or is_loopback(listener.getsockname()[0])):
+            settings = replace(settings, admin=False)
+            print(
+                "the admin routes are off: beyond loopback they need --admin-key", file=sys.stderr
+            )
+        if settings.enable_return_routed_experts and not llm.client.limits.routes:
+            raise ValueError("--enable-return-routed-experts needs a native model with experts")
+        for lora, path in args.lora_modules:
+            llm.load_lora(lora, path)
         server = create_server(create_app(llm, name, settings), settings)
         # uvicorn raises the signal again once it has drained, which would else end the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

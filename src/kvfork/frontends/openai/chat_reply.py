@@ -37,7 +37,7 @@ class ChatReply(Reply):
 
     def _once(self) -> Json:
         fields, self._unsent = self._unsent, {}
-        return fields
+        return fields | self._prompt_logprobs(self.call.parts[0])
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         fields, calls = self._fields(part, new)
@@ -78,7 +78,7 @@ class ChatReply(Reply):
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {
-            "token": self._spelling.label(token),
+            "token": self._label(token),
             "logprob": max(logprob, LOWEST_LOGPROB),
             "bytes": list(self._spelling.bytes_of(token)),
         }

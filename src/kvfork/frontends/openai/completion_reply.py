@@ -3,7 +3,7 @@
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.offsets import Offsets
 from kvfork.frontends.openai.protocol import Body
-from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
+from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, cut, scored_tokens
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
@@ -16,10 +16,13 @@ class CompletionReply(Reply):
         super().__init__(call, body, spelling, model)
         self._offsets: dict[int, Offsets] = {}
         self._echoes: dict[Part, Json] = {}
+        self._of_prompts: dict[Part, Json] = {}
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         echo = (part.echo or "") if first else ""
-        content: Json = {"text": echo + new.text}
+        if part not in self._of_prompts:
+            self._of_prompts[part] = self._prompt_logprobs(part)
+        content: Json = {"text": echo + new.text, **self._of_prompts[part]}
         if first and self._with_ids:
             content["prompt_token_ids"] = part.tokens
         if self.call.top_logprobs is None:
@@ -27,9 +30,10 @@ class CompletionReply(Reply):
         before: Json = {}
         if first:
             self._offsets[index] = Offsets(self._spelling, len(echo))
-        if first and part.scores:
+        if first and part.scores and part.echo is not None:
             if part not in self._echoes:
-                self._echoes[part] = self._echo_logprobs(part, part.scores.scores[0])
+                scores = cut(part.scores.scores[0], self.call.top_logprobs)
+                self._echoes[part] = self._echo_logprobs(part, scores)
             before = self._echoes[part]
         skip = self.call.params.skip_special_tokens
         offsets = self._offsets[index].of_sample(new.token_ids, skip_special_tokens=skip)
@@ -39,7 +43,7 @@ class CompletionReply(Reply):
 
     def _logprobs(self, scored: list[SampledToken], offsets: list[int]) -> Json:
         return {
-            "tokens": [self._spelling.label(token) for token, _, _ in scored],
+            "tokens": [self._label(token) for token, _, _ in scored],
             "token_logprobs": [max(logprob, LOWEST_LOGPROB) for _, logprob, _ in scored],
             "top_logprobs": list(map(self._alternatives, scored)),
             "text_offset": offsets,
@@ -56,9 +60,9 @@ class CompletionReply(Reply):
     def _alternatives(self, scored: SampledToken) -> dict[str, float]:
         """The likeliest tokens, and always the chosen one, which keeps its spelling."""
         chosen, chosen_logprob, top = scored
-        owners, labelled = {self._spelling.label(chosen): chosen}, {}
+        owners, labelled = {self._label(chosen): chosen}, {}
         for token, logprob in (top | {chosen: chosen_logprob}).items():
-            if owners.setdefault(label := self._spelling.label(token), token) != token:
+            if owners.setdefault(label := self._label(token), token) != token:
                 label = f"token_id:{token}"
             labelled[label] = max(logprob, LOWEST_LOGPROB)
         return labelled

@@ -6,7 +6,7 @@ from typing import Any
 
 from kvfork.text.tokenizer import TooLongError
 
-_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error"}
+_TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error", 507: "server_error"}
 _MAX_MESSAGE = 1000  # A message may quote what was sent.
 
 

@@ -7,27 +7,30 @@ from dataclasses import dataclass
 from hashlib import sha256
 from typing import Any
 
-from kvfork.client.jobs import Jobs
+from kvfork.client.jobs import Jobs, ScoreJob
 from kvfork.client.response_format import grammar_of
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.errors import ApiError, blaming
 from kvfork.frontends.openai.protocol import Body, ChatBody, CompletionBody
-from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.openai.settings import LOGPROBS_MODES, ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.params import SamplingParams
+from kvfork.params import MAX_TOP_LOGPROBS, SamplingParams
 from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.replies.format import THINK
 from kvfork.text.tools import tool_use
 
 # Each choice repeats the echo at no cost to the engine, so a small request could fill the memory.
 MAX_ECHO_REPEATS = 1 << 22
+# A sampling mask is read from the top logprobs, which must hold the tokens that tie at top-k too.
+MASK_TIES = 64
 
 _AS_GIVEN = {
     "n", "temperature", "seed", "stop", "presence_penalty", "frequency_penalty", "min_p",
     "ignore_eos", "min_tokens", "repetition_penalty", "stop_token_ids",
     "include_stop_str_in_output", "skip_special_tokens", "allowed_token_ids",
+    "routed_experts_prompt_start",
 }  # fmt: skip
 
 
@@ -38,49 +41,57 @@ class Intake:
     settings: ServerSettings
     model: str
     jobs: Jobs | None = None  # A batch job's own, which numbers its samples and may vote.
+    has_lora: Callable[[str], bool] = lambda _: False
 
     def check_model(self, model: str | None) -> None:
-        if model not in (None, self.model):
-            message = f"this server has the model {self.model!r}, not {model!r}"
+        if model not in (None, self.model) and not self.has_lora(model or ""):
+            message = f"this server has the model {self.model!r}, not {model!r}, nor such a LoRA"
             raise ApiError(404, message, "model", "model_not_found")
 
     def completion(
-        self, body: CompletionBody, sender: str = "", gone: Callable[[], bool] = bool
+        self,
+        body: CompletionBody,
+        sender: str = "",
+        gone: Callable[[], bool] = bool,
+        *,
+        generate: bool = False,
     ) -> ApiCall:
-        """It stops once the client is `gone`."""
+        """It stops once the client is `gone`. With `generate`, it stands for a `GenerateBody`."""
         prompts: Any = body.prompt
         if isinstance(prompts, str) or not prompts or isinstance(prompts[0], int):
             prompts = [prompts]
-        params = self._params(body, sender, len(prompts), body.max_tokens, body.logprobs or 0)
+        listed = self._listed("logprobs", body.logprobs)
+        if masks := generate and self.settings.return_sampling_mask:
+            listed = max(listed, _mask_size(body))
+        params = self._params(body, sender, len(prompts), body.max_tokens, listed)
+        field = "token_ids" if generate else "prompt"
         limits, parts, jobs = self.limits, [], self._jobs(body)
         for index, prompt in enumerate(prompts):
             if gone():
                 raise ApiError(499, "the client hung up")
-            with self._blaming("prompt" if len(prompts) == 1 else f"prompt[{index}]"):
+            with self._blaming(field if len(prompts) == 1 else f"prompt[{index}]"):
                 tokens = limits.tokenizer.encode(prompt, start=True)
                 limits.check_length(len(tokens), body.max_tokens or 0)
-            echo = scores = samples = None
+            echo = samples = None
             if body.echo:
                 echo = prompt if isinstance(prompt, str) else self.spelling.join(tokens)
-                if body.logprobs is not None:
-                    first = TokenPrompt.of(tokens[:1]).salted(params.cache_salt)
-                    scores = jobs.score(first, [tokens[1:]], top_logprobs=body.logprobs)
-            if body.max_tokens:
+            echoed = body.logprobs if body.echo else None
+            scores = _scores(jobs, tokens, params, body.prompt_logprobs, echoed)
+            if body.max_tokens != 0:
                 with self._blaming(None, _constraining(body)):
                     samples = jobs.sample(tokens, params)
             parts.append(Part(index, tokens, echo, scores, samples))
-        repeats = (body.n - 1) * ((1 + (body.logprobs or 0)) * body.echo + body.return_token_ids)
-        if (size := repeats * sum(len(part.tokens) for part in parts)) > MAX_ECHO_REPEATS:
-            param = "echo" if body.echo else "return_token_ids"
-            message = f"{param} would repeat {size} tokens and logprobs"
-            raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
-        return ApiCall(parts, params, body.logprobs, body.stream)
+        if not generate:
+            _check_repeats(body, sum(len(part.tokens) for part in parts))
+        as_ids = self._as_ids(body)
+        return ApiCall(parts, params, body.logprobs, body.stream, tokens_as_ids=as_ids, masks=masks)
 
     def chat(self, body: ChatBody, sender: str = "") -> ApiCall:
         if body.top_logprobs and not body.logprobs:
             raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
         max_tokens = body.max_completion_tokens or body.max_tokens
-        params = self._params(body, sender, 1, max_tokens, body.top_logprobs)
+        listed = self._listed("top_logprobs", body.top_logprobs)
+        params, jobs = self._params(body, sender, 1, max_tokens, listed), self._jobs(body)
         with self._blaming(None):
             use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
         with self._blaming("messages"):
@@ -88,16 +99,27 @@ class Intake:
             prompt = chat_prompt(self.limits.tokenizer, messages, body.options(), use)
             self.limits.check_length(len(prompt.tokens), max_tokens or 1)
         with self._blaming(None, _constraining(body)):
-            samples = self._jobs(body).sample(prompt, params)
+            samples = jobs.sample(prompt, params)
         part = Part(
             0,
             prompt.tokens,
             None,
-            None,
+            _scores(jobs, prompt.tokens, params, body.prompt_logprobs),
             samples,
             samples.chat if self._is_read(body, prompt, params) else None,
         )
-        return ApiCall([part], params, body.top_logprobs if body.logprobs else None, body.stream)
+        top = body.top_logprobs if body.logprobs else None
+        return ApiCall([part], params, top, body.stream, tokens_as_ids=self._as_ids(body))
+
+    def _listed(self, param: str, count: int | None) -> int:
+        if (count or 0) > (limit := self.settings.max_logprobs):
+            message = f"{param} is {count}, and the limit (--max-logprobs) is {limit}"
+            raise ApiError(400, message, param)
+        return count or 0
+
+    def _as_ids(self, body: Body) -> bool:
+        asked = body.return_tokens_as_token_ids
+        return self.settings.return_tokens_as_token_ids if asked is None else asked
 
     def _jobs(self, body: Body) -> Jobs:
         return self.jobs or Jobs(self.limits, stream=body.stream)
@@ -119,6 +141,10 @@ class Intake:
             raise ApiError(400, "best_of above n cannot be streamed", "best_of")
         if body.stream_options and not body.stream:
             raise ApiError(400, "stream_options needs stream to be true", "stream_options")
+        self._listed("prompt_logprobs", body.prompt_logprobs)
+        if body.stream and body.prompt_logprobs is not None:
+            raise ApiError(400, "prompt_logprobs cannot be streamed", "prompt_logprobs")
+        routes = body.return_routed_experts
         with self._blaming(None):
             return SamplingParams(
                 **body.model_dump(include=_AS_GIVEN),
@@ -131,6 +157,11 @@ class Intake:
                 structured_outputs=grammar_of(body.response_format, body.structured_outputs),
                 prediction=body.prediction.text() if body.prediction else None,
                 cache_salt=self._scope(body, sender),
+                logprobs_mode=LOGPROBS_MODES[settings.logprobs_mode],
+                lora=None if body.model == self.model else body.model,
+                return_routed_experts=(
+                    settings.enable_return_routed_experts if routes is None else routes
+                ),
             )
 
     def _scope(self, body: Body, sender: str) -> str | None:
@@ -151,6 +182,37 @@ class Intake:
         asks = body.tools, params.structured_outputs, body.reasoning_effort
         always = self.settings.parse_reasoning or prompt.form.reasoning != THINK
         return always or any(asks) or body.include_reasoning is not None
+
+
+def _scores(
+    jobs: Jobs, tokens: list[int], params: SamplingParams, *listed: int | None
+) -> ScoreJob | None:
+    """Of a prompt, for all that want its top logprobs."""
+    if not (counts := [count for count in listed if count is not None]):
+        return None
+    first = TokenPrompt.of(tokens[:1]).scoped(params.cache_salt, params.lora)
+    return jobs.score(first, [tokens[1:]], top_logprobs=max(counts))
+
+
+def _mask_size(body: Body) -> int:
+    if not body.temperature:
+        raise ApiError(400, "a sampling mask needs a temperature above 0", "temperature")
+    most = MAX_TOP_LOGPROBS - MASK_TIES
+    if not 0 < body.top_k <= most:
+        raise ApiError(400, f"a sampling mask needs a top_k from 1 to {most}", "top_k")
+    return body.top_k + MASK_TIES
+
+
+def _check_repeats(body: CompletionBody, tokens: int) -> None:
+    each = {
+        "echo": (1 + (body.logprobs or 0)) * body.echo,
+        "prompt_logprobs": 0 if body.prompt_logprobs is None else 1 + body.prompt_logprobs,
+        "return_token_ids": body.return_token_ids,
+    }
+    if (size := (body.n - 1) * sum(each.values()) * tokens) > MAX_ECHO_REPEATS:
+        param = max(each, key=each.__getitem__)
+        message = f"{param} would repeat {size} tokens and logprobs"
+        raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
 
 
 def _constraining(body: Body) -> str | None:

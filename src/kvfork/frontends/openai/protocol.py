@@ -11,7 +11,6 @@ from kvfork.frontends.openai.messages import Message, TextPart
 from kvfork.frontends.openai.objects import Many, Object
 from kvfork.text.tools import MAX_TOOLS
 
-MAX_TOP_LOGPROBS = 20
 _MAX_MESSAGES = 1 << 15  # With the parts of their content, and their calls.
 _MAX_TOKENS = 1 << 20
 
@@ -35,10 +34,10 @@ class Prediction(Object):
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
-class Body(Object):
-    model: str | None = None
+class Sampling(Object):
+    """What vLLM's `SamplingParams` shares with the OpenAI API's bodies."""
+
     n: int = Field(1, ge=1)
-    best_of: int | None = Field(None, ge=1)
     max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
@@ -47,12 +46,6 @@ class Body(Object):
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
-    stream: bool = False
-    stream_options: StreamOptions | None = None
-    response_format: dict[str, Any] | None = None
-    prediction: Prediction | None = None
-    user: str | None = None
-    safety_identifier: Any = None
 
     # As vLLM takes them.
     top_k: int = Field(0, ge=-1)
@@ -65,20 +58,72 @@ class Body(Object):
     skip_special_tokens: bool = True
     allowed_token_ids: Many[int] | None = Field(None, max_length=_MAX_TOKENS)
     structured_outputs: dict[str, Any] | None = None
+    prompt_logprobs: int | None = Field(None, ge=0)
+    routed_experts_prompt_start: int = Field(0, ge=0)
+
+    return_routed_experts: bool | None = None  # By default as the server was started.
+
+
+class Envelope(Object):
+    """What every request for samples may say, beside how to draw them."""
+
+    model: str | None = None
+    stream: bool = False
+    stream_options: StreamOptions | None = None
+
+    # As vLLM takes them.
+    request_id: str | None = Field(None, min_length=1, max_length=1024)
     return_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+
+
+class Body(Sampling, Envelope):
+    best_of: int | None = Field(None, ge=1)
+    response_format: dict[str, Any] | None = None
+    prediction: Prediction | None = None
+    user: str | None = None
+    safety_identifier: Any = None
+
+    # As vLLM takes them.
+    return_tokens_as_token_ids: bool | None = None  # By default as the server was started.
+    return_weight_versions: bool = False
 
 
 class CompletionBody(Body):
     prompt: str | Many[str] | Many[int] | Many[Many[int]]
     max_tokens: int | None = Field(16, ge=0)
-    logprobs: int | None = Field(None, ge=0, le=MAX_TOP_LOGPROBS)
+    logprobs: int | None = Field(None, ge=0)
     echo: bool = False
 
     @field_validator("logprobs", mode="before")
     @classmethod
     def _take_a_flag(cls, logprobs: Any) -> Any:
         return (int(logprobs) or None) if isinstance(logprobs, bool) else logprobs
+
+
+class GenerateParams(Sampling):
+    logprobs: int | None = Field(None, ge=0)
+
+    # These cannot change an answer.
+    detokenize: bool = True
+    output_kind: int = Field(0, ge=0, le=2)
+
+
+class GenerateBody(Envelope):
+    """Of vLLM's `/inference/v1/generate`: tokens in, and tokens out."""
+
+    token_ids: Many[int] = Field(min_length=1)
+    sampling_params: GenerateParams
+    output_mode: Literal["tokens"] = "tokens"
+    priority: Literal[0] = 0
+
+    def as_completion(self) -> CompletionBody:
+        fields = vars(self) | vars(self.sampling_params)
+        return CompletionBody.model_construct(
+            prompt=self.token_ids,
+            return_weight_versions=True,
+            **{name: fields[name] for name in fields.keys() & CompletionBody.model_fields},
+        )
 
 
 class Conversation(Object):
@@ -130,7 +175,7 @@ class Conversation(Object):
 class ChatBody(Body, Conversation):
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
-    top_logprobs: int = Field(0, ge=0, le=MAX_TOP_LOGPROBS)
+    top_logprobs: int = Field(0, ge=0)
     tool_choice: str | dict[str, Any] = "auto"
     parallel_tool_calls: bool | None = None
     include_reasoning: bool | None = None

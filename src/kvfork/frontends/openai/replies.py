@@ -3,9 +3,11 @@
 import json
 import time
 from collections.abc import Iterator
+from itertools import islice
 from typing import Any
 from uuid import uuid4
 
+from kvfork.frontends.openai import provenance
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import Body
 from kvfork.frontends.openai.spelling import Spelling
@@ -32,14 +34,26 @@ class Reply:
         self._spelling = spelling
         self._include_usage = bool(body.stream_options and body.stream_options.include_usage)
         self._with_ids = body.return_token_ids
-        identifier = f"{self.id_prefix}-{uuid4().hex}"
-        self._head = {"id": identifier, "created": int(time.time()), "model": model}
+        self._with_versions = body.return_weight_versions
+        self._listed_in_prompt = body.prompt_logprobs
+        self._request_id = body.request_id or uuid4().hex
+        self._head = {"created": int(time.time()), "model": call.params.lora or model}
         self._begun: set[int] = set()
+        self._versions: dict[int, list[int]] = {}  # Of the choices that have not ended.
+
+    @property
+    def id(self) -> str:
+        return f"{self.id_prefix}-{self._request_id}"
+
+    @property
+    def names(self) -> set[str]:
+        """What a client may call it. vLLM numbers the prompts of a completion."""
+        return {self._request_id, self.id, f"{self.id}-0"}
 
     def whole(self) -> list[str]:
         """In pieces, since one call of `dumps` or `join` holds up every other thread."""
-        body = {"object": self.whole_object, "usage": self._usage()}
-        rest = json.dumps(self._head | self._once() | body)
+        head = self._naming(self.whole_object) | self._head
+        rest = json.dumps(head | self._once() | {"usage": self._usage()})
         pieces = [rest[:-1], ', "choices": [']
         for part in self.call.parts:
             for output in part.samples.result().outputs if part.samples else self._nothing():
@@ -60,20 +74,51 @@ class Reply:
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         raise NotImplementedError
 
+    def _naming(self, kind: str) -> Json:
+        return {"id": self.id, "object": kind}
+
     def _once(self) -> Json:
         """Fields of the whole reply, or of its first chunk."""
         return {}
 
     def _chunk(self, choices: list[Json], usage: Json | None) -> str:
-        body = {"object": self.chunk_object, "choices": choices, **self._once()}
-        return event(self._head | body | ({"usage": usage} if self._include_usage else {}))
+        body = self._naming(self.chunk_object) | self._head | {"choices": choices, **self._once()}
+        return event(body | ({"usage": usage} if self._include_usage else {}))
 
     def _choice(self, part: Part, new: Output | Delta) -> Json:
         index = part.index * self.call.params.n + new.index
         content = self._content(part, index, new, first=index not in self._begun)
         self._begun.add(index)
         choice = {"index": index, "logprobs": None, "finish_reason": new.finish_reason, **content}
-        return choice | ({"token_ids": new.token_ids} if self._with_ids else {})
+        if self._with_ids:
+            choice["token_ids"] = new.token_ids
+        if self._with_versions:
+            self._versions.setdefault(index, []).extend(new.token_versions)
+            if new.finish_reason:
+                choice["weight_versions"] = provenance.spans(self._versions.pop(index))
+        if self.call.params.return_routed_experts and new.finish_reason:
+            choice["routed_experts"] = provenance.as_npy(new.routed_experts)
+        return choice
+
+    def _label(self, token: int) -> str:
+        return f"token_id:{token}" if self.call.tokens_as_ids else self._spelling.label(token)
+
+    def _prompt_logprobs(self, part: Part) -> Json:
+        """The field, if it was asked for. The first token has none."""
+        if self._listed_in_prompt is None or not part.scores:
+            return {}
+        positions = [
+            {
+                str(token): {
+                    "logprob": logprob,
+                    "rank": rank,
+                    "decoded_token": self._spelling.label(token),
+                }
+                for token, logprob, rank in ranked(scored)
+            }
+            for scored in cut(part.scores.scores[0], self._listed_in_prompt)
+        ]
+        return {"prompt_logprobs": [None, *positions]}
 
     def _nothing(self) -> list[Output]:
         """The outputs of max_tokens=0."""
@@ -104,3 +149,18 @@ class Reply:
 def scored_tokens(new: Output | Delta) -> list[SampledToken]:
     tops = [*new.top_logprobs] or [{}] * len(new.token_ids)
     return list(zip(new.token_ids, new.token_logprobs, tops, strict=True))
+
+
+def cut(scored: list[SampledToken], count: int) -> list[SampledToken]:
+    """With no more than `count` top logprobs each."""
+    return [(token, logprob, dict(islice(top.items(), count))) for token, logprob, top in scored]
+
+
+def ranked(scored: SampledToken) -> list[tuple[int, float, int]]:
+    """The chosen token, then the likeliest. If it is not among them, it takes the next rank."""
+    chosen, logprob, top = scored
+    ranks = {token: rank for rank, token in enumerate(top, 1)}
+    return [
+        (token, max(value, LOWEST_LOGPROB), ranks.get(token, len(top) + 1))
+        for token, value in ({chosen: logprob} | top).items()
+    ]

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Collection, Iterable
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -11,7 +11,9 @@ from fastapi.responses import StreamingResponse
 
 from kvfork.async_llm import AsyncLLM
 from kvfork.client import awaiting
+from kvfork.engine.adapters import UnknownAdapterError
 from kvfork.engine.call import CallCancelledError
+from kvfork.engine.engine import MissingWeightsError
 from kvfork.engine.job import Job
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.errors import ApiError
@@ -28,6 +30,7 @@ class Answers:
         self._client = llm.client
         self._on_first_token = on_first_token
         self._watchers: set[asyncio.Task[None]] = set()  # The event loop holds tasks only weakly.
+        self._replies: set[Reply] = set()  # Whose clients are still there.
 
     async def answer(
         self, request: Request, make: Callable[[Callable[[], bool]], Reply]
@@ -40,6 +43,8 @@ class Answers:
         call = reply.call
         awaiting.submit(self._client, call)
         watcher.add_done_callback(lambda _: self._client.cancel(call))
+        self._replies.add(reply)
+        watcher.add_done_callback(lambda _: self._replies.discard(reply))
         if call.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(self._events(reply), 200, headers, "text/event-stream")
@@ -50,6 +55,9 @@ class Answers:
             return Response("".join(pieces), media_type="application/json")
         headers = {"Content-Length": str(size)}
         return StreamingResponse(_writes(pieces, slow=False), 200, headers, "application/json")
+
+    def calls_named(self, names: Collection[str]) -> list[ApiCall]:
+        return [reply.call for reply in self._replies if any(one in names for one in reply.names)]
 
     def cancel_all(self) -> None:
         for watcher in self._watchers:
@@ -62,6 +70,10 @@ class Answers:
             raise ApiError(499, "the client hung up") from None
         except GrammarError as error:
             raise ApiError(400, str(error)) from None
+        except MissingWeightsError as error:
+            raise ApiError(503, str(error)) from None
+        except UnknownAdapterError as error:
+            raise ApiError(404, str(error), "model", "model_not_found") from None
         except Exception as error:
             logging.getLogger("kvfork.server").exception("a step failed")
             cause = str(error) or type(error).__name__
@@ -88,7 +100,8 @@ class Answers:
             # A choice's first chunk carries the echo, and so waits for its logprobs.
             ready = [part for part in held if not part.scores or part.scores.done]
             chunks = (reply.chunk(part, delta) for part in ready for delta in held.pop(part))
-            async for text in _writes(chunks, slow=any(part.scores for part in ready)):
+            slow = call.params.return_routed_experts or any(part.scores for part in ready)
+            async for text in _writes(chunks, slow=slow):
                 yield text
         async for text in _writes(reply.last_chunks(), slow=any(p.scores for p in call.parts)):
             yield text

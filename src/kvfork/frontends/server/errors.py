@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
 
 from kvfork.frontends.openai.errors import ApiError, invalid
@@ -27,6 +27,8 @@ async def respond(_: Request, error: Exception) -> Response:
     for one in (error, error.__cause__):
         if isinstance(one, ApiError):
             return response_to(one)
+    if isinstance(error, ClientDisconnect):
+        return response_to(ApiError(499, "the client hung up"))
     if isinstance(error, RequestValidationError):
         return response_to(_invalid(error))
     if isinstance(error, HTTPException):
@@ -38,6 +40,6 @@ def _invalid(error: RequestValidationError) -> ApiError:
     faults = [{**one, "loc": one["loc"][1:]} for one in error.errors()]
     if faults[0]["type"] == "json_invalid":
         return ApiError(400, f"the body is not valid JSON: {faults[0]['ctx']['error']}")
-    if not isinstance(error.body, dict):
+    if error.errors()[0]["loc"][0] == "body" and not isinstance(error.body, dict):
         return ApiError(400, "the body must be a JSON object, sent as application/json")
     return invalid(faults)

@@ -1,35 +1,44 @@
 """What is checked around a request: the key, the queue, the body's size, and the client's pace."""
 
 import asyncio
-import os
-from secrets import compare_digest
+from collections.abc import Sequence
 
 from starlette.datastructures import Headers
+from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from kvfork.client.wire import LORA_ROUTE, WEIGHTS_ROUTE
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.settings import ServerSettings
+from kvfork.frontends.server.access import check_access
 from kvfork.frontends.server.errors import response_to
-from kvfork.frontends.server.identity import bearer_token
 
 SLOWEST_RATE = 8192  # Bytes a second. A body gets a second more for each of these that arrives.
 READING_PATIENCE = 4  # Times `body_timeout`: a slow reader frees the buffers only now and then.
+UPLOAD_PATIENCE = 8  # Likewise: between two tensors, a trainer may wait for its slowest rank.
 
 
 class Gate:
-    def __init__(self, app: ASGIApp, settings: ServerSettings) -> None:
+    def __init__(self, app: ASGIApp, settings: ServerSettings, admin: Sequence[BaseRoute]) -> None:
         self._app = app
         self._settings = settings
+        self._admin = admin
         self._queued = 0  # Until the last byte is sent, so that slow readers count too.
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["path"] == "/health":
             await self._app(scope, receive, send)
             return
-        headers, queues, size = Headers(scope=scope), scope["method"] == "POST", 0
+        # As the router will match it, so that no other spelling of a path gets past.
+        admin = any(route.matches(scope)[0] != Match.NONE for route in self._admin)
+        upload = admin and scope["path"] in (WEIGHTS_ROUTE, LORA_ROUTE)  # It has its own limits.
+        # An admin's request takes no place in the queue, which may be full until it resumes.
+        queues, size = scope["method"] == "POST" and not admin, 0
+        timeout = self._settings.body_timeout * (UPLOAD_PATIENCE if upload else 1)
         try:
-            self._check_key(headers.get("authorization", ""))
-            self._check_size(int(headers.get("content-length", 0)))
+            check_access(scope, self._settings, admin=admin)
+            if not upload:
+                self._check_size(int(Headers(scope=scope).get("content-length", 0)))
             if queues and self._queued >= self._settings.max_queue:
                 message = f"the queue is full, at {self._settings.max_queue} requests"
                 raise ApiError(429, message, code="rate_limit_exceeded")
@@ -43,9 +52,10 @@ class Gate:
             nonlocal size, whole
             if whole:
                 return await _unless(stalled, receive)
-            message = await self._in_time(receive, started + size / SLOWEST_RATE)
+            message = await _in_time(receive, started + size / SLOWEST_RATE, timeout)
             size, whole = size + len(message.get("body", b"")), not message.get("more_body")
-            self._check_size(size)
+            if not upload:
+                self._check_size(size)
             return message
 
         async def sending(message: Message) -> None:  # A client that never reads has hung up.
@@ -62,27 +72,20 @@ class Gate:
         finally:
             self._queued -= queues
 
-    async def _in_time(self, receive: Receive, due: float) -> Message:
-        """Neither a stall nor a trickle keeps a place in the queue."""
-        timeout = self._settings.body_timeout
-        try:
-            async with asyncio.timeout_at(min(due, asyncio.get_running_loop().time()) + timeout):
-                return await receive()
-        except TimeoutError:
-            message = f"the body stalled, or came too slowly, for {timeout:g} s"
-            raise ApiError(408, message, code="request_timeout") from None
-
-    def _check_key(self, authorization: str) -> None:
-        if not (keys := self._settings.api_keys):
-            return
-        given = bearer_token(authorization)
-        if given is None or not any(compare_digest(given, os.fsencode(key)) for key in keys):
-            raise ApiError(401, "the API key is missing or wrong", code="invalid_api_key")
-
     def _check_size(self, size: int) -> None:
         if size > (limit := self._settings.max_body_size):
             message = f"the body is larger than this server's limit of {limit} bytes"
             raise ApiError(413, message, code="request_too_large")
+
+
+async def _in_time(receive: Receive, due: float, timeout: float) -> Message:
+    """Neither a stall nor a trickle keeps a place in the queue."""
+    try:
+        async with asyncio.timeout_at(min(due, asyncio.get_running_loop().time()) + timeout):
+            return await receive()
+    except TimeoutError:
+        message = f"the body stalled, or came too slowly, for {timeout:g} s"
+        raise ApiError(408, message, code="request_timeout") from None
 
 
 async def _unless(stalled: asyncio.Event, receive: Receive) -> Message:

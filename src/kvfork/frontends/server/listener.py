@@ -1,7 +1,10 @@
 """The socket, and uvicorn on it."""
 
+import asyncio
 import math
 import socket
+from collections.abc import Callable, Coroutine
+from typing import Any
 
 import uvicorn
 from fastapi import FastAPI
@@ -35,6 +38,22 @@ def listen(listener: socket.socket) -> str:
     return f"http://{f'[{host}]' if ':' in host else host}:{port}/v1"
 
 
+class _Server(uvicorn.Server):
+    def __init__(
+        self, config: uvicorn.Config, drain: Callable[[], Coroutine[Any, Any, None]]
+    ) -> None:
+        super().__init__(config)
+        self._drain = drain
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """An app hears of the end only once its requests have ended, which paused ones never do."""
+        draining = asyncio.create_task(self._drain())
+        try:
+            await super().shutdown(sockets)
+        finally:
+            draining.cancel()
+
+
 def create_server(app: FastAPI, settings: ServerSettings) -> uvicorn.Server:
     config = uvicorn.Config(
         app,
@@ -46,4 +65,4 @@ def create_server(app: FastAPI, settings: ServerSettings) -> uvicorn.Server:
         timeout_keep_alive=75,
         timeout_graceful_shutdown=math.ceil(settings.shutdown_timeout),
     )
-    return uvicorn.Server(config)
+    return _Server(config, app.state.drain)

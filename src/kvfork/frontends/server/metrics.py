@@ -8,6 +8,7 @@ from prometheus_client.registry import Collector
 
 from kvfork.client.client import Client, stats_of
 from kvfork.engine.engine import Engine
+from kvfork.outputs import Stats
 
 
 def first_token_histogram(registry: CollectorRegistry) -> Histogram:
@@ -20,14 +21,16 @@ def first_token_histogram(registry: CollectorRegistry) -> Histogram:
 
 
 class EngineCollector(Collector):
-    def __init__(self, client: Client) -> None:
+    def __init__(self, client: Client, model: str) -> None:
         self._client = client
+        self._model = model
 
     def collect(self) -> Iterator[Metric]:
         return self._client.ask(lambda engine: iter(list(self._families(engine))))
 
     def _families(self, engine: Engine) -> Iterator[Metric]:
         stats, running = stats_of(engine), sum(map(engine.running, engine.calls))
+        waiting = sum(bool(call.jobs) for call in engine.all_calls) - running
         saved = engine.scheduler.logical_blocks() - stats.blocks_used
         for name, meaning, value in (
             ("blocks_capacity", "Blocks in the pool.", stats.blocks_total),
@@ -38,7 +41,7 @@ class EngineCollector(Collector):
             ("bytes_used", "Bytes that live samples hold.", stats.bytes_used),
             ("states_used", "Recurrent states that live samples hold.", stats.states_used),
             ("requests_running", "Requests with a sample that runs.", running),
-            ("queue_length", "Requests that wait for their turn.", len(engine.calls) - running),
+            ("queue_length", "Requests that wait for their turn.", waiting),
         ):
             yield GaugeMetricFamily(f"kvfork_{name}", meaning, value)
         for name, meaning, value in (
@@ -52,3 +55,21 @@ class EngineCollector(Collector):
             ("tokens_computed", "Tokens run through the model.", stats.tokens_computed),
         ):
             yield CounterMetricFamily(f"kvfork_{name}", meaning, value)
+        yield from self._as_vllm(stats, running, waiting)
+
+    def _as_vllm(self, stats: Stats, running: int, waiting: int) -> Iterator[Metric]:
+        """What TRL sizes its number of rollouts by. It finds only series that have labels."""
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        used = stats.blocks_used / stats.blocks_total
+        for kind, name, meaning, value in (
+            (gauge, "kv_cache_usage_perc", "The share of the pool in use, from 0 to 1.", used),
+            (gauge, "num_requests_running", "Requests with a sample that runs.", running),
+            (gauge, "num_requests_waiting", "Requests that wait for their turn.", waiting),
+            (counter, "num_preemptions", "Samples that gave way.", stats.preemptions),
+        ):
+            family = kind(f"vllm:{name}", meaning, labels=["model_name"])
+            family.add_metric([self._model], value)
+            yield family
+        pool = gauge("vllm:cache_config_info", "The pool.", labels=["kv_cache_size_tokens"])
+        pool.add_metric([str(self._client.limits.pool_tokens)], 1)
+        yield pool

@@ -1,0 +1,50 @@
+"""The choices of vLLM's `/inference/v1/generate`, which are token ids."""
+
+import math
+
+from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.protocol import Body
+from kvfork.frontends.openai.replies import Json, Reply, cut, ranked, scored_tokens
+from kvfork.frontends.openai.spelling import Spelling
+from kvfork.outputs import Delta, Output
+from kvfork.sampling.metadata import SampledToken
+
+
+class GenerateReply(Reply):
+    id_prefix, whole_object, chunk_object = "generate-tokens", "tokens", "tokens"
+
+    def __init__(self, call: ApiCall, body: Body, spelling: Spelling, model: str) -> None:
+        super().__init__(call, body, spelling, model)
+        self._unsent = {"prompt_token_ids": call.parts[0].tokens} if self._with_ids else {}
+
+    def _naming(self, kind: str) -> Json:
+        return {"request_id": self.id, "output_mode": kind}
+
+    def _once(self) -> Json:
+        fields, self._unsent = self._unsent, {}
+        return fields | self._prompt_logprobs(self.call.parts[0])
+
+    def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
+        scored, listed = scored_tokens(new), self.call.top_logprobs
+        return {
+            "token_ids": new.token_ids,
+            "stop_reason": new.stop_reason,
+            "logprobs": None
+            if listed is None
+            else {"content": [*map(_entry, cut(scored, listed))]},
+            "sampling_mask": [*map(_mask, scored)] if self.call.masks else None,
+            "routed_experts": None,
+        }
+
+
+def _entry(scored: SampledToken) -> Json:
+    listed = [
+        {"token_id": token, "logprob": logprob, "rank": rank}
+        for token, logprob, rank in ranked(scored)
+    ]
+    return listed[0] | {"top_logprobs": listed}
+
+
+def _mask(scored: SampledToken) -> list[int]:
+    chosen, _, top = scored
+    return sorted({chosen, *(token for token, logprob in top.items() if logprob > -math.inf)})
