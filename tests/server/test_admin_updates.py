@@ -11,7 +11,8 @@ import pytest
 import torch
 from safetensors.torch import save
 from steps import wait_until
-from tiny import reference
+from tiny import reference, save_tiny
+from transformers import AutoModelForCausalLM
 
 from kvfork import ServerClient
 from kvfork.client import wire
@@ -106,6 +107,20 @@ def test_a_peft_models_base_is_sent_only_if_the_server_lacks_it(
     assert_serves(served, plain)
     served.remote.load_weights(model)
     assert_serves(served, model)
+
+
+def test_a_head_that_has_left_its_embedding_is_refused(serve, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    tied = save_tiny(tmp_path, tie_word_embeddings=True)
+    remote = serve({"model": tied}, admin=True).remote
+    config = LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    with pytest.warns(UserWarning, match="tie"):
+        model = get_peft_model(AutoModelForCausalLM.from_pretrained(tied), config)
+    remote.load_weights(model)
+    model.get_output_embeddings().weight.data.mul_(2)
+    with pytest.raises(ValueError, match="are one tensor in this LLM"):
+        remote.load_weights(model)
 
 
 def header(entries):

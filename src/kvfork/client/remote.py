@@ -96,6 +96,11 @@ class ServerClient:
     ) -> int:
         changed, after = sent.changed(live)
         ties, names = live.ties(), set(changed)
+        # A head that is trained alone may be the server's embedding too. With both, it can refuse.
+        shape = live.model.get_input_embeddings().weight.shape
+        tables = {name for name, tensor in live.stored.items() if tensor.shape == shape}
+        if names & tables:
+            names |= tables
         needed = [name for name in live if name not in ties]
         rest = {"whole": True} if names.issuperset(needed) else {"after": self._weights_id}
         base = ({name: live[name]} for name in needed if name in names)
