@@ -34,5 +34,5 @@ def sample(backend, logits, metadata, uniforms=0.0, histories=None):
     records = runner.slots.update(sampling_of(metadata, histories))
     records["uniform"] = uniforms
     result = backend.sample(logits.to(backend.device), records, runner.slots)
-    tokens, logprobs, tops = runner.collect(runner._send(records, [result], {}))
+    tokens, logprobs, tops = runner.collect(runner._send(records, [result], {}, None, []))
     return list(zip(tokens, logprobs, [list(top.items()) for top in tops], strict=True))

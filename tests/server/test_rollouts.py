@@ -91,7 +91,7 @@ def test_trl_hears_that_there_is_no_nccl(serve, trl_client):
         client._start_weight_update()
 
 
-def test_prompt_logprobs_beside_an_echo_and_in_a_chat(served):
+def test_prompt_logprobs_beside_an_echo_and_in_a_chat(served, tiny_model):
     asked = {"max_tokens": 1, "prompt_logprobs": 3}
     [choice] = served.post("/v1/completions", prompt=PROMPT, echo=True, logprobs=1, **asked)[
         "choices"
@@ -102,6 +102,9 @@ def test_prompt_logprobs_beside_an_echo_and_in_a_chat(served):
     assert scores == choice["logprobs"]["token_logprobs"][1:-1]
     assert max(map(len, choice["logprobs"]["top_logprobs"][1:])) == 2
     assert {tuple(sorted(one["rank"] for one in row.values())[:3]) for row in rows} == {(1, 2, 3)}
+    logits = reference_logits(tiny_model, PROMPT[:1], PROMPT[1:])
+    for row, own in zip(rows, logits, strict=True):
+        assert all(one["rank"] == (own >= own[int(token)]).sum() for token, one in row.items())
 
     [plain] = served.post("/v1/completions", prompt=PROMPT, logprobs=1, **asked)["choices"]
     assert len(plain["logprobs"]["tokens"]) == 1

@@ -16,6 +16,7 @@ from kvfork.backends.batch import Ints, Reading, SamplerInput, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array
+from kvfork.sampling.metadata import RankedTop
 from kvfork.scheduler.kinds import Copy, Kind
 
 # Logits are made this many rows at a time: a whole step's would take hundreds of megabytes.
@@ -37,6 +38,7 @@ class Launched:
     results: list[Array]  # From `Backend.sample`, on their way to the host.
     rows: dict[tuple[Reading, int], Tensor]  # Float32 copies of those that the step reads.
     routes: Array | None
+    ranks: list[Tensor]  # Of the tokens whose records ask for theirs.
     arrived: torch.cuda.Event | None
 
 
@@ -61,11 +63,11 @@ class Runner:
             slots.keeps_tokens = self.overlaps
             filled = slots.tokens[slots.put(step.batch.tokens)] if self.overlaps else None
             self.model.forward(step.batch, filled)
-            results = self._sample(records)
+            ranks = list[Tensor]()
+            results = self._sample(records, ranks)
             routes = self.model.routes() if step.batch.routed else None
-            return self._send(
-                records, results, self._read(step.reads) if step.reads else {}, routes
-            )
+            rows = self._read(step.reads) if step.reads else {}
+            return self._send(records, results, rows, routes, ranks)
 
     def collect(self, launched: Launched) -> SamplerOutput:
         """A step's only wait for the device."""
@@ -80,6 +82,10 @@ class Runner:
                 tops += self._tops(result[:, 1:], launched.records[len(tokens) :][:count])
             tokens += result[:, 0, 0].astype(np.int64).tolist()
             logprobs += result[:, 0, 1].tolist()
+        if launched.ranks:
+            asking, ranks = np.flatnonzero(launched.records["ranked"]), torch.cat(launched.ranks)
+            for at, rank in zip(asking.tolist(), ranks.tolist(), strict=True):
+                tops[at] = RankedTop(tops[at], rank)
         return SamplerOutput(tokens, logprobs, tops)
 
     def sample(
@@ -91,7 +97,7 @@ class Runner:
             result = self.backend.sample(
                 torch.stack(logits), records, self.slots, torch.stack(processed)
             )
-            return self.collect(self._send(records, [result], {}))
+            return self.collect(self._send(records, [result], {}, None, []))
 
     def copy(self, copies: list[Copy]) -> None:
         if copies:
@@ -121,13 +127,15 @@ class Runner:
         with torch.inference_mode(), selected(self.backend.device):
             yield
 
-    def _sample(self, records: np.ndarray) -> list[Array]:
+    def _sample(self, records: np.ndarray, ranks: list[Tensor]) -> list[Array]:
         results, most = [], self._logit_rows
         for logits, first, start, stop in self._logits_for(records["row"]):
             for at in range(start, stop, most):  # A row may have thousands of samples.
                 some = records[at : min(stop, at + most)]
                 if first:
                     some["row"] -= first
+                if some["ranked"].any():
+                    ranks += [_ranks(logits, some[some["ranked"] > 0])]
                 results += [self.backend.sample(logits, some, self.slots)]
         return results
 
@@ -156,14 +164,16 @@ class Runner:
         records: np.ndarray,
         results: list[Array],
         rows: dict[tuple[Reading, int], Tensor],
-        routes: Array | None = None,
+        routes: Array | None,
+        ranks: list[Tensor],
     ) -> Launched:
         arrived = None
         if self.backend.device.type == "cuda":
             results = [result.to("cpu", non_blocking=True) for result in results]
             routes = None if routes is None else routes.to("cpu", non_blocking=True)
+            ranks = [some.to("cpu", non_blocking=True) for some in ranks]
             (arrived := torch.cuda.Event()).record()
-        return Launched(records, results, rows, routes, arrived)
+        return Launched(records, results, rows, routes, ranks, arrived)
 
     def _tops(self, pairs: np.ndarray, records: np.ndarray) -> list[dict[int, float]]:
         if not self.backend.orders_ties:
@@ -174,3 +184,10 @@ class Runner:
         tokens, logprobs = pairs[listed].T
         all_rows = zip(tokens.astype(np.int64).tolist(), logprobs.tolist(), strict=True)
         return [dict(islice(all_rows, count)) for count in listed.sum(1).tolist()]
+
+
+def _ranks(logits: Tensor, records: np.ndarray) -> Tensor:
+    """How many tokens are at least as likely as the one that each record scores."""
+    rows, tokens = upload(np.array([records["row"], records["token"]], np.int64), logits.device)
+    own = logits.index_select(0, rows)
+    return (own >= own.gather(1, tokens[:, None])).sum(1)

@@ -41,7 +41,10 @@ class Jobs:
         continuations: list[list[int]],
         temperature: float = 1.0,
         top_logprobs: int = 0,
+        ranked: bool = False,
     ) -> ScoreJob:
         self.limits.check_length(prompt.tokens.length, max(map(len, continuations), default=0))
         top_logprobs = min(top_logprobs, self.limits.tokenizer.vocab)
-        return ScoreJob(prompt, continuations, temperature=temperature, top_logprobs=top_logprobs)
+        return ScoreJob(
+            prompt, continuations, temperature=temperature, top_logprobs=top_logprobs, ranked=ranked
+        )

@@ -25,6 +25,7 @@ class SamplingMetadata(NamedTuple):
     top_logprobs: int = 0
     raw: bool = True  # Report the model's logprobs, not those of what was sampled from.
     token: int = -1  # Score this token instead of sampling one.
+    ranked: bool = False  # Find its rank too. The runner does that, for any sampler.
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -57,6 +58,16 @@ WIDTH = RECORD.itemsize // 8
 
 # The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.
 SampledToken = tuple[int, float, dict[int, float]]
+
+
+class RankedTop(dict[int, float]):
+    """The likeliest tokens, and the rank among all of one that was scored."""
+
+    def __init__(self, top: dict[int, float], rank: int) -> None:
+        super().__init__(top)
+        self.rank = rank
+
+
 NOT_FINITE = "the model's logits are not finite: its weights are damaged, or overflow"
 
 

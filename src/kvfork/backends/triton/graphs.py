@@ -188,14 +188,14 @@ class GraphRunner(Runner):
             self.model.graphs.clear()
         super().release()
 
-    def _sample(self, records: np.ndarray) -> list[Array]:
+    def _sample(self, records: np.ndarray, ranks: list[Tensor]) -> list[Array]:
         count = len(records)
-        if not (count and self.model.replayed):
-            return super()._sample(records)
+        if not (count and self.model.replayed) or records["ranked"].any():
+            return super()._sample(records, ranks)
         rows = _padded(count, PADDED_ROWS)
         top = _padded(int(records["top_logprobs"].max()), PADDED_TOP_LOGPROBS)
         if rows is None or top is None:
-            return super()._sample(records)
+            return super()._sample(records, ranks)
         slots, edits, replays = self.slots, sampler.edits_in(records), self.model.graphs.replays
         # Tables move only as they grow, so their sizes say which ones a graph has captured.
         read = (slots.tokens, slots.counts, slots.biases, slots.masks) if edits else (slots.tokens,)

@@ -27,6 +27,7 @@ class ScoreJob(Job):
         *,
         temperature: float = 1.0,
         top_logprobs: int = 0,
+        ranked: bool = False,
     ) -> None:
         super().__init__()
         self.scores: list[list[SampledToken]] = [[] for _ in continuations]
@@ -34,7 +35,7 @@ class ScoreJob(Job):
         self._prompt = prompt
         self._continuations = continuations
         self._metadata = SamplingMetadata(
-            temperature=temperature, top_logprobs=top_logprobs, raw=temperature == 1
+            temperature=temperature, top_logprobs=top_logprobs, raw=temperature == 1, ranked=ranked
         )
         self._stretches: dict[TokenSequence, _Stretch] = {}
         # For each step in flight, and each token that it scores: who wants that.

@@ -4,7 +4,7 @@ import math
 
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import Body
-from kvfork.frontends.openai.replies import Json, Reply, cut, ranked, scored_tokens
+from kvfork.frontends.openai.replies import Json, Reply, ranked, scored_tokens
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
@@ -31,16 +31,16 @@ class GenerateReply(Reply):
             "stop_reason": new.stop_reason,
             "logprobs": None
             if listed is None
-            else {"content": [*map(_entry, cut(scored, listed))]},
+            else {"content": [_entry(one, listed) for one in scored]},
             "sampling_mask": [*map(_mask, scored)] if self.call.masks else None,
             "routed_experts": None,
         }
 
 
-def _entry(scored: SampledToken) -> Json:
+def _entry(scored: SampledToken, count: int) -> Json:
     listed = [
         {"token_id": token, "logprob": logprob, "rank": rank}
-        for token, logprob, rank in ranked(scored)
+        for token, logprob, rank in ranked(scored, count)
     ]
     return listed[0] | {"top_logprobs": listed}
 

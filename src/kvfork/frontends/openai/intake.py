@@ -185,13 +185,17 @@ class Intake:
 
 
 def _scores(
-    jobs: Jobs, tokens: list[int], params: SamplingParams, *listed: int | None
+    jobs: Jobs,
+    tokens: list[int],
+    params: SamplingParams,
+    ranked: int | None,
+    echoed: int | None = None,
 ) -> ScoreJob | None:
-    """Of a prompt, for all that want its top logprobs."""
-    if not (counts := [count for count in listed if count is not None]):
+    """Of a prompt, with the top logprobs that `prompt_logprobs` and an echo want."""
+    if not (counts := [count for count in (ranked, echoed) if count is not None]):
         return None
     first = TokenPrompt.of(tokens[:1]).scoped(params.cache_salt, params.lora)
-    return jobs.score(first, [tokens[1:]], top_logprobs=max(counts))
+    return jobs.score(first, [tokens[1:]], top_logprobs=max(counts), ranked=ranked is not None)
 
 
 def _mask_size(body: Body) -> int:

@@ -12,7 +12,7 @@ from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import Body
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import RankedTop, SampledToken
 
 # JSON has no infinity, and this is the API's own figure for "very unlikely".
 LOWEST_LOGPROB = -9999.0
@@ -114,9 +114,9 @@ class Reply:
                     "rank": rank,
                     "decoded_token": self._spelling.label(token),
                 }
-                for token, logprob, rank in ranked(scored)
+                for token, logprob, rank in ranked(scored, self._listed_in_prompt)
             }
-            for scored in cut(part.scores.scores[0], self._listed_in_prompt)
+            for scored in part.scores.scores[0]
         ]
         return {"prompt_logprobs": [None, *positions]}
 
@@ -156,11 +156,12 @@ def cut(scored: list[SampledToken], count: int) -> list[SampledToken]:
     return [(token, logprob, dict(islice(top.items(), count))) for token, logprob, top in scored]
 
 
-def ranked(scored: SampledToken) -> list[tuple[int, float, int]]:
-    """The chosen token, then the likeliest. If it is not among them, it takes the next rank."""
+def ranked(scored: SampledToken, count: int) -> list[tuple[int, float, int | None]]:
+    """The chosen token, then the `count` likeliest. A drawn one that is not listed has no rank."""
     chosen, logprob, top = scored
+    unlisted = top.rank if isinstance(top, RankedTop) else None
     ranks = {token: rank for rank, token in enumerate(top, 1)}
     return [
-        (token, max(value, LOWEST_LOGPROB), ranks.get(token, len(top) + 1))
-        for token, value in ({chosen: logprob} | top).items()
+        (token, max(value, LOWEST_LOGPROB), ranks.get(token, unlisted))
+        for token, value in ({chosen: logprob} | dict(islice(top.items(), count))).items()
     ]
