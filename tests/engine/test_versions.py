@@ -6,7 +6,7 @@ import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import product
 
 import psutil
@@ -109,11 +109,10 @@ def test_keep_goes_on_from_the_old_cache(make_llm, tiny_model, steps, pool, over
 def test_abort_keeps_what_was_drawn(make_llm, tiny_model, steps, pool):
     llm = make_llm(max_batch_tokens=40)
     [whole] = llm.generate([PROMPT], PARAMS)
-    abort = lambda: llm.load_weights(weights(tiny_model, 0), running="abort")  # noqa: E731
-    both = lambda: llm.generate(
-        [PROMPT, prompt_of(400), [6]], [PARAMS, PARAMS, replace(PARAMS, best_of=3)]
-    )
-    begun, *others = half_way(llm, steps, pool, both, abort)[0].result()
+    abort = partial(llm.load_weights, weights(tiny_model, 0), running="abort")
+    each = [PARAMS, PARAMS, replace(PARAMS, best_of=3)]
+    three = partial(llm.generate, [PROMPT, prompt_of(400), [6]], each)
+    begun, *others = half_way(llm, steps, pool, three, abort)[0].result()
     for output, longer in zip(begun.outputs, whole.outputs, strict=True):
         assert (output.finish_reason, output.token_ids) == ("abort", longer.token_ids[:4])
     for result in others:  # One is half way through its prompt, and one waits.

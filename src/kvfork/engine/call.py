@@ -34,6 +34,7 @@ class Call(Caller):
         # With backpressure, no step is run for it from a delta on until the reader asks for more.
         self.backpressure = False
         self.wants_steps = True
+        self.aborted = False  # Before it could start.
         # Its last part. The engine hands itself to this between two steps, once the jobs are done.
         self.conclude: Callable[[Any], None] | None = None
 

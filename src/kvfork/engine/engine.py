@@ -157,10 +157,16 @@ class Engine:
             if call in held and call.jobs and all(job.interruptible for job in call.jobs):
                 self._held.remove(call)
                 self._start(call)
-            jobs = [job for job in self.calls.get(call, ()) if job.interruptible]
-            self._handle([(job, job.interrupt) for job in jobs])
-            count += bool(jobs)
+            elif call in held:  # Its scores must wait for their turn.
+                call.aborted = any(job.interruptible for job in call.jobs)
+                count += call.aborted
+            count += self._interrupt(call)
         return count
+
+    def _interrupt(self, call: Call) -> bool:
+        jobs = [job for job in self.calls.get(call, ()) if job.interruptible]
+        self._handle([(job, job.interrupt) for job in jobs])
+        return bool(jobs)
 
     def _next_held(self) -> Call | None:
         if self.paused:
@@ -184,6 +190,8 @@ class Engine:
                 return False
         self._held.remove(call)
         self._start(call)
+        if call.aborted:
+            self._interrupt(call)
         return True
 
     def _settle(self) -> None:
