@@ -9,6 +9,7 @@ import torch
 from datasets import Dataset
 from families import saved
 from gguf_files import converted
+from loras import with_lora
 from snippets import PAGES, run_page, snippets
 from tiny import reference, tiny_tokenizer
 from transformers import AutoModelForCausalLM
@@ -47,7 +48,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_no_page_is_left_out():
-    others = {"contributing", "gpu", "migrating", "precision", "training"}
+    others = {"contributing", "gpu", "migrating", "precision", "training", "weights"}
     others.add("server")  # In tests/server.
     assert set(filter(snippets, PAGES)) == set(OUTCOMES) | others
 
@@ -104,6 +105,14 @@ def test_the_pages_list_every_call_and_argument():
         n for n, one in signature(hf_generate).parameters.items() if one.kind == one.KEYWORD_ONLY
     }
     assert own | arguments(vllm.LLM) | set(vllm.__all__) <= names_on("migrating")
+
+
+def test_weights(make_llm, tiny_model):
+    llm, model = make_llm(), with_lora(tiny_model)
+    buckets = [[item] for item in reference(tiny_model).state_dict().items()]
+    given = {"prompt": "abc", "params": SamplingParams(max_tokens=2), "adapter": model}
+    names = run_page("weights", llm=llm, buckets=buckets, SamplingParams=SamplingParams, **given)
+    assert [set(result.outputs[0].token_versions) for result in names["results"]] == [{1}, {1}]
 
 
 def test_precision():
