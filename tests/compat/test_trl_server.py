@@ -43,9 +43,9 @@ def test_each_step_draws_from_the_trainers_weights(
 ):
     (llm, function), encode, sent, turns = remote(mode), wire.encode, [], []
 
-    def recorded(tensors):
-        sent.append(dict(tensors))
-        return encode(iter(sent[-1].items()))
+    def recorded(files):
+        sent.append(b"".join(map(bytes, encode(files))))
+        return iter(sent[-1:])
 
     def checked(prompts, trainer):
         found = function(prompts, trainer)
@@ -58,7 +58,7 @@ def test_each_step_draws_from_the_trainers_weights(
     trainer.train()
     assert llm.weights_version == 2
     assert max(turns) > 2
-    assert all("lora_" in name for name in sent[1]) == ("peft_config" in settings)
+    assert [b"embed_tokens" in body for body in sent] == [True, "peft_config" not in settings]
     assert GAP not in trainer.state.log_history[0]
 
 
