@@ -171,7 +171,7 @@ def _resident(opened: _Opened, engine: Engine) -> Resident:
     """It gives the engine the model's own LoRA."""
     adapter, sent, targets = NO_ADAPTER, Sent(), opened.checker.lora
     if opened.live is not None:
-        adapter, sent = targets.check(opened.live.adapter, copy=True), sent.changed(opened.live)[1]
+        adapter, sent = targets.check(opened.live.adapter), sent.changed(opened.live)[1]
         engine.adapters.set_own(opened.runner.model, targets.place(adapter))
     return Resident(opened.checker, opened.fingerprint, adapter, sent)
 

@@ -50,6 +50,8 @@ class LiveModel(Mapping[str, Tensor]):
         self._head = self.model.get_output_embeddings()
         self._check_unchanged()
         self._collect(self.model, "")
+        if any(tensor.is_meta for tensor in self.stored.values()):
+            raise ValueError("the model has weights on the meta device: load them")
 
     def __getitem__(self, name: str) -> Tensor:
         if name in self._adapted:
@@ -202,8 +204,6 @@ def _unwrap(model: object) -> PreTrainedModel:
         raise TypeError(
             f"model must be a transformers model that generates text, not {type(model).__name__}"
         )
-    if any(parameter.is_meta for parameter in model.parameters()):
-        raise ValueError("the model has weights on the meta device: load them")
     return model
 
 

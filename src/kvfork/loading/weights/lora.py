@@ -73,6 +73,17 @@ class CheckedAdapter(NamedTuple):
         listed = b"".join(name.encode() + one for name, one in sorted(self.digests.items()))
         return xxh3_128(listed).hexdigest() if listed else ""
 
+    def copied(self, spare: "CheckedAdapter") -> "CheckedAdapter":
+        """Into the tensors of `spare` where they fit, since new memory costs more than the copy."""
+        copies = Adapter()
+        for name, (a, b, scale) in self.factors.items():
+            room = spare.factors.get(name)
+            if not room or room.a.shape != a.shape:
+                with torch.inference_mode(False):
+                    room = Factors(torch.empty_like(a), torch.empty_like(b))
+            copies[name] = Factors(room.a.copy_(a), room.b.copy_(b), scale)
+        return CheckedAdapter(copies, self.digests)
+
     def without(self, names: set[str]) -> "CheckedAdapter":
         kept = [name for name in self.factors if name not in names]
         factors, digests = self
@@ -100,8 +111,8 @@ class LoraTargets:
                 targets[weight.name].append(Target(own.weight, weight.stored, weight.part))
         return cls(Names(named), dict(targets))
 
-    def check(self, adapter: Adapter, *, copy: bool = False) -> CheckedAdapter:
-        """Unless it is to `copy` them, it may refer to the tensors that it was given."""
+    def check(self, adapter: Adapter) -> CheckedAdapter:
+        """It may refer to the tensors that it was given."""
         checked = CheckedAdapter({}, {})
         for name, (a, b, scale) in adapter.items():
             if (place := self.names.place(name)) is None:
@@ -112,7 +123,7 @@ class LoraTargets:
                     "layer of this model, and no embedding, head or expert"
                 )
             _check_shapes(name, a, b, self.targets[place.name][0].shape)
-            a, b = (whole(one).to("cpu", torch.float32, copy=copy).contiguous() for one in (a, b))
+            a, b = (whole(one).to("cpu", torch.float32).contiguous() for one in (a, b))
             checked.factors[place.name] = Factors(a, b, float(scale))
             checked.digests[place.name] = _digest(name, a.numpy(), b.numpy(), float(scale))
         return checked
@@ -138,6 +149,8 @@ def _check_shapes(name: str, a: Tensor, b: Tensor, shape: tuple[int, ...]) -> No
         )
     if not 0 < len(a) <= MAX_LORA_RANK:
         raise ValueError(f"the LoRA of {name} has rank {len(a)}; the limit is {MAX_LORA_RANK}")
+    if a.is_meta or b.is_meta:
+        raise ValueError(f"the LoRA of {name} is on the meta device: load it")
     if not (a.is_floating_point() and b.is_floating_point()):
         raise ValueError(f"the LoRA of {name} is in {a.dtype} and {b.dtype}, and must be floats")
 

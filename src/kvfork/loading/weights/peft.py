@@ -98,8 +98,8 @@ def adapter_of(model: Any) -> Adapter:
 
 def _active(layer: Any) -> list[str]:
     """Those of the model's active adapters that this layer has."""
-    held = [getattr(layer, name) for name in layer.adapter_layer_names]
-    return [one for one in layer.active_adapters if any(one in some for some in held)]
+    names = layer.adapter_layer_names
+    return [one for one in layer.active_adapters if any(one in getattr(layer, n) for n in names)]
 
 
 @torch.no_grad()

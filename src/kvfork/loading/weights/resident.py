@@ -4,7 +4,7 @@ from kvfork.engine import updates
 from kvfork.engine.engine import Engine
 from kvfork.engine.updates import Running
 from kvfork.loading.weights.fingerprint import Fingerprint
-from kvfork.loading.weights.lora import CheckedAdapter
+from kvfork.loading.weights.lora import NO_ADAPTER, CheckedAdapter
 from kvfork.loading.weights.sent import Sent
 from kvfork.loading.weights.update import WeightChecker, WeightUpdate
 
@@ -15,7 +15,7 @@ class Resident:
     ) -> None:
         self.fingerprint = fingerprint
         self._checker = checker
-        self._adapter = adapter  # The model's own.
+        self._adapter = adapter.copied(NO_ADAPTER)  # The model's own.
         self._sent = sent
         fingerprint.adapter = adapter.digest
 
@@ -34,7 +34,8 @@ class Resident:
         version = updates.load_weights(
             engine, set(update.places()), pieces, placed, version, running
         )
-        self._adapter, self._sent, self.fingerprint.adapter = adapter, sent, adapter.digest
+        self._sent, self.fingerprint.adapter = sent, adapter.digest
+        self._adapter = adapter if update.adapter is None else adapter.copied(self._adapter)
         return version
 
     def release(self, engine: Engine) -> None:

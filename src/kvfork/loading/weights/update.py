@@ -127,7 +127,7 @@ class WeightChecker:
             raise ValueError("weights is empty")
         if adapter is None:
             return update
-        return replace(update, adapter=self.lora.check(adapter, copy=True))
+        return replace(update, adapter=self.lora.check(adapter))
 
     def _difference(self, config: PreTrainedConfig) -> str | None:
         """A spec has all that a native model computes, so beside an equal one no setting counts."""
