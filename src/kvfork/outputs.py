@@ -131,7 +131,7 @@ class Answering:
 
     @classmethod
     def of(cls, answer: object, cut_off: object = False) -> "Answering":
-        """From a pattern as in `Result.vote`, or a function, which sees every output."""
+        """From a pattern as in `Result.vote`, or a function, which sees all but aborted outputs."""
         cut_off = flag("cut_off", cut_off)
         if isinstance(answer, str | re.Pattern):
             return cls(partial(last_match, compile_pattern(answer)), True, not cut_off)
@@ -140,7 +140,9 @@ class Answering:
         return cls(answer, False, False)
 
     def passes_over(self, output: Output) -> bool:
-        return self.whole_only and output.finish_reason != "stop"
+        return output.finish_reason == "abort" or (
+            self.whole_only and output.finish_reason != "stop"
+        )
 
     def __call__(self, output: Output) -> Hashable | None:
         return None if self.passes_over(output) else self.answer(output)

@@ -5,6 +5,7 @@ import subprocess
 import sys
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -206,11 +207,42 @@ def test_an_update_sends_what_has_changed(make_llm, tiny_model, monkeypatch, tmp
     update(16)
     llm.release_cache(weights=True)
     update(16)
-    llm.load_lora("other", other := with_lora(tiny_model, 5, target_modules=["o_proj"]))
     llm.load_weights(deepcopy(model).merge_and_unload().state_dict())
     assert_runs_as(llm, model)
+    llm.load_lora("other", other := with_lora(tiny_model, 5, target_modules=["o_proj"]))
     llm.load_weights(with_lora(tiny_model, 6))
     assert_as(llm, "other", other)
+
+
+@pytest.mark.parametrize("settings", [{"use_dora": True}, {"modules_to_save": ["norm"]}], ids=str)
+def test_no_lora_is_added_to_a_merged_adapter(make_llm, tiny_model, tmp_path, settings):
+    merged, plain = with_lora(tiny_model, **settings), with_lora(tiny_model, 1)
+    plain.save_pretrained(tmp_path)
+    llm = make_llm(merged)
+    for load in partial(llm.load_lora, "a"), llm.load_weights:
+        with pytest.raises(ValueError, match="would be added to it"):
+            load(tmp_path)
+    llm.load_weights(tiny_model)
+    llm.load_lora("a", tmp_path)
+    with pytest.raises(ValueError, match="unload those first"):
+        llm.load_weights(merged)
+    assert_as(llm, "a", plain)
+
+
+def test_other_spellings_of_an_adapter(make_llm, tiny_model, tmp_path):
+    from peft import LoraConfig, get_peft_model
+
+    base = torch.compile(AutoModelForCausalLM.from_pretrained(tiny_model), backend="eager")
+    config = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    (model := get_peft_model(base, config, adapter_name="policy")).save_pretrained(tmp_path)
+    llm, folder = make_llm(model), tmp_path / "policy"
+    with pytest.raises(ValueError, match=r"did you mean .*policy"):
+        llm.load_lora("a", tmp_path)
+    llm.load_lora("a", folder)
+    rewrite(folder, lambda t: {k.replace(".weight", ".policy.weight"): t[k] for k in t}, WEIGHTS)
+    llm.load_lora("b", folder)
+    for lora in None, "a", "b":
+        assert_as(llm, lora, base._orig_mod)
 
 
 def test_several_active_adapters_act_as_one(make_llm, tiny_model):

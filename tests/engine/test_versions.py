@@ -5,6 +5,7 @@ import os
 import random
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
 from dataclasses import replace
 from functools import cache, partial
 from itertools import product
@@ -15,12 +16,15 @@ import torch
 from any_drafts import AnyDrafts
 from checkpoints import assert_runs_as
 from families import saved
+from loras import routes_under
 from mixed_work import some_params
+from safetensors.torch import load_file
 from steps import wait_until
-from tiny import check_pool, prompt_of, reference, reference_logprobs, save_tiny
+from tiny import check_pool, prompt_of, reference, reference_logprobs, runner_of, save_tiny
 from transformers import DynamicCache
 
 from kvfork import LLM, AsyncLLM, BeamSearchParams, SamplingParams
+from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.models.lora import Factors
 
 PARAMS = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True)
@@ -188,17 +192,74 @@ def test_calls_end_on_the_adapter_that_they_began_with(make_llm, tiny_model, ste
 
 @pytest.mark.parametrize("kind", ["llama", "olmo2"])
 def test_the_weights_memory_is_given_back(make_llm, backend, tmp_path, kind):
-    folder = save_tiny(tmp_path, kind, intermediate_size=200_000, num_hidden_layers=1)
-    llm, tensors = make_llm(folder, backend=backend), reference(folder).state_dict()
-    expected, before = llm.generate([[5]], PARAMS), psutil.Process().memory_info().rss
+    def held():
+        """PyTorch's memory goes back to `malloc`, which may keep it for the trainer."""
+        if not isinstance(model, NativeDecoder):
+            tensors = [one.weight for one in model.weights.products.values()] if tuned else []
+            tensors += [] if tuned else model._network.module.parameters()
+            return sum(one.untyped_storage().nbytes() for one in tensors)
+        return psutil.Process().memory_info().rss
+
+    folder = save_tiny(tmp_path, kind, intermediate_size=60_000, num_hidden_layers=1)
+    llm, tensors = make_llm(folder, backend=backend), load_file(f"{folder}/model.safetensors")
+    model, tuned = runner_of(llm).model, llm.implementation == "tuned"
+    expected, before = llm.generate([[5]], PARAMS), held()
     llm.release_cache(weights=True)
-    assert before - psutil.Process().memory_info().rss > 0.8 * 3 * 48 * 200_000 * 4
+    assert before - held() > 0.8 * 3 * 48 * 60_000 * 4
     llm.load_weights(list(tensors.items())[1:])
     with pytest.raises(ValueError, match="weights have been released"):
         llm.generate([[5]], PARAMS)
     llm.load_weights(list(tensors.items())[:1])
     assert llm.generate([[5]], PARAMS) == expected
-    reference.cache_clear()
+
+
+def test_an_extend_keeps_its_cache_too(make_llm, tiny_model, steps, pool):
+    llm = make_llm()
+    extend = partial(llm.extend, llm.branch(PROMPT), replace(PARAMS, n=1))
+    update = partial(llm.load_weights, weights(tiny_model, 1), running="keep")
+    [output] = half_way(llm, steps, pool, extend, update)[0].result()
+    assert output.token_versions == [0] * 4 + [1] * 8
+    assert llm.stats().tokens_computed == len(PROMPT) + 11
+
+
+def test_aborted_samples_cast_no_vote(make_llm, tiny_model, steps, pool):
+    def update():
+        llm.pause("abort")
+        llm.load_weights(weights(tiny_model, 1))
+        llm.resume()
+
+    llm = make_llm()
+    voting = partial(llm.vote, [PROMPT], lambda _: "same", replace(PARAMS, n=20))
+    voted, updated = half_way(llm, steps, pool, voting, update)
+    updated.result()
+    [vote] = voted.result()
+    assert (vote.answer, vote.confidence, vote.cut_off) == (None, 0, len(vote.result.outputs))
+
+
+@pytest.mark.parametrize("running", ["keep", "recompute"])
+@pytest.mark.parametrize("after", [2, 7])
+def test_routed_experts_are_of_the_weights_that_drew(make_llm, steps, pool, running, after):
+    """The update comes within the prompt, or after its third token."""
+    folder, params = saved("qwen3_moe"), replace(PARAMS, n=1, return_routed_experts=True)
+    llm, old = make_llm(folder, max_batch_tokens=8), reference(folder)
+    tensors = {name: -one if "gate.w" in name else one for name, one in weights(folder, 0).items()}
+    (new := deepcopy(old)).load_state_dict(tensors)
+    extend = partial(llm.extend, branch := llm.branch(PROMPT), params)
+    update = partial(llm.load_weights, tensors, running=running)
+    [output] = half_way(llm, steps, pool, extend, update, after)[0].result()
+    first = routes_under(old if output.token_versions[0] == 0 else new, branch.token_ids)
+    assert output.routed_experts[: len(PROMPT) + 2] == first[: len(PROMPT) + 2]
+    assert extend()[0].routed_experts == routes_under(new, branch.token_ids)
+
+
+def test_branches_on_other_adapters_are_not_merged(make_llm, tiny_model):
+    outputs = []
+    for merge in False, True:
+        (llm := make_llm(merge=merge)).load_lora("a", adapter(tiny_model, 1))
+        branches = [llm.branch(PROMPT, lora=lora) for lora in (None, "a", "a")]
+        outputs.append(llm.extend(branches, replace(PARAMS, n=1, temperature=0)))
+    assert outputs[0] == outputs[1]
+    assert llm.stats().tokens_merged == 12
 
 
 def test_a_folder(make_llm, tiny_model, tmp_path):

@@ -7,7 +7,6 @@ from typing import TypeVar
 
 from kvfork.backends.devices import finish_queued
 from kvfork.client.forest import Forest
-from kvfork.engine import updates
 from kvfork.engine.adapters import LoadedAdapter
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
@@ -100,8 +99,7 @@ class Client:
         checked = self.checker.lora.check(open_lora(adapter, self._hub))
         if not checked.factors:
             raise ValueError("the LoRA has no layer of this model's text")
-        placed = self.checker.lora.place(checked)
-        self.ask(partial(updates.load_lora, name=name, adapter=placed, digest=checked.digest))
+        self.ask(partial(self.resident.load_lora, name=name, adapter=checked))
 
     def checked(self, weights: object) -> WeightUpdate:
         """New weights, ready for the engine's thread to read."""

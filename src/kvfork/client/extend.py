@@ -103,11 +103,12 @@ class ExtendCall(ResultCall[list[Output]]):
 
 
 def _alike(growths: list[Growth]) -> list[list[Growth]]:
-    """Grouped by salt and tokens, of which only those are read that are not shared by descent."""
+    """Grouped by salt, adapter and tokens, of which those shared by descent are not read."""
     by_end: dict[object, list[Growth]] = {}
     for growth in growths:
         before, length = growth.before, growth.before.length
-        by_end.setdefault((before.salt, length, before.ids(length - 1)[0]), []).append(growth)
+        last = before.ids(length - 1)[0]
+        by_end.setdefault((before.salt, before.lora, length, last), []).append(growth)
     keys: dict[Growth, object] = {}
     for end, some in by_end.items():
         start = min(some[0].before.common(growth.before) for growth in some)

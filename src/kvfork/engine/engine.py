@@ -181,9 +181,10 @@ class Engine:
     def _let_in(self, call: Call) -> bool:
         """False if a held call must wait on."""
         if call.waits_for and not self._has_its_turn(call):
-            if self.paused:
+            hopeless = self.paused and not self.deferring  # A user's function may yet end a call.
+            if hopeless:
                 self.cancel(call, ValueError(_PAUSED_WORK))
-            return self.paused
+            return hopeless
         if call.waits_for:  # Tokens that the present weights have all but drawn are theirs.
             self._settle()
             if self.deferring:

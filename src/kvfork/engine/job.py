@@ -155,6 +155,10 @@ class Job(Request):
     adapter_slot = 0  # Of the LoRA that it began with, which it keeps.
     routes_from: int | None = None  # The first position whose experts it wants to know, if any.
 
+    @property
+    def has_drawn(self) -> bool:
+        return self.answered
+
     def start(self) -> list[Action]:
         raise NotImplementedError
 

@@ -71,6 +71,7 @@ class LiveSequences:
         self._scheduler.rewind(sequence, 0)
         sequence.rebase(tokens)
         sequence.stamp, sequence.routes = leader.stamp, leader.routes[:shared]
+        sequence.old_routes = leader.old_routes
         sequence.routed = leader.routed and job is not None
         self._scheduler.fork(leader, [sequence], shared, job)
         if not job:
@@ -99,6 +100,8 @@ class LiveSequences:
 
     def lay_aside(self, sequence: TokenSequence) -> None:
         """It has just become idle."""
+        if sequence.old_routes:
+            sequence.routes, sequence.old_routes = [], False
         if sequence.stamp != self._adapters.stamp(sequence.base.lora):
             self.renew([sequence])
 
@@ -119,8 +122,9 @@ class LiveSequences:
         self, parent: TokenSequence, children: Sequence[TokenSequence], job: Job | None
     ) -> None:
         shared = parent.base.common(children[0].base)
-        if parent.routes:  # Only its own job knows that its last token has run, and no draft.
-            own = job and parent.request is job
+        own = job and parent.request is job
+        if parent.routes and (own or not parent.old_routes):
+            # Only its own job knows that its last token has run, and no draft.
             routes = parent.routes[: shared if own else min(shared, parent.base.length - 1)]
             for child in children:
                 child.routes = routes

@@ -15,8 +15,8 @@ class TokenSequence(sequence.Sequence):
     """Its tokens are `base`, which relatives share, and then `tail`, which is its own."""
 
     __slots__ = (
-        "base", "draft", "proposer", "released", "routed", "routes", "sample", "samples",
-        "score_from", "stamp", "tail",
+        "base", "draft", "old_routes", "proposer", "released", "routed", "routes", "sample",
+        "samples", "score_from", "stamp", "tail",
     )  # fmt: skip
 
     def __init__(self, base: Tokens, tail: Iterable[int] = ()) -> None:
@@ -32,6 +32,7 @@ class TokenSequence(sequence.Sequence):
         self.stamp = _FIRST_STAMP
         self.routed = False  # Its job wants the experts that each of its tokens chose.
         self.routes: Routes = []  # Of its first tokens, and perhaps of drafts that were wrong.
+        self.old_routes = False  # Earlier weights chose some, so only its present job gets them.
 
     @property
     def first_output(self) -> int:

@@ -95,12 +95,17 @@ def _begin_epoch(engine: Engine, *, keep: bool) -> None:
         engine.drop_cache()
         for sequence in engine.live:
             sequence.stamp = sequence.stamp._replace(epoch=epoch)
-            sequence.routes = sequence.routes if sequence.request else []
+            job = sequence.request
+            if isinstance(job, Job) and job.has_drawn:
+                sequence.old_routes = True
+            else:
+                sequence.routes = []
+                sequence.record_routes(job.routes_from if isinstance(job, Job) else None)
         return
     waiting: list[tuple[TokenSequence, Job]] = [
         (one, job)
         for one in engine.live
-        if isinstance(job := one.request, Job) and not job.answered
+        if isinstance(job := one.request, Job) and not job.has_drawn
     ]
     held = [(one.stamp, one.sample, one.samples) for one, _ in waiting]
     for sequence, _ in waiting:

@@ -173,7 +173,8 @@ def _resident(opened: _Opened, engine: Engine) -> Resident:
     if opened.live is not None:
         adapter, sent = targets.check(opened.live.adapter), sent.changed(opened.live)[1]
         engine.adapters.set_own(opened.runner.model, targets.place(adapter))
-    return Resident(opened.checker, opened.fingerprint, adapter, sent)
+    altered = opened.live is not None and opened.live.alters_base
+    return Resident(opened.checker, opened.fingerprint, adapter, sent, altered)
 
 
 def _tokenizer(

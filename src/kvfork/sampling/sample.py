@@ -197,12 +197,10 @@ class Sample:
         return versions
 
     def _routed_experts(self) -> Any:
-        """Its last token has not run. With no token, others may not have either."""
-        if not (self.resolved.params.return_routed_experts and self.tokens):
-            return None
-        return self.routes[
-            self.resolved.routes_from : self.group.before.length + len(self.tokens) - 1
-        ]
+        """Its last token has not run. One that was aborted may lack others too."""
+        stop = self.group.before.length + len(self.tokens) - 1
+        known = self.resolved.params.return_routed_experts and len(self.routes) >= stop
+        return self.routes[self.resolved.routes_from : stop] if known and self.tokens else None
 
     def _advance(self, token: int) -> bool:
         """Move on in the grammar. True if the token stops the sample, and so is not of its text."""

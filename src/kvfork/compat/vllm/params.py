@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Iterable
 from copy import copy
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import wraps
 from typing import Any, NotRequired, Self, TypedDict, TypeVar
 
@@ -93,11 +93,11 @@ class SamplingParams:
     logit_bias: dict[int, float] | None = None
     allowed_token_ids: list[int] | None = None
     bad_words: list[str] | None = None
-    routed_experts_prompt_start: int = 0
     # Of earlier releases of vLLM.
     best_of: int | None = None
     logits_processors: list[LogitsProcessor] | None = None
     truncate_prompt_tokens: int | None = None
+    routed_experts_prompt_start: int = field(default=0, kw_only=True)
 
     def __post_init__(self) -> None:
         own = own_params(self)

@@ -23,6 +23,11 @@ class ContinuationJob(Job):
         self._merge = merge  # Or else samples part ways after their first token.
         self._samples_on: dict[TokenSequence, list[Sample]] = {}
 
+    @property
+    def has_drawn(self) -> bool:
+        """It hears nothing of the tokens of a sample that only goes on."""
+        return self.answered or any(sample.tokens for sample in self._all_samples())
+
     def note_version(self, version: int) -> None:
         self.version = version
         for sample in self._all_samples():

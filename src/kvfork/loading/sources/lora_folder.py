@@ -14,7 +14,8 @@ from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.models.lora import Adapter, Factors
 
 _FILES = {"adapter_model.safetensors": SAFETENSORS, "adapter_model.bin": PYTORCH_BIN}
-_FACTOR = re.compile(r"(?:base_model\.model\.)?(.+)\.lora_([AB])\.weight")
+# A model may have been compiled, and a `state_dict` has the adapter's name too.
+_FACTOR = re.compile(r"(?:base_model\.model\.|_orig_mod\.)*(.+)\.lora_([AB])(?:\.[^.]+)?\.weight")
 
 
 def adapter_tensors(repository: Repository) -> MappedTensors:
@@ -34,7 +35,9 @@ def read_lora(repository: Repository) -> Adapter:
     for name in tensors:
         if not (match := _FACTOR.fullmatch(name)) or match[1].endswith("lm_head"):
             raise NotLowRankError(f"the tensor {name}")
-        pairs.setdefault(match[1], {})[match[2]] = tensors[name]
+        if match[2] in (pair := pairs.setdefault(match[1], {})):
+            raise ValueError(f"{repository} has several adapters in one file, as {name} shows")
+        pair[match[2]] = tensors[name]
     if not pairs:
         raise ValueError(f"{repository} has an adapter with no tensors")
     with reading(f"the LoRA of {repository}"):

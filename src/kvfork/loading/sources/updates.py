@@ -56,7 +56,13 @@ def open_lora(adapter: Any, hub: Hub) -> Adapter:
 
 def _repository(given: str | os.PathLike[str] | Folder, role: str, hub: Hub) -> Repository:
     if not isinstance(given, Folder):
-        return Repository(os.fspath(given), role=role, hub=hub)
-    if not (path := Path(given.path).absolute()).is_dir():
+        repository = Repository(os.fspath(given), role=role, hub=hub)
+    elif (path := Path(given.path).absolute()).is_dir():
+        repository = Repository(str(path), role=role, hub=hub)
+    else:
         raise ValueError(f"{role} {os.fspath(given.path)!r} is not a folder")
-    return Repository(str(path), role=role, hub=hub)
+    if not (repository.has(CONFIG) or repository.has(PEFT_CONFIG) or isinstance(given, Folder)):
+        # PEFT saves an adapter that is not named "default" in a folder of its own.
+        for inner in sorted(repository.folder.glob(f"*/{PEFT_CONFIG}")):
+            raise ValueError(f"{repository} has no config: did you mean {str(inner.parent)!r}?")
+    return repository

@@ -47,6 +47,7 @@ class LiveModel(Mapping[str, Tensor]):
         self.stored: dict[str, Tensor] = {}  # As the model holds them, without adapters.
         self.constants: dict[str, Tensor] = {}  # Buffers that no checkpoint has.
         self._adapted: dict[str, tuple[nn.Module, str]] = {}
+        self.alters_base = False  # Its tensors hold a part of what an adapter does.
         self._head = self.model.get_output_embeddings()
         self._check_unchanged()
         self._collect(self.model, "")
@@ -136,9 +137,10 @@ class LiveModel(Mapping[str, Tensor]):
 
     def _take_adapters(self, wrapper: nn.Module, prefix: str) -> nn.Module:
         """Returns the plain module."""
-        from kvfork.loading.weights.peft import acts, look_through, low_rank
+        from kvfork.loading.weights.peft import acts, look_through, low_rank, replaces
 
         module, layer = look_through(wrapper)
+        self.alters_base |= replaces(wrapper)
         if layer is None:
             return module
         if wrapper is not self._head and matrix_shape(prefix, module) and not acts(layer):
@@ -146,6 +148,7 @@ class LiveModel(Mapping[str, Tensor]):
         if wrapper is not self._head and (factors := low_rank(prefix, layer)):
             self.adapter[f"{prefix}weight"] = factors
         else:  # Even if it does nothing now, so that what is tied stays the same.
+            self.alters_base |= acts(layer)
             self._adapted |= {prefix + name: (layer, name) for name in module.state_dict()}
         return module
 
@@ -199,7 +202,9 @@ def _unwrap(model: object) -> PreTrainedModel:
     if "peft" in sys.modules:
         from kvfork.loading.weights.peft import base_model
 
-        model = base_model(model)
+        if (base := base_model(model)) is not model and "_orig_mod" in base._modules:
+            return _unwrap(base)
+        model = base
     if not (isinstance(model, PreTrainedModel) and isinstance(model, GenerationMixin)):
         raise TypeError(
             f"model must be a transformers model that generates text, not {type(model).__name__}"

@@ -37,9 +37,9 @@ def base_model(model: Any) -> Any:
 def look_through(module: Any) -> tuple[nn.Module, nn.Module | None]:
     """The plain module that `module` stands for, and the layer to merge into it, if any."""
     if isinstance(module, ModulesToSaveWrapper):
-        active = [name for name in module.active_adapters if name in module.modules_to_save]
-        if module.disable_adapters or not active:
+        if not replaces(module):
             return look_through(module.original_module)
+        active = [name for name in module.active_adapters if name in module.modules_to_save]
         return look_through(module.modules_to_save[active[0]])
     if isinstance(module, TrainableTokensWrapper):
         return look_through(module.token_adapter)
@@ -47,6 +47,13 @@ def look_through(module: Any) -> tuple[nn.Module, nn.Module | None]:
         layer: Any = module
         return layer.get_base_layer(), layer
     return module, None
+
+
+def replaces(module: Any) -> bool:
+    """Whether a trained copy stands for the module."""
+    if not isinstance(module, ModulesToSaveWrapper) or module.disable_adapters:
+        return False
+    return any(name in module.modules_to_save for name in module.active_adapters)
 
 
 def acts(layer: Any) -> bool:

@@ -10,7 +10,6 @@ VLLM_VERSION = "0.35.0"  # Whose formats these routes follow. TRL chooses its re
 
 def vllm_config(client: Client, model: str, settings: ServerSettings) -> Json:
     raw = LOGPROBS_MODES[settings.logprobs_mode] == "raw"
-    quantised = client.ask(lambda engine: engine.runner.backend.shape.quantised)
     return {
         "model_config": {
             "model": model,
@@ -23,7 +22,7 @@ def vllm_config(client: Client, model: str, settings: ServerSettings) -> Json:
             "return_sampling_mask": settings.return_sampling_mask,
             "enable_return_routed_experts": settings.enable_return_routed_experts,
         },
-        "cache_config": {"cache_dtype": "int8" if quantised else "auto"},
+        "cache_config": {"cache_dtype": client.kv_dtype},
         "lora_config": {"max_lora_rank": MAX_LORA_RANK, "max_loras": MAX_LORAS},
         "parallel_config": {
             "tensor_parallel_size": 1,
