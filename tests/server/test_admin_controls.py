@@ -85,11 +85,12 @@ def test_admin_routes_answer_while_paused_requests_fill_the_queue(serve):
         assert choice_of(connection)["finish_reason"] == "length"
 
 
-def test_a_paused_server_stops_and_answers_what_waits(serve):
+@pytest.mark.parametrize("scored", [{}, {"prompt_logprobs": 0}])
+def test_a_paused_server_stops_and_answers_what_waits(serve, scored):
     served = serve(admin=True, shutdown_timeout=60)
     served.remote.pause()
     chat = {"messages": [{"role": "user", "content": "hi"}]}
-    with closing(served.send("/v1/chat/completions", chat)) as connection:
+    with closing(served.send("/v1/chat/completions", chat | scored)) as connection:
         served.await_metrics(queue_length=1)
         served.stop()
         choice = choice_of(connection)

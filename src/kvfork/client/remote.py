@@ -1,19 +1,19 @@
 """A trainer's client of `kvfork serve`. See docs/server.md."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from itertools import chain, starmap
 from typing import Any, Self
 from urllib.parse import urlencode
 
 import urllib3
-from torch import Tensor, nn
+from torch import nn
 
 from kvfork.arguments.checks import optional
 from kvfork.client import wire
 from kvfork.client.ranks import Ranks
 from kvfork.engine.updates import check_running
-from kvfork.loading.weights.checks import whole
+from kvfork.loading.weights.checks import dense, named_pairs, whole
 from kvfork.loading.weights.live import LiveModel, lora_of
 from kvfork.loading.weights.sent import Sent
 from kvfork.loading.weights.update import NamedTensors
@@ -149,30 +149,12 @@ def _error(status: int, path: str, answer: Mapping[str, Any]) -> Exception:
 
 
 def _gathered(name: str, tensor: object) -> wire.File:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
-    if tensor.is_meta or tensor.is_sparse:
-        raise ValueError(f"{name} is sparse or not loaded")
-    return {name: whole(tensor)}
+    return {name: whole(dense(name, tensor))}
 
 
 def _named(weights: Any) -> tuple[Ranks, Iterator[wire.File]]:
     """A source that makes its tensors as they are asked for is sharded if its first one is."""
-    refusal = TypeError(
-        f"weights must be a model, a dict or (name, tensor) pairs, not {type(weights).__name__}"
-    )
-
-    def pair(one: object) -> tuple[str, Any]:
-        if not isinstance(one, tuple | list) or len(one) != 2:
-            raise refusal
-        return str(one[0]), one[1]
-
-    if hasattr(weights, "keys"):
-        pairs = map(pair, ((name, weights[name]) for name in weights.keys()))  # noqa: SIM118
-    elif isinstance(weights, Iterable):
-        pairs = map(pair, weights)
-    else:
-        raise refusal
+    pairs = named_pairs(weights, "a model")
     if isinstance(weights, dict | list | tuple):
         seen = list(pairs)
     else:

@@ -23,7 +23,8 @@ class UpdateCall(ResultCall[T]):
         self._changes = changes = [change]
 
         def conclude(engine: Engine) -> None:
-            results.extend(changes.pop()(engine) for _ in range(len(changes)))  # Its tensors go.
+            if changes:
+                results.append(changes.pop()(engine))  # Its tensors go.
 
         self.conclude = conclude
 

@@ -48,7 +48,11 @@ def load_weights(
     runner, written = engine.runner, {*places, "adapter"}
     if running == "abort":
         engine.abort(list(engine.calls))
-    _begin_epoch(engine, keep=running == "keep" and bool(engine.calls))
+    engine.adapters.epoch += 1
+    if running == "keep" and engine.calls:
+        _keep_cache(engine)
+    else:
+        _drop_cache(engine)
     engine.missing = dict.fromkeys(written, _CUT_SHORT) | engine.missing
     runner.model.load(pieces)
     engine.adapters.set_own(runner.model, adapter)
@@ -88,20 +92,21 @@ def _forget(engine: Engine, name: str) -> None:
     engine.free_adapters()
 
 
-def _begin_epoch(engine: Engine, *, keep: bool) -> None:
-    """With `keep`, jobs that have drawn a token keep their cache, under the stamp that it has."""
-    epoch = engine.adapters.epoch = engine.adapters.epoch + 1
-    if not keep:
-        engine.drop_cache()
-        for sequence in engine.live:
-            sequence.stamp = sequence.stamp._replace(epoch=epoch)
-            job = sequence.request
-            if isinstance(job, Job) and job.has_drawn:
-                sequence.old_routes = True
-            else:
-                sequence.routes = []
-                sequence.record_routes(job.routes_from if isinstance(job, Job) else None)
-        return
+def _drop_cache(engine: Engine) -> None:
+    """Every sequence moves to the new epoch."""
+    engine.drop_cache()
+    for sequence in engine.live:
+        sequence.stamp = sequence.stamp._replace(epoch=engine.adapters.epoch)
+        job = sequence.request
+        if isinstance(job, Job) and job.has_drawn:
+            sequence.old_routes = True
+        else:
+            sequence.routes = []
+            sequence.record_routes(job.routes_from if isinstance(job, Job) else None)
+
+
+def _keep_cache(engine: Engine) -> None:
+    """Jobs that have drawn a token keep their cache, under the stamp that it has."""
     waiting: list[tuple[TokenSequence, Job]] = [
         (one, job)
         for one in engine.live
@@ -117,7 +122,7 @@ def _begin_epoch(engine: Engine, *, keep: bool) -> None:
     for (sequence, job), (stamp, sample, samples) in zip(waiting, held, strict=True):
         if sequence in replaced:
             engine.live.renew([sequence])
-        sequence.stamp = stamp._replace(epoch=epoch)
+        sequence.stamp = stamp._replace(epoch=engine.adapters.epoch)
         sequence.sample, sequence.samples = sample, samples
         sequence.record_routes(job.routes_from)
         engine.scheduler.add(sequence, job)

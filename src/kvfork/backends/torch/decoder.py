@@ -120,9 +120,9 @@ class TorchDecoder:
 
     def routes(self) -> Tensor:
         assert self._routes
-        found, (layers, chosen) = dict[int, Tensor](), self._spec.routing
-        found.update(zip(layers, (one.int() for one in self._routes), strict=True))
-        none = found[layers[0]].new_zeros((len(self._routes[0]), chosen))
+        layers, _ = self._spec.routing
+        found = {at: one.int() for at, one in zip(layers, self._routes, strict=True)}
+        none = torch.zeros_like(found[layers[0]])
         return torch.stack([found.get(at, none) for at in range(len(self._layers))], 1)
 
     def logits(self, first: int, count: int) -> Tensor:

@@ -118,9 +118,7 @@ class GraphedDecoder(TorchDecoder):
 
     def forward(self, batch: Batch, tokens: Tensor | None = None) -> None:
         rows = _padded(len(batch.tokens), PADDED_ROWS)
-        self.replayed = not (rows is None or batch.routed) and self._replay(
-            batch, tokens, rows or 0
-        )
+        self.replayed = rows is not None and not batch.routed and self._replay(batch, tokens, rows)
         if not self.replayed:
             super().forward(batch, tokens)
 

@@ -4,19 +4,18 @@ import json
 
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import ChatBody
-from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, scored_tokens
+from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, OnePromptReply, scored_tokens
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.text.reader import Reader
 
 
-class ChatReply(Reply):
+class ChatReply(OnePromptReply):
     id_prefix, whole_object, chunk_object = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
     def __init__(self, call: ApiCall, body: ChatBody, spelling: Spelling, model: str) -> None:
         super().__init__(call, body, spelling, model)
         self._with_reasoning = body.include_reasoning is not False
-        self._unsent = {"prompt_token_ids": call.parts[0].tokens} if self._with_ids else {}
         self._readers: dict[int, Reader] = {}
 
     def chunk(self, part: Part, delta: Output | Delta) -> str:
@@ -34,10 +33,6 @@ class ChatReply(Reply):
             after.append(empty | {"delta": {}, "finish_reason": choice["finish_reason"]})
             choice["finish_reason"] = None
         return "".join(self._chunk([one], None) for one in (*before, choice, *after))
-
-    def _once(self) -> Json:
-        fields, self._unsent = self._unsent, {}
-        return fields | self._prompt_logprobs(self.call.parts[0])
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         fields, calls = self._fields(part, new)

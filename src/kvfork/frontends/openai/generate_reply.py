@@ -2,27 +2,17 @@
 
 import math
 
-from kvfork.frontends.openai.call import ApiCall, Part
-from kvfork.frontends.openai.protocol import Body
-from kvfork.frontends.openai.replies import Json, Reply, ranked, scored_tokens
-from kvfork.frontends.openai.spelling import Spelling
+from kvfork.frontends.openai.call import Part
+from kvfork.frontends.openai.replies import Json, OnePromptReply, ranked, scored_tokens
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
 
 
-class GenerateReply(Reply):
+class GenerateReply(OnePromptReply):
     id_prefix, whole_object, chunk_object = "generate-tokens", "tokens", "tokens"
-
-    def __init__(self, call: ApiCall, body: Body, spelling: Spelling, model: str) -> None:
-        super().__init__(call, body, spelling, model)
-        self._unsent = {"prompt_token_ids": call.parts[0].tokens} if self._with_ids else {}
 
     def _naming(self, kind: str) -> Json:
         return {"request_id": self.id, "output_mode": kind}
-
-    def _once(self) -> Json:
-        fields, self._unsent = self._unsent, {}
-        return fields | self._prompt_logprobs(self.call.parts[0])
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
         scored, listed = scored_tokens(new), self.call.top_logprobs

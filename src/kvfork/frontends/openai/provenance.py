@@ -22,7 +22,5 @@ def as_npy(experts: list[list[list[int]]] | None) -> str | None:
     if not experts:
         return None
     array, file = np.array(experts, np.int32), io.BytesIO()
-    if array.min() >= 0:
-        array = array.astype(np.min_scalar_type(array.max()))
-    np.save(file, array, allow_pickle=False)
+    np.save(file, array.astype(np.min_scalar_type(array.max())), allow_pickle=False)
     return base64.b64encode(file.getbuffer()).decode()

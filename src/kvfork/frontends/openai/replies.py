@@ -146,6 +146,18 @@ class Reply:
         return usage
 
 
+class OnePromptReply(Reply):
+    """What there is to say of the prompt stands beside the choices, not in each."""
+
+    def __init__(self, call: ApiCall, body: Body, spelling: Spelling, model: str) -> None:
+        super().__init__(call, body, spelling, model)
+        self._unsent = {"prompt_token_ids": call.parts[0].tokens} if self._with_ids else {}
+
+    def _once(self) -> Json:
+        fields, self._unsent = self._unsent, {}
+        return fields | self._prompt_logprobs(self.call.parts[0])
+
+
 def scored_tokens(new: Output | Delta) -> list[SampledToken]:
     tops = [*new.top_logprobs] or [{}] * len(new.token_ids)
     return list(zip(new.token_ids, new.token_logprobs, tops, strict=True))

@@ -113,7 +113,7 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
 
     @app.get("/v1/models")
     async def models() -> Json:
-        return {"object": "list", "data": [card, *map(card_of, list(client.loras))]}
+        return {"object": "list", "data": [card, *map(card_of, client.loras)]}
 
     @app.get("/v1/models/{name:path}", responses={"4XX": _ANSWERS["4XX"]})
     async def one_model(name: str) -> Json:

@@ -1,6 +1,7 @@
 """Checks tensors against what a model expects, and names the one that is wrong."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -22,11 +23,35 @@ def check_unquantised(config: PreTrainedConfig, but_mxfp4: bool = False) -> None
             )
 
 
-def check_tensor(name: str, tensor: object, shape: tuple[int, ...]) -> None:
+def named_pairs(weights: Any, other_kinds: str) -> Iterator[tuple[str, Any]]:
+    """Of a dict, or of pairs, one at a time. `other_kinds` are those that the caller takes too."""
+    refusal = TypeError(
+        f"weights must be {other_kinds}, a dict or (name, tensor) pairs, "
+        f"not {type(weights).__name__}"
+    )
+
+    def checked(pair: object) -> tuple[str, Any]:
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise refusal
+        return str(pair[0]), pair[1]
+
+    if hasattr(weights, "keys"):
+        return ((str(name), weights[name]) for name in weights.keys())  # noqa: SIM118
+    if not isinstance(weights, Iterable):
+        raise refusal
+    return map(checked, weights)  # A loop would hold each tensor while the next is made.
+
+
+def dense(name: str, tensor: object) -> Tensor:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(tensor).__name__}")
     if tensor.is_meta or tensor.layout != torch.strided:
         raise ValueError(f"{name} is sparse or not loaded: pass the whole tensor")
+    return tensor
+
+
+def check_tensor(name: str, given: object, shape: tuple[int, ...]) -> None:
+    tensor = dense(name, given)
     if tensor.shape != shape:
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}; the config says {shape}")
     if name.endswith((".weight", "_proj")) and (

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from transformers import PreTrainedConfig
 
-from kvfork.loading.weights.checks import check_tensor, equal, whole
+from kvfork.loading.weights.checks import check_tensor, equal, named_pairs, whole
 from kvfork.loading.weights.lora import CheckedAdapter, LoraTargets
 from kvfork.loading.weights.names import Naming, Place
 from kvfork.loading.weights.settings import Settings
@@ -80,9 +80,8 @@ class WeightChecker:
 
     def places(self) -> list[Place]:
         """All that the model has."""
-        return WeightUpdate(
-            {}, {Place(name): name for name in self.shapes}, self._stacks()
-        ).places()
+        stacks = self._stacks()
+        return [place for name in self.shapes for place in stacks.get(name, [Place(name)])]
 
     def check_replaceable(self) -> None:
         if self.fixed:
@@ -121,8 +120,8 @@ class WeightChecker:
         update, adapter = self._match(parts.tensors, stored, ties), parts.adapter
         if parts.whole:
             written, adapter = set(update.places()), adapter or {}
-            for place in (one for one in self.places() if one not in written):
-                raise ValueError(f"the model has no tensor {place.name}")
+            if missing := next((one for one in self.places() if one not in written), None):
+                raise ValueError(f"the model has no tensor {missing.name}")
         if adapter is None and not update.sources:
             raise ValueError("weights is empty")
         if adapter is None:
@@ -138,25 +137,14 @@ class WeightChecker:
 
     def _gathered(self, weights: Any) -> dict[str, Tensor]:
         """A source that makes its tensors as they are asked for may reuse one buffer for all."""
-        refusal = TypeError(
-            "weights must be a model, a folder, a dict or (name, tensor) pairs, "
-            f"not {type(weights).__name__}"
-        )
-        pairs = weights
-        if hasattr(weights, "keys"):
-            pairs = ((name, weights[name]) for name in weights.keys())  # noqa: SIM118
-        if not isinstance(pairs, Iterable):
-            raise refusal
         held = type(weights) in (dict, OrderedDict, list, tuple)
-        tensors, count = {}, 0
-        for count, pair in enumerate(pairs, 1):  # noqa: B007
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                raise refusal
-            name, tensor = str(pair[0]), pair[1]
+        tensors, empty = {}, True
+        for name, tensor in named_pairs(weights, "a model, a folder"):
+            empty = False
             if self._place(name, tensor):
                 # On the host, since a trainer leaves little room on its device.
                 tensors[name] = tensor if held else whole(tensor).to("cpu", copy=True)
-        if not count:  # Most likely an iterator that was used before.
+        if empty:  # Most likely an iterator that was used before.
             raise ValueError("weights is empty")
         return tensors
 

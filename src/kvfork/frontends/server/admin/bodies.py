@@ -6,8 +6,9 @@ from pydantic import Field
 
 from kvfork.engine.updates import Running
 from kvfork.frontends.openai.objects import Many, Object
+from kvfork.params import MAX_LORA_NAME
 
-Name = Annotated[str, Field(min_length=1, max_length=1024)]
+Name = Annotated[str, Field(min_length=1, max_length=MAX_LORA_NAME)]
 Path = Annotated[str, Field(min_length=1, max_length=4096)]
 
 

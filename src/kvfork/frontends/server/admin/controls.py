@@ -69,5 +69,4 @@ class Controls:
             if self._llm.paused:
                 await on_thread(self._llm.client.abort)
                 await self.resume()
-                await on_thread(self._llm.client.abort)  # Those that waited for their scores.
             await asyncio.sleep(0.05)
