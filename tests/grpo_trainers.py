@@ -14,6 +14,7 @@ from kvfork.compat.trl import rollout
 QUIET = pytest.mark.filterwarnings("ignore:You are using .(rollout_func|environment_factory)")
 CHATS = [[{"role": "user", "content": f"question {number}"}] for number in range(8)]
 TURN = {"max_new_tokens": 8}
+GAP = "sampling/sampling_logp_difference/max"
 _OF_THE_TRAINER = ("peft_config", "tools", "environment_factory")
 # In a reply, each of the letters a to d is a call of the tool of that name.
 _LETTER_CALLS = {

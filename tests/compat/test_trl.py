@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from grpo_trainers import QUIET, check_logprobs, recomputed, trainer_of
+from grpo_trainers import GAP, QUIET, check_logprobs, recomputed, trainer_of
 from peft import LoraConfig
 from tiny import CONTEXT, EOS, save_tiny
 
@@ -16,7 +16,6 @@ from kvfork.compat.trl import rollout
 from kvfork.compat.trl.local import ENGINES
 
 CHATS = [[{"role": "user", "content": text}] for text in ("abc", "hello")]
-GAP = "sampling/sampling_logp_difference/max"
 pytestmark = QUIET
 
 

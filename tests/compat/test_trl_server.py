@@ -5,7 +5,7 @@ from functools import partial
 
 import pytest
 import torch
-from grpo_trainers import CHATS, QUIET, TURN, check_logprobs, trainer_of, turns_in, with_tools
+from grpo_trainers import CHATS, GAP, QUIET, TURN, check_logprobs, trainer_of, turns_in, with_tools
 from peft import LoraConfig
 from server.conftest import serving
 
@@ -13,7 +13,6 @@ from kvfork import AsyncLLM
 from kvfork.client import wire
 from kvfork.compat.trl import rollout
 
-GAP = "sampling/sampling_logp_difference/max"
 pytestmark = [QUIET, pytest.mark.slow]
 
 

@@ -10,6 +10,7 @@ from functools import partial
 import openai
 import pytest
 import torch
+from loras import logprobs_under
 from prometheus_client.parser import text_string_to_metric_families
 from steps import wait_until
 from tiny import randomise
@@ -178,10 +179,8 @@ def assert_serves():
         answer = served.post("/v1/completions", **body, return_token_ids=True, prompt_logprobs=0)
         [choice] = answer["choices"]
         tokens = prompt + choice["token_ids"]
-        with torch.no_grad():
-            rows = model(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1)
         scored = [one["logprob"] for row in choice["prompt_logprobs"][1:] for one in row.values()]
-        expected = rows[range(len(rows)), tokens[1:]].tolist()
+        expected = logprobs_under(model, tokens)
         assert scored + choice["logprobs"]["token_logprobs"] == pytest.approx(expected, abs=1e-3)
         assert answer["model"] == name
 

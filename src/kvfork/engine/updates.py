@@ -49,10 +49,11 @@ def load_weights(
     if running == "abort":
         engine.abort(list(engine.calls))
     engine.adapters.epoch += 1
+    drawn = _jobs_that_drew(engine)
     if running == "keep" and engine.calls:
-        _keep_cache(engine)
+        _keep_cache(engine, drawn)
     else:
-        _drop_cache(engine)
+        _drop_cache(engine, drawn)
     engine.missing = dict.fromkeys(written, _CUT_SHORT) | engine.missing
     runner.model.load(pieces)
     engine.adapters.set_own(runner.model, adapter)
@@ -92,25 +93,31 @@ def _forget(engine: Engine, name: str) -> None:
     engine.free_adapters()
 
 
-def _drop_cache(engine: Engine) -> None:
+def _jobs_that_drew(engine: Engine) -> set[Job]:
+    """Each is asked once, since it may look through all its samples."""
+    requests = {sequence.request for sequence in engine.live}
+    return {job for job in requests if isinstance(job, Job) and job.has_drawn}
+
+
+def _drop_cache(engine: Engine, drawn: set[Job]) -> None:
     """Every sequence moves to the new epoch."""
     engine.drop_cache()
     for sequence in engine.live:
         sequence.stamp = sequence.stamp._replace(epoch=engine.adapters.epoch)
         job = sequence.request
-        if isinstance(job, Job) and job.has_drawn:
+        if job in drawn:
             sequence.old_routes = True
         else:
             sequence.routes = []
             sequence.record_routes(job.routes_from if isinstance(job, Job) else None)
 
 
-def _keep_cache(engine: Engine) -> None:
+def _keep_cache(engine: Engine, drawn: set[Job]) -> None:
     """Jobs that have drawn a token keep their cache, under the stamp that it has."""
     waiting: list[tuple[TokenSequence, Job]] = [
         (one, job)
         for one in engine.live
-        if isinstance(job := one.request, Job) and not job.has_drawn
+        if isinstance(job := one.request, Job) and job not in drawn
     ]
     held = [(one.stamp, one.sample, one.samples) for one, _ in waiting]
     for sequence, _ in waiting:

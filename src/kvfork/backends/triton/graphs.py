@@ -128,8 +128,8 @@ class GraphedDecoder(TorchDecoder):
             self.graphs.clear()
             self._captured = addresses
         adapters = batch.row_adapters()
-        if (key := rows if adapters is None else (rows, "adapted")) not in self.graphs.replays:
-            self.graphs.replays[key] = self._capture(rows, adapters is not None)
+        if (key := (rows, adapters is not None)) not in self.graphs.replays:
+            self.graphs.replays[key] = self._capture(*key)
         buffers, replay = self.graphs.replays[key]
         if not same_tiling(batch, buffers.tiled):
             tilings = [(one, self._triton.tile(batch, its)) for its, one in buffers.staged.items()]
@@ -143,7 +143,8 @@ class GraphedDecoder(TorchDecoder):
         inputs, outputs = _padding(rows), batch.output_rows()
         inputs[0, :count], inputs[1, :count] = batch.tokens, batch.positions()
         inputs[2, : len(outputs)] = outputs
-        inputs[3, :count] = -1 if adapters is None else adapters
+        if adapters is not None:
+            inputs[3, :count] = adapters
         buffers.inputs.copy_(upload(inputs, device))
         if tokens is not None:
             buffers.inputs[0, :count] = tokens

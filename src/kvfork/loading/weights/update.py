@@ -3,6 +3,7 @@
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -80,8 +81,7 @@ class WeightChecker:
 
     def places(self) -> list[Place]:
         """All that the model has."""
-        stacks = self._stacks()
-        return [place for name in self.shapes for place in stacks.get(name, [Place(name)])]
+        return [place for name in self.shapes for place in self._stacks.get(name, [Place(name)])]
 
     def check_replaceable(self) -> None:
         if self.fixed:
@@ -180,8 +180,9 @@ class WeightChecker:
         for place, name in sources.items():
             if place.expert is not None and (stack := sources.get(Place(place.name))):
                 raise ValueError(f"{name} is a part of {stack}: give one or the other")
-        return WeightUpdate(tensors, sources, self._stacks())
+        return WeightUpdate(tensors, sources, self._stacks)
 
+    @cached_property
     def _stacks(self) -> dict[str, list[Place]]:
         return {
             name: [Place(name, e, m) for e in range(self.shapes[name][0]) for m in range(joined)]

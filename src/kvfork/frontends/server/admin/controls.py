@@ -36,8 +36,7 @@ class Controls:
         return bool(self._asleep)
 
     async def pause(self, mode: Mode, clear_cache: bool) -> None:
-        running = "recompute" if mode == "keep" and clear_cache else mode
-        await on_thread(lambda: self._llm.pause(running=running))
+        await on_thread(lambda: self._llm.pause(running=mode))
         if clear_cache:
             await self.drop_cache()
 
