@@ -62,7 +62,7 @@ inline Format format_of(const std::string& dtype) {
 #define SIZE(name) size(#name, to.name)
 
 inline void take(Fields& from, LinearSpec& to) {
-  from.FIELD(weight).FIELD(bias).SIZE(outputs).FIELD(format);
+  from.FIELD(weight).FIELD(bias).SIZE(outputs).FIELD(format).FIELD(order);
 }
 
 inline void take(Fields& from, NormSpec& to) {

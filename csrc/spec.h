@@ -16,7 +16,9 @@ struct LinearSpec {
   WeightId weight;
   std::optional<WeightId> bias;
   int outputs;
-  std::optional<std::string> format = {};  // Its weight's.
+  // These two are its weight's.
+  std::optional<std::string> format = {};
+  std::optional<WeightId> order = {};
 };
 
 struct NormSpec {

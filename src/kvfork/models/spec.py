@@ -28,6 +28,8 @@ class Weight:
     transposed: bool = False  # The tensor has a matrix's inputs before its outputs.
     part: range | None = None  # Of a matrix's outputs, or else of the last axis.
     format: str | None = None  # A key of `FORMATS`, in formats.py.
+    # If its inputs are stored in another order: which one each column is, [input] or by expert.
+    order: "Weight | None" = None
 
     @property
     def shape(self) -> Shape:
@@ -302,7 +304,7 @@ class ModelSpec:
 def weights_in(part: object) -> Iterator[Weight]:
     """Of any part of a spec."""
     if isinstance(part, Weight):
-        yield part
+        yield from (part, part.order) if part.order else (part,)
     elif is_dataclass(part):
         for field in fields(part):
             yield from weights_in(getattr(part, field.name))

@@ -30,7 +30,8 @@ def spec_fields(part: object, numbers: Mapping[Weight, int]) -> Any:
         return part
     found = {one.name: spec_fields(getattr(part, one.name), numbers) for one in fields(part)}
     if isinstance(part, LinearSpec):
-        found |= {"outputs": part.outputs, "format": part.weight.format}
+        order = spec_fields(part.weight.order, numbers)
+        found |= {"outputs": part.outputs, "format": part.weight.format, "order": order}
     elif isinstance(part, ConvolutionSpec):
         found["taps"] = part.taps
     elif isinstance(part, MixerSpec):

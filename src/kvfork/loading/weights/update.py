@@ -193,4 +193,4 @@ class WeightChecker:
 def _arithmetic(spec: ModelSpec) -> ModelSpec:
     """Without what its tensors are called and kept in."""
     bare = replace(spec, context=0, tied=False, unused=())
-    return map_weights(bare, lambda weight: replace(weight, name="", format=None))
+    return map_weights(bare, lambda weight: replace(weight, name="", format=None, order=None))
