@@ -15,7 +15,7 @@ from pathlib import Path
 from workloads import MODELS
 
 from kvfork.loading.gguf.paths import is_gguf
-from kvfork.models.formats import QUANTIZATIONS
+from kvfork.models.quantization import QUANTIZATIONS
 from kvfork.planner.weights import weights_of_spec
 
 

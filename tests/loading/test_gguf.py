@@ -64,14 +64,6 @@ def test_joined_tensors_and_those_that_guess_further_tokens(make_llm, tmp_path):
     assert_runs_as(make_llm(file.write(tmp_path / "model.gguf")), live("biased"))
 
 
-def test_the_torch_backend_dequantises_and_says_so(make_llm, tmp_path, caplog):
-    file = converted().retype(lambda _: "Q4_1")
-    llm = make_llm(file.write(tmp_path / "model.gguf"), backend="torch")
-    assert "the Q4_1 weights are dequantised" in caplog.text
-    floats = make_llm(file.floats().write(tmp_path / "f.gguf"), backend="torch", dtype="bfloat16")
-    assert torch.equal(logprobs(llm), logprobs(floats))
-
-
 def test_any_part_of_a_split_file_finds_the_others(make_llm, tmp_path):
     converted().write(tmp_path / "model.gguf", split_max_tensors=12, small_first_shard=True)
     first, second, third = sorted(tmp_path.iterdir())

@@ -56,15 +56,10 @@ def test_mxfp4_of_the_wrong_shape_and_other_formats_are_named(gpt_oss):
         LLM(folder)
 
 
-def test_the_torch_backend_keeps_floats_and_says_so(make_llm, caplog):
-    assert output(make_llm(backend="torch", quantization="int4")) == output(
-        make_llm(backend="torch")
-    )
-    assert "quantization='int4' saves no memory" in caplog.text
-
-
 def test_other_values_and_the_adapter_are_refused(tiny_model, tmp_path):
-    with pytest.raises(ValueError, match="quantization must be None, int8 or int4, not 'awq'"):
+    with pytest.raises(
+        ValueError, match="quantization must be None or one of int8, int4, fp8, not 'awq'"
+    ):
         LLM(tiny_model, quantization="awq")
     save_tiny(tmp_path, "olmo")
     with pytest.raises(

@@ -18,8 +18,10 @@ class Platform(Protocol):
     def device(self) -> torch.device: ...
 
     @property
-    def runs_quantised(self) -> bool:
-        """Whether a weight may have a `format`."""
+    def keeps_float32(self) -> bool:
+        """Whether a native family's activations are float32, whatever its dtype."""
+
+    def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int: ...
 
     @property
     def quantises_cache(self) -> bool:

@@ -44,8 +44,8 @@ from kvfork.loading.weights.tokenizer import read_tokenizer, usable
 from kvfork.loading.weights.update import WeightChecker
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
-from kvfork.models.formats import QUANTIZATIONS, weight_bytes
 from kvfork.models.pieces import Piece
+from kvfork.models.quantization import QUANTIZATIONS, stored_formats
 from kvfork.models.spec import ModelSpec
 from kvfork.structured.compiler import GrammarCompiler
 from kvfork.text.template import with_template
@@ -111,8 +111,9 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     if options.dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
     if options.quantization not in (None, *QUANTIZATIONS):
+        choices = ", ".join(QUANTIZATIONS)
         raise ValueError(
-            f"quantization must be None, {' or '.join(QUANTIZATIONS)}, not {options.quantization!r}"
+            f"quantization must be None or one of {choices}, not {options.quantization!r}"
         )
     platform = choose_platform(options.device, options.backend, options.threads)
     if options.kv_dtype not in ("auto", "int8"):
@@ -209,11 +210,14 @@ def _load_native(
     fingerprint = Fingerprint(names.stacks)
     if options.hashed:
         weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
-    weights = with_precision(weights, options.quantization, options.dtype, platform.runs_quantised)
+    if source.spec and stored_formats(spec) and not platform.keeps_float32:
+        # A quantised GGUF file names no dtype, and some families overflow float16.
+        weights = replace(weights, dtype=torch.bfloat16)
+    weights = with_precision(weights, options.quantization, options.dtype)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
-    shape = _size_pool(block, platform, options, spec.vocab, weight_bytes(spec, dtype.itemsize))
+    shape = _size_pool(block, platform, options, spec.vocab, platform.weight_bytes(spec, dtype))
     if options.backend == "auto" and faster_than(platform, options.threads):
         trusted = platform.open_native(spec, small := pool_for_trial(block))
         trusted.model.load(weights.pieces)

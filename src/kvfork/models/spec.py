@@ -27,7 +27,7 @@ class Weight:
     matrix: bool = False
     transposed: bool = False  # The tensor has a matrix's inputs before its outputs.
     part: range | None = None  # Of a matrix's outputs, or else of the last axis.
-    format: str | None = None  # A key of `FORMATS`, in formats.py.
+    format: str | None = None  # "float32", or a name for `format_of` in formats.py.
     # If its inputs are stored in another order: which one each column is, [input] or by expert.
     order: "Weight | None" = None
 

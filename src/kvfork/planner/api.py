@@ -9,7 +9,7 @@ from typing import Any, TypeGuard, TypeVar
 from kvfork.arguments.checks import flag, integer, number, optional
 from kvfork.arguments.names import advising
 from kvfork.arguments.sizes import parse_bytes
-from kvfork.models.formats import QUANTIZATIONS
+from kvfork.models.quantization import QUANTIZATIONS
 from kvfork.planner.cache_size import PRECISIONS, CacheSize
 from kvfork.planner.cells import TIME_UNITS
 from kvfork.planner.configs import cache_size
@@ -144,7 +144,7 @@ def _cache(
     dtype = _choice("kv_dtype", dtype, PRECISIONS)
     devices = integer("tensor_parallel_size", devices, 1)
     if quantization is not None:
-        quantization = _choice("quantization", quantization, QUANTIZATIONS)
+        quantization = _choice("quantization", quantization, tuple(QUANTIZATIONS))
         if per_token is not None:
             raise ValueError(
                 "quantization sizes a model's weights, so leave kv_bytes_per_token out"

@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from kvfork.models.formats import check_quantizable, quantised, weight_bytes
+from kvfork.models.formats import weight_bytes
+from kvfork.models.quantization import quantised
 from kvfork.models.spec import ModelSpec, map_weights
 from kvfork.planner.cache_size import PRECISIONS
 from kvfork.planner.generic import Config
@@ -10,7 +11,6 @@ from kvfork.planner.generic import Config
 
 def weights_of_spec(spec: ModelSpec, dtype: str, quantization: str | None) -> int:
     if quantization:
-        check_quantizable(spec, quantization)
         spec = quantised(spec, quantization)
     return weight_bytes(spec, PRECISIONS[dtype].value_bytes)
 

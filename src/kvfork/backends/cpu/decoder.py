@@ -9,12 +9,14 @@ import torch
 from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
 from kvfork.backends.cpu.fields import dtype_name, spec_fields
-from kvfork.models.formats import FORMATS
+from kvfork.models.formats import OWN_FORMATS, packed_format
 from kvfork.models.lora import Placed
+from kvfork.models.packing.fields import joined
+from kvfork.models.packing.rows import fields_of
 from kvfork.models.pieces import Piece, parts_of
 from kvfork.models.spec import ModelSpec, Weight, weights_in
 
-PACKED_VALUES = 1 << 22  # At a time, so that a change of dtype never doubles a large matrix.
+PACKED_VALUES = 1 << 21  # At a time, so that a change of dtype never doubles a large matrix.
 
 
 class NativeDecoder:
@@ -77,14 +79,11 @@ class NativeDecoder:
     def _pack(self, weight: Weight, expert: int, first: int, matrix: torch.Tensor) -> None:
         number = self._numbers[weight]
         dtype = torch.float32 if weight.format == "float32" else self._backend.shape.dtype
-        if weight.format and FORMATS[weight.format].block:
-            dtype = torch.uint8
-        if (matrix.dtype == torch.uint8) != (dtype == torch.uint8):
-            raise ValueError(
-                f"{weight.name} is kept in {weight.format or dtype}, and cannot take {matrix.dtype}"
-            )
+        takes_bytes = packed_format(weight) and weight.format not in OWN_FORMATS
         for rows in matrix.split(max(1, PACKED_VALUES // matrix.shape[1])):
-            values = rows.to("cpu", dtype).contiguous()
+            if takes_bytes and rows.dtype != torch.uint8:
+                rows = joined(fields_of(rows, weight))
+            values = rows.to("cpu", torch.uint8 if takes_bytes else dtype).contiguous()
             bits = values.flatten().view(torch.uint8).view(len(rows), -1).numpy()
             self._decoder.set_matrix(self._backend.threads, number, expert, first, bits)
             first += len(rows)

@@ -11,6 +11,7 @@ from kvfork.backends.cpu.decoder import NativeDecoder
 from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
+from kvfork.models.formats import native_bytes, weight_bytes
 from kvfork.models.spec import ModelSpec
 
 
@@ -18,12 +19,15 @@ from kvfork.models.spec import ModelSpec
 class NativePlatform:
     isa: str
     threads: int | None = None
-    runs_quantised = True
+    keeps_float32 = True
     quantises_cache = True
 
     @property
     def device(self) -> torch.device:
         return torch.device("cpu")
+
+    def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int:
+        return weight_bytes(spec, dtype.itemsize, native_bytes)
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout(PANEL)

@@ -108,7 +108,7 @@ class Operators:
 def _by_expert(x: Tensor, linear: Linear, experts: Tensor, ends: Tensor) -> Tensor:
     """Each row times its expert's matrix. `experts` ascend, and each one's rows have an end."""
     weight = linear.weight
-    if _has_grouped_product(weight):
+    if isinstance(weight, Tensor) and _has_grouped_product(weight):
         out = functional.grouped_mm(x.to(weight.dtype), weight.mT, offs=ends)
         return out if linear.bias is None else out + linear.bias[experts]
     spans = enumerate(pairwise([0, *ends.tolist()]))  # This waits for the device.

@@ -12,6 +12,7 @@ from kvfork.backends.layout import CacheShape, Layout
 from kvfork.backends.runner import Runner
 from kvfork.backends.torch.backend import TorchBackend
 from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.models.formats import tensor_bytes, weight_bytes
 from kvfork.models.spec import ModelSpec
 
 
@@ -19,8 +20,11 @@ from kvfork.models.spec import ModelSpec
 class TorchPlatform:
     device: torch.device
     threads: int | None = None
-    runs_quantised = False
+    keeps_float32 = False
     quantises_cache = False
+
+    def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int:
+        return weight_bytes(spec, dtype.itemsize, tensor_bytes)
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()

@@ -13,6 +13,7 @@ from kvfork.backends.torch.decoder import TorchDecoder
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.graphs import GraphedDecoder, GraphRunner
 from kvfork.backends.triton.tuning import tune
+from kvfork.models.formats import tensor_bytes, weight_bytes
 from kvfork.models.spec import ModelSpec
 
 
@@ -22,8 +23,11 @@ class TritonPlatform:
     threads: int | None = None
     graphs: bool = False
     one_tile: bool = False  # For each kind of work, whatever the batch: slower, but surely alike.
-    runs_quantised = False
+    keeps_float32 = False
     quantises_cache = False
+
+    def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int:
+        return weight_bytes(spec, dtype.itemsize, tensor_bytes)
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()  # Heads are padded in registers only.

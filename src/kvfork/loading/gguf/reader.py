@@ -14,11 +14,11 @@ from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType, GGUFValueType
 from gguf.gguf_reader import GGUFReader, ReaderField
 from numpy.typing import DTypeLike, NDArray
 
-from kvfork.models.formats import FORMATS
+from kvfork.models.formats import GGUF_FORMATS
 from kvfork.models.spec import Shape
 
 FLOAT_TYPES = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-TYPES = (*FLOAT_TYPES, *(name for name, form in FORMATS.items() if form.block))
+TYPES = (*FLOAT_TYPES, *GGUF_FORMATS)
 # Each is several times the most in any published file.
 MAX_HEADER_BYTES = 64 << 20
 MAX_SETTINGS = 4096

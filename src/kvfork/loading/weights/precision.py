@@ -1,54 +1,57 @@
-"""Settles which matrices are quantised on a backend, and which are floats."""
+"""Settles which matrices are quantised, and which are floats."""
 
-import logging
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import cache
 
-import torch
+from torch import Tensor
 
 from kvfork.loading.weights.base import SpecWeights
-from kvfork.models.formats import FORMATS, block_formats, check_quantizable, quantised
+from kvfork.models.formats import packed_format
+from kvfork.models.packing.fields import dequantised, table_of
+from kvfork.models.packing.rows import fields_of
 from kvfork.models.pieces import Piece
-from kvfork.models.spec import map_weights, weights_in
+from kvfork.models.quantization import quantised
+from kvfork.models.spec import ModelSpec, map_weights, weights_in
+
+_FLOATS = 1 << 22  # At a time.
 
 
-def with_precision(
-    weights: SpecWeights, quantization: str | None, dtype: str, runs_quantised: bool
-) -> SpecWeights:
-    """`dtype` is the user's. `runs_quantised` is whether the backend has integer kernels."""
-    stored = block_formats(weights.spec)
+def spec_with_precision(spec: ModelSpec, quantization: str | None, dtype: str) -> ModelSpec:
+    """`dtype` is the user's."""
     if quantization:
-        check_quantizable(weights.spec, quantization)
-    if dtype == "float32" and not quantization:
-        return _as_floats(weights)
-    if runs_quantised:
-        spec = quantised(weights.spec, quantization) if quantization else weights.spec
-        return replace(weights, spec=spec)
-    if stored or quantization:
-        what = f"the {stored} weights are dequantised" if stored else "the weights stay floats"
-        logging.getLogger("kvfork").warning(
-            "Only the native backend runs quantised weights. On this one %s, so %s saves no "
-            "memory and no time.", what, "their format" if stored else f"{quantization=}",
-        )  # fmt: skip
-    # These backends compute in the dtype too, and some families overflow float16.
-    return replace(_as_floats(weights), dtype=torch.bfloat16 if stored else weights.dtype)
+        return quantised(spec, quantization)
+    if dtype != "float32" or not any(weight.format for weight in weights_in(spec)):
+        return spec
+    return map_weights(spec, lambda weight: replace(weight, format=None, order=None))
 
 
-def _as_floats(weights: SpecWeights) -> SpecWeights:
-    if not any(weight.format for weight in weights_in(weights.spec)):
-        return weights
-    spec = map_weights(weights.spec, lambda weight: replace(weight, format=None))
-    return replace(weights, spec=spec, pieces=_dequantised(weights))
+def with_precision(weights: SpecWeights, quantization: str | None, dtype: str) -> SpecWeights:
+    spec = spec_with_precision(weights.spec, quantization, dtype)
+    as_they_are = quantization or spec is weights.spec
+    return replace(weights, spec=spec, pieces=weights.pieces if as_they_are else _floats(weights))
 
 
-def _dequantised(weights: SpecWeights) -> Iterator[Piece]:
-    from gguf.constants import GGMLQuantizationType
-    from gguf.quants import dequantize
-
+def _floats(weights: SpecWeights) -> Iterator[Piece]:
+    """A matrix's order comes before the matrix."""
+    ordering = {one.order.name for one in weights_in(weights.spec) if one.order}
+    places, table = dict[str, Tensor](), cache(table_of)
     for piece in weights.pieces:
-        weight = weights.spec.weights[piece.name][0]
-        if weight.format and FORMATS[weight.format].block:
-            kind = GGMLQuantizationType[weight.format]
-            values = torch.from_numpy(dequantize(piece.tensor.numpy(), kind))
-            piece = piece._replace(tensor=values.mT if weight.transposed else values)
-        yield piece
+        parts = weights.spec.weights[piece.name]
+        weight = next((one for one in parts if one.part == piece.outputs), parts[0])
+        if piece.name in ordering:
+            places[piece.name] = piece.tensor.argsort(-1)
+        elif form := packed_format(weight):
+            first, (*each, inputs) = piece.first, (*piece.tensor.shape[1:-1], weight.shape[-1])
+            for some in piece.tensor.split(1 if each else max(1, _FLOATS // inputs)):
+                values = dequantised(
+                    fields_of(some.flatten(0, -2), weight), form, inputs, table(form)
+                )
+                if weight.order:
+                    place = places[weight.order.name]
+                    values = values[:, place[first] if each else place]
+                values = values.view(len(some), *each, inputs)
+                yield piece._replace(tensor=values.mT if weight.transposed else values, first=first)
+                first += len(some)
+        else:
+            yield piece

@@ -1,0 +1,1 @@
+"""The fields of a quantised matrix as tensors: making them, and reading them."""
