@@ -153,6 +153,10 @@ void bind_decoder(nb::module_ m) {
                                     rows.shape(1));
           },
           "threads"_a, "weight"_a, "expert"_a, "first"_a, "rows"_a, Unlocked())
+      .def("set_grid",
+           [](Decoder& self, const std::string& format, const Array<const uint8_t, -1, -1>& sizes) {
+             self.weights.set_grid(format, sizes.data(), sizes.size());
+           })
       .def("set_adapter", &set_adapter)
       .def("release", [](Decoder& self) { self.weights.release(); })
       .def("routes",

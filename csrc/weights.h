@@ -45,7 +45,7 @@ class Weights {
   std::vector<Linear*> stacked(const std::vector<Part>& parts, int inputs, int count) {
     std::vector<Linear*> linears;
     for (int i = 0; i < count; i++)
-      linears.push_back(linears_.emplace_back(make_fused(parts, inputs)).get());
+      linears.push_back(linears_.emplace_back(make_fused(parts, inputs, i, count)).get());
     await_values(parts, linears);
     return linears;
   }
@@ -66,7 +66,7 @@ class Weights {
 
   // A matrix whose rows are only looked up, so that it gains nothing by int16.
   const Linear& table(const LinearSpec& spec, int inputs) {
-    Linear* linear = linears_.emplace_back(make(spec.format, false, spec.outputs, inputs)).get();
+    Linear* linear = linears_.emplace_back(make(spec, false, spec.outputs, inputs)).get();
     matrices_.emplace(spec.weight, MatrixTarget{{spec}, {linear}});
     return *linear;
   }
@@ -84,7 +84,7 @@ class Weights {
     return to;
   }
 
-  // Packs rows `first` and on of a matrix, or of one expert's. They are GGUF's blocks, or floats.
+  // Packs rows `first` and on of a matrix, or of one expert's. They are as a `Piece` has them.
   void set_matrix(Threads& threads, WeightId id, int expert, int first, const uint8_t* values,
                   int rows, size_t row_bytes) {
     each_target(matrices_, id, [&](const MatrixTarget& target) {
@@ -107,10 +107,18 @@ class Weights {
     });
   }
 
+  // For `Gridded` codes of a format: a byte for each weight of each entry.
+  void set_grid(const std::string& format, const uint8_t* sizes, size_t bytes) {
+    require(bytes <= sizeof(Grid), "a grid is too large");
+    std::memcpy(grids_[format].data(), sizes, bytes);
+  }
+
   // The matrices' memory, until they are set again.
   void release() { arena_.release(); }
 
  private:
+  using Grid = std::array<uint32_t, kGridWords>;
+
   struct MatrixTarget {
     Part part;
     std::vector<Linear*> linears;
@@ -143,28 +151,46 @@ class Weights {
     });
   }
 
-  std::unique_ptr<Linear> make(const std::optional<std::string>& format, bool int16, int outputs,
-                               int inputs) {
-    if (format ? *format != "float32" : int16)
-      return std::make_unique<IntegerLinear>(arena_, integer_format(format.value_or("int16")),
-                                             dtype_, outputs, inputs);
+  // Of one of `count` experts. Matrices with one order share it.
+  const float* order_of(std::optional<WeightId> id, int inputs, int expert, int count) {
+    if (!id) return nullptr;
+    const auto checked = [=](const float* values, float* to) {
+      const auto inside = [=](float input) { return input >= 0 && input < inputs; };
+      require(std::all_of(values, values + count * inputs, inside), "an order names no input");
+      std::copy_n(values, count * inputs, to);
+    };
+    if (!orders_.count(*id)) orders_[*id] = vector(id, count * inputs, checked);
+    return orders_[*id] + size_t(expert) * inputs;
+  }
+
+  std::unique_ptr<Linear> make(const LinearSpec& spec, bool int16, int outputs, int inputs,
+                               int expert = 0, int count = 1) {
+    const std::optional<std::string>& format = spec.format;
+    if (format ? *format != "float32" : int16) {
+      const std::string name = format.value_or("int16");
+      return std::make_unique<IntegerLinear>(arena_, integer_format(name), dtype_, outputs, inputs,
+                                             grids_[name].data(),
+                                             order_of(spec.order, inputs, expert, count));
+    }
     return with_format(format ? Format::kFloat32 : dtype_, [&](auto f) -> std::unique_ptr<Linear> {
       return std::make_unique<FloatLinear<decltype(f)>>(arena_, outputs, inputs);
     });
   }
 
-  std::unique_ptr<Linear> make_fused(const std::vector<Part>& parts, int inputs) {
+  std::unique_ptr<Linear> make_fused(const std::vector<Part>& parts, int inputs, int expert = 0,
+                                     int count = 1) {
     int outputs = 0;
     bool mixed = false;
     for (const Part& part : parts) {
       require(any_integers_ || !part.spec.format, "a matrix has a format, and its model has none");
       outputs = std::max(outputs, part.output(part.spec.outputs - 1) + 1);
-      mixed |= part.spec.format != parts[0].spec.format;
+      mixed |= part.spec.format != parts[0].spec.format || part.spec.order != parts[0].spec.order;
     }
-    if (!mixed) return make(parts[0].spec.format, int16_, outputs, inputs);
+    if (!mixed) return make(parts[0].spec, int16_, outputs, inputs, expert, count);
     std::vector<MixedLinear::Part> apart;
     for (const Part& part : parts)
-      apart.push_back({make(part.spec.format, int16_, part.spec.outputs, inputs), part.place()});
+      apart.push_back(
+          {make(part.spec, int16_, part.spec.outputs, inputs, expert, count), part.place()});
     return std::make_unique<MixedLinear>(std::move(apart), outputs, inputs);
   }
 
@@ -181,6 +207,8 @@ class Weights {
   Arena arena_;
   std::vector<std::unique_ptr<Linear>> linears_;
   std::deque<std::vector<float>> values_;
+  std::map<std::string, Grid> grids_;
+  std::map<WeightId, const float*> orders_;
   std::multimap<WeightId, MatrixTarget> matrices_;
   std::multimap<WeightId, VectorTarget> vectors_;
 };

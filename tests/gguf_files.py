@@ -15,14 +15,10 @@ import numpy as np
 import torch
 from gguf import GGMLQuantizationType as Type
 from gguf_cases import GGUF_CASES
+from packed_matrices import SCALES
 from tiny import BOS, EOS, SIZES, TEMPLATE, randomise, tiny_tokenizer
 from transformers import AutoConfig, AutoModelForCausalLM
 
-# Where each type's block has its float16 scales.
-SCALES = {
-    "Q8_0": [0], "Q4_0": [0], "Q4_1": [0, 2], "Q5_0": [0], "Q5_1": [0, 2], "Q4_K": [0, 2],
-    "Q5_K": [0, 2], "Q6_K": [208], "IQ4_NL": [0], "IQ4_XS": [0], "MXFP4": [],
-}  # fmt: skip
 _SETTINGS = {
     "num_hidden_layers": "block_count", "max_position_embeddings": "context_length",
     "hidden_size": "embedding_length", "intermediate_size": "feed_forward_length",
@@ -101,7 +97,11 @@ def _random_blocks(name, shape, kind):
         blocks[:, 0] = rng.integers(120, 123, len(blocks))
     scales = rng.uniform(0.5, 1.5, (len(blocks), 1))
     for _ in range(2):  # The second time, weights have the usual size.
-        for sign, at in zip((1, 7.5 if "_K" in kind else -7.5), SCALES[kind], strict=False):
+        for sign, at in zip(
+            (1, 1.5 if kind == "Q2_K" else 7.5 if "_K" in kind else -7.5),
+            SCALES[kind],
+            strict=False,
+        ):
             blocks[:, at : at + 2] = (sign * scales).astype(np.float16).view(np.uint8)
         scales *= shape[-1] ** -0.5 / gguf.dequantize(blocks, Type[kind]).std()
     return blocks.reshape(*shape[:-1], -1)

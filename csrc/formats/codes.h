@@ -17,6 +17,7 @@
 namespace kvfork {
 
 constexpr int kSlice = 256, kGroup = 32, kGroups = kSlice / kGroup, kSteps = kGroup / 4;
+constexpr int kSpanGroups = 4;     // That may share a scale in `Scaling::kSpan`.
 constexpr int kUnit = 2 * kLanes;  // Outputs.
 
 using Plane = std::array<Bits, 2>;
@@ -29,6 +30,9 @@ KVFORK_INLINE void each_field(int step, const Field& field) {
     field(step, 0, 8, 0);
   } else if constexpr (kBits == 4) {
     field(step / 2, step % 2 * 4, 4, 0);
+  } else if constexpr (kBits < 4) {
+    field(step / 4, step % 4 * 2, 2, 0);
+    if (kBits == 3) field(2, step, 1, 2);
   } else if constexpr (kBits == 6) {
     const int first = step / 4 * 3;
     if (step % 4 < 3) return field(first + step % 4, 0, 6, 0);
@@ -52,7 +56,9 @@ struct Packed {
   static KVFORK_INLINE Bits step(const Plane* group, int step, int vector) {
     Bits codes{};
     each_field<kBits>(step, [&](int plane, int low, int bits, int place) {
-      codes |= group[plane][vector] >> (low - place) & byte_mask(bits) << place;
+      const Bits all = group[plane][vector];
+      codes |= (low < place ? all << (place - low) : all >> (low - place)) & byte_mask(bits)
+                                                                                 << place;
     });
     return codes;
   }
@@ -78,23 +84,49 @@ struct Sixteen {
   static constexpr int kBits = 16;
 };
 
+// Each index chooses the sizes of `kSpan` weights from a grid, which has a byte for each. A group
+// has planes of the indices' low bytes, and then one of signs: bit `step` of each byte. The
+// indices' `kHighBits` are the unit's last 32-bit fields.
+template <int kSpan, int kHighBits>
+struct Gridded {
+  static constexpr int kIndices = kGroup / kSpan, kBits = kIndices / 4 + 1;
+  static constexpr int kHighFields = kGroups * kIndices * kHighBits / 32;
+
+  static void unpack(const Plane* codes, int groups, const uint32_t* grid, Plane* __restrict to) {
+    const Plane* const high = codes - kHighFields;
+    for (int g = 0; g < groups; g++, codes += kBits)
+      for (int s = 0; s < kSteps; s++, to++)
+        for (int v = 0; v < 2; v++) {
+          const int nth = s * 4 / kSpan, at = (g * kIndices + nth) * kHighBits;
+          Bits index = codes[nth / 4][v] >> nth % 4 * 8 & 255;
+          if (kHighBits) index |= (high[at / 32][v] >> at % 32 & ((1 << kHighBits) - 1)) << 8;
+          const Bits sizes = gather(grid + s % (kSpan / 4), index * (kSpan / 4));
+          const Bits minus = codes[kBits - 1][v] >> s & byte_mask(1);
+          // No size is 0, so no byte carries.
+          (*to)[v] = ((sizes ^ ((minus << 8) - minus)) + minus) ^ kByteZero * byte_mask(1);
+        }
+  }
+};
+
+constexpr int kGridWords = 2048;  // Of the largest.
+
 // One output's slice, on its way into a unit.
 struct PlainSlice {
   union {
     alignas(64) uint8_t bytes[kSlice];
-    int16_t words[kSlice];  // For `Sixteen`.
+    int16_t words[kSlice];  // For `Sixteen`. The planes of `Gridded` are here too, as they are.
   };
-  uint16_t short_fields[2 * kGroups];
+  uint16_t short_fields[3 * kGroups];
   uint32_t long_fields[4];
 };
 
 // Writes one output's lane of the planes.
-template <int kBits>
+template <int kBits, bool kAsTheyAre>
 void pack_codes(const PlainSlice& slice, int groups, uint32_t* lane) {
   for (int group = 0; group < groups; group++, lane += kBits * kUnit) {
     uint32_t planes[kBits] = {};
-    if constexpr (kBits == 16) {
-      std::memcpy(planes, slice.words + group * kGroup, sizeof planes);
+    if constexpr (kAsTheyAre) {
+      std::memcpy(planes, slice.words + group * 2 * kBits, sizeof planes);
     } else {
 #pragma GCC unroll 8
       for (int step = 0; step < kSteps; step++) {

@@ -79,6 +79,97 @@ inline void q6_k(const void* block, int, PlainSlice& to) {
   std::memcpy(to.short_fields, from + 208, 2);
 }
 
+// Each 32 bytes have 32 codes in their lowest two bits, the next 32 above those, and so on.
+KVFORK_INLINE void two_bits(const uint8_t* from, uint8_t* to) {
+  for (int i = 0; i < kSlice; i += 4)
+    store(to + i, load<uint32_t>(from + i / 128 * 32 + i % 32) >> i / 32 % 4 * 2 & byte_mask(2));
+}
+
+// | 16 bytes of multipliers and minimums | codes | two float16s |
+inline void q2_k(const void* block, int, PlainSlice& to) {
+  const uint8_t* from = static_cast<const uint8_t*>(block);
+  std::memcpy(to.long_fields, from, 16);
+  two_bits(from + 16, to.bytes);
+  std::memcpy(to.short_fields, from + 80, 4);
+}
+
+// | third bits, a byte for 8 groups | low 2 bits | the multipliers' low 4, and top 2 | float16 |
+inline void q3_k(const void* block, int, PlainSlice& to) {
+  const uint8_t* from = static_cast<const uint8_t*>(block);
+  two_bits(from + 32, to.bytes);
+  for (int i = 0; i < kSlice; i += 4) {
+    const uint32_t third = load<uint32_t>(from + i % kGroup) >> i / kGroup & byte_mask(1);
+    store(to.bytes + i, load<uint32_t>(to.bytes + i) | third << 2);
+  }
+  int8_t multipliers[2 * kGroups];
+  for (int h = 0; h < 2 * kGroups; h++)
+    multipliers[h] = int8_t(
+        ((from[96 + h % 8] >> h / 8 * 4 & 15) | (from[104 + h % 4] >> h / 4 * 2 & 3) << 4) - 32);
+  std::memcpy(to.long_fields, multipliers, sizeof multipliers);
+  std::memcpy(to.short_fields, from + 108, 2);
+}
+
+// A group's planes for `Gridded`. Bit i of `signs` is that of weight i.
+KVFORK_INLINE void grid_group(const uint8_t* indices, int count, uint32_t signs, int g,
+                              PlainSlice& to) {
+  uint32_t by_step = 0;  // The product puts each of four bits at the bottom of its own byte.
+  for (int s = 0; s < kSteps; s++)
+    by_step |= ((signs >> 4 * s & 15) * 0x204081u & byte_mask(1)) << s;
+  std::memcpy(to.bytes + g * (count + 4), indices, count);
+  store(to.bytes + g * (count + 4) + count, by_step);
+}
+
+// Of eight signs, the last makes the number of minuses even.
+KVFORK_INLINE uint32_t with_parity(uint32_t seven) { return seven | __builtin_parity(seven) << 7; }
+
+// IQ2_XXS: | float16 | for each group, 4 indices and a word |
+// IQ3_XXS: | float16 | 64 indices | a word for each group |
+// A word is four times seven signs, and the multiplier.
+template <int kIndices>
+void xxs_block(const void* block, int, PlainSlice& to) {
+  const uint8_t* from = static_cast<const uint8_t*>(block);
+  std::memcpy(to.short_fields, from, 2);
+  to.long_fields[0] = 0;
+  for (int g = 0; g < kGroups; g++) {
+    const uint32_t word = load<uint32_t>(from + (kIndices == 4 ? 6 + 8 * g : 66 + 4 * g));
+    uint32_t signs = 0;
+    for (int i = 0; i < 4; i++) signs |= with_parity(word >> 7 * i & 127) << 8 * i;
+    grid_group(from + 2 + 8 * g, kIndices, signs, g, to);
+    to.long_fields[0] |= word >> 28 << 4 * g;
+  }
+}
+
+// | float16 | 32 times an index of 9 bits and seven signs | multipliers |
+inline void iq2_xs(const void* block, int, PlainSlice& to) {
+  const uint8_t* from = static_cast<const uint8_t*>(block);
+  std::memcpy(to.short_fields, from, 2);
+  std::memcpy(to.long_fields, from + 66, 8);
+  to.long_fields[2] = 0;
+  for (int g = 0; g < kGroups; g++) {
+    uint8_t indices[4];
+    uint32_t signs = 0;
+    for (int i = 0; i < 4; i++) {
+      const uint32_t both = load<uint16_t>(from + 2 + 8 * g + 2 * i);
+      indices[i] = uint8_t(both), signs |= with_parity(both >> 9) << 8 * i;
+      to.long_fields[2] |= (both >> 8 & 1) << (4 * g + i);
+    }
+    grid_group(indices, 4, signs, g, to);
+  }
+}
+
+// IQ2_S: | float16 | 32 indices | signs | 8 bytes of high bits | multipliers |
+// IQ3_S: | float16 | 64 indices | 8 bytes of high bits | signs | multipliers |
+template <int kIndices>
+void s_block(const void* block, int, PlainSlice& to) {
+  constexpr int kSigns = kIndices == 4 ? 34 : 74, kMultiplierFields = 8 / kIndices;
+  const uint8_t* from = static_cast<const uint8_t*>(block);
+  std::memcpy(to.short_fields, from, 2);
+  std::memcpy(to.long_fields, from + 42 + 8 * kIndices, 4 * kMultiplierFields);
+  std::memcpy(to.long_fields + kMultiplierFields, from + 66, 8);
+  for (int g = 0; g < kGroups; g++)
+    grid_group(from + 2 + g * kIndices, kIndices, load<uint32_t>(from + kSigns + 4 * g), g, to);
+}
+
 // | float16 | the multipliers' top 2 bits | their low 4 bits | codes |
 inline void iq4_xs(const void* block, int, PlainSlice& to) {
   const uint8_t* from = static_cast<const uint8_t*>(block);

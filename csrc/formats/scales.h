@@ -5,18 +5,37 @@
 
 namespace kvfork {
 
-// With c a code less its format's zero, in group g or half-group h, a weight is:
+// With c a code less its format's zero, in span s, group g or half-group h, a weight is:
 enum class Scaling {
   kSlice,        // scale[0] * c
+  kSpan,         // scale[s] * c + offset[s]
   kGroup,        // scale[g] * c
   kGroupOffset,  // scale[g] * c + offset[g]
+  kHalf,         // scale[h] * c
+  kHalfOffset,   // scale[h] * c + offset[h]
   kNested,       // scale[0] * multiplier[g] * c + offset[0] * minimum[g]
   kNestedHalves  // scale[0] * multiplier[h] * c
 };
 
+constexpr bool has_offsets(Scaling how) {
+  return how == Scaling::kSpan || how == Scaling::kGroupOffset || how == Scaling::kHalfOffset;
+}
+
+// The half-groups that share an entry of `Scales::scale`.
+constexpr int halves_of(Scaling how) {
+  if (how == Scaling::kHalf || how == Scaling::kHalfOffset) return 1;
+  if (how == Scaling::kGroup || how == Scaling::kGroupOffset) return 2;
+  return 2 * (how == Scaling::kSpan ? kSpanGroups : kGroups);
+}
+
+// Of the low byte of each word. The code of NaN stands for 480.
+KVFORK_INLINE Vec from_fp8(Halves codes) {
+  return from_float16((codes & 0x80) << 8 | (codes & 0x7f) << 7) * 256.0f;
+}
+
 // Those of one unit, ready for its products.
 struct Scales {
-  std::array<Vec, 2> scale[kGroups], offset[kGroups];
+  std::array<Vec, 2> scale[2 * kGroups], offset[2 * kGroups];
   Plane multiplier[2 * kGroups];  // See `times`.
   Plane minimum[kGroups / 2];     // A word for each group.
   Plane start;                    // The weights' part of Winograd's correction.
@@ -28,9 +47,8 @@ struct Head {
 
   Halves bits(int field) const { return load<Halves>(shorts + field * sizeof(Bits)); }
   Vec float16(int field) const { return from_float16(bits(field)); }
-  Vec bfloat16(int field) const {
-    return first_of_pair(__builtin_convertvector(bits(field), Bits));
-  }
+  Bits wide(int field) const { return __builtin_convertvector(bits(field), Bits); }
+  Vec bfloat16(int field) const { return first_of_pair(wide(field)); }
   Bits word(int field) const { return load<Bits>(longs + field * sizeof(Plane)); }
 };
 
@@ -65,6 +83,24 @@ struct ByteScales : FieldCounts<0, 0, 2> {
 struct GroupScales : FieldCounts<0, 1, 0> {
   static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
     for (int g = 0; g < groups; g++) to.scale[g][v] = head.float16(g);
+  }
+};
+
+// FP8: a float32, and a float16 for each group.
+struct GroupShares : FieldCounts<0, 1, 1> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    for (int g = 0; g < groups; g++) to.scale[g][v] = head.float16(g) * Vec(head.word(0));
+  }
+};
+
+// NVFP4: a float32, and an FP8 for each half of a group. The table's values are doubled.
+struct HalfShares : FieldCounts<0, 1, 1> {
+  static KVFORK_INLINE void read(Head head, int groups, int v, Scales& to) {
+    const Vec scale = Vec(head.word(0)) * 0.5f;
+    for (int g = 0; g < groups; g++) {
+      to.scale[2 * g][v] = from_fp8(head.bits(g)) * scale;
+      to.scale[2 * g + 1][v] = from_fp8(head.bits(g) >> 8) * scale;
+    }
   }
 };
 
@@ -137,7 +173,29 @@ struct NestedScales : FieldCounts<2, 0, 3> {
 // Where a group's word is among the words of `Scales::minimum`.
 constexpr int minimum_place(int group) { return group / 4 * 4 + group % 2 * 2 + group % 4 / 2; }
 
-// Q6_K: a float16, and a signed byte for each half of a group.
+// IQ2 and IQ3: a float16, and 4 bits n for each of `kCount` parts, which stand for (2n + 1) / kPer.
+template <int kCount, int kPer, class Codes>
+struct OddMultiples : FieldCounts<1, 0, kCount / 8 + Codes::kHighFields> {
+  static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
+    const Vec scale = head.float16(0) * (1.0f / kPer);
+    for (int i = 0; i < kCount; i++)
+      to.scale[i][v] = scale * to_floats((head.word(i / 8) >> i % 8 * 4 & 15) * 2 + 1);
+  }
+};
+
+// Q2_K: two float16s, and for each half of a group a byte of its multiplier and then its minimum.
+struct HalfMultiplesAndOffsets : FieldCounts<2, 0, 4> {
+  static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
+    const Vec scale = head.float16(0), offset = -head.float16(1);
+    for (int h = 0; h < 2 * kGroups; h++) {
+      const Bits both = head.word(h / 4) >> h % 4 * 8;
+      to.scale[h][v] = scale * to_floats(both & 15);
+      to.offset[h][v] = offset * to_floats(both >> 4 & 15);
+    }
+  }
+};
+
+// Q3_K and Q6_K: a float16, and a signed byte for each half of a group.
 struct NestedHalfScales : FieldCounts<1, 0, 4> {
   static KVFORK_INLINE void read(Head head, int, int v, Scales& to) {
     to.scale[0][v] = head.float16(0);

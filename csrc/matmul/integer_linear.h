@@ -9,11 +9,15 @@ namespace kvfork {
 
 class IntegerLinear final : public Linear {
  public:
-  // `arena` outlives the layer. Weights that come as floats come in `dtype`.
-  IntegerLinear(Arena& arena, const IntegerFormat& format, Format dtype, int outputs, int inputs)
+  // `arena` outlives the layer. Weights that come as floats come in `dtype`. `grid` is for
+  // `Gridded` codes, and `order` has the input of each column. Both are filled later.
+  IntegerLinear(Arena& arena, const IntegerFormat& format, Format dtype, int outputs, int inputs,
+                const uint32_t* grid = nullptr, const float* order = nullptr)
       : Linear(outputs, inputs, kTileRows, ceil_div(inputs, kSlice) * format.row_bytes),
         format_(format),
         dtype_(dtype),
+        grid_(grid),
+        order_(order),
         slices_(ceil_div(inputs, kSlice)),
         slice_bytes_(kUnits * format.unit_bytes(kGroups)),
         strip_bytes_((slices_ - 1) * slice_bytes_ +
@@ -25,6 +29,7 @@ class IntegerLinear final : public Linear {
 
   size_t source_bytes(int) const override {
     const auto& source = format_.source;
+    if (format_.scaled) return format_.scaled->row_bytes(inputs);
     return source.bytes ? size_t(inputs) / source.values * source.bytes
                         : inputs * stored_bytes(dtype_);
   }
@@ -35,7 +40,9 @@ class IntegerLinear final : public Linear {
     for (int slice = 0; slice < slices_; slice++) {
       const int groups = this->groups(slice), lane = output % kUnit;
       PlainSlice plain;
-      if (source.bytes) {
+      if (format_.scaled) {
+        format_.scaled->read(static_cast<const uint8_t*>(values), inputs, slice, plain);
+      } else if (source.bytes) {
         source.read(from + size_t(slice) * kSlice / source.values * source.bytes, groups, plain);
       } else {
         alignas(64) float floats[kSlice];
@@ -75,7 +82,10 @@ class IntegerLinear final : public Linear {
       for (int slice = 0; slice < slices_; slice++) {
         const float* values = static_cast<const float*>(x.at(first_row + row, slice * kSlice));
         alignas(64) float copy[kSlice];
-        if (format_.source.rotated || (slice + 1 == slices_ && inputs % kGroup)) {
+        if (order_) {
+          take_in_order(static_cast<const float*>(x.at(first_row + row, 0)), slice, copy);
+          values = copy;
+        } else if (format_.source.rotated || (slice + 1 == slices_ && inputs % kGroup)) {
           take_slice(x.at(first_row + row, 0), Format::kFloat32, slice, copy);
           values = copy;
         }
@@ -84,6 +94,8 @@ class IntegerLinear final : public Linear {
       }
     });
   }
+
+  bool prepares_for_others() const override { return !order_; }
 
  private:
   static constexpr int kUnits = kStrip / kUnit;  // In a strip.
@@ -112,12 +124,18 @@ class IntegerLinear final : public Linear {
     if (format_.source.rotated) rotate(to, padded);
   }
 
+  void take_in_order(const float* row, int slice, float* to) const {
+    const int count = std::min(kSlice, inputs - slice * kSlice);
+    for (int i = 0; i < count; i++) to[i] = row[int(order_[slice * kSlice + i])];
+    std::fill(to + count, to + round_up(count, kGroup), 0.0f);
+  }
+
   // Reads a unit's scales. Returns its codes, unpacked if there is `room`.
   const Plane* open(const char* unit, int groups, Scales& scales, Room* room) const {
-    format_.read_scales(unit, groups, scales);
+    format_.read_scales(format_, unit, groups, scales);
     const Plane* codes = reinterpret_cast<const Plane*>(unit + format_.head_bytes(groups));
     if (!room || !format_.unpack) return codes;
-    format_.unpack(codes, groups, *room);
+    format_.unpack(codes, groups, grid_, *room);
     return *room;
   }
 
@@ -125,9 +143,9 @@ class IntegerLinear final : public Linear {
                          float* to) const {
     const int g = half / 2, v = lane / kLanes, at = lane % kLanes;
     const Scaling scaling = format_.scaling;
-    const bool by_group = scaling == Scaling::kGroup || scaling == Scaling::kGroupOffset;
-    float scale = scales.scale[by_group ? g : 0][v][at], offset = 0;
-    if (scaling == Scaling::kGroupOffset) offset = scales.offset[g][v][at];
+    const int nth = half / halves_of(scaling);
+    float scale = scales.scale[nth][v][at];
+    float offset = has_offsets(scaling) ? scales.offset[nth][v][at] : 0;
     if (scaling == Scaling::kNestedHalves) scale *= int16_t(scales.multiplier[half][v][at]);
     if (scaling == Scaling::kNested) {
       const int place = minimum_place(g);
@@ -146,7 +164,7 @@ class IntegerLinear final : public Linear {
                 float* sums) const override {
     std::fill_n(sums, (last - first) * rows * kStrip, 0.0f);
     // A few rows unpack the codes in their tiles, which then wait for memory all the same.
-    const bool few = tiles_for(rows) <= 1 + (rows < kTileRows);
+    const bool few = format_.multiply_packed && tiles_for(rows) <= 1 + (rows < kTileRows);
     const auto tiles = few ? format_.multiply_packed : format_.multiply_unpacked;
     Scales scales;
     Room room;
@@ -174,8 +192,10 @@ class IntegerLinear final : public Linear {
     }
   }
 
-  const IntegerFormat& format_;
+  const IntegerFormat format_;
   const Format dtype_;
+  const uint32_t* const grid_;
+  const float* const order_;
   const int slices_;
   const ptrdiff_t slice_bytes_, strip_bytes_;
   char* const weights_;

@@ -52,7 +52,7 @@ class IntegerTile {
     for (; count; count--, rows += kRows, out += kRows * kSumsStride) {
       Sums sums, nested;
       Plane* const totals = opaque(nested);  // There are no registers to spare for them.
-      if (kNested) KVFORK_EACH(r, v) totals[r][v] = Bits{};
+      if (kNested || kSpans) KVFORK_EACH(r, v) totals[r][v] = Bits{};
       if (kScaling == Scaling::kSlice) begin(sums, rows, scales, 0);
       const Plane* group = p.codes;
       for (int g = 0; g < groups; g++, group += C::kBits) {
@@ -66,12 +66,18 @@ class IntegerTile {
 #pragma GCC unroll 8
           for (int s = first; s < first + A::kChain; s++)
             step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first);
-          if (A::kByGroup) add_scaled(sums, rows, scales, g, opaque(out));
+          if (A::kByGroup) add_scaled(sums, rows, scales, chain, g, opaque(out));
           const Plane& multiplier = scales.multiplier[kScaling == Scaling::kNested ? g : chain];
           if (kNested) KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], multiplier[v]);
+          if (kSpans)
+            KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], broadcast(rows[r].start + g));
+        }
+        if (kSpans && (g % kSpanGroups == kSpanGroups - 1 || g + 1 == groups)) {
+          add_scaled(totals, rows, scales, g / kSpanGroups, g / kSpanGroups, opaque(out));
+          KVFORK_EACH(r, v) totals[r][v] = Bits{};
         }
       }
-      if (kScaling == Scaling::kSlice) add_scaled(sums, rows, scales, 0, out);
+      if (kScaling == Scaling::kSlice) add_scaled(sums, rows, scales, 0, 0, out);
       if (kNested) add_nested(totals, rows, scales, out);
     }
     p.rows = rows, p.sums = out, p.ahead = ahead;
@@ -83,12 +89,13 @@ class IntegerTile {
   static constexpr Scaling kScaling = A::kScaling;
   static constexpr bool kNested =
       kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
+  static constexpr bool kSpans = kScaling == Scaling::kSpan;
   static constexpr bool kWinograd = kHalfSums && A::kWords;
 
   static KVFORK_INLINE void begin(Sums& sums, const Row* rows, const Scales& scales, int chain) {
     KVFORK_EACH(r, v) {
       if (kWinograd) sums[r][v] = broadcast(&rows[r].start[chain]) + scales.start[v];
-      else if (A::kWords || kScaling == Scaling::kNested) sums[r][v] = Bits{};
+      else if (A::kWords || A::kFromNothing) sums[r][v] = Bits{};
       else sums[r][v] = broadcast(&rows[r].start[chain]);
     }
   }
@@ -118,21 +125,21 @@ class IntegerTile {
         const Bits four = broadcast(x + r * kStride);
         Bits& sum = sums[r][v];
         if (A::kLarge) sum = dot_large_bytes(sum, codes[v], four);
-        else if (first && kScaling == Scaling::kNested) sum = byte_products(codes[v], four);
+        else if (first && A::kFromNothing) sum = byte_products(codes[v], four);
         else sum = dot_bytes(sum, codes[v], four);
       }
     }
   }
 
-  static KVFORK_INLINE void add_scaled(const Sums& sums, const Row* rows, const Scales& scales,
-                                       int g, float* out) {
-    const std::array<Vec, 2> scale = scales.scale[g];
+  // Under the weights' scale `nth`, and the rows' `own`.
+  static KVFORK_INLINE void add_scaled(const Plane* sums, const Row* rows, const Scales& scales,
+                                       int nth, int own, float* out) {
+    const std::array<Vec, 2> scale = scales.scale[nth];
     KVFORK_EACH(r, v) {
       float* to = out + r * kSumsStride + v * kLanes;
-      const Vec exact = to_floats(A::kHalves ? whole(sums[r][v]) : sums[r][v]);
-      Vec sum = fma(exact, scale[v] * rows[r].scale[g], load(to));
-      if (kScaling == Scaling::kGroupOffset)
-        sum = fma(scales.offset[g][v], splat(rows[r].sum[g]), sum);
+      const Vec exact = to_floats(A::kHalves && !kSpans ? whole(sums[r][v]) : sums[r][v]);
+      Vec sum = fma(exact, scale[v] * rows[r].scale[own], load(to));
+      if (has_offsets(kScaling)) sum = fma(scales.offset[nth][v], splat(rows[r].sum[nth]), sum);
       store(to, sum);
     }
   }
@@ -169,7 +176,7 @@ void multiply_unit(IntegerProduct& p, int rows) {
 
 // Turns a unit's codes into bytes, once for many rows.
 template <class C>
-void unpack_unit(const Plane* group, int groups, Plane* __restrict to) {
+void unpack_unit(const Plane* group, int groups, const uint32_t*, Plane* __restrict to) {
   for (int g = 0; g < groups; g++, group += C::kBits)
 #pragma GCC unroll 8
     for (int s = 0; s < kSteps; s++) *to++ = {C::step(group, s, 0), C::step(group, s, 1)};

@@ -148,6 +148,18 @@ KVFORK_INLINE Bits choose_bytes(Bits table, Bits indices) {
 #endif
 }
 
+KVFORK_INLINE Bits gather(const uint32_t* table, Bits indices) {
+#if defined(__AVX512F__)
+  return Bits(_mm512_mask_i32gather_epi32(__m512i{}, 0xffff, __m512i(indices), table, 4));
+#elif defined(__AVX2__)
+  return Bits(_mm256_i32gather_epi32(reinterpret_cast<const int*>(table), __m256i(indices), 4));
+#else
+  Bits found{};
+  for (int lane = 0; lane < kLanes; lane++) found[lane] = table[indices[lane]];
+  return found;
+#endif
+}
+
 namespace detail {
 
 template <int... kLane>

@@ -23,8 +23,8 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
         ({"model_type": "unheard_of"}, "unheard_of"),
         ({"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}, "dynamic"),
         (
-            {"quantization_config": {"quant_method": "gptq"}},
-            r"quantization_config \(gptq.*bfloat16",
+            {"quantization_config": {"quant_method": "hqq"}},
+            r"quantization_config \(hqq.*16 bits",
         ),
         ({"is_causal": False}, "is_causal"),
         ({"intermediate_size": 64}, "gate_proj.weight has shape"),
@@ -48,7 +48,9 @@ def test_the_pieces_make_up_the_tensors_that_transformers_loads(name, monkeypatc
     monkeypatch.setattr(mapped, "MAPPED_BYTES", 5000)
     source, expected = open_source(saved(name)), reference(saved(name)).state_dict()
     weights, parts = source.for_spec(spec_of_loaded(source.config)), {}
-    for key, tensor, first, _ in weights.pieces:
+    for key, tensor, first, outputs in weights.pieces:
+        if outputs and outputs.start:  # An expert's second matrix.
+            tensor = torch.cat([parts[key].pop(), tensor], 1)
         assert first == sum(map(len, parts.setdefault(key, [])))
         assert tensor.nbytes <= 2000 or len(tensor) == 1 or not weights.spec.weights[key][0].matrix
         parts[key].append(tensor)

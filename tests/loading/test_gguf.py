@@ -7,7 +7,8 @@ import pytest
 import torch
 from checkpoints import assert_runs_as
 from gguf_cases import GGUF_CASES
-from gguf_files import SCALES, converted, live
+from gguf_files import converted, live
+from packed_matrices import SCALES
 from tiny import prompt_of
 
 from kvfork import LLM, SamplingParams, plan
@@ -27,7 +28,9 @@ def assert_runs_as_its_floats(make_llm, file, folder):
     path = file.write(folder / "model.gguf")
     assert torch.equal(logprobs(make_llm(path, dtype="float32")), expected)
     # Products of quantised weights round their inputs to 8 bits, which may change an expert.
-    assert (logprobs(make_llm(path)) - expected).abs().median() < 0.05 * expected.std()
+    for backend in "native", "torch":
+        found = logprobs(make_llm(path, backend=backend))
+        assert (found - expected).abs().median() < 0.05 * expected.std()
 
 
 @pytest.mark.parametrize("name", GGUF_CASES)

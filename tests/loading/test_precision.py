@@ -51,8 +51,8 @@ def test_mxfp4_of_the_wrong_shape_and_other_formats_are_named(gpt_oss):
     rewrite(folder, lambda tensors: tensors | {name: tensors[name][:, 1:]})
     with pytest.raises(ValueError, match=rf"{name} is torch.uint8 of shape \(5, 63, 3\)"):
         LLM(folder)
-    configure(folder, quantization_config={"quant_method": "awq"})
-    with pytest.raises(ValueError, match=r"\(awq\) is not supported: .* or a GGUF file"):
+    configure(folder, quantization_config={"quant_method": "hqq"})
+    with pytest.raises(ValueError, match=r"\(hqq\) is not supported: .* or a GGUF file"):
         LLM(folder)
 
 
@@ -112,4 +112,4 @@ def test_the_planner_sizes_the_weights(tmp_path):
     assert 8 < 8 * size(quantization="int8") / values <= 8.5
     assert 4 < 8 * size(quantization="int4") / values < 5
     assert 64e9 < size("gpt_oss", quantization_config={"quant_method": "mxfp4"}) < 66e9
-    assert size(quantization_config={"quant_method": "awq"}) is None
+    assert size(quantization_config={"quant_method": "hqq"}) is None

@@ -69,7 +69,7 @@ def test_a_setting_of_the_text_model_goes_to_the_adapter(make_llm, tmp_path):
 def test_a_quantised_text_model_is_refused(tmp_path):
     config = build_wrapper("gemma3").config
     config.save_pretrained(tmp_path)
-    text = config.text_config.to_dict() | {"quantization_config": {"quant_method": "fp8"}}
+    text = config.text_config.to_dict() | {"quantization_config": {"quant_method": "hqq"}}
     configure(tmp_path, text_config=text)
-    with pytest.raises(ValueError, match=r"quantization_config \(fp8\)"):
+    with pytest.raises(ValueError, match=r"quantization_config \(hqq\)"):
         LLM(tmp_path)

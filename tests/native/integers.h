@@ -9,28 +9,43 @@ struct IntegerCase {
 };
 
 // The rows below round to bytes with no loss, unless they are rotated or paired.
+// clang-format off
 const IntegerCase kIntegerCases[] = {
-    {"int16", 2e-4},        {"int8", 1e-2},              {"int5", 1e-2},
-    {"int4", 1e-2},         {"Q8_0", 1e-5, {0}, true},   {"Q4_0", 1e-5, {0}},
-    {"Q5_0", 1e-5, {0}},    {"Q4_1", 1e-5, {0, 2}},      {"Q5_1", 1e-5, {0, 2}},
-    {"Q4_K", 1e-5, {0, 2}}, {"Q5_K", 1e-5, {0, 2}},      {"Q6_K", 1e-5, {208}},
-    {"MXFP4", 1e-5},        {"IQ4_NL", 1e-5, {0}, true}, {"IQ4_XS", 1e-5, {0}, true}};
+    {"int16", 2e-4}, {"int8", 1e-2}, {"int5", 1e-2}, {"int4", 1e-2}, {"Q8_0", 1e-5, {0}, true},
+    {"Q4_0", 1e-5, {0}}, {"Q5_0", 1e-5, {0}}, {"Q4_1", 1e-5, {0, 2}}, {"Q5_1", 1e-5, {0, 2}},
+    {"Q2_K", 1e-5, {80, 82}}, {"Q3_K", 1e-5, {108}}, {"Q4_K", 1e-5, {0, 2}}, {"Q5_K", 1e-5, {0, 2}},
+    {"Q6_K", 1e-5, {208}}, {"MXFP4", 1e-5}, {"IQ4_NL", 1e-5, {0}, true},
+    {"IQ4_XS", 1e-5, {0}, true}, {"IQ2_S", 1e-5, {0}, true}, {"IQ3_S", 1e-5, {0}, true},
+    {"U4-128-float16-zeros", 1e-5}, {"U4-32-float32-zeros", 1e-5}, {"U4-0-bfloat16", 1e-5},
+    {"U8-64-float16-zeros", 1e-5, {}, true}, {"U8-0-float32", 1e-5, {}, true},
+    {"FP8-128-float32", 1e-5, {}, true}, {"FP8-24-bfloat16", 1e-5, {}, true}, {"NVFP4", 1e-5}};
+// clang-format on
 
 uint32_t digest = 0;  // Of all their results but int8's, which sums in halves round differently.
 
 // The first outputs have the extreme codes, and the others random ones.
 std::vector<uint8_t> source_of(const IntegerCase& one, int output, int inputs) {
-  const auto& source = integer_format(one.format).source;
-  if (!source.bytes) {
+  const IntegerFormat format = integer_format(one.format);
+  const auto& source = format.source;
+  if (!source.bytes && !format.scaled) {
     Floats values = output < 3 ? Floats(inputs, output - 1.0f) : random_values(inputs);
     if (output == 3) values[5] = 1e4;
     if (output == 4 && source.rotated)  // All alike once it is rotated.
       std::fill_n(values.begin(), kSlice, 1.0f), rotate_back(values.data(), kSlice);
     return stored(Format::kFloat32, values);
   }
-  std::vector<uint8_t> bytes(inputs / source.values * source.bytes);
+  std::vector<uint8_t> bytes(format.scaled ? format.scaled->row_bytes(inputs)
+                                           : inputs / source.values * source.bytes);
   const uint8_t extremes[] = {0x00, 0xff, 0x80, 0x7f, 0x77};
   for (uint8_t& byte : bytes) byte = output < 5 ? extremes[output] : rng();
+  if (format.scaled) {
+    // Any of these bytes make a scale near 1 in each dtype.
+    const bool nibbles = format.bits == 4;
+    const size_t zeros = bytes.size() - format.scaled->zeros * format.scaled->count(inputs);
+    for (size_t at = inputs >> nibbles; at < bytes.size(); at++)
+      bytes[at] = at < zeros ? 0x3c + rng() % 4 : rng() % (nibbles ? 16 : 256);
+    return bytes;
+  }
   for (size_t block = 0; block < bytes.size(); block += source.bytes) {
     for (int at : one.scales) store(&bytes[block + at], uint16_t(0x3000 + rng() % 0x800));
     if (one.scales.empty()) bytes[block] = 120 + rng() % 4;
@@ -51,7 +66,10 @@ void pair_up(Floats& row) {
 void test_integers(const IntegerCase& one, int inputs) {
   constexpr int kOutputs = 37, kRows = 21, kFinite = kRows - 3;
   Arena arena;
-  IntegerLinear linear(arena, integer_format(one.format), Format::kFloat32, kOutputs, inputs);
+  const IntegerFormat format = integer_format(one.format);
+  std::vector<uint32_t> grid(kGridWords);
+  for (uint32_t& sizes : grid) sizes = (rng() & byte_mask(6)) | byte_mask(1);
+  IntegerLinear linear(arena, format, Format::kFloat32, kOutputs, inputs, grid.data());
   std::vector<Floats> w(kOutputs, Floats(inputs)), x(kRows, Floats(inputs));
   for (int o = 0; o < kOutputs; o++) {
     linear.pack(o, source_of(one, o, inputs).data());
@@ -63,7 +81,7 @@ void test_integers(const IntegerCase& one, int inputs) {
                 : r < 9      ? (w[r][k] < 0 ? -127 : 127)
                 : k % kGroup ? int(rng() % 255) - 127
                              : 127;
-  if (!integer_format(one.format).source.bytes) x[9] = w[4], x[10][3] = 1e9;
+  if (!format.source.bytes && !format.scaled) x[9] = w[4], x[10][3] = 1e9;
   x[kFinite][0] = NAN, x[kFinite + 1][inputs - 1] = INFINITY, x[kFinite + 2][40] = -INFINITY;
 
   Operands operands(Format::kFloat32);
@@ -110,7 +128,8 @@ void test_integers() {
   rng.seed(2);
   test_paired_bytes();
   for (const IntegerCase& one : kIntegerCases) {
-    const int block = integer_format(one.format).source.values;
+    const IntegerFormat format = integer_format(one.format);
+    const int block = format.scaled ? kGroup : format.source.values;
     test_integers(one, block == kSlice ? 2 * kSlice : block ? kSlice + 3 * kGroup : kSlice + 77);
   }
 }

@@ -29,7 +29,7 @@ class Client:
         self.settings = model.settings
         self.checker = model.checker
         self.dtype = model.engine.runner.backend.shape.dtype
-        self.quantization, self._hub = model.options.quantization, model.options.hub
+        self.quantization, self._hub = model.quantization, model.options.hub
         self.kv_dtype = model.options.kv_dtype
         self._engine = model.engine  # Other threads read single attributes, and no more.
         self._device = model.engine.runner.backend.device

@@ -1,6 +1,7 @@
 """From `LLM`'s arguments to an engine, in one pass: config, spec, weights, backend."""
 
 import logging
+import math
 import os
 from collections import deque
 from collections.abc import Callable
@@ -29,13 +30,18 @@ from kvfork.backends.sizing import (
 from kvfork.engine.drafts.drafter import Drafter, native_drafter
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
+from kvfork.loading.fit import check_fits, room_on, too_large
 from kvfork.loading.sources import WeightSource, open_source
+from kvfork.loading.sources.checkpoint import quantisation_of
 from kvfork.loading.trial import check_against, check_bits, pool_for_trial
-from kvfork.loading.weights.checks import check_unquantised
 from kvfork.loading.weights.fingerprint import Fingerprint
 from kvfork.loading.weights.lora import NO_ADAPTER, LoraTargets, Target
 from kvfork.loading.weights.names import Names
-from kvfork.loading.weights.precision import with_precision
+from kvfork.loading.weights.precision import (
+    checked_quantization,
+    spec_with_precision,
+    with_precision,
+)
 from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
 from kvfork.loading.weights.resident import Resident
 from kvfork.loading.weights.sent import Sent
@@ -45,7 +51,7 @@ from kvfork.loading.weights.update import WeightChecker
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece
-from kvfork.models.quantization import QUANTIZATIONS, stored_formats
+from kvfork.models.quantization import stored_formats
 from kvfork.models.spec import ModelSpec
 from kvfork.structured.compiler import GrammarCompiler
 from kvfork.text.template import with_template
@@ -91,6 +97,7 @@ class LoadedModel:
     resident: Resident
     arithmetic: str  # Equal where one engine's cache serves another with the same weights.
     options: LoadOptions
+    quantization: str | None  # That argument, or else the method that its files are in.
 
     @property
     def settings(self) -> Settings:
@@ -110,11 +117,6 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     """`model` is a hub id, a folder, a GGUF file or a transformers model."""
     if options.dtype not in ("auto", *DTYPES):
         raise ValueError(f"dtype must be auto, {', '.join(DTYPES)}, not {options.dtype!r}")
-    if options.quantization not in (None, *QUANTIZATIONS):
-        choices = ", ".join(QUANTIZATIONS)
-        raise ValueError(
-            f"quantization must be None or one of {choices}, not {options.quantization!r}"
-        )
     platform = choose_platform(options.device, options.backend, options.threads)
     if options.kv_dtype not in ("auto", "int8"):
         raise ValueError(f"kv_dtype must be auto or int8, not {options.kv_dtype!r}")
@@ -126,7 +128,9 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     if options.speculate is True and not native_drafter():
         raise ValueError("speculate=True needs kvfork's native code, which this install lacks")
     source = open_source(model, options.revision, options.hub)
-    check_unquantised(source.config, but_mxfp4=source.model_class is None)
+    stored = quantisation_of(source.config)
+    method = "gguf" if source.spec else stored and stored.method
+    options = replace(options, quantization=checked_quantization(options.quantization, method))
     hf, eos = _tokenizer(model, source, options), source.eos_token_ids()
     if hf is not None and hf.eos_token_id is not None:
         eos |= {hf.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
@@ -164,8 +168,9 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     implementation, arithmetic = "tuned" if spec else "transformers", _arithmetic(opened)
     resident = _resident(opened, engine)
     return LoadedModel(
-        engine, limits, opened.checker, implementation, resident, arithmetic, options
-    )
+        engine, limits, opened.checker, implementation, resident, arithmetic, options,
+        options.quantization or method,
+    )  # fmt: skip
 
 
 def _resident(opened: _Opened, engine: Engine) -> Resident:
@@ -205,7 +210,12 @@ def _native_spec(source: WeightSource) -> ModelSpec | None:
 def _load_native(
     source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
 ) -> _Opened:
-    weights = source.for_spec(replace(spec, context=_context(options, spec.context)))
+    spec = replace(spec, context=_context(options, spec.context))
+    # By the config first, so that nothing is fetched in vain.
+    expected = stored.expected(spec) if (stored := quantisation_of(source.config)) else spec
+    running = spec_with_precision(expected, options.quantization, options.dtype)
+    check_fits(running, _dtype(options, torch.bfloat16), platform, expected)
+    weights = source.for_spec(spec)
     names = Names(weights.spec)
     fingerprint = Fingerprint(names.stacks)
     if options.hashed:
@@ -213,8 +223,9 @@ def _load_native(
     if source.spec and stored_formats(spec) and not platform.keeps_float32:
         # A quantised GGUF file names no dtype, and some families overflow float16.
         weights = replace(weights, dtype=torch.bfloat16)
-    weights = with_precision(weights, options.quantization, options.dtype)
+    given, weights = weights.spec, with_precision(weights, options.quantization, options.dtype)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
+    check_fits(spec, dtype, platform, given)
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, spec.vocab, platform.weight_bytes(spec, dtype))
@@ -271,6 +282,13 @@ def _load_fallback(
     _context(options, context_of(source.config))  # Before any weight is fetched.
     live = source.for_fallback(model_class)
     dtype = _dtype(options, live.dtype)
+    needed = sum(map(math.prod, live.shapes().values())) * dtype.itemsize
+    if (
+        platform.device.type != "cpu"
+        and options.owns_model
+        and needed > (free := room_on(platform.device))
+    ):
+        raise too_large(needed, free, platform.device, "The transformers fallback cannot quantise")
     use_threads(options.threads)
     with refusing(live.config.model_type, not_native):
         check_config(live.config, model_class)  # The class may have read the config its own way.

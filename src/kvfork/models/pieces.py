@@ -13,7 +13,8 @@ class Piece(NamedTuple):
     """A stored tensor, or for matrices perhaps only the part from `first` on along axis 0.
 
     A matrix in one of GGUF's formats comes as that format's blocks, in uint8: [output, byte] or
-    [expert, output, byte], even if its weight is `transposed`.
+    [expert, output, byte], even if its weight is `transposed`. One in a checkpoint's format comes
+    likewise, with each output's fields end to end. Fingerprints are of these bytes.
     """
 
     name: str

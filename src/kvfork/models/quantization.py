@@ -20,7 +20,7 @@ def stored_formats(spec: ModelSpec) -> str:
     """The quantised formats that its weights have, for a message."""
     packed = (str(one.format) for one in weights_in(spec) if packed_format(one))
     short = {name.partition("-")[0] for name in packed}
-    plain = {"U4": "in 4 bits", "U8": "in 8 bits", "FP8W": "FP8"}
+    plain = {"U4": "INT4", "U8": "INT8", "FP8W": "FP8"}
     return ", ".join(sorted({plain.get(name, name) for name in short}))
 
 
@@ -44,6 +44,10 @@ def quantised(spec: ModelSpec, quantization: str) -> ModelSpec:
         return replace(weight, format=form) if weight.matrix else weight
 
     return map_weights(spec, change)
+
+
+def as_floats(spec: ModelSpec) -> ModelSpec:
+    return map_weights(spec, lambda weight: replace(weight, format=None, order=None))
 
 
 def steering(spec: ModelSpec) -> list[Weight]:

@@ -1,10 +1,9 @@
 """What a model's weights take in kvfork's native kernels."""
 
-from dataclasses import replace
-
 from kvfork.models.formats import weight_bytes
 from kvfork.models.quantization import quantised
-from kvfork.models.spec import ModelSpec, map_weights
+from kvfork.models.schemes import Quantisation
+from kvfork.models.spec import ModelSpec
 from kvfork.planner.cache_size import PRECISIONS
 from kvfork.planner.generic import Config
 
@@ -19,13 +18,15 @@ def weights_of_config(
     config: Config, spec: ModelSpec | None, quantization: str | None
 ) -> int | None:
     """None if kvfork would not run it from a spec."""
-    given = config.get("quantization_config")
-    method = given.get("quant_method") if isinstance(given, dict) else given
-    if spec and (config.get("model_type"), method) == ("gpt_oss", "mxfp4"):
-        spec = map_weights(
-            spec, lambda one: replace(one, format="MXFP4") if one.transposed else one
-        )
-    elif given or not spec:
+    text = config.get("text_config")
+    given = config.get("quantization_config") or (
+        isinstance(text, dict) and text.get("quantization_config")
+    )
+    try:
+        spec = Quantisation.of(given).expected(spec) if spec and given else spec
+    except ValueError:
+        spec = None
+    if not spec:
         if quantization:
             raise ValueError("quantization is for a native family in 16 or 32 bits: leave it out")
         return None

@@ -9,9 +9,9 @@ import torch
 from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
 from kvfork.backends.cpu.fields import dtype_name, spec_fields
-from kvfork.models.formats import OWN_FORMATS, packed_format
+from kvfork.models.formats import GROUP, OWN_FORMATS, packed_format
 from kvfork.models.lora import Placed
-from kvfork.models.packing.fields import joined
+from kvfork.models.packing.fields import GRID_UNITS, gguf_table, joined
 from kvfork.models.packing.rows import fields_of
 from kvfork.models.pieces import Piece, parts_of
 from kvfork.models.spec import ModelSpec, Weight, weights_in
@@ -23,8 +23,12 @@ class NativeDecoder:
     def __init__(self, spec: ModelSpec, backend: NativeBackend) -> None:
         self._spec, self._backend, self.vocab = spec, backend, spec.vocab
         self._numbers = {weight: number for number, weight in enumerate(weights_in(spec))}
+        for weight in self._numbers:
+            _check_span(weight)
         fields, dtype = spec_fields(spec, self._numbers), dtype_name(backend.shape.dtype)
         self._decoder = backend.kernels.Decoder(backend.threads, backend.cache, fields, dtype)
+        for name in GRID_UNITS.keys() & {weight.format for weight in self._numbers}:
+            self._decoder.set_grid(name, gguf_table(name).byte().numpy())
         self._logits = torch.empty(0, spec.vocab, dtype=torch.float32, device="cpu")
         self._last: Batch
 
@@ -87,3 +91,11 @@ class NativeDecoder:
             bits = values.flatten().view(torch.uint8).view(len(rows), -1).numpy()
             self._decoder.set_matrix(self._backend.threads, number, expert, first, bits)
             first += len(rows)
+
+
+def _check_span(weight: Weight) -> None:
+    if (form := packed_format(weight)) and form.codes.kind == "uint" and form.scales.span % GROUP:
+        raise ValueError(
+            f"{weight.name} has a scale for each {form.scales.span} inputs, and the native kernels "
+            f"need a multiple of {GROUP}: pass dtype='float32' or backend='torch'"
+        )

@@ -101,7 +101,7 @@ class LLM:
             model,
             words,
             dtype=_DTYPES.get(dtype, dtype),
-            quantization=None if quantization in ("gguf", "mxfp4") else quantization,
+            quantization=quantization,
             revision=revision,
             max_model_len=None if max_model_len == -1 else max_model_len,
             **usual | own,

@@ -20,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
     add = parser.add_argument_group("the model").add_argument
     add("--model", help="a hub id, a folder, a config.json or a GGUF file")
-    add("--quantization", help="int8 or int4: for the size of the weights")
+    add("--quantization", help="int8, int4 or fp8: for the size of the weights")
     add("--kv-dtype", help="bfloat16 (default), float16, float32, fp8 or int8")
     add("--tensor-parallel-size", type=int, metavar="N", help="devices (default 1)")
     add("--kv-bytes-per-token", type=int, metavar="N", help="on one device, in place of a model")

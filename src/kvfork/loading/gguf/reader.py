@@ -153,8 +153,10 @@ class _Reader(GGUFReader):
                 )
             end, before = tensor.offset + tensor.nbytes, f"{field.name} in {tensor.type}"
         if fields and end > len(self.data):
+            cut = (n for n, one in self.stored.items() if one.offset + one.nbytes > len(self.data))
             raise ValueError(
-                f"it is cut off: its tensors need {end:,} bytes, and it has {len(self.data):,}"
+                f"it is cut off: its tensors need {end:,} bytes, and it has {len(self.data):,}, "
+                f"which end in {next(cut)}"
             )
         if fields and len(self.data) - end >= alignment:
             raise ValueError(

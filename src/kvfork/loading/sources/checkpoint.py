@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvfork.loading.gguf.paths import models_among
+from kvfork.loading.quantised.matrices import part_of
+from kvfork.loading.sources.stream import stream
 from kvfork.loading.weights.base import SpecWeights, eos_in
-from kvfork.loading.weights.checks import check_unquantised
+from kvfork.loading.weights.checks import check_unquantised, quantization_config
 from kvfork.loading.weights.mapped import Format, MappedTensors
 from kvfork.loading.weights.names import Names
 from kvfork.loading.weights.pytorch_bin import PYTORCH_BIN
@@ -20,16 +22,20 @@ from kvfork.loading.weights.repository import (
     reading,
 )
 from kvfork.loading.weights.safetensors import SAFETENSORS
-from kvfork.loading.weights.stream import stream
 from kvfork.loading.weights.tokenizer import read_tokenizer
 from kvfork.loading.weights.update import WeightParts
 from kvfork.models.lora import Adapter
+from kvfork.models.schemes import Quantisation
 from kvfork.models.spec import ModelSpec
 
 if TYPE_CHECKING:
     from kvfork.loading.weights.live import LiveModel
 
 _INDEX = ".index.json"
+
+
+def quantisation_of(config: PreTrainedConfig) -> Quantisation | None:
+    return Quantisation.of(given) if (given := quantization_config(config)) else None
 
 
 class Checkpoint:
@@ -61,7 +67,11 @@ class Checkpoint:
 
     def for_spec(self, spec: ModelSpec) -> SpecWeights:
         names = Names(spec)
-        return stream(spec, names, self._tensors(lambda name: names.own(name) is not None))
+
+        def wanted(name: str) -> bool:
+            return names.own((part_of(name, names) or [name])[0]) is not None
+
+        return stream(spec, names, self._tensors(wanted), quantisation_of(self.config))
 
     def for_fallback(self, model_class: Any) -> "LiveModel":
         from kvfork.loading.weights.live import LiveModel
@@ -70,12 +80,16 @@ class Checkpoint:
 
     def parts(self, adapter: Adapter | None = None) -> WeightParts:
         """For a model that is running."""
-        check_unquantised(self.config)
+        check_unquantised(self.config, "new weights", "give them in 16 or 32 bits")
         return WeightParts(self._tensors(lambda name: True), adapter, True, self.config)
 
     def build(self, model_class: Any) -> Any:
         """As transformers loads it, which knows each architecture's older tensor names."""
-        check_unquantised(self.config)
+        check_unquantised(
+            self.config,
+            "the transformers fallback, or under a saved adapter",
+            "use a checkpoint in 16 or 32 bits, or load_lora on a native family",
+        )
         tensors = dict(self._tensors(lambda name: True))
         with reading(f"the weights of {self._repository}"):
             # Given the folder, it would apply a PEFT adapter there and report only on that.

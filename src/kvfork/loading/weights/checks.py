@@ -8,19 +8,18 @@ from torch import Tensor
 from transformers import PreTrainedConfig
 
 
-def check_unquantised(config: PreTrainedConfig, but_mxfp4: bool = False) -> None:
+def quantization_config(config: PreTrainedConfig) -> Any:
     for part in (config, config.get_text_config(decoder=True)):
         if given := getattr(part, "quantization_config", None):
-            method = (given if isinstance(given, Mapping) else vars(given)).get("quant_method")
-            method = getattr(method, "value", method)
-            if but_mxfp4 and (config.model_type, method) == ("gpt_oss", "mxfp4"):
-                continue
-            which = f" ({method})" if method else ""
-            raise ValueError(
-                f"quantization_config{which} is not supported: use a checkpoint of this model "
-                "in bfloat16, float16 or float32, perhaps with quantization='int8' or 'int4', "
-                "or a GGUF file"
-            )
+            return vars(given) if hasattr(given, "quant_method") else given
+    return None
+
+
+def check_unquantised(config: PreTrainedConfig, what: str, advice: str) -> None:
+    if given := quantization_config(config):
+        method = given.get("quant_method") if isinstance(given, Mapping) else None
+        which = f" ({getattr(method, 'value', method)})" if method else ""
+        raise ValueError(f"quantization_config{which} is not supported in {what}: {advice}")
 
 
 def named_pairs(weights: Any, other_kinds: str) -> Iterator[tuple[str, Any]]:
@@ -57,7 +56,7 @@ def check_tensor(name: str, given: object, shape: tuple[int, ...]) -> None:
     if name.endswith((".weight", "_proj")) and (
         not tensor.is_floating_point() or tensor.itemsize < 2
     ):
-        raise ValueError(f"{name} is quantised to {tensor.dtype}, which is not supported")
+        raise ValueError(f"{name} is quantised to {tensor.dtype}, and has no scales")
 
 
 def is_sharded(tensor: Tensor) -> bool:

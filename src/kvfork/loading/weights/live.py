@@ -154,7 +154,7 @@ class LiveModel(Mapping[str, Tensor]):
 
     def _check_unchanged(self) -> None:
         """Only weights are copied, so code that was added to the model would be left out."""
-        check_unquantised(self.config)
+        check_unquantised(self.config, "a loaded model", "pass its folder or its hub id")
         known = (*_KNOWN_PACKAGES, _package(self.model_class))
         for name, module in self.model.named_modules():
             where = name or "the model"

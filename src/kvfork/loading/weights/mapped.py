@@ -57,7 +57,7 @@ class MappedTensors(Mapping[str, Tensor]):
         if self._bytes_read >= MAPPED_BYTES:
             self._files.clear()
             self._bytes_read = 0
-        rows = self[name][first:][:count]
+        rows = self[name][first:][:count] if first or count else self[name]
         self._bytes_read += rows.nbytes
         return rows
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from kvfork.loading.weights.mapped import MappedTensors
+from kvfork.models.packing.gguf_blocks import mxfp4_blocks
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import Shape
 
@@ -42,11 +43,6 @@ class Mxfp4(NamedTuple):
         return cls(*(found[part] for part in cls.names(name)))
 
     def pieces(self, name: str, tensors: MappedTensors) -> Iterator[Piece]:
-        """In GGUF's blocks: the scale, then byte i with value i, and i + 16 above it."""
         for first, count in tensors.cuts(self.blocks):
-            early, late = tensors.read(self.blocks, first, count).chunk(2, -1)
-            blocks = early.new_empty(*early.shape[:-1], 1 + BLOCK // 2)
-            blocks[..., 0] = tensors.read(self.scales, first, count)
-            blocks[..., 1::2] = early & 0x0F | late << 4
-            blocks[..., 2::2] = early >> 4 | late & 0xF0
-            yield Piece(name, blocks.flatten(-2), first)
+            codes, scales = (tensors.read(one, first, count) for one in self)
+            yield Piece(name, mxfp4_blocks(codes, scales), first)

@@ -11,10 +11,23 @@ from kvfork.models.formats import packed_format
 from kvfork.models.packing.fields import dequantised, table_of
 from kvfork.models.packing.rows import fields_of
 from kvfork.models.pieces import Piece
-from kvfork.models.quantization import quantised
-from kvfork.models.spec import ModelSpec, map_weights, weights_in
+from kvfork.models.quantization import QUANTIZATIONS, as_floats, quantised
+from kvfork.models.schemes import METHOD_NAMES
+from kvfork.models.spec import ModelSpec, weights_in
 
 _FLOATS = 1 << 22  # At a time.
+
+
+def checked_quantization(name: str | None, method: str | None) -> str | None:
+    """As in vLLM, it may only confirm the `method` that the model's files are in."""
+    if name is None or name in tuple(QUANTIZATIONS):
+        return name
+    if name in METHOD_NAMES.get(method or "", ()):
+        return None
+    own = f", or {method} as the model's files are" if method in METHOD_NAMES else ""
+    raise ValueError(
+        f"quantization must be None or one of {', '.join(QUANTIZATIONS)}{own}, not {name!r}"
+    )
 
 
 def spec_with_precision(spec: ModelSpec, quantization: str | None, dtype: str) -> ModelSpec:
@@ -23,7 +36,7 @@ def spec_with_precision(spec: ModelSpec, quantization: str | None, dtype: str) -
         return quantised(spec, quantization)
     if dtype != "float32" or not any(weight.format for weight in weights_in(spec)):
         return spec
-    return map_weights(spec, lambda weight: replace(weight, format=None, order=None))
+    return as_floats(spec)
 
 
 def with_precision(weights: SpecWeights, quantization: str | None, dtype: str) -> SpecWeights:

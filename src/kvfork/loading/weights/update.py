@@ -87,7 +87,7 @@ class WeightChecker:
         if self.fixed:
             raise ValueError(
                 f"load_weights cannot replace the weights of {self.fixed}: make the LLM from a "
-                "checkpoint in 16 or 32 bits, perhaps with quantization='int8' or 'int4'. "
+                "checkpoint in FP8, or in 16 or 32 bits, perhaps with quantization. "
                 "A LoRA needs only load_lora"
             )
 

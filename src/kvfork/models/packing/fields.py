@@ -78,12 +78,17 @@ def table_of(form: Format) -> Tensor | None:
         return torch.tensor([*_FP4, *(-one for one in _FP4)])[:, None]
     if kind in ("uint", "fp8"):
         return None
+    return gguf_table(kind) / GRID_UNITS.get(kind, 1)
+
+
+def gguf_table(name: str) -> Tensor:
+    """In whole numbers."""
     from gguf import quants  # Slow to import.
 
-    if kind == "IQ4_NL":
-        return torch.tensor(quants.IQ4_NL.kvalues).float()[:, None]
-    (own := getattr(quants, kind)).init_grid()
-    return torch.tensor(own.grid).view(own.grid_shape) / GRID_UNITS[kind]
+    if name == "IQ4_NL":
+        return torch.tensor(quants.IQ4_NL.kvalues)[:, None]
+    (own := getattr(quants, name)).init_grid()
+    return torch.tensor(own.grid).view(own.grid_shape)
 
 
 def dequantised(

@@ -20,6 +20,19 @@ def fields_of_blocks(rows: Tensor, name: str) -> Fields:
     return packed_fields(form, **{key: one.reshape(len(rows), -1) for key, one in numbers.items()})
 
 
+def mxfp4_blocks(codes: Tensor, scales: Tensor) -> Tensor:
+    """From [..., block, byte], where byte i has value 2i, and 2i + 1 above it.
+
+    GGUF's blocks have the scale, and then byte i with value i, and i + 16 above it.
+    """
+    early, late = codes.chunk(2, -1)
+    blocks = early.new_empty(*early.shape[:-1], 17)
+    blocks[..., 0] = scales
+    blocks[..., 1::2] = early & 0x0F | late << 4
+    blocks[..., 2::2] = early >> 4 | late & 0xF0
+    return blocks.flatten(-2)
+
+
 def _float16(pair: Tensor) -> Tensor:
     return pair.clone(memory_format=torch.contiguous_format).view(torch.float16)
 
