@@ -1,8 +1,9 @@
 """Mean KL divergence from float32 on real text, for each engine and precision.
 
 An engine is kvfork, llama.cpp or openvino, perhaps with a precision as in kvfork:int4 or
-llama.cpp:Q4_K_M. For a GGUF file it also gives the divergence from the file's own weights.
-kvfork-kv8 has its cache in int8.
+llama.cpp:Q4_K_M. For a file it also gives the divergence from the file's own weights.
+kvfork-kv8 has its cache in int8, kvfork-torch has the quantisers of the GPU backends, and bfloat16
+is transformers in that dtype.
 """
 
 import argparse
@@ -83,8 +84,9 @@ def main() -> None:
     print("| engine | from float32 | from its own weights |\n| --- | ---: | ---: |")
     for engine in args.engines:
         found, kind, own = logits(engine, model, folder, args.threads), engine.partition(":")[2], ""
-        if kind.isupper():
-            own = f"{divergence(logits(f'float32:{kind}', model, folder, args.threads), found):.2e}"
+        if kind.isupper() or kind in peers.KINDS:
+            exact = f"{'kvfork-' * (kind in peers.KINDS)}float32:{kind}"
+            own = f"{divergence(logits(exact, model, folder, args.threads), found):.2e}"
         print(f"| {engine} | {divergence(reference, found):.2e} | {own} |", flush=True)
 
 

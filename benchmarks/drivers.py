@@ -25,8 +25,8 @@ Generate = Callable[[list[list[int]], int, int], int]
 
 
 def kvfork_options(precision: str) -> dict[str, str]:
-    """A GGUF type is not one: the model is then that file."""
-    return {"quantization": precision} if precision.islower() else {}
+    """A type of file is not one: the model is then that file."""
+    return {"quantization": precision} if precision in ("int8", "int4", "fp8") else {}
 
 
 def kvfork(model: str, threads: int, _: Workload, **options) -> Generate:

@@ -36,6 +36,17 @@ def float32(model: str, _: str, threads: int, passages, original: str = "") -> I
         return network(torch.from_numpy(passages), use_cache=False).logits.numpy()
 
 
+def bfloat16(model: str, _: str, threads: int, passages) -> Iterable:
+    import torch
+    from transformers import AutoModelForCausalLM
+
+    torch.set_num_threads(threads)
+    network = AutoModelForCausalLM.from_pretrained(model, dtype=torch.bfloat16).requires_grad_(
+        False
+    )
+    return (network(torch.from_numpy(ids)[None]).logits[0].float().numpy() for ids in passages)
+
+
 def _dequantiser(path: str, config):
     """For a Llama. It owes nothing to kvfork's reader."""
     import gguf
@@ -101,6 +112,9 @@ def openvino(folder: str, _: str, threads: int, passages) -> Iterable:
 ENGINES = {
     "float32": float32,
     "kvfork": kvfork,
+    "kvfork-float32": partial(kvfork, dtype="float32"),
+    "kvfork-torch": partial(kvfork, backend="torch"),
+    "bfloat16": bfloat16,
     "kvfork-kv8": partial(kvfork, kv_dtype="int8"),
     "llama.cpp": llama_cpp,
     "openvino": openvino,

@@ -1,6 +1,7 @@
 """Installs each peer in an environment of its own, and converts models for it."""
 
 import os
+import shutil
 import subprocess
 import sys
 import tarfile
@@ -8,7 +9,10 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+
 from machine import AVX2_ONLY, has_bf16, held_to_avx2
+from quantised_checkpoints import KINDS, save_quantised
 
 from kvfork.loading.weights.repository import Repository
 
@@ -34,6 +38,7 @@ def prepare(engine: str, model: str) -> tuple[str, str]:
     """The Python that runs `engine`, and the model in the form that it takes.
 
     An engine may end in a precision: `:int8` or `:int4` for its own, or a GGUF type as `:Q4_K_M`.
+    kvfork's may also be one of the tests' `KINDS` of checkpoint, as `:awq`.
     """
     name, _, precision = engine.partition(":")
     peer = name.removesuffix("-flash")
@@ -41,6 +46,9 @@ def prepare(engine: str, model: str) -> tuple[str, str]:
         home = _installed(peer)
         export = partial(_export_openvino, home, model, precision or "fp16")
         return str(home / "bin/python"), _converted(home, model, precision, export)
+    if precision in KINDS:
+        export = partial(_export_checkpoint, model, precision)
+        return sys.executable, _converted(HOME / "checkpoints", model, precision, export)
     if peer not in ("llama.cpp", "ik_llama.cpp") and not precision.isupper():
         return sys.executable, model
     home = _installed("llama.cpp")
@@ -80,7 +88,7 @@ def _installed(peer: str) -> Path:
 def _converted(home: Path, model: str, ending: str, write: Callable[[Path], None]) -> str:
     converted = home / "models" / "-".join(filter(None, [Path(model).name, ending]))
     if not converted.exists():
-        converted.parent.mkdir(exist_ok=True)
+        converted.parent.mkdir(parents=True, exist_ok=True)
         unfinished = converted.with_name("unfinished")
         write(unfinished)
         unfinished.rename(converted)
@@ -112,6 +120,14 @@ def _install(peer: str, home: Path) -> None:
 def _export_openvino(home: Path, model: str, precision: str, target: Path) -> None:
     options = [f"--weight-format={precision}", "--task=text-generation-with-past"]
     _call(home / "bin/optimum-cli", "export", "openvino", "--model", model, *options, target)
+
+
+def _export_checkpoint(model: str, kind: str, target: Path) -> None:
+    """Rounded to the nearest, with no calibration. That changes no speed."""
+    repository = Repository(model)
+    repository.fetch("*.json", "*.txt", "*.safetensors")
+    shutil.rmtree(target, ignore_errors=True)
+    save_quantised(repository.folder, target, kind)
 
 
 def _export_gguf(home: Path, model: str, target: Path) -> None:

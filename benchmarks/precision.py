@@ -23,15 +23,20 @@ from kvfork.backends.machine import default_threads
 class Width:
     own: str  # The precision of kvfork's and OpenVINO's own quantisers.
     gguf: str
+    checkpoints: tuple[str, ...]
 
     def engines(self, ik: bool) -> list[str]:
         names = ["kvfork", "llama.cpp", "llama.cpp-flash", *["ik_llama.cpp-flash"] * ik]
         files = [f"{name}:{self.gguf}" for name in names]
+        files += [f"kvfork:{kind}" for kind in self.checkpoints]
         return [f"kvfork:{self.own}", *files, f"openvino:{self.own}"]
 
 
 WORKLOADS = ["128/1/32", "128/8/32", "1024/32/32"]
-WIDTHS = {8: Width("int8", "Q8_0"), 4: Width("int4", "Q4_K_M")}
+WIDTHS = {
+    8: Width("int8", "Q8_0", ("fp8-blocks", "W8A8")),
+    4: Width("int4", "Q4_K_M", ("awq", "gptq-act-order-128", "NVFP4")),
+}
 HEADING = (
     "| bits | workload | engine | seconds | share of the limit | peak MiB "
     "| over kvfork's own | over kvfork's on the file |\n| --- | --- | --- " + "| ---: " * 5 + "|"
@@ -45,8 +50,7 @@ def lines(bits: int, row: dict) -> str:
     ours = [best.get(f"kvfork:{width.own}"), best.get(f"kvfork:{width.gguf}")]
     found = [f"| {bits} | **{row['workload']}** | limit at {at} | {limit:.2f} | | | | |"]
     for engine, seconds in best.items():
-        peer = not engine.startswith("kvfork")
-        ratios = " | ".join(f"{seconds / one:.2f}x" if one and peer else "" for one in ours)
+        ratios = " | ".join(f"{seconds / one:.2f}x" if one else "" for one in ours)
         peak = row["engines"][engine]["peak_mib"]
         found.append(
             f"| | | {engine} | {seconds:.2f} | {limit / seconds:.0%} | {peak:,} | {ratios} |"
@@ -71,7 +75,7 @@ def main() -> None:
     model, isa, jobs = MODELS[args.model], instruction_sets()[0], []
     for bits in args.bits:  # Nothing compiles or is written while something is timed.
         engines = WIDTHS[bits].engines(bool(args.ik))
-        engines = [one for one in engines if one.partition(":")[0] not in args.without]
+        engines = [one for one in engines if not {one, one.partition(":")[0]} & {*args.without}]
         for engine in engines:
             peers.prepare(engine, model)
         costs = Costs.of(AutoConfig.from_pretrained(model), every_row=True)

@@ -118,6 +118,7 @@ KINDS = {
     "awq-64": partial(_awq, 64),
     "gptq": partial(_gptq, 128),
     "gptq-act-order": partial(_gptq, 32, act_order=True),
+    "gptq-act-order-128": partial(_gptq, 128, act_order=True),
     "gptq-v2-rows": partial(_gptq, -1, version=2),
     "gptq-8": partial(_gptq, 128, bits=8, act_order=True),
     "fp8-blocks": partial(_fp8, (128, 128), weight_block_size=[128, 128]),

@@ -129,7 +129,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         raise ValueError("speculate=True needs kvfork's native code, which this install lacks")
     source = open_source(model, options.revision, options.hub)
     stored = quantisation_of(source.config)
-    method = "gguf" if source.spec else stored and stored.method
+    method = "gguf" if source.spec else stored.method if stored else None
     options = replace(options, quantization=checked_quantization(options.quantization, method))
     hf, eos = _tokenizer(model, source, options), source.eos_token_ids()
     if hf is not None and hf.eos_token_id is not None:

@@ -56,7 +56,8 @@ def steering(spec: ModelSpec) -> list[Weight]:
     for layer in spec.layers:
         if isinstance(layer.mixer, DeltaRuleSpec):
             found += [layer.mixer.beta, layer.mixer.decay]
-        found += [layer.mlp and layer.mlp.output_gate, layer.experts and layer.experts.router]
+        found.append(layer.mlp.output_gate if layer.mlp else None)
+        found.append(layer.experts.router if layer.experts else None)
     return [one.weight for one in found if one]
 
 

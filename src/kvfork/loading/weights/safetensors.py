@@ -31,7 +31,7 @@ def _first_cut(path: Path) -> str | None:
         )
         header.pop("__metadata__", None)
         size = path.stat().st_size - file.tell()
-        ends = {name: one["data_offsets"][1] for name, one in header.items()}
+        ends: dict[str, int] = {name: one["data_offsets"][1] for name, one in header.items()}
         return min((name for name in ends if ends[name] > size), key=ends.__getitem__)
     return None
 
