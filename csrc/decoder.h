@@ -11,6 +11,7 @@ class Decoder {
       : weights(format, spec.has_formats),
         work_(threads, cache, weights, spec.hidden()),
         embedding_scale_(spec.embedding_scale),
+        logit_scale_(spec.logit_scale),
         softcap_(spec.softcap),
         norm_(weights, spec.norm, spec.hidden()) {
     require(!spec.layers.empty(), "the model has no layers");
@@ -58,7 +59,8 @@ class Decoder {
   // The logits of `count` output rows of the last batch, from `first` on.
   void logits(int first, int count, float* out) {
     check_outputs(first, count);
-    head_->run(work_.threads, work_.normed, first, count, LogitSink{out, first, vocab(), softcap_});
+    const LogitSink sink{out, first, vocab(), logit_scale_, softcap_};
+    head_->run(work_.threads, work_.normed, first, count, sink);
   }
 
   // Their states after the final norm, before any rounding for the head.
@@ -77,6 +79,7 @@ class Decoder {
   struct LogitSink {
     float* out;
     int first_row, vocab;
+    float scale;
     std::optional<float> softcap;
 
     float* target(int row, int column) const {
@@ -86,14 +89,14 @@ class Decoder {
     void finish(int row, int column, const float* values) const {
       float* to = target(row, column);
       for (int i = 0, count = std::min(kStrip, vocab - column); i < count; i += kLanes) {
-        const Vec logits = load(values + i);
+        const Vec logits = load(values + i) * scale;
         store_up_to(to + i, softcap ? tanh(logits * (1 / *softcap)) * *softcap : logits, count - i);
       }
     }
   };
 
   Workspace work_;
-  const float embedding_scale_;
+  const float embedding_scale_, logit_scale_;
   const std::optional<float> softcap_;
   const Norm norm_;
   std::optional<LayerInputs> inputs_;

@@ -81,7 +81,7 @@ inline void take(Fields& from, AttentionSpec& to) {
   from.SIZE(heads).SIZE(kv_heads).SIZE(head_size).FIELD(query).FIELD(key).FIELD(value);
   from.FIELD(output).FIELD(scale).FIELD(rotary).FIELD(window).FIELD(softcap).FIELD(sinks);
   from.FIELD(query_norm).FIELD(key_norm).FIELD(value_norm).FIELD(reads).FIELD(gated);
-  from.FIELD(query_growth);
+  from.FIELD(query_growth).FIELD(joint_query_norm).FIELD(joint_key_norm).FIELD(head_gate);
   require(!to.query_growth || to.query_growth->second > 0, "query_growth is out of range");
 }
 
@@ -115,9 +115,14 @@ inline void take(Fields& from, MlpSpec& to) {
   from.FIELD(output_gate);
 }
 
+inline void take(Fields& from, SigmoidRouting& to) {
+  from.FIELD(bias).FIELD(scale).FIELD(epsilon).FIELD(groups);
+}
+
 inline void take(Fields& from, ExpertsSpec& to) {
   from.SIZE(count).SIZE(chosen).FIELD(router_norm).FIELD(router).FIELD(renormalise).FIELD(norm);
   from.FIELD(gate).FIELD(up).FIELD(down).FIELD(activation).FIELD(scales).FIELD(post_norm);
+  from.FIELD(sigmoid);
 }
 
 inline void take(Fields& from, LayerInputSpec& to) {
@@ -136,7 +141,7 @@ inline void take(Fields& from, LayerInputsSpec& to) {
 
 inline void take(Fields& from, ModelSpec& to) {
   from.FIELD(embedding).FIELD(layers).FIELD(norm).FIELD(head).FIELD(tied).FIELD(embedding_scale);
-  from.FIELD(softcap).FIELD(layer_inputs).FIELD(has_formats);
+  from.FIELD(softcap).FIELD(layer_inputs).FIELD(has_formats).FIELD(logit_scale);
 }
 
 inline void take(Fields& from, Region& to) { from.FIELD(start).FIELD(stride).FIELD(capacity); }

@@ -51,6 +51,8 @@ struct AttentionSpec {
   std::optional<int> reads;
   bool gated = false;
   std::optional<std::pair<float, int>> query_growth;
+  std::optional<NormSpec> joint_query_norm = {}, joint_key_norm = {};
+  std::optional<LinearSpec> head_gate = {};
 };
 
 struct ConvolutionSpec {
@@ -78,11 +80,17 @@ struct DeltaRuleSpec {
 using MixerSpec = std::variant<AttentionSpec, ShortConvSpec, DeltaRuleSpec>;
 
 struct MlpSpec {
-  NormSpec norm;
+  std::optional<NormSpec> norm;
   LinearSpec gate, up, down;
   Activation activation;
   std::optional<NormSpec> post_norm;
   std::optional<LinearSpec> output_gate;
+};
+
+struct SigmoidRouting {
+  std::optional<WeightId> bias;
+  float scale, epsilon;
+  std::optional<std::pair<int, int>> groups;
 };
 
 struct ExpertsSpec {
@@ -95,6 +103,7 @@ struct ExpertsSpec {
   Activation activation;
   std::optional<WeightId> scales;
   std::optional<NormSpec> post_norm;
+  std::optional<SigmoidRouting> sigmoid = {};
 };
 
 struct LayerInputSpec {
@@ -104,7 +113,7 @@ struct LayerInputSpec {
 };
 
 struct LayerSpec {
-  NormSpec mixer_norm;
+  std::optional<NormSpec> mixer_norm;
   MixerSpec mixer;
   std::optional<MlpSpec> mlp;
   std::optional<ExpertsSpec> experts;
@@ -132,6 +141,7 @@ struct ModelSpec {
   std::optional<float> softcap;
   std::optional<LayerInputsSpec> layer_inputs;
   bool has_formats = false;  // Some matrix has one.
+  float logit_scale = 1;
 
   int vocab() const { return embedding.outputs; }
   int hidden() const { return norm.size; }

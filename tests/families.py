@@ -43,6 +43,36 @@ LFM2 = {
     **ODD, "num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"], "conv_bias": True,
     "block_multiple_of": 5,
 }  # fmt: skip
+QWEN3_NEXT = {
+    **QWEN3_5, **EXPERTS, "shared_expert_intermediate_size": 23, "mlp_only_layers": [1],
+    "norm_topk_prob": False, "linear_num_key_heads": 3, "linear_num_value_heads": 6,
+}  # fmt: skip
+LFM2_MOE = {
+    **ODD, **EXPERTS, "num_hidden_layers": 3, "layer_types": ["conv", FULL, "conv"],
+    "num_dense_layers": 1, "routed_scaling_factor": 1.5,
+}  # fmt: skip
+LFM3 = {
+    **ODD, "num_hidden_layers": 3, "layer_types": [SLIDING, "conv", FULL], "sliding_window": 11,
+    "head_dim": 12, "attention_bias": True, "pad_token_id": 0,
+}  # fmt: skip
+GEMMA4_UNIFIED = {
+    **{name: value for name, value in GEMMA4.items() if "per_layer" not in name},
+    "num_hidden_layers": 3, "layer_types": [SLIDING, FULL, FULL], "num_kv_shared_layers": 1,
+    "attention_k_eq_v": True, "num_global_key_value_heads": 1,
+}  # fmt: skip
+GLM4_MOE = {
+    **ODD, "num_hidden_layers": 3, "head_dim": 12, "attention_bias": True, "use_qk_norm": True,
+    "n_routed_experts": 12, "n_group": 4, "topk_group": 2, "num_experts_per_tok": 3,
+    "moe_intermediate_size": 19, "n_shared_experts": 2, "routed_scaling_factor": 2.5,
+}  # fmt: skip
+OLMO3 = {
+    **ODD, "layer_types": [SLIDING, FULL], "sliding_window": 11, "attention_bias": True,
+    "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
+}  # fmt: skip
+GRANITE = {
+    **ODD, "embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.22,
+    "logits_scaling": 0.6, "rms_norm_eps": 0.05, "mlp_bias": True, "tie_word_embeddings": True,
+}  # fmt: skip
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {
     "rope_type": "longrope",
@@ -85,8 +115,19 @@ CASES = {
     "qwen3_5_moe": ("qwen3_5_moe_text", {**QWEN3_5, **EXPERTS,
                                          "shared_expert_intermediate_size": 23}),
     "lfm2": ("lfm2", LFM2),
+    "lfm3": ("lfm3", LFM3),
+    "glm4_moe": ("glm4_moe", GLM4_MOE),
+    "olmo3": ("olmo3", OLMO3),
+    "gemma4_unified": ("gemma4_unified_text", GEMMA4_UNIFIED),
+    "granite": ("granite", GRANITE),
+    "lfm2_moe": ("lfm2_moe", LFM2_MOE),
+    "mixtral": ("mixtral", {**ODD, "sliding_window": 20, "num_local_experts": 5}),
+    "qwen3_next": ("qwen3_next", QWEN3_NEXT),
 }  # fmt: skip
 BEYOND_LLAMA = list(CASES)[list(CASES).index("qwen3_moe") :]
+# The costly tests leave out those whose layers only put together what the others' have.
+RECOMBINED = ["gemma4_unified", "granite", "lfm2_moe", "mixtral", "qwen3_next"]
+DISTINCT = [name for name in BEYOND_LLAMA if name not in RECOMBINED]
 RECURRENT = ["qwen3_5", "qwen3_5_moe", "lfm2"]
 
 

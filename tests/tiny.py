@@ -62,6 +62,8 @@ def randomise(model):
     for name, tensor in model.state_dict().items():
         if name.endswith(("layer_scalar", "router.scale", "per_expert_scale", "sinks")):
             tensor.normal_(1.0, 0.2)
+        elif name.endswith(("expert_bias", "e_score_correction_bias")):
+            tensor.normal_(0.0, 0.2)
         elif name.endswith("A_log"):  # Slow decay, so that a wrong state shows for long.
             tensor.normal_(-3.0, 1.0)
 

@@ -10,6 +10,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 _TOWER = {"hidden_size": 16, "intermediate_size": 8}
 _SIGLIP = {**_TOWER, "num_hidden_layers": 1, "num_attention_heads": 2, "patch_size": 2}
 _QWEN = {**_TOWER, "depth": 1, "num_heads": 2, "out_hidden_size": 42, "patch_size": 2}
+_PATCHES = {"patch_size": 2, "mm_embed_dim": 16, "mm_posemb_size": 8, "output_proj_dims": 16}
+_LFM3 = {**_SIGLIP, "num_key_value_heads": 2}
 _AUDIO = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 
 
@@ -23,6 +25,8 @@ WRAPPED = {
     "gemma3": (*CASES["gemma3"], {"vision_config": _SIGLIP | {"image_size": 32}}),
     "gemma4": (*CASES["gemma4"], {"vision_config": _SIGLIP, "audio_config": _AUDIO}),
     "lfm2_vl": (*CASES["lfm2"], {"vision_config": _SIGLIP, "projector_hidden_size": 8}),
+    "gemma4_unified": (*CASES["gemma4_unified"], {"vision_config": _PATCHES, "audio_config": {}}),
+    "lfm3_vl": (*CASES["lfm3"], {"vision_config": _LFM3, "projector_hidden_size": 8}),
     "mistral3": (*CASES["ministral3"], {"vision_config": _SIGLIP, "tie_word_embeddings": False}),
     "qwen3_5": ("qwen3_5_text", _sections(CASES["qwen3_5"][1], 1, 1, 1), {"vision_config": _QWEN}),
     "qwen3_5_moe": (

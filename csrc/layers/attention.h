@@ -13,13 +13,15 @@ class AttentionMixer final : public Mixer {
         width_(round_up(spec.head_size, kPanel)),
         query_stride_(spec.head_size * (spec.gated ? 2 : 1)),
         // Keys start a strip, since the last layer needs them for more rows than it needs queries.
-        first_key_(round_up(spec.query.outputs, kStrip)),
+        first_key_(round_up(spec.query.outputs + (spec.head_gate ? spec.heads : 0), kStrip)),
         first_value_(first_key_ + (spec.value ? spec.value->outputs : 0)),
         projection_(weights.fused(parts(), work.hidden)),
         output_(weights.linear(spec.output, work.hidden, spec.heads * spec.head_size)),
         query_norm_(Norm::of(weights, spec.query_norm, spec.head_size)),
         key_norm_(Norm::of(weights, spec.key_norm, spec.head_size)),
         value_norm_(Norm::of(weights, spec.value_norm, spec.head_size)),
+        joint_query_norm_(Norm::of(weights, spec.joint_query_norm, spec.heads * spec.head_size)),
+        joint_key_norm_(Norm::of(weights, spec.joint_key_norm, spec.kv_heads * spec.head_size)),
         rotary_(spec.rotary ? &work.rotary(*spec.rotary) : nullptr),
         scoring_{scale(), spec.softcap.value_or(0),
                  spec.sinks ? weights.vector(spec.sinks, spec.heads) : nullptr} {
@@ -28,6 +30,8 @@ class AttentionMixer final : public Mixer {
             "the cache was made for another model");
     require(spec.reads ? layer_ < layer && !spec.key : spec.key.has_value(),
             "a layer has keys or reads those of an earlier one");
+    require(!(joint_query_norm_ || joint_key_norm_) || (spec.value && !spec.gated),
+            "a norm of all heads needs values of their own, and no gates among the queries");
     require(!rotary_ || 2 * rotary_->pairs() <= spec.head_size,
             "a head has fewer dimensions than are to be rotated");
   }
@@ -51,9 +55,11 @@ class AttentionMixer final : public Mixer {
     pass.run(scoring_, [this, &work](int row, int head, const float* values) {
       const int size = spec_.head_size;
       const float* gate = work.projected[row] + head * query_stride_ + size;
+      const float* head_gates = work.projected[row] + spec_.query.outputs;
       for (int d = 0; d < size; d += kLanes) {
         Vec result = load(values + d);
         if (spec_.gated) result = times_sigmoid(result, load(gate + d));
+        if (spec_.head_gate) result = times_sigmoid(result, splat(head_gates[head]));
         work.inner.set(row, head * size + d, result, size - d);
       }
     });
@@ -65,9 +71,10 @@ class AttentionMixer final : public Mixer {
       return !part || part->outputs == int64_t(spec_.kv_heads) * spec_.head_size;
     };
     require(spec_.query.outputs == int64_t(spec_.heads) * query_stride_ && fits(spec_.key) &&
-                fits(spec_.value),
+                fits(spec_.value) && (!spec_.head_gate || spec_.head_gate->outputs == spec_.heads),
             "a matrix does not fit its layer");
     std::vector<Weights::Part> parts{{spec_.query}};
+    if (spec_.head_gate) parts.push_back({*spec_.head_gate, spec_.query.outputs});
     if (spec_.key) parts.push_back({*spec_.key, first_key_});
     if (spec_.value) parts.push_back({*spec_.value, first_value_});
     return parts;
@@ -88,6 +95,7 @@ class AttentionMixer final : public Mixer {
 
   void write_cache(const Workspace& work, int row) const {
     alignas(64) float key[kMaxHeadSize], value[kMaxHeadSize];
+    if (joint_key_norm_) joint_key_norm_->apply_within(work.projected[row] + first_key_);
     for (int head = 0; head < spec_.kv_heads; head++) {
       const float* from = work.projected[row] + head * spec_.head_size;
       take_head(from + first_key_, key_norm_, key);
@@ -99,6 +107,7 @@ class AttentionMixer final : public Mixer {
 
   void set_queries(const Workspace& work, const PagedAttention::Pass& pass, int row) const {
     alignas(64) float query[kMaxHeadSize];
+    if (joint_query_norm_) joint_query_norm_->apply_within(work.projected[row]);
     float growth = 1;
     if (spec_.query_growth) {
       const auto [beta, period] = *spec_.query_growth;
@@ -118,7 +127,7 @@ class AttentionMixer final : public Mixer {
   const int layer_;  // Whose cache it reads.
   const int width_, query_stride_, first_key_, first_value_;
   const Linear &projection_, &output_;
-  const std::optional<Norm> query_norm_, key_norm_, value_norm_;
+  const std::optional<Norm> query_norm_, key_norm_, value_norm_, joint_query_norm_, joint_key_norm_;
   const Rotary* const rotary_;
   const ScoreOptions scoring_;
 };

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/activation.h"
+#include "layers/routing.h"
 #include "layers/workspace.h"
 
 namespace kvfork {
@@ -15,9 +16,8 @@ class Experts {
         router_(weights.linear(spec.router, spec.count, hidden)),
         gate_up_(weights.stacked(gate_and_up(spec.gate, spec.up), hidden, spec.count)),
         down_(weights.stacked({{spec.down}}, spec.up.outputs, spec.count)),
-        scales_(weights.vector(spec.scales, spec.count, {}, 1)),
+        routing_(weights, spec),
         post_norm_(Norm::of(weights, spec.post_norm, hidden)) {
-    require(spec.chosen <= spec.count, "a token cannot choose more experts than there are");
     require(spec.down.outputs == hidden, "a matrix does not fit its layer");
   }
 
@@ -27,7 +27,10 @@ class Experts {
     const int places = int(choices.size());
     work.normalise(router_norm_);
     work.project(router_);
-    work.each_row([&](int row) { route(work.projected[row], &choices[row * chosen]); });
+    work.threads.each_row(work.rows(), [&](int row, int thread) {
+      float* scratch = work.scratch(thread, routing_.room());
+      routing_.choose(work.projected[row], scratch, &choices[row * chosen]);
+    });
     for (int i = 0; work.routes && i < places; i++) work.routes->push_back(choices[i].expert);
     const std::vector<int> starts = sort(choices);
     for (int i = 0; i < spec_.count; i++) work.experts_used += starts[i] < starts[i + 1];
@@ -56,29 +59,6 @@ class Experts {
   }
 
  private:
-  struct Choice {
-    int expert;
-    float weight;
-    int place;  // Its row, once they are sorted.
-  };
-
-  // Of equal experts the first is chosen. Any logits give distinct experts, NaN too.
-  void route(const float* logits, Choice* choices) const {
-    const int chosen = spec_.chosen;
-    for (int expert = 0; expert < spec_.count; expert++) {
-      int at = std::min(expert, chosen);
-      for (; at && logits[expert] > logits[choices[at - 1].expert]; at--)
-        if (at < chosen) choices[at] = choices[at - 1];
-      if (at < chosen) choices[at].expert = expert;
-    }
-    const float top = logits[choices[0].expert];
-    float sum = 0;
-    for (int i = 0; i < (spec_.renormalise ? chosen : spec_.count); i++)
-      sum += std::exp(logits[spec_.renormalise ? choices[i].expert : i] - top);
-    for (Choice* one = choices; one < choices + chosen; one++)
-      one->weight = std::exp(logits[one->expert] - top) / sum * scales_[one->expert];
-  }
-
   // Gives each choice its place, and returns where each expert's places start, and the last's end.
   std::vector<int> sort(std::vector<Choice>& choices) const {
     std::vector<int> starts(spec_.count + 1);
@@ -92,7 +72,7 @@ class Experts {
   Norm router_norm_, norm_;
   const Linear& router_;
   std::vector<Linear*> gate_up_, down_;
-  const float* scales_;
+  Routing routing_;
   std::optional<Norm> post_norm_;
 };
 

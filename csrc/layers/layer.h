@@ -16,7 +16,7 @@ class Layer {
  public:
   Layer(Weights& weights, Workspace& work, const LayerSpec& spec, int index,
         const std::optional<LayerInputs>& inputs)
-      : mixer_norm_(weights, spec.mixer_norm, work.hidden),
+      : mixer_norm_(Norm::of(weights, spec.mixer_norm, work.hidden)),
         mixer_post_norm_(Norm::of(weights, spec.mixer_post_norm, work.hidden)),
         feed_forward_post_norm_(Norm::of(weights, spec.feed_forward_post_norm, work.hidden)),
         scale_(spec.scale ? weights.vector(spec.scale, 1) : nullptr) {
@@ -57,8 +57,7 @@ class Layer {
       work.each_row([&](int row) { work.add_row(sum[row], feed_forward_post_norm_, work.x[row]); });
   }
 
-  Norm mixer_norm_;
-  std::optional<Norm> mixer_post_norm_, feed_forward_post_norm_;
+  std::optional<Norm> mixer_norm_, mixer_post_norm_, feed_forward_post_norm_;
   const float* scale_;
   std::unique_ptr<Mixer> mixer_;
   std::optional<Mlp> mlp_;

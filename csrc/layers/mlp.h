@@ -9,7 +9,7 @@ namespace kvfork {
 class Mlp {
  public:
   Mlp(Weights& weights, const MlpSpec& spec, int hidden)
-      : norm_(weights, spec.norm, hidden),
+      : norm_(Norm::of(weights, spec.norm, hidden)),
         gate_up_(weights.fused(gate_and_up(spec.gate, spec.up), hidden)),
         down_(weights.linear(spec.down, hidden, spec.up.outputs)),
         output_gate_(spec.output_gate ? &weights.linear(*spec.output_gate, 1, hidden) : nullptr),
@@ -29,7 +29,7 @@ class Mlp {
   }
 
  private:
-  Norm norm_;
+  std::optional<Norm> norm_;
   const Linear &gate_up_, &down_, *output_gate_;
   Activation activation_;
   std::optional<Norm> post_norm_;

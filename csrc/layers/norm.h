@@ -37,6 +37,11 @@ class Norm {
     apply(row, [&](int i, Vec values) { store(row + i, values); });
   }
 
+  // Leaves alone whatever follows the values.
+  void apply_within(float* first) const {
+    apply(first, [&](int i, Vec values) { store_up_to(first + i, values, size_ - i); });
+  }
+
  private:
   int size_;
   float epsilon_;

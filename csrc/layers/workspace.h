@@ -87,6 +87,8 @@ class Workspace {
     });
   }
 
+  void normalise(const std::optional<Norm>& norm) { norm ? normalise(*norm) : take_unnormed(); }
+
   void take_unnormed() {
     normed.reshape(rows(), hidden);
     each_row([&](int row) {

@@ -34,7 +34,7 @@ def test_16_bits_come_close(backend, name):
 # What a field is when a model goes without it. Anything that may be None is dropped as that.
 NEUTRAL = {
     "scale": 1.0, "embedding_scale": 1.0, "projection_scale": 1.0, "offset": 0.0, "alpha": 1.0,
-    "limit": float("inf"), "renormalise": False,
+    "limit": float("inf"), "renormalise": False, "logit_scale": 1.0,
 }  # fmt: skip
 NEEDED = {"key", "reads", "layer_inputs", "part", "weight"}
 # Scales that come just before a norm, which undoes them.

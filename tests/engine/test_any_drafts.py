@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from any_drafts import AnyDrafts
-from families import CASES, saved
+from families import CASES, RECOMBINED, saved
 from mixed_work import STOPPING, mixed_work, without_memory
 from safetensors.torch import load_file
 from tiny import assert_exact, check_pool, prompt_of, save_tiny
@@ -15,7 +15,7 @@ from kvfork import AsyncLLM, SamplingParams
 
 KINDS = pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
 FIXED = SamplingParams(seed=0, max_tokens=40, ignore_eos=True)
-FAMILIES = {kind: name for name, (kind, _) in CASES.items()}
+FAMILIES = {kind: name for name, (kind, _) in CASES.items() if name not in RECOMBINED}
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES.values())))

@@ -4,7 +4,7 @@ import functools
 from itertools import cycle
 
 import pytest
-from families import BEYOND_LLAMA, saved
+from families import DISTINCT, saved
 from hypothesis import HealthCheck, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
@@ -121,7 +121,7 @@ def test_random_trees(make_llm, tiny_model, backend, block_size):
     run(lambda: Trees(small, tiny_model), examples=12)
 
 
-@pytest.mark.parametrize("name", ["mistral", *BEYOND_LLAMA])
+@pytest.mark.parametrize("name", ["mistral", *DISTINCT])
 @pytest.mark.slow
 def test_random_trees_of_each_family(make_llm, name):
     """With room for two to five recurrent states."""

@@ -5,13 +5,13 @@ import re
 
 import pytest
 import torch
-from families import BEYOND_LLAMA, RECURRENT, saved
+from families import DISTINCT, RECURRENT, saved
 from tiny import assert_exact, prompt_of, reference, reference_logprobs
 
 from kvfork import AsyncLLM, BeamSearchParams, SamplingParams, cow_memory_simulator
 
 PROMPT = prompt_of(270)  # Past a span of keys.
-EACH = pytest.mark.parametrize("name", BEYOND_LLAMA)
+EACH = pytest.mark.parametrize("name", DISTINCT)
 HYBRID = pytest.mark.parametrize("name", ["mistral", "gemma3", *RECURRENT])
 
 

@@ -3,7 +3,7 @@
 from functools import partial
 
 import pytest
-from families import BEYOND_LLAMA, saved
+from families import DISTINCT, saved
 from tiny import prompt_of, reference_logprobs, save_tiny
 
 from kvfork import LLM, SamplingParams, plan
@@ -27,7 +27,7 @@ def assert_close(model, outputs):
     assert 1e-5 < sorted(errors)[len(errors) // 2] < 0.1  # Rounding may change an expert.
 
 
-@pytest.mark.parametrize("name", ["llama2", *BEYOND_LLAMA])
+@pytest.mark.parametrize("name", ["llama2", *DISTINCT])
 def test_each_family_comes_close_and_nothing_changes_a_bit(make_llm, name):
     run = partial(outputs, make_llm, saved(name))
     assert_close(saved(name), expected := run())

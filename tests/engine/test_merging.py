@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
-from families import BEYOND_LLAMA, saved
+from families import DISTINCT, saved
 from tiny import EOS, check_pool, prompt_of
 
 from kvfork import AsyncLLM, SamplingParams
@@ -24,7 +24,7 @@ def distinct_prefixes(outputs):
     return len({tuple(o.token_ids[:end]) for o in outputs for end in range(1, len(o.token_ids))})
 
 
-@pytest.mark.parametrize("name", ["llama2", "mistral", *BEYOND_LLAMA])
+@pytest.mark.parametrize("name", ["llama2", "mistral", *DISTINCT])
 def test_only_the_prompt_and_the_distinct_prefixes_are_computed(make_llm, name):
     plain, merged = make_llm(saved(name)), make_llm(saved(name), merge=True)
     expected = plain.generate([PROMPT], NARROW)[0].outputs

@@ -15,9 +15,13 @@ PARAMS = SamplingParams(
     n=3, seed=0, max_tokens=14, top_k=2, stop_token_ids=range(0, 320, 9), return_routed_experts=True
 )
 PROMPT = prompt_of(21)
+SPARSE = [
+    "qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe", "glm4_moe", "lfm2_moe", "mixtral",
+    "qwen3_next",
+]  # fmt: skip
 
 
-@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma4_moe", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", SPARSE)
 def test_each_token_but_the_last_has_its_experts(make_llm, backend, name):
     llm = make_llm(saved(name), backend=backend, max_batch_tokens=8)
     [plain] = llm.generate([PROMPT], replace(PARAMS, return_routed_experts=False))
@@ -79,7 +83,10 @@ def test_what_is_known_is_not_computed_again(make_llm):
 
 
 def test_refusals(make_llm, tmp_path):
-    for llm in make_llm(), make_llm(save_tiny(tmp_path, "mixtral", num_local_experts=3)):
+    for llm in (
+        make_llm(),
+        make_llm(save_tiny(tmp_path, "olmoe", num_experts=3, num_experts_per_tok=2)),
+    ):
         with pytest.raises(ValueError, match="return_routed_experts needs a native family"):
             llm.generate([PROMPT], PARAMS)
     with pytest.raises(ValueError, match="past the prompt's 21"):

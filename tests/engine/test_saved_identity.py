@@ -23,7 +23,7 @@ from kvfork.loading.weights.fingerprint import Fingerprint
 from kvfork.models.pieces import Piece
 
 PARAMS = SamplingParams(seed=2, max_tokens=4, ignore_eos=True)
-KINDS = pytest.mark.parametrize("name", ["llama3", "gemma2", "qwen3_5_moe", "granite"])
+KINDS = pytest.mark.parametrize("name", ["llama3", "gemma2", "qwen3_5_moe", "olmo2"])
 
 
 @pytest.fixture
@@ -35,7 +35,7 @@ def path(tmp_path):
 @pytest.fixture
 def model(name, tmp_path):
     """A folder that the test may change."""
-    if name == "granite":
+    if name == "olmo2":
         return save_tiny(tmp_path / "model", name)
     return str(shutil.copytree(saved(name), tmp_path / "model"))
 

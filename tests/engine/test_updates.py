@@ -132,9 +132,9 @@ def test_an_update_that_is_given_up_while_it_waits_changes_nothing(
         assert later.result()[0].outputs == first.result()[0].outputs
 
 
-@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral"])
+@pytest.mark.parametrize("kind", ["qwen3_moe", "mixtral", "phimoe"])
 def test_experts_one_by_one_in_any_number_of_calls(make_llm, backend, tmp_path, kind):
-    folder = saved(kind) if kind == "qwen3_moe" else save_tiny(tmp_path, kind, num_local_experts=3)
+    folder = save_tiny(tmp_path, kind, num_local_experts=3) if kind == "phimoe" else saved(kind)
     llm, tensors = make_llm(folder, backend=backend), load_file(f"{folder}/model.safetensors")
     name = next(name for name in tensors if ".experts.1." in name)
     llm.save(llm.branch(PROMPT), tmp_path / "tree")

@@ -57,6 +57,9 @@ FAMILIES = {
     },
     "gpt_oss": {"num_local_experts": 32},
     "lfm2": {"full_attn_idxs": [1], "conv_bias": True},
+    "lfm3": {"layer_types": ["conv", SLIDING]},
+    "olmo3": {"layer_types": [SLIDING, FULL]},
+    "glm4_moe": {"head_dim": 128, "moe_intermediate_size": 64, "n_group": 8, "topk_group": 4},
     "qwen3_5_moe_text": {"full_attention_interval": 2},
 }  # fmt: skip
 ADAPTED = ("llama", "phi3")  # These run with a LoRA too.

@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from any_drafts import AnyDrafts
-from families import BEYOND_LLAMA, saved
+from families import DISTINCT, saved
 from loras import logprobs_under, routes_under, with_lora
 from tiny import assert_exact, prompt_of, reference, runner_of
 
@@ -16,7 +16,7 @@ PROMPT = prompt_of(63)  # It forks inside its second span, and its samples go on
 # Of three samples, two begin alike.
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=3, top_k=2, ignore_eos=True, top_logprobs=2)
 BACKENDS = "triton", "triton-graphs"
-CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *BEYOND_LLAMA]]
+CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *DISTINCT]]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

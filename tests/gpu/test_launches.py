@@ -5,12 +5,15 @@ from dataclasses import replace
 import pytest
 import torch
 from decoder_cases import Line, Tree, spec_of_case
-from families import BEYOND_LLAMA
+from families import DISTINCT
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.triton import attention_kernels, graphs
 from kvfork.models.spec import AttentionSpec
+
+# LFM3 gates its heads. Olmo 3 norms across them, and rounds the inputs that no norm has rounded.
+MORE = {"lfm3": 1, "olmo3": 3}
 
 
 class Launches(TorchDispatchMode):
@@ -60,11 +63,12 @@ def test_a_llama_layer_takes_ten(launches_of):
     assert launches_of("llama2", spec_of_case("llama2").layers[0]) == 10
 
 
-@pytest.mark.parametrize("name", [name for name in BEYOND_LLAMA if name != "gemma4"])
+@pytest.mark.parametrize("name", [name for name in DISTINCT if name != "gemma4"])
 def test_other_layers_take_ten_or_with_experts_sixteen(launches_of, name):
     kinds = {
         (isinstance(one.mixer, AttentionSpec), bool(one.experts)): one
         for one in spec_of_case(name).layers
     }
     for layer in kinds.values():
-        assert 8 <= launches_of(name, layer) <= (16 if layer.experts else 10)
+        most = (16 if layer.experts else 10) + MORE.get(name, 0)
+        assert 8 <= launches_of(name, layer) <= most

@@ -1,12 +1,13 @@
 import json
 from copy import deepcopy
 from dataclasses import dataclass, fields, is_dataclass, replace
+from itertools import chain
 from pathlib import Path
 
 import pytest
 import torch
 from by_hand import batch_from, run
-from families import CASES, saved
+from families import CASES, FULL, saved
 from safetensors.torch import load_file
 from tiny import SIZES, prompt_of, reference, reference_logits, save_tiny
 from transformers import AutoConfig, LlamaConfig
@@ -17,6 +18,13 @@ from kvfork.backends.rotary import frequencies
 from kvfork.models.cache import caches_of
 from kvfork.models.families import FAMILIES, HARMLESS, spec_of, spec_of_loaded
 from kvfork.models.pieces import Piece, parts_of
+
+# What a family's defaults lack for a model with each kind of layer that it has.
+NEEDED = {
+    "glm4_moe": {"head_dim": 128},
+    "lfm2": {"full_attn_idxs": [1]},
+    "lfm2_moe": {"layer_types": ["conv", FULL] * 16},
+}
 
 
 def spec_in(folder):
@@ -36,9 +44,8 @@ def test_a_family_names_the_tensors_of_transformers_and_rotates_as_it_does(name)
 
 @pytest.mark.parametrize("kind", FAMILIES)
 def test_a_family_knows_every_setting_and_its_default(kind):
-    config = AutoConfig.for_model(kind, **({"full_attn_idxs": [1]} if kind == "lfm2" else {}))
-    given = {"model_type": kind, "full_attn_idxs": [1]}
-    assert spec_of(given) == spec_of_loaded(config)
+    config = AutoConfig.for_model(kind, **NEEDED.get(kind, {}))
+    assert spec_of({"model_type": kind, **NEEDED.get(kind, {})}) == spec_of_loaded(config)
     names = {field.name for field in fields(config) if not HARMLESS.fullmatch(field.name)}
     assert names - FAMILIES[kind].DEFAULTS.keys() == {"is_encoder_decoder"}
 
@@ -74,25 +81,50 @@ def test_a_setting_that_transformers_has_gained_is_not_ignored():
         ("gemma4_text", "num_kv_shared_layers", 29),
         ("qwen3_5_text", "hidden_act", "gelu_new"),
         ("qwen3_5_text", "layer_types", ["linear_attention"] * 32),
+        ("qwen3_next", "hidden_act", "gelu_new"),
+        ("lfm2_moe", "layer_types", None),
+        ("lfm3", "layer_types", ["linear_attention"] * 24),
+        ("gemma4_unified_text", "use_bidirectional_attention", "all"),
+        ("glm4_moe", "n_group", 3),
+        ("glm4_moe", "topk_group", 2),
+        ("olmo3", "rope_parameters", {"rope_type": "linear", "factor": 2.0}),
+        ("granite", "residual_multiplier", 0),
     ],
 )
 def test_a_setting_that_no_spec_runs_is_named(kind, name, value):
     with pytest.raises(ValueError, match=name):
-        spec_of({"model_type": kind, name: value})
+        spec_of({"model_type": kind, **NEEDED.get(kind, {}), name: value})
 
 
-@pytest.mark.parametrize("name", ["phi3", "gpt_oss", "qwen3_moe"])
+def expected_part(weight, tensor):
+    tensor, chosen = tensor.mT if weight.transposed else tensor, list(chain(*weight.runs))
+    if not chosen:
+        return tensor
+    return tensor[..., chosen, :] if weight.matrix else tensor[..., chosen]
+
+
+@pytest.mark.parametrize("name", ["phi3", "gpt_oss", "qwen3_moe", "qwen3_next"])
 def test_a_tensor_in_pieces_gives_the_same_weights_as_whole(name):
     spec = spec_in(saved(name))
     for key, tensor in reference(saved(name)).state_dict().items():
-        whole = {weight: part for weight, _, part in parts_of(spec, [Piece(key, tensor)])}
+        whole = {weight: expected_part(weight, tensor) for weight in spec.weights[key]}
         assert {w: part.shape for w, part in whole.items()} == {w: w.shape for w in whole}
-        if spec.weights[key][0].matrix:
+        for size in (5, len(tensor)) if spec.weights[key][0].matrix else (len(tensor),):
             built = {weight: torch.zeros(weight.shape) for weight in whole}
-            pieces = (Piece(key, tensor[at : at + 5], at) for at in range(0, len(tensor), 5))
+            pieces = (Piece(key, tensor[at : at + size], at) for at in range(0, len(tensor), size))
             for weight, first, part in parts_of(spec, pieces):
                 built[weight][first : first + len(part)] += part
             assert all(torch.equal(built[weight], whole[weight]) for weight in whole)
+
+
+def test_interleaved_rows_of_blocks_stay_whole():
+    spec = spec_in(saved("qwen3_next"))
+    beta = spec.layers[0].mixer.beta.weight
+    blocks = torch.arange(12, dtype=torch.uint8)[:, None].repeat(1, 34)
+    pieces = Piece(beta.name, blocks[:5]), Piece(beta.name, blocks[5:], 5)
+    found = [(first, rows) for weight, first, rows in parts_of(spec, pieces) if weight == beta]
+    assert [first for first, _ in found] == [0, 2, 3, 4]
+    assert torch.equal(torch.cat([rows for _, rows in found]), blocks[[0, 1, 4, 5, 8, 9]])
 
 
 def renamed(thing, names):

@@ -17,7 +17,7 @@ EXACT = {
     "vaultgemma": {"attn_logit_softcapping": 0.7, "query_pre_attn_scalar": 5},
     "cohere2": {},  # Only some of its layers have a window.
     "olmo2": {},
-    "mixtral": {},
+    "olmoe": {},
     "stablelm": {},  # These two drop extra keyword arguments.
     "nemotron": {},
     "falcon": {},
@@ -47,7 +47,7 @@ def test_distilgpt2(make_llm):
     assert_exact(name, llm.generate("A brick can be used to hold a door, or to", params)[0])
 
 
-@pytest.mark.parametrize("kind", ["vaultgemma", "mixtral"])
+@pytest.mark.parametrize("kind", ["vaultgemma", "olmoe"])
 def test_from_a_folder_with_beams_and_the_prefix_cache(make_llm, tmp_path, kind):
     model, prompt = build_tiny(kind), prompt_of(40)
     model.save_pretrained(tmp_path)
@@ -82,8 +82,8 @@ def test_a_16_bit_model_has_a_16_bit_cache(make_llm, backend):
         ("llama4_text", {}, "chunked_attention"),
         ("llama4_text", {"layer_types": ["full_attention"] * 4, "floor_scale": 100}, "positions"),
         ("mamba", {}, "mamba"),
-        ("lfm2_moe", {}, "lfm2_moe.* conv"),
-        ("qwen3_next", {}, "qwen3_next.* linear_attention"),
+        ("lfm2_moe", {"routed_scaling_factor": -1.0}, "routed_scaling_factor.* conv"),
+        ("olmo_hybrid", {}, "olmo_hybrid.* linear_attention"),
         ("granite_swa", {}, "sinks"),
         ("qwen3_5_text", {"hidden_act": "relu"}, "hidden_act 'relu'.* linear_attention"),
         ("gpt_oss", {"rope_parameters": {"rope_type": "default", "novel": 1}}, "novel.* sinks"),

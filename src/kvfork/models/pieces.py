@@ -4,7 +4,7 @@ from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from torch import Tensor, uint8
+from torch import Tensor, cat, uint8
 
 from kvfork.models.spec import ModelSpec, Weight
 
@@ -23,21 +23,41 @@ class Piece(NamedTuple):
 
 
 def parts_of(spec: ModelSpec, pieces: Iterable[Piece]) -> Iterator[tuple[Weight, int, Tensor]]:
-    """Each weight that a piece holds, where it begins along that weight's axis 0, and a view."""
+    """Each weight that a piece holds, where it begins along that weight's axis 0, and a view.
+
+    A weight whose `part` has several ranges may come once for each.
+    """
     for name, stored, start, outputs in pieces:
         for weight in spec.weights[name]:
-            tensor, first, part = stored.detach(), start, weight.part
-            if outputs is not None and part is not None:
-                if part != outputs:
+            tensor, runs = stored.detach(), weight.runs
+            if outputs is not None and runs:
+                if runs != (outputs,):
                     continue
-                part = None
+                runs = ()
             if weight.transposed and tensor.dtype != uint8:
                 tensor = tensor.mT
-            if part is not None and weight.matrix and tensor.ndim == 2:
-                first = bisect_left(part, start)
-                part = range(part.start - start, part.stop - start, part.step)[first:]
-            if part is not None:
-                some = slice(part.start, max(0, part.stop), part.step)
-                tensor = tensor[..., some, :] if weight.matrix else tensor[..., some]
-            if tensor.numel():
-                yield weight, first, tensor
+            if not runs:
+                found = [(start, tensor)]
+            elif weight.matrix and tensor.ndim == 2:
+                found = list(_rows_among(runs, tensor, start))
+            else:
+                found = [(start, select(tensor, runs, -2 if weight.matrix else -1))]
+            yield from ((weight, first, view) for first, view in found if view.numel())
+
+
+def select(tensor: Tensor, runs: tuple[range, ...], axis: int) -> Tensor:
+    """Those ranges of an axis, end to end. Only one range gives a view."""
+    first = tensor.movedim(axis, 0)
+    views = [first[run.start : run.stop : run.step].movedim(0, axis) for run in runs]
+    return views[0] if len(views) == 1 else cat(views, axis)
+
+
+def _rows_among(runs: tuple[range, ...], rows: Tensor, start: int) -> Iterator[tuple[int, Tensor]]:
+    """Each range's share of `rows`, which begin at `start`, and where that lies among all."""
+    joined = 0
+    for run in runs:
+        skipped = bisect_left(run, start)
+        rest = run[skipped:]
+        if rest:
+            yield joined + skipped, rows[rest.start - start : rest.stop - start : rest.step]
+        joined += len(run)

@@ -26,10 +26,16 @@ class Weight:
     stored: Shape  # Of the whole tensor.
     matrix: bool = False
     transposed: bool = False  # The tensor has a matrix's inputs before its outputs.
-    part: range | None = None  # Of a matrix's outputs, or else of the last axis.
+    # Of a matrix's outputs, or else of the last axis. Several ranges are joined in their order.
+    part: range | tuple[range, ...] | None = None
     format: str | None = None  # A key of `FORMATS`, in formats.py.
     # If its inputs are stored in another order: which one each column is, [input] or by expert.
     order: "Weight | None" = None
+
+    @property
+    def runs(self) -> tuple[range, ...]:
+        """The ranges of its `part`. There are none if it is the whole tensor."""
+        return (self.part,) if isinstance(self.part, range) else self.part or ()
 
     @property
     def shape(self) -> Shape:
@@ -37,7 +43,7 @@ class Weight:
         if self.transposed:
             shape[-2:] = shape[-1], shape[-2]
         if self.part is not None:
-            shape[-2 if self.matrix else -1] = len(self.part)
+            shape[-2 if self.matrix else -1] = sum(map(len, self.runs))
         return tuple(shape)
 
 
@@ -103,6 +109,10 @@ class AttentionSpec:
     gated: bool = False
     # (beta, period): queries are multiplied by 1 + beta * ln(1 + position // period).
     query_growth: tuple[float, int] | None = None
+    # Of all of a projection's heads as one vector, before any norm of each. They need a `value`.
+    joint_query_norm: NormSpec | None = None
+    joint_key_norm: NormSpec | None = None
+    head_gate: LinearSpec | None = None  # For each head, a value whose sigmoid scales its result.
 
 
 @dataclass(frozen=True)
@@ -178,13 +188,28 @@ MixerSpec = AttentionSpec | ShortConvSpec | DeltaRuleSpec
 class MlpSpec:
     """With h = norm(x): post_norm(down(activation(gate(h), up(h)))) * sigmoid(output_gate(h))."""
 
-    norm: NormSpec
+    norm: NormSpec | None
     gate: LinearSpec
     up: LinearSpec
     down: LinearSpec
     activation: Activation
     post_norm: NormSpec | None = None
     output_gate: LinearSpec | None = None  # It has one output.
+
+
+@dataclass(frozen=True)
+class SigmoidRouting:
+    """Experts are ranked by sigmoid(logit) + bias, and weighted by sigmoid(logit) * scale.
+
+    To renormalise is to divide each weight by the sum of the chosen sigmoids, plus `epsilon`.
+    """
+
+    bias: Weight | None
+    scale: float
+    epsilon: float
+    # (count, kept): experts form `count` equal groups, in order. Only those of the `kept` best can
+    # be chosen, and a group is as good as the sum of its two highest sigmoid(logit) + bias.
+    groups: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -206,6 +231,7 @@ class ExpertsSpec:
     activation: Activation
     scales: Weight | None = None  # One for each expert.
     post_norm: NormSpec | None = None
+    sigmoid: SigmoidRouting | None = None  # It takes the place of the softmax.
 
 
 @dataclass(frozen=True)
@@ -228,7 +254,7 @@ class LayerSpec:
     x *= scale
     """
 
-    mixer_norm: NormSpec
+    mixer_norm: NormSpec | None
     mixer: MixerSpec
     mlp: MlpSpec | None
     experts: ExpertsSpec | None = None
@@ -265,6 +291,7 @@ class ModelSpec:
     softcap: float | None = None  # Of the logits.
     layer_inputs: LayerInputsSpec | None = None
     unused: tuple[str, ...] = ()  # Patterns found in the names of other tensors that may be there.
+    logit_scale: float = 1.0  # It comes before their cap.
 
     @property
     def vocab(self) -> int:

@@ -1,6 +1,6 @@
 """Runs a spec in PyTorch operators."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from kvfork.backends.torch.operators import Operators
 from kvfork.backends.torch.parts import Angles, Update
 from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.tensor_cache import TensorCache
-from kvfork.backends.torch.weights import Weights
+from kvfork.backends.torch.weights import Norm, Weights
 from kvfork.models.lora import Placed
 from kvfork.models.pieces import Piece
 from kvfork.models.rotary import RotarySpec
@@ -29,7 +29,7 @@ class Layer:
 
     def __init__(self, spec: LayerSpec, index: int, weights: Weights) -> None:
         self._index = index
-        self._mixer_norm = weights.norm(spec.mixer_norm)
+        self._mixer_norm = weights.optional_norm(spec.mixer_norm)
         self._mixer = mixer_of(spec.mixer, index, weights)
         self._mlp = Mlp(spec.mlp, weights) if spec.mlp else None
         self._experts = Experts(spec.experts, weights) if spec.experts else None
@@ -41,7 +41,7 @@ class Layer:
         self._scale = weights.vector(spec.scale) if spec.scale else None
 
     def mix(self, x: Tensor, update: Update | None, step: Pass) -> Update:
-        [normed] = step.backend.operators.norms(x, [self._mixer_norm], update)
+        [normed] = _normed(x, [self._mixer_norm], update, step.backend.operators).values()
         return Update(self._mixer(normed, step), self._mixer_post_norm)
 
     def feed_forward(
@@ -53,7 +53,7 @@ class Layer:
         operators: Operators,
     ) -> Update:
         if self._norms:
-            normed = dict(zip(self._norms, operators.norms(x, self._norms, update), strict=True))
+            normed = _normed(x, self._norms, update, operators)
             own = self._mlp(normed, operators) if self._mlp else None
             own = self._experts(normed, own, positions, operators) if self._experts else own
             assert own
@@ -68,6 +68,15 @@ class Layer:
             operators.norms(x, [], update)
             update = self._input(x, inputs[:, self._index], operators)
         return update._replace(scale=self._scale)
+
+
+def _normed(
+    x: Tensor, norms: Sequence[Norm | None], update: Update | None, operators: Operators
+) -> dict[Norm | None, Tensor]:
+    """`x` under each norm, once it is updated. Under None it is itself."""
+    some = [norm for norm in norms if norm]
+    found = iter(operators.norms(x, some, update) if some or update else ())
+    return {norm: next(found) if norm else x for norm in norms}
 
 
 class TorchDecoder:
@@ -129,6 +138,8 @@ class TorchDecoder:
         return self.head(self._final[first : first + count])
 
     def head(self, states: Tensor) -> Tensor:
+        if self._spec.logit_scale != 1:  # A row has far fewer states than logits.
+            states = states * self._spec.logit_scale
         logits, cap = self._backend.operators.multiply(states, self._head), self._spec.softcap
         return logits.float().div_(cap).tanh_().mul_(cap) if cap else logits
 

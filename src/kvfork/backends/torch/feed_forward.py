@@ -12,13 +12,13 @@ from kvfork.models.spec import ExpertsSpec, LayerInputSpec, LayerInputsSpec, Mlp
 
 class Mlp:
     def __init__(self, spec: MlpSpec, weights: Weights) -> None:
-        self.norms = (weights.norm(spec.norm),)
+        self.norms = (weights.optional_norm(spec.norm),)
         self._gate_up = weights.linear(spec.gate, spec.up, activation=spec.activation)
         self._down = weights.linear(spec.down)
         self._post_norm = weights.optional_norm(spec.post_norm)
         self._gate = weights.linear(spec.output_gate, logits=True) if spec.output_gate else None
 
-    def __call__(self, normed: Mapping[Norm, Tensor], operators: Operators) -> Update:
+    def __call__(self, normed: Mapping[Norm | None, Tensor], operators: Operators) -> Update:
         x, multiply = normed[self.norms[0]], operators.multiply
         out = multiply(multiply(x, self._gate_up), self._down)
         return Update(out, self._post_norm, multiply(x, self._gate) if self._gate else None)
@@ -34,11 +34,12 @@ class Experts:
             weights.linear(spec.down),
             weights.vector(spec.scales) if spec.scales else None,
             weights.optional_norm(spec.post_norm),
+            weights.vector(spec.sigmoid.bias) if spec.sigmoid and spec.sigmoid.bias else None,
         )
 
     def __call__(
         self,
-        normed: Mapping[Norm, Tensor],
+        normed: Mapping[Norm | None, Tensor],
         dense: Update | None,
         positions: Tensor,
         operators: Operators,

@@ -30,7 +30,11 @@ class Pass:
 
 class Attention:
     def __init__(self, spec: AttentionSpec, layer: int, weights: Weights) -> None:
-        self._qkv = weights.linear(spec.query, spec.key, spec.value)
+        self._qkv = weights.linear(spec.query, spec.key, spec.value, spec.head_gate)
+        self._joint_norms = (
+            weights.optional_norm(spec.joint_query_norm),
+            weights.optional_norm(spec.joint_key_norm),
+        )
         self._output = weights.linear(spec.output)
         self._heads = Heads(
             spec,
@@ -40,10 +44,16 @@ class Attention:
         )
 
     def __call__(self, x: Tensor, step: Pass) -> Tensor:
-        multiply, rotary = step.backend.operators.multiply, self._heads.spec.rotary
-        qkv, angles = multiply(x, self._qkv), step.angles[rotary] if rotary else None
+        operators, spec = step.backend.operators, self._heads.spec
+        qkv, gates = operators.multiply(x, self._qkv), None
+        if spec.head_gate:
+            qkv, gates = qkv[:, : -spec.heads], qkv[:, -spec.heads :]
+        if any(self._joint_norms):
+            operators.norm_jointly(qkv, spec.query.outputs, *self._joint_norms)
+        angles = step.angles[spec.rotary] if spec.rotary else None
         out = step.backend.rotate_and_attend(self._heads, qkv, angles, step.positions)
-        return multiply(out.flatten(1), self._output)
+        out = out if gates is None else operators.scale_heads(out, gates)
+        return operators.multiply(out.flatten(1), self._output)
 
 
 class ShortConv:

@@ -11,6 +11,7 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.torch import recurrent
 from kvfork.backends.torch.lora import AdaptedRows
 from kvfork.backends.torch.parts import DeltaHeads, ExpertWeights, Taps, Update
+from kvfork.backends.torch.routing import route
 from kvfork.backends.torch.segments import Segments, stack_segments
 from kvfork.backends.torch.weights import Linear, Norm
 from kvfork.models.spec import Activation
@@ -42,6 +43,19 @@ class Operators:
                 x *= update.scale
         return [norm(x) for norm in norms]
 
+    def norm_jointly(
+        self, qkv: Tensor, first_key: int, query_norm: Norm | None, key_norm: Norm | None
+    ) -> None:
+        """All of a row's queries as one vector, and all of its keys, in place."""
+        for first, norm in (0, query_norm), (first_key, key_norm):
+            if norm:
+                values = qkv[:, first : first + len(norm.gain)]
+                values.copy_(norm(values))
+
+    def scale_heads(self, heads: Tensor, gates: Tensor) -> Tensor:
+        """[row, head, size] times the sigmoid of [row, head]. It may overwrite `heads`."""
+        return heads * gates.float().sigmoid()[..., None]
+
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         gate, up = gate.float(), up.float()
         match activation.kind:
@@ -58,12 +72,9 @@ class Operators:
         self, x: Tensor, logits: Tensor, own: ExpertWeights, dense: Update | None, positions: Tensor
     ) -> Tensor:
         """Their weighted sum, with what `dense` adds. A row of padding has a negative position."""
-        spec, logits = own.spec, logits.float()
-        top, chosen = logits.topk(spec.chosen)
+        spec, (chosen, shares) = own.spec, route(logits.float(), own)
         if self.routes is not None:
             self.routes.append(chosen)
-        shares = top.softmax(1) if spec.renormalise else logits.softmax(1).gather(1, chosen)
-        shares = shares if own.scales is None else shares * own.scales[chosen]
         # Sorted, an expert's rows are one product, which reads its weights once.
         experts, order = chosen.flatten().sort(stable=True)
         every = torch.arange(spec.count, device=x.device)

@@ -92,3 +92,4 @@ class ExpertWeights:
     down: Linear
     scales: Tensor | None
     post_norm: Norm | None
+    bias: Tensor | None  # Of a `SigmoidRouting`.

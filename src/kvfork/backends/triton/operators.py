@@ -12,7 +12,13 @@ from kvfork.backends.torch.operators import Operators
 from kvfork.backends.torch.parts import DeltaHeads, ExpertWeights, Taps, Update
 from kvfork.backends.torch.segments import Segments
 from kvfork.backends.torch.weights import Linear, Norm
-from kvfork.backends.triton import decoder_kernels, expert_kernels, products, recurrent
+from kvfork.backends.triton import (
+    decoder_kernels,
+    expert_kernels,
+    head_kernels,
+    products,
+    recurrent,
+)
 from kvfork.backends.triton.launching import UNFUSED, lines_per_tile, options
 from kvfork.backends.triton.products import Lists, Shape, Tile
 from kvfork.models.spec import Activation
@@ -44,6 +50,22 @@ class TritonOperators(Operators):
         )  # fmt: skip
         return list(outs)
 
+    def norm_jointly(
+        self, qkv: Tensor, first_key: int, query_norm: Norm | None, key_norm: Norm | None
+    ) -> None:
+        padded, tile, warps = _tile_of_rows(first_key, len(qkv))  # There are no more keys.
+        head_kernels.norm_jointly[(cdiv(len(qkv), tile),)](
+            qkv, *gain_of(query_norm), *gain_of(key_norm), len(qkv), qkv.stride(0), first_key,
+            len(key_norm.gain) if key_norm else 0, padded, tile, num_warps=warps, **UNFUSED,
+        )  # fmt: skip
+
+    def scale_heads(self, heads: Tensor, gates: Tensor) -> Tensor:
+        tile = lines_per_tile(1, heads.numel())
+        head_kernels.scale_heads[(cdiv(heads.numel(), tile),)](
+            heads, gates, len(heads), gates.stride(0), *heads.shape[1:], tile, **UNFUSED
+        )
+        return heads
+
     def activate(self, gate: Tensor, up: Tensor, activation: Activation) -> Tensor:
         out = gate.new_empty(gate.shape, dtype=self._dtype)
         tile = lines_per_tile(1, out.numel())
@@ -61,9 +83,10 @@ class TritonOperators(Operators):
             x.new_empty(shape, dtype=torch.int32)
             for shape in ((count, rows), count, (rows, chosen))
         )
-        padded_count = next_power_of_2(count)
+        padded_count, sigmoid = next_power_of_2(count), own.spec.sigmoid
+        scores = _scores(logits, own.bias, sigmoid.groups) if sigmoid else logits
         expert_kernels.route[(count,)](
-            choices, sizes, experts, logits, positions, rows, count, chosen, padded_count,
+            choices, sizes, experts, scores, positions, rows, count, chosen, padded_count,
             min(64, cdiv(ROUTED_LOGITS, padded_count)), **options(8),
         )  # fmt: skip
         if self.routes is not None:
@@ -77,8 +100,8 @@ class TritonOperators(Operators):
         padded, lines, warps = _tile_of_rows(size, rows)
         expert_kernels.add_up[(cdiv(rows, lines),)](
             out, results, experts, logits, own.scales, *gain_of(own.post_norm), *_fields(dense),
-            positions, rows, count, chosen, own.spec.renormalise, size, padded_count, padded, lines,
-            **options(warps),
+            positions, rows, count, chosen, own.spec.renormalise, sigmoid and sigmoid.scale,
+            sigmoid and sigmoid.epsilon, size, padded_count, padded, lines, **options(warps),
         )  # fmt: skip
         return out
 
@@ -101,6 +124,15 @@ class TritonOperators(Operators):
 def gain_of(norm: Norm | None) -> tuple[Tensor | None, float]:
     """With its epsilon, as the kernels take a norm."""
     return (norm.gain, float(norm.epsilon)) if norm else (None, 0.0)
+
+
+def _scores(logits: Tensor, bias: Tensor | None, groups: tuple[int, int] | None) -> Tensor:
+    (rows, count), out = logits.shape, torch.empty_like(logits)
+    padded, tile, warps = _tile_of_rows(count, rows)
+    expert_kernels.score[(cdiv(rows, tile),)](
+        out, logits, bias, rows, count, *groups or (None, None), padded, tile, **options(warps)
+    )
+    return out
 
 
 def _fields(update: Update | None) -> tuple[object, ...]:

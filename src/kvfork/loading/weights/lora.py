@@ -13,6 +13,7 @@ from xxhash import xxh3_128
 from kvfork.loading.weights.checks import whole
 from kvfork.loading.weights.names import Names, Naming
 from kvfork.models.lora import MAX_LORA_RANK, Adapter, Factors, Placed, adaptable
+from kvfork.models.pieces import select
 from kvfork.models.spec import DeltaRuleSpec, ModelSpec, Weight
 
 # Settings of PEFT's `LoraConfig` under which an adapter is more than y += scale * b @ (a @ x).
@@ -59,7 +60,7 @@ def matrix_shape(name: str, module: Any) -> tuple[int, int] | None:
 class Target(NamedTuple):
     key: Weight | str  # As the model's `set_adapter` knows it.
     shape: tuple[int, ...]  # Of the tensor that an adapter names.
-    outputs: range | None = None  # Those that it has of that tensor's.
+    outputs: tuple[range, ...] = ()  # Those that it has of that tensor's, if not all.
 
 
 class CheckedAdapter(NamedTuple):
@@ -108,7 +109,7 @@ class LoraTargets:
         for own, theirs in zip(adaptable(spec), adaptable(named), strict=True):
             if own not in reordered:
                 weight = theirs.weight
-                targets[weight.name].append(Target(own.weight, weight.stored, weight.part))
+                targets[weight.name].append(Target(own.weight, weight.stored, weight.runs))
         return cls(Names(named), dict(targets))
 
     def check(self, adapter: Adapter) -> CheckedAdapter:
@@ -132,11 +133,7 @@ class LoraTargets:
         placed = {}
         for name, factors in adapter.factors.items():
             for key, _, rows in self.targets[name]:
-                b = (
-                    factors.b[rows.start : rows.stop : rows.step].contiguous()
-                    if rows
-                    else factors.b
-                )
+                b = select(factors.b, rows, 0).contiguous() if rows else factors.b
                 placed[key] = Factors(factors.a, b, factors.scale)
         return placed
 

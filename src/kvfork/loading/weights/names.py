@@ -1,7 +1,8 @@
 """The other names under which a spec's tensors are saved: see transformers' `conversion_mapping`.
 
 A text model may be saved bare, under `model.`, or in a wrapper, where the order of `model.` and
-`language_model.` has changed over time. Experts may be saved one by one.
+`language_model.` has changed over time. Experts may be saved one by one, and some modules are
+published under other names than they have in memory.
 """
 
 import re
@@ -12,6 +13,13 @@ from kvfork.loading.weights.mxfp4 import Mxfp4
 from kvfork.models.spec import ModelSpec
 
 _PREFIX = re.compile(r"^(?:(?:model|language_model)\.)*")
+_RENAMED = (
+    (re.compile(r"\.block_sparse_moe\."), ".mlp."),  # Mixtral
+    (re.compile(r"(\.experts\.\d+)\.w1\."), r"\1.gate_proj."),  # Mixtral and LFM2
+    (re.compile(r"(\.experts\.\d+)\.w3\."), r"\1.up_proj."),
+    (re.compile(r"(\.experts\.\d+)\.w2\."), r"\1.down_proj."),
+    (re.compile(r"\.self_attn\.gate_proj\."), ".self_attn.g_proj."),  # LFM3
+)
 # For a tensor of stacked experts, the modules of one expert whose rows it joins.
 _EXPERT_MODULES = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
 
@@ -57,7 +65,8 @@ class Names:
 
     def own(self, stored: str) -> str | None:
         """The name that it has in the spec or in `experts`, if any."""
-        return self._own.get(_PREFIX.sub("", stored))
+        name = _PREFIX.sub("", stored)
+        return self._own.get(name) or self._own.get(_renamed(name))
 
     def place(self, stored: str) -> Place | None:
         if (own := self.own(stored)) is None:
@@ -82,6 +91,12 @@ class Names:
             elif found.setdefault(own, name) != name:
                 raise ValueError(f"{found[own]} and {name} are two names of one tensor")
         return found, extra
+
+
+def _renamed(name: str) -> str:
+    for published, own in _RENAMED:
+        name = published.sub(own, name)
+    return name
 
 
 def _expert_names(name: str, count: int) -> list[tuple[str, ...]]:

@@ -12,17 +12,25 @@ from kvfork.models.families import (
     gemma2,
     gemma3,
     gemma4,
+    gemma4_unified,
+    glm4_moe,
     gpt_oss,
+    granite,
     lfm2,
+    lfm2_moe,
+    lfm3,
     llama,
     ministral3,
     mistral,
+    mixtral,
+    olmo3,
     phi3,
     qwen2,
     qwen3,
     qwen3_5,
     qwen3_5_moe,
     qwen3_moe,
+    qwen3_next,
     qwen3_vl,
     smollm3,
 )
@@ -44,17 +52,25 @@ FAMILIES: Mapping[str, Family] = {
     "gemma2": gemma2,
     "gemma3_text": gemma3,
     "gemma4_text": gemma4,
+    "gemma4_unified_text": gemma4_unified,
+    "glm4_moe": glm4_moe,
     "gpt_oss": gpt_oss,
+    "granite": granite,
     "lfm2": lfm2,
+    "lfm2_moe": lfm2_moe,
+    "lfm3": lfm3,
     "llama": llama,
     "ministral3": ministral3,
     "mistral": mistral,
+    "mixtral": mixtral,
+    "olmo3": olmo3,
     "phi3": phi3,
     "qwen2": qwen2,
     "qwen3": qwen3,
     "qwen3_5_moe_text": qwen3_5_moe,
     "qwen3_5_text": qwen3_5,
     "qwen3_moe": qwen3_moe,
+    "qwen3_next": qwen3_next,
     "qwen3_vl_text": qwen3_vl,
     "smollm3": smollm3,
 }
@@ -62,7 +78,9 @@ FAMILIES: Mapping[str, Family] = {
 WRAPPERS: Mapping[str, tuple[str, bool]] = {
     "gemma3": ("gemma3_text", True),
     "gemma4": ("gemma4_text", True),
+    "gemma4_unified": ("gemma4_unified_text", True),
     "lfm2_vl": ("lfm2", True),
+    "lfm3_vl": ("lfm3", True),
     "mistral3": ("mistral", True),
     "qwen3_5": ("qwen3_5_text", False),
     "qwen3_5_moe": ("qwen3_5_moe_text", False),
@@ -70,8 +88,8 @@ WRAPPERS: Mapping[str, tuple[str, bool]] = {
 }
 _TEXT_PREFIX = "model.language_model."
 _NOT_TEXT = (
-    r"^(model\.)?"
-    r"(vision_tower|visual|audio_tower|multi_modal_projector|embed_vision|embed_audio)\."
+    r"^(model\.)?(vision_tower|vision_embedder|visual|audio_tower|multi_modal_projector"
+    r"|embed_vision|embed_audio)\."
 )
 
 # Settings that only training, tokenising or transformers' own plumbing reads.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from kvfork.arguments.checks import integer
+from kvfork.arguments.checks import integer, number
 from kvfork.models.spec import Activation, LinearSpec, NormSpec, Weight
 
 FULL, SLIDING = "full_attention", "sliding_attention"
@@ -36,6 +36,9 @@ class Config:
 
     def size(self, name: str, default: int | None = None) -> int:
         return integer(name, self.get(name, default), 1)
+
+    def positive(self, name: str) -> float:
+        return number(name, self[name], above=0)
 
     def require(self, name: str, *supported: object) -> None:
         if (value := self.get(name)) not in supported:
@@ -72,11 +75,24 @@ class Config:
             rope["original_max_position_embeddings"] = original
         return with_type(rope)
 
+    def rope_of(self, kind: str, theta: float, scaling: Mapping[str, Any]) -> dict[str, Any]:
+        """Where each kind of layer has its own. `theta` and `scaling` are an older config's."""
+        every = self.get("rope_parameters", {})
+        if every and not every.keys() & {FULL, SLIDING}:
+            raise ValueError("rope_parameters must have an entry for each kind of layer")
+        given = every.get(kind) or {"rope_type": "default"}
+        return with_type({"rope_theta": theta, **given, **scaling})
+
     def vector(self, name: str, *shape: int) -> Weight:
         return Weight(self.prefix + name, shape)
 
     def linear(
-        self, name: str, outputs: int, inputs: int, bias: bool = False, part: range | None = None
+        self,
+        name: str,
+        outputs: int,
+        inputs: int,
+        bias: bool = False,
+        part: range | tuple[range, ...] | None = None,
     ) -> LinearSpec:
         name = self.prefix + name
         weight = Weight(f"{name}.weight", (outputs, inputs), matrix=True, part=part)

@@ -1,10 +1,9 @@
 """Gemma 3: Gemma 2 with norms on heads, mostly windows, and a rotation for each kind of layer."""
 
 from dataclasses import replace
-from typing import Any
 
 from kvfork.models.families import gemma2, parts
-from kvfork.models.families.config import FULL, SLIDING, Config, with_type
+from kvfork.models.families.config import FULL, SLIDING, Config
 from kvfork.models.spec import LayerSpec, ModelSpec
 
 DEFAULTS = {
@@ -22,8 +21,8 @@ def spec(config: Config) -> ModelSpec:
     config.require("use_bidirectional_attention", None, False)
     config.norm_offset = 1.0
     kinds = config.layer_types(config.every(config.size("sliding_window_pattern", 6)))
-    full = _rope(config, FULL, config.get("rope_theta", 1e6), config.get("rope_scaling", {}))
-    sliding = _rope(config, SLIDING, config.get("rope_local_base_freq", 1e4), {})
+    full = config.rope_of(FULL, config.get("rope_theta", 1e6), config.get("rope_scaling", {}))
+    sliding = config.rope_of(SLIDING, config.get("rope_local_base_freq", 1e4), {})
 
     def layer(index: int) -> LayerSpec:
         attention = parts.attention(
@@ -39,8 +38,3 @@ def spec(config: Config) -> ModelSpec:
 
     model = gemma2.model(config, list(map(layer, config.layers)), full)
     return model if config.prefix == "model." else replace(model, softcap=None)
-
-
-def _rope(config: Config, kind: str, theta: float, scaling: dict[str, Any]) -> dict[str, Any]:
-    given = config.get("rope_parameters", {}).get(kind) or {"rope_type": "default"}
-    return with_type({"rope_theta": theta, **given, **scaling})

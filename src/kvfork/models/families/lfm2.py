@@ -1,5 +1,6 @@
 """LFM2: short gated convolutions in most layers, and attention in the rest."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -9,6 +10,7 @@ from kvfork.models.spec import (
     Activation,
     AttentionSpec,
     ConvolutionSpec,
+    ExpertsSpec,
     LayerSpec,
     MlpSpec,
     ModelSpec,
@@ -22,30 +24,43 @@ DEFAULTS = {
     "full_attn_idxs": None, "conv_L_cache": 3, "conv_bias": False, "block_auto_adjust_ff_dim": True,
     "block_ffn_dim_multiplier": 1.0, "block_multiple_of": 256,
 }  # fmt: skip
+CONV = "conv"
 
 
 def spec(config: Config) -> ModelSpec:
+    full, inner = config.get("full_attn_idxs", config.layers), _inner(config)
+    kinds = [FULL if index in full else CONV for index in config.layers]
+    return hybrid(config, kinds, lambda index: mlp(config, index, inner))
+
+
+def hybrid(
+    config: Config, usual_kinds: list[str], feed_forward: Callable[[int], MlpSpec | ExpertsSpec]
+) -> ModelSpec:
     config.values["rms_norm_eps"] = config["norm_eps"]
     config.values["tie_word_embeddings"] = config.get(
         "tie_embedding", config["tie_word_embeddings"]
     )
-    rope, hidden, inner = config.rope(1_000_000.0), config.hidden, _inner(config)
-    full = config.get("full_attn_idxs", config.layers)
-    kinds = config.layer_types([FULL if i in full else "conv" for i in config.layers], FULL, "conv")
+    rope, kinds = config.rope(1_000_000.0), config.layer_types(usual_kinds, FULL, CONV)
 
     def layer(index: int) -> LayerSpec:
-        name = f"layers.{index}"
-        mlp = MlpSpec(
-            norm=config.norm(f"{name}.ffn_norm"),
-            gate=config.linear(f"{name}.feed_forward.w1", inner, hidden),
-            up=config.linear(f"{name}.feed_forward.w3", inner, hidden),
-            down=config.linear(f"{name}.feed_forward.w2", hidden, inner),
-            activation=Activation("silu"),
-        )
-        mixer = _attention(config, index, rope) if kinds[index] == FULL else _conv(config, index)
-        return LayerSpec(config.norm(f"{name}.operator_norm"), mixer, mlp)
+        mixer = _attention(config, index, rope) if kinds[index] == FULL else conv(config, index)
+        norm, own = config.norm(f"layers.{index}.operator_norm"), feed_forward(index)
+        if isinstance(own, ExpertsSpec):
+            return LayerSpec(norm, mixer, None, own)
+        return LayerSpec(norm, mixer, own)
 
     return parts.model(config, map(layer, config.layers), rope, norm="embedding_norm")
+
+
+def mlp(config: Config, index: int, inner: int) -> MlpSpec:
+    name, hidden = f"layers.{index}", config.hidden
+    return MlpSpec(
+        norm=config.norm(f"{name}.ffn_norm"),
+        gate=config.linear(f"{name}.feed_forward.w1", inner, hidden),
+        up=config.linear(f"{name}.feed_forward.w3", inner, hidden),
+        down=config.linear(f"{name}.feed_forward.w2", hidden, inner),
+        activation=Activation("silu"),
+    )
 
 
 def _inner(config: Config) -> int:
@@ -68,7 +83,7 @@ def _attention(config: Config, index: int, rope: dict[str, Any]) -> AttentionSpe
     )
 
 
-def _conv(config: Config, index: int) -> ShortConvSpec:
+def conv(config: Config, index: int) -> ShortConvSpec:
     name, hidden, bias = f"layers.{index}.conv", config.hidden, config["conv_bias"]
     return ShortConvSpec(
         projection=config.linear(f"{name}.in_proj", 3 * hidden, hidden, bias),

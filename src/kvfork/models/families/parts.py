@@ -57,7 +57,7 @@ def attention(
 def mlp(
     config: Config,
     name: str,
-    norm: NormSpec,
+    norm: NormSpec | None,
     inner: int,
     activation: Activation,
     *,
@@ -79,10 +79,11 @@ def experts(
     router: LinearSpec,
     chosen: int,
     activation: Activation,
+    width: str = "moe_intermediate_size",
 ) -> ExpertsSpec:
     """All are stacked in two tensors, and each has its gate's rows before its others."""
     count, hidden = router.outputs, config.hidden
-    inner, name = config.size("moe_intermediate_size"), config.prefix + name
+    inner, name = config.size(width), config.prefix + name
     if chosen > count:
         raise ValueError(f"each token is to choose {chosen} experts, but there are {count}")
     gate, up = (

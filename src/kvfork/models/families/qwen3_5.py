@@ -28,11 +28,13 @@ _LINEAR = "linear_attention"
 
 
 def spec(config: Config) -> ModelSpec:
-    return hybrid(config, lambda index: ())
+    return hybrid(config, delta_rule, lambda *_: ())
 
 
 def hybrid(
-    config: Config, feed_forward: Callable[[int], tuple[MlpSpec | ExpertsSpec, ...]]
+    config: Config,
+    recurrent: Callable[[Config, int], DeltaRuleSpec],
+    feed_forward: Callable[[Config, int], tuple[MlpSpec | ExpertsSpec, ...]],
 ) -> ModelSpec:
     config.require("hidden_act", "silu", "swish")  # Its convolutions use it too.
     config.norm_offset = 1.0
@@ -44,8 +46,8 @@ def hybrid(
 
     def layer(index: int) -> LayerSpec:
         full = kinds[index] == FULL
-        mixer = _attention(config, index, rope) if full else _delta_rule(config, index)
-        return parts.layer(config, index, mixer, *feed_forward(index))
+        mixer = _attention(config, index, rope) if full else recurrent(config, index)
+        return parts.layer(config, index, mixer, *feed_forward(config, index))
 
     model = parts.model(config, map(layer, config.layers), rope)
     # A head that guesses further tokens, and the vision tower of a wrapper.
@@ -59,7 +61,7 @@ def _attention(config: Config, index: int, rope: dict[str, Any]) -> AttentionSpe
     return replace(usual, query=query, gated=True)
 
 
-def _delta_rule(config: Config, index: int) -> DeltaRuleSpec:
+def delta_rule(config: Config, index: int) -> DeltaRuleSpec:
     name, hidden = f"layers.{index}.linear_attn", config.hidden
     key_heads, key_size = config.size("linear_num_key_heads"), config.size("linear_key_head_dim")
     heads, size = config.size("linear_num_value_heads"), config.size("linear_value_head_dim")

@@ -18,11 +18,12 @@ DEFAULTS = {
 
 
 def spec(config: Config) -> ModelSpec:
-    def feed_forward(index: int) -> tuple[MlpSpec, ExpertsSpec]:
-        name = f"layers.{index}.mlp.shared_expert"
-        experts = qwen3_moe.experts(config, index, config.size("num_experts"))
-        inner = config.size("shared_expert_intermediate_size")
-        shared = parts.mlp(config, name, experts.norm, inner, experts.activation)
-        return replace(shared, output_gate=config.linear(f"{name}_gate", 1, config.hidden)), experts
+    return qwen3_5.hybrid(config, qwen3_5.delta_rule, feed_forward)
 
-    return qwen3_5.hybrid(config, feed_forward)
+
+def feed_forward(config: Config, index: int) -> tuple[MlpSpec, ExpertsSpec]:
+    name = f"layers.{index}.mlp.shared_expert"
+    experts = qwen3_moe.experts(config, index, config.size("num_experts"))
+    inner = config.size("shared_expert_intermediate_size")
+    shared = parts.mlp(config, name, experts.norm, inner, experts.activation)
+    return replace(shared, output_gate=config.linear(f"{name}_gate", 1, config.hidden)), experts

@@ -19,12 +19,11 @@ DEFAULTS = {
 
 def spec(config: Config) -> ModelSpec:
     rope, window = config.rope(), config.window() if config["use_sliding_window"] else None
-    bias, step = config["attention_bias"], config.size("decoder_sparse_step")
-    count = config.get("num_local_experts", config["num_experts"])
+    bias, count = config["attention_bias"], config.get("num_local_experts", config["num_experts"])
 
     def layer(index: int) -> LayerSpec:
         attention = parts.attention(config, index, rope, window=window, bias=bias, head_norms=True)
-        if not count or (index + 1) % step or index in config.get("mlp_only_layers", ()):
+        if not count or is_dense(config, index):
             return parts.layer(config, index, attention)
         sparse = replace(experts(config, index, count), renormalise=config["norm_topk_prob"])
         return parts.layer(config, index, attention, sparse)
@@ -32,8 +31,15 @@ def spec(config: Config) -> ModelSpec:
     return parts.model(config, map(layer, config.layers), rope)
 
 
-def experts(config: Config, index: int, count: int) -> ExpertsSpec:
+def is_dense(config: Config, index: int) -> bool:
+    step = config.size("decoder_sparse_step")
+    return (index + 1) % step > 0 or index in config.get("mlp_only_layers", ())
+
+
+def experts(
+    config: Config, index: int, count: int, width: str = "moe_intermediate_size"
+) -> ExpertsSpec:
     name, norm = f"layers.{index}.mlp", parts.feed_forward_norm(config, index)
     router = config.linear(f"{name}.gate", count, config.hidden)
-    chosen = config.size("num_experts_per_tok")
-    return parts.experts(config, f"{name}.experts", norm, router, chosen, config.activation())
+    chosen, activation = config.size("num_experts_per_tok"), config.activation()
+    return parts.experts(config, f"{name}.experts", norm, router, chosen, activation, width)
