@@ -148,8 +148,8 @@ class _Binder:
         if self._architecture in _INTERLEAVED and mixer.key:
             for linear, count in (mixer.query, mixer.heads), (mixer.key, mixer.kv_heads):
                 for weight in filter(None, (linear.weight, linear.bias)):
-                    part = self.found[weight].part
-                    heads = Heads(part.start if part else 0, count, mixer.head_size)
+                    runs = self.found[weight].runs
+                    heads = Heads(runs[0].start if runs else 0, count, mixer.head_size)
                     self._change(weight).interleaved.append(heads)
 
     def _delta_rule(self, at: str, mixer: DeltaRuleSpec) -> None:
