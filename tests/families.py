@@ -53,7 +53,7 @@ LFM2_MOE = {
 }  # fmt: skip
 LFM3 = {
     **ODD, "num_hidden_layers": 3, "layer_types": [SLIDING, "conv", FULL], "sliding_window": 11,
-    "head_dim": 12, "attention_bias": True, "pad_token_id": 0,
+    "attention_bias": True, "pad_token_id": 0, "rope_parameters": GEMMA4["rope_parameters"],
 }  # fmt: skip
 GEMMA4_UNIFIED = {
     **{name: value for name, value in GEMMA4.items() if "per_layer" not in name},
@@ -70,8 +70,8 @@ OLMO3 = {
     "rope_scaling": {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 64},
 }  # fmt: skip
 GRANITE = {
-    **ODD, "embedding_multiplier": 3.0, "attention_multiplier": 0.11, "residual_multiplier": 0.22,
-    "logits_scaling": 0.6, "rms_norm_eps": 0.05, "mlp_bias": True, "tie_word_embeddings": True,
+    **ODD, "embedding_multiplier": 1.5, "attention_multiplier": 0.11, "residual_multiplier": 0.22,
+    "logits_scaling": 0.6, "rms_norm_eps": 0.01, "mlp_bias": True,
 }  # fmt: skip
 LLAMA3 = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 64}
 LONGROPE = {

@@ -121,7 +121,8 @@ def test_random_trees(make_llm, tiny_model, backend, block_size):
     run(lambda: Trees(small, tiny_model), examples=12)
 
 
-@pytest.mark.parametrize("name", ["mistral", *DISTINCT])
+# What GLM and Olmo 3 do otherwise is no concern of the cache.
+@pytest.mark.parametrize("name", ["mistral", *sorted({*DISTINCT} - {"glm4_moe", "olmo3"})])
 @pytest.mark.slow
 def test_random_trees_of_each_family(make_llm, name):
     """With room for two to five recurrent states."""

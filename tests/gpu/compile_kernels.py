@@ -3,6 +3,7 @@
     python compile_kernels.py CAPABILITY:DTYPE:FAMILY ...    `tiles` is a family too: the tuner's
     python compile_kernels.py all                            every such case, in some minutes
 
+The family `rarer` has the kernels that few models need, and compiles faster than those models.
 A stand-in for the driver names the target, and the launches of real steps only compile, so the
 kernels are specialised just as they would be on a GPU. The exit status is 1 on a fault.
 """
@@ -25,12 +26,14 @@ from triton.backends.compiler import GPUTarget
 from kvfork.backends.batch import Batch
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.torch.decoder import TorchDecoder
+from kvfork.backends.torch.feed_forward import Experts
 from kvfork.backends.torch.lora import AdaptedRows, LowRanks
-from kvfork.backends.torch.weights import Linear
+from kvfork.backends.torch.weights import Linear, Norm, Weights
 from kvfork.backends.triton import products, tuning
 from kvfork.backends.triton.attention_tiles import choose_tiles
 from kvfork.backends.triton.backend import TritonBackend
 from kvfork.backends.triton.launching import Chip
+from kvfork.backends.triton.operators import TritonOperators
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of
 from kvfork.models.lora import Factors, adaptable
@@ -117,6 +120,17 @@ def tiles(dtype, chip):
                 products.by_expert(new(16, 512), linear, lists, tile)
 
 
+def rarer(dtype):
+    """The kernels that only LFM3, Olmo 3 and sigmoid routers need, without those of attention."""
+    operators, rows = TritonOperators(dtype), torch.empty((16, 6144), dtype=dtype)
+    operators.norm_jointly(rows, 4096, Norm(torch.empty(4096), 1e-6), Norm(torch.empty(1024), 1e-6))
+    operators.scale_heads(torch.empty((16, 16, 128), dtype=dtype), rows[:, -16:])
+    spec = spec_of({"model_type": "glm4_moe", "num_hidden_layers": 2, **FAMILIES["glm4_moe"]})
+    experts = Experts(spec.layers[1].experts, Weights(spec, dtype, torch.device("cpu")))
+    normed = dict.fromkeys(experts.norms, rows[:, : spec.hidden])
+    experts(normed, None, torch.zeros(16, dtype=torch.int32), operators)
+
+
 def compile_for(case):
     capability, dtype, family = case.split(":")
     capability, dtype, kernels, counts = int(capability), getattr(torch, dtype), {}, {}
@@ -140,6 +154,8 @@ def compile_for(case):
     triton.JITFunction.__getitem__ = launcher
     if family == "tiles":
         tiles(dtype, chip)
+    elif family == "rarer":
+        rarer(dtype)
     else:
         steps(family, dtype, lambda rows: counts.update({rows: len(kernels)}))
     faulty = False

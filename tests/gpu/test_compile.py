@@ -13,9 +13,9 @@ KERNELS = {
     "norm", "rotate", "attend", "multiply", "activate", "route", "by_expert", "add_up", "convolve",
     "keep_inputs", "delta_rule", "gate_heads", "sample",
 }  # fmt: skip
-# This family has every kernel but those of a LoRA.
+# This family has every kernel but those of a LoRA, and the rarer ones.
 CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
-CASES += ["90:bfloat16:llama"]
+CASES += ["90:bfloat16:rarer", "90:bfloat16:llama"]
 
 
 def test_the_docs_name_a_case_that_is_run():
@@ -37,4 +37,5 @@ def test_the_kernels_compile_with_no_fault(cases):
     assert done.returncode == 0, done.stderr
     for case in cases[:2]:
         assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS
-    assert ("shrink" in {kernel["name"] for kernel in kernels}) == (CASES[-1] in cases)
+    others = {"shrink", "norm_jointly", "scale_heads", "score"} if CASES[-1] in cases else set()
+    assert {kernel["name"] for kernel in kernels} - KERNELS == others

@@ -17,8 +17,9 @@ PARAMS = SamplingParams(seed=0, max_tokens=4, ignore_eos=True)
 @pytest.mark.parametrize("name", ["gemma4_unified", "glm4_moe", "granite", "mixtral", "olmo3"])
 def test_branches_open_and_a_batch_job_knows_its_model(make_llm, monkeypatch, tmp_path, name):
     kind, settings = deepcopy(CASES[name])
-    if name == "gemma4_unified":  # The fallback needs layers with equal heads.
-        settings |= {"global_head_dim": 10, "num_global_key_value_heads": 2}
+    if name == "gemma4_unified":
+        # The fallback needs equal heads, and has the root of the width as bfloat16 rounds it.
+        settings |= {"hidden_size": 36, "global_head_dim": 10, "num_global_key_value_heads": 2}
     folder = save_tiny(tmp_path / "model", kind, dtype=torch.bfloat16, **settings)
     with monkeypatch.context() as earlier:
         earlier.delitem(FAMILIES, kind)
