@@ -26,7 +26,7 @@ from kvfork.models.spec import AttentionSpec
 TOLERANCE = 1e-3
 SHORT, LONG, NEW = 150, 2100, 16
 LEAST_VOCAB, LEAST_EXPERTS = 8192, 16
-EXPERTS = "num_experts", "num_local_experts"
+EXPERTS = "num_experts", "num_local_experts", "n_routed_experts"
 
 
 def text_of(values: dict) -> dict:
@@ -49,6 +49,8 @@ def cut(values: dict, parameters: float) -> tuple[dict, list[str]]:
         text["layer_types"] = kinds
     else:
         text.pop("layer_types", None)
+    if dense := text.keys() & {"first_k_dense_replace", "num_dense_layers"}:
+        text |= dict.fromkeys(dense, len(kinds) - 1)  # Or no layer that is left would have experts.
     values.pop("quantization_config", None)
     for tower in filter(None, map(values.get, ("vision_config", "audio_config"))):
         tower.update({key: 1 for key in ("depth", "num_hidden_layers") if key in tower})
