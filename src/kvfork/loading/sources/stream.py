@@ -120,7 +120,7 @@ def _as_stored(
 
 def _of(weight: Weight, experts: list[list[_Matrix]]) -> list[_Matrix]:
     """The matrix of each expert that has the weight's outputs."""
-    nth = weight.part.start * len(experts[0]) // weight.stored[1] if weight.part else 0
+    nth = weight.runs[0].start * len(experts[0]) // weight.stored[1] if weight.runs else 0
     return [matrices[nth] for matrices in experts]
 
 
