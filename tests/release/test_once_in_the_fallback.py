@@ -4,6 +4,7 @@ from copy import deepcopy
 
 import pytest
 import torch
+from checkpoints import rewrite
 from families import CASES
 from tiny import prompt_of, save_tiny
 
@@ -21,6 +22,15 @@ def test_branches_open_and_a_batch_job_knows_its_model(make_llm, monkeypatch, tm
         # The fallback needs equal heads, and has the root of the width as bfloat16 rounds it.
         settings |= {"hidden_size": 36, "global_head_dim": 10, "num_global_key_value_heads": 2}
     folder = save_tiny(tmp_path / "model", kind, dtype=torch.bfloat16, **settings)
+    wide = ("layernorm.weight", "e_score_correction_bias", "mlp.gate.weight")
+    if name in (
+        "glm4_moe",
+        "olmo3",
+    ):  # transformers rounds most such tensors to the config's dtype.
+        rewrite(
+            folder,
+            lambda all: {k: v.float() + 1e-5 if k.endswith(wide) else v for k, v in all.items()},
+        )
     with monkeypatch.context() as earlier:
         earlier.delitem(FAMILIES, kind)
         then = make_llm(folder, dtype="float32")

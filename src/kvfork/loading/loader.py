@@ -219,7 +219,8 @@ def _load_native(
     names = Names(weights.spec)
     fingerprint = Fingerprint(names.stacks)
     if options.hashed:
-        weights = replace(weights, pieces=fingerprint.taking(weights.pieces))
+        config = None if weights.live else source.config
+        weights = replace(weights, pieces=fingerprint.taking(weights.pieces, config))
     if source.spec and stored_formats(spec) and not platform.keeps_float32:
         # A quantised GGUF file names no dtype, and some families overflow float16.
         weights = replace(weights, dtype=torch.bfloat16)

@@ -19,6 +19,19 @@ from kvfork.models.pieces import Piece
 
 _BLOCK_BYTES = 1 << 21  # Each block is read from memory once, and then from the processor's cache.
 _BEHIND_BYTES = 8 << 20  # What waits to be hashed stays in memory.
+# Released versions ran these in the transformers fallback, and so hashed what it had loaded: floats
+# in the config's dtype, but for these tensors.
+_KEPT_WIDE = {
+    **dict.fromkeys(("gemma4_unified", "gemma4_unified_text", "granite", "mixtral", "olmo3"), ()),
+    "glm4_moe": (".e_score_correction_bias", ".gate.weight"),
+}
+
+
+def _as_loaded(name: str, tensor: Tensor, config: Any) -> Tensor:
+    wide = _KEPT_WIDE.get(getattr(config, "model_type", ""))
+    if wide is None or not (config.dtype and tensor.is_floating_point()):
+        return tensor
+    return tensor.to(torch.float32 if name.endswith(wide) else config.dtype)
 
 
 def rows_of(tensor: Tensor) -> NDArray[np.uint8]:
@@ -95,17 +108,18 @@ class Fingerprint:
         self._stacks = stacks or {}
         self._results: dict[tuple[str, int], tuple[bytes, int]] = {}
 
-    def taking(self, pieces: Iterable[Piece]) -> Iterator[Piece]:
+    def taking(self, pieces: Iterable[Piece], config: Any = None) -> Iterator[Piece]:
         """Pass on the pieces of some tensors, which replace any that had their names.
 
         Another thread hashes them while the caller packs them, so no piece may reuse the memory
-        of an earlier one.
+        of an earlier one. `config` is that of the checkpoint, if the model is being loaded from one.
         """
         hashes: dict[tuple[str, int], _Hash] = {}
         jobs, behind = deque[tuple[Future[None], int]](), 0
         with ThreadPoolExecutor(1, "kvfork-hash") as helper:
             for piece in pieces:
                 for part, tensor in self._parts(piece):
+                    tensor = _as_loaded(piece.name, tensor, config)
                     hashing = hashes.setdefault(part, _Hash(tensor.dtype, part[1]))
                     jobs.append((helper.submit(hashing.add, rows_of(tensor)), tensor.nbytes))
                     behind += tensor.nbytes
