@@ -112,7 +112,7 @@ class Fingerprint:
         """Pass on the pieces of some tensors, which replace any that had their names.
 
         Another thread hashes them while the caller packs them, so no piece may reuse the memory
-        of an earlier one. `config` is that of the checkpoint, if the model is being loaded from one.
+        of an earlier one. `config` is the checkpoint's, if the model is being loaded from one.
         """
         hashes: dict[tuple[str, int], _Hash] = {}
         jobs, behind = deque[tuple[Future[None], int]](), 0
