@@ -21,7 +21,7 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.int8]
 def make(request):
     def make(shape):
         if shape.dtype == torch.int8:
-            shape = replace(shape, dtype=torch.bfloat16, quantised=request.param != "torch")
+            shape = replace(shape, dtype=torch.bfloat16, quantised=True)
         if request.param == "torch":
             return TorchBackend(shape, torch.device("cpu"))
         return NativeBackend(shape, request.param, 2)

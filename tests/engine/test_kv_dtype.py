@@ -1,5 +1,6 @@
 """`kv_dtype="int8"` through the whole engine."""
 
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -10,6 +11,7 @@ from kvfork import LLM, SamplingParams, plan
 
 PROMPT = prompt_of(270)  # Past a span of keys.
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=12, ignore_eos=True)
+BACKENDS = pytest.mark.parametrize("backend", ["native", "torch"])
 
 
 def outputs(make_llm, model, **options):
@@ -35,15 +37,36 @@ def test_each_family_comes_close_and_nothing_changes_a_bit(make_llm, name):
     assert run(num_blocks=19, threads=2) == expected
 
 
-def test_the_adapter_comes_close(make_llm, tmp_path):
+@pytest.mark.parametrize("name", ["gemma4", "gpt_oss", "qwen3_5"])
+def test_the_torch_backend_comes_close(make_llm, name):
+    assert_close(saved(name), outputs(make_llm, saved(name), backend="torch", block_size=3))
+
+
+@BACKENDS
+def test_the_adapter_comes_close(make_llm, tmp_path, backend):
     model = save_tiny(tmp_path, "gemma", head_dim=12)
-    assert_close(model, outputs(make_llm, model))
+    assert_close(model, outputs(make_llm, model, backend=backend))
 
 
-def test_kv_memory_holds_the_scales(make_llm, tmp_path):
+@pytest.mark.parametrize("name", ["gemma2", "lfm2"])
+def test_a_saved_cache_serves_the_torch_backend_at_another_block_size(make_llm, tmp_path, name):
+    make = partial(make_llm, saved(name), backend="torch", kv_dtype="int8")
+    llm, other, params = make(), make(block_size=5), replace(PARAMS, n=1, max_tokens=3)
+    llm.extend(branches := llm.branch(PROMPT).fork(2), params)
+    llm.save(branches, tmp_path / "tree")
+    other.release_cache()
+    other.extend(loaded := other.load(tmp_path / "tree"), params)
+    llm.extend(branches, params)
+    for found, expected in zip(loaded, branches, strict=True):
+        assert found.token_logprobs == pytest.approx(expected.token_logprobs, abs=1e-2)
+    assert other.stats().tokens_computed < 10
+
+
+@BACKENDS
+def test_kv_memory_holds_the_scales(make_llm, tmp_path, backend):
     model = save_tiny(tmp_path, head_dim=64, num_hidden_layers=2, num_key_value_heads=1)
-    stats = make_llm(model, kv_dtype="int8", num_blocks=None, kv_memory="1MiB").stats()
-    block = 2 * 16 * (2 * 64 + 4)
+    llm = make_llm(model, backend=backend, kv_dtype="int8", num_blocks=None, kv_memory="1MiB")
+    stats, block = llm.stats(), 2 * 16 * (2 * 64 + 4)
     assert (stats.blocks_total, stats.bytes_total) == (2**20 // block, 2**20 // block * block)
 
 
@@ -60,5 +83,3 @@ def test_the_planner_counts_the_same_bytes(make_llm, name):
 def test_what_is_not_there_is_refused_by_name(tiny_model):
     with pytest.raises(ValueError, match="kv_dtype must be auto or int8, not 'fp8'"):
         LLM(tiny_model, kv_dtype="fp8")
-    with pytest.raises(ValueError, match="kv_dtype='int8' needs the native backend"):
-        LLM(tiny_model, kv_dtype="int8", backend="torch")

@@ -1,6 +1,7 @@
 """Compiles the kernels for GPUs that are not here, and prints what each takes, as JSON lines.
 
     python compile_kernels.py CAPABILITY:DTYPE:FAMILY ...    `tiles` is a family too: the tuner's
+    python compile_kernels.py CAPABILITY:DTYPE:FAMILY:int8   the kernels of an int8 cache alone
     python compile_kernels.py all                            every such case, in some minutes
 
 A stand-in for the driver names the target, and the launches of real steps only compile, so the
@@ -61,15 +62,17 @@ FAMILIES = {
 }  # fmt: skip
 ADAPTED = ("llama", "phi3")  # These run with a LoRA too.
 MULTIPLYING = ("attend", "multiply", "by_expert", "shrink")
+CACHING = ("rotate", "attend")
 VOCAB = 151_936
 
 
-def steps(family, dtype, note):
+def steps(family, dtype, quantised, note):
     """Steps of unlike sizes, which must need no more kernels than the first."""
     spec = spec_of(
         {"model_type": family, "num_hidden_layers": 2, "vocab_size": 16, **FAMILIES[family]}
     )
-    backend = TritonBackend(CacheShape(caches_of(spec), 8, 16, dtype), torch.device("cpu"))
+    shape = CacheShape(caches_of(spec), 8, 16, dtype, quantised)
+    backend = TritonBackend(shape, torch.device("cpu"))
     model, slots = TorchDecoder(spec, backend), backend.slot_tables(VOCAB)
     if family in ADAPTED:
         factors = {
@@ -115,7 +118,8 @@ def tiles(dtype, chip):
 
 
 def compile_for(case):
-    capability, dtype, family = case.split(":")
+    quantised = case.endswith(":int8")
+    capability, dtype, family = case.removesuffix(":int8").split(":")
     capability, dtype, kernels, counts = int(capability), getattr(torch, dtype), {}, {}
     chip = Chip(f"sm_{capability}", capability, 132, SHARED_KIB[capability] << 10)
     Chip.of = lambda _: chip
@@ -128,6 +132,8 @@ def compile_for(case):
 
     def launcher(function, grid):
         def launch(*arguments, **options):
+            if quantised and function.__name__ not in CACHING:
+                return
             kernel = function.run(*arguments, grid=grid, warmup=True, **options)
             named = dict(zip(function.arg_names, arguments, strict=True))
             kernels[kernel.hash] = kernel, named
@@ -138,7 +144,7 @@ def compile_for(case):
     if family == "tiles":
         tiles(dtype, chip)
     else:
-        steps(family, dtype, lambda rows: counts.update({rows: len(kernels)}))
+        steps(family, dtype, quantised, lambda rows: counts.update({rows: len(kernels)}))
     faulty = False
     for index, (kernel, named) in enumerate(kernels.values()):
         facts = {"case": case, "name": kernel.name, **facts_of(kernel)}
@@ -151,12 +157,16 @@ def compile_for(case):
         )
         resident = 1
         if kernel.name == "attend":
-            resident = choose_tiles(named["padded"], dtype, chip)[named["resumes"]].resident
+            both = choose_tiles(named["padded"], dtype, chip, quantised)
+            resident = both[named["resumes"]].resident
         faults = {
             "too much shared memory": resident * facts["shared"] > chip.shared_memory,
             "spilled registers": facts["stack"],
             "no tensor cores": multiplies and not facts["product"],
             "no wgmma": wide and capability == 90 and facts["product"] != "wgmma",
+            # With more than 4 a thread, a tile would mix the inputs of two instructions.
+            "products in another order": quantised and "kWidth = 8" in kernel.asm["ttgir"],
+            "bytes not fetched ahead": quantised and multiplies and not fetches_bytes(kernel),
             "depends on the batch": counts and index >= min(counts.values()),
         }
         facts["faults"] = [fault for fault, found in faults.items() if found]
@@ -178,12 +188,18 @@ def facts_of(kernel):
     return {"registers": registers, "stack": stack, "shared": shared, "product": found and found[1]}
 
 
+def fetches_bytes(kernel):
+    return re.search(r"async_copy_global_to_local .*xi8,", kernel.asm["ttgir"])
+
+
 def every_case():
     for capability, dtype, family in product(
         SHARED_KIB, ("bfloat16", "float32"), [*FAMILIES, "tiles"]
     ):
         if (dtype, family) != ("float32", "tiles"):
             yield f"{capability}:{dtype}:{family}"
+        if family != "tiles":
+            yield f"{capability}:{dtype}:{family}:int8"
 
 
 if __name__ == "__main__":

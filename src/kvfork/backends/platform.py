@@ -21,10 +21,6 @@ class Platform(Protocol):
     def runs_quantised(self) -> bool:
         """Whether a weight may have a `format`."""
 
-    @property
-    def quantises_cache(self) -> bool:
-        """Whether a cache's shape may be `quantised`."""
-
     def layout(self, shape: CacheShape) -> Layout:
         """The cache as this backend stores it, with its padding."""
 

@@ -117,11 +117,6 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     platform = choose_platform(options.device, options.backend, options.threads)
     if options.kv_dtype not in ("auto", "int8"):
         raise ValueError(f"kv_dtype must be auto or int8, not {options.kv_dtype!r}")
-    if options.kv_dtype == "int8" and not platform.quantises_cache:
-        raise ValueError(
-            "kv_dtype='int8' needs the native backend, on a CPU: the torch and triton backends "
-            "keep their cache in the model's dtype"
-        )
     if options.speculate is True and not native_drafter():
         raise ValueError("speculate=True needs kvfork's native code, which this install lacks")
     source = open_source(model, options.revision, options.hub)

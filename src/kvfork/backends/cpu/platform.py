@@ -19,7 +19,6 @@ class NativePlatform:
     isa: str
     threads: int | None = None
     runs_quantised = True
-    quantises_cache = True
 
     @property
     def device(self) -> torch.device:

@@ -10,10 +10,12 @@ from kvfork.backends.base import AttentionParams
 from kvfork.backends.batch import Batch
 from kvfork.backends.devices import upload
 from kvfork.backends.layout import CacheShape
+from kvfork.backends.torch import int8_cache
 from kvfork.backends.torch.key_runs import key_runs
 from kvfork.backends.torch.parts import Angles, Heads
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Norm
+from kvfork.models.cache import KeysValues
 from kvfork.scheduler.kinds import Kind
 
 # These bound the temporary scores and gathered keys, whatever the step's size.
@@ -50,6 +52,10 @@ class TorchBackend(TensorCache):
         self._batch: Batch | None = None
         self._written: dict[Kind, tuple[torch.Tensor, ...]] = {}
         self._stacks: dict[tuple[Kind, int | None], list[_Stack]] = {}
+        sizes = {one.head_size for one in shape.layers if isinstance(one, KeysValues)}
+        self._spreadings = {
+            size: int8_cache.spreading(size).to(device) for size in sizes if shape.quantised
+        }
 
     def prepare(self, batch: Batch) -> None:
         self._batch, self._stacks = batch, {}
@@ -81,9 +87,10 @@ class TorchBackend(TensorCache):
         if (reach := (cache.kind, params.window)) not in self._stacks:
             self._stacks[reach] = self._stack_runs(*reach)
         if k is not None and v is not None:
-            places = self._written[cache.kind]
-            keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
+            self._store(layer, k, v)
         queries = q.float().unflatten(1, (cache.kv_heads, -1)) * params.scale
+        if (scales := self.scales(layer)) is not None:
+            queries = queries @ self._spreadings[cache.head_size]
 
         # Each query's largest score, sum of weights and weighted values so far. The floor is
         # finite, so that a query which has seen no key yet merges without a NaN.
@@ -93,9 +100,11 @@ class TorchBackend(TensorCache):
             top.copy_(sinks.view(top.shape[1:]))
             weight.fill_(1)
         for stack in self._stacks[reach]:
-            scores = torch.einsum(
-                "rqhgd,rkhd->rqhgk", queries[stack.rows], keys[stack.keys].float()
-            )
+            k, v = keys[stack.keys], values[stack.keys]
+            if scales is not None:
+                of_keys, of_values = scales[stack.keys].float().split(1, 3)
+                k, v = k * of_keys, v * of_values
+            scores = torch.einsum("rqhgd,rkhd->rqhgk", queries[stack.rows], k.float())
             if params.softcap:
                 scores = torch.tanh(scores / params.softcap) * params.softcap
             unseen = stack.ages < 0
@@ -106,11 +115,20 @@ class TorchBackend(TensorCache):
             rows, tops = stack.rows.flatten(), scores.amax(-1, keepdim=True).flatten(0, 1)
             new_top = top.scatter_reduce(0, rows.view(-1, 1, 1, 1).expand_as(tops), tops, "amax")
             weights, fade = scores.sub_(new_top[stack.rows]).exp_(), (top - new_top).exp()
-            added = torch.einsum("rqhgk,rkhd->rqhgd", weights, values[stack.keys].float())
+            added = torch.einsum("rqhgk,rkhd->rqhgd", weights, v.float())
             weight.mul_(fade).index_add_(0, rows, weights.sum(-1, keepdim=True).flatten(0, 1))
             total.mul_(fade).index_add_(0, rows, added.flatten(0, 1))
             top = new_top
         return (total / weight).flatten(1, 2).to(q.dtype)
+
+    def _store(self, layer: int, k: torch.Tensor, v: torch.Tensor) -> None:
+        (keys, values), cache = self.keys_values(layer), self.attended(layer)
+        places = self._written[cache.kind]
+        if (scales := self.scales(layer)) is not None:
+            both = torch.stack([k.float() @ self._spreadings[cache.head_size], v.float()], 2)
+            codes, scales[places] = int8_cache.encode(both)
+            k, v = codes.unbind(2)
+        keys[places], values[places] = k.to(keys.dtype), v.to(keys.dtype)
 
     def _stack_runs(self, kind: Kind, window: int | None) -> list[_Stack]:
         assert self._batch, "prepare comes first"

@@ -20,7 +20,6 @@ class TorchPlatform:
     device: torch.device
     threads: int | None = None
     runs_quantised = False
-    quantises_cache = False
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()

@@ -1,4 +1,9 @@
-"""What the backends that keep their cache in one PyTorch tensor have in common."""
+"""What the backends that keep their cache in one PyTorch tensor have in common.
+
+A layer's part of a block, of which only an int8 cache has the scales:
+
+    | keys: token, head, value | values: token, head, value | scales: head, token, key or value |
+"""
 
 import mmap
 from abc import ABC, abstractmethod
@@ -36,8 +41,9 @@ class TensorCache(ABC):
         self.layout = shape.layout()
         self.overlaps = device.type != "cpu"
         self.device = device
+        self._unit = torch.bfloat16 if shape.quantised else shape.dtype
         self._cache: Tensor | None = self._allocate()
-        self._blocks: dict[int, tuple[Tensor, Tensor]] = {}
+        self._blocks: dict[int, tuple[Tensor, ...]] = {}
 
     @abstractmethod
     def prepare(self, batch: Batch) -> None: ...
@@ -55,7 +61,7 @@ class TensorCache(ABC):
 
     @property
     def cache(self) -> Tensor:
-        """All of the memory, flat, in the model's dtype."""
+        """All of the memory, flat, in the model's dtype or in that of an int8 cache's scales."""
         if self._cache is None:
             self._cache = self._allocate()
         return self._cache
@@ -67,12 +73,12 @@ class TensorCache(ABC):
 
     def keys_values(self, layer: int) -> tuple[Tensor, Tensor]:
         """Each is [address, token, head, head size]."""
-        if layer not in self._blocks:
-            cache = self.attended(layer)
-            shape = 2, self.shape.block_size, cache.kv_heads, cache.head_size
-            both = self._part(layer, cache).unflatten(1, shape)
-            self._blocks[layer] = both[:, 0], both[:, 1]
-        return self._blocks[layer]
+        keys, values, *_ = self._tokens(layer)
+        return keys, values
+
+    def scales(self, layer: int) -> Tensor | None:
+        """Of an int8 cache: [address, token, head, key or value]."""
+        return self._tokens(layer)[2] if self.shape.quantised else None
 
     def states(self, layer: int) -> Tensor:
         """[address, value], in float32."""
@@ -105,13 +111,14 @@ class TensorCache(ABC):
     def read(self, kind: Kind, addresses: Ints, offsets: Ints) -> Records:
         records = np.empty((len(addresses), self.record_bytes(kind)), np.uint8)
         for part, places, columns in self._record_parts(kind, addresses, offsets):
-            records[:, columns] = part[places].view(torch.uint8).cpu().numpy()
+            records[:, columns] = part[places].flatten(1).view(torch.uint8).cpu().numpy()
         return records
 
     def write(self, kind: Kind, addresses: Ints, offsets: Ints, records: Records) -> None:
         check_records(records, len(addresses), self.record_bytes(kind))
         for part, places, columns in self._record_parts(kind, addresses, offsets):
-            part[places] = upload(records[:, columns].copy(), self.device).view(part.dtype)
+            values = upload(records[:, columns].copy(), self.device).view(part.dtype)
+            part[places] = values.unflatten(1, part.shape[len(places) :])
 
     def slot_tables(self, vocab: int) -> SlotTables:
         return SlotTables(vocab, self.device)
@@ -125,18 +132,31 @@ class TensorCache(ABC):
     ) -> Tensor:
         return sampler.sample(logits, records, slots, processed)
 
+    def _tokens(self, layer: int) -> tuple[Tensor, ...]:
+        """A layer's keys, its values, and its scales if it has any."""
+        if layer not in self._blocks:
+            cache, tokens = self.attended(layer), self.shape.block_size
+            both, scales = self._part(layer, cache), []
+            if self.shape.quantised:
+                count = 2 * tokens * cache.kv_heads
+                both, last = both[:, :-count].view(torch.int8), both[:, -count:]
+                scales.append(last.unflatten(1, (cache.kv_heads, tokens, 2)).transpose(1, 2))
+            both = both.unflatten(1, (2, tokens, cache.kv_heads, cache.head_size))
+            self._blocks[layer] = both[:, 0], both[:, 1], *scales
+        return self._blocks[layer]
+
     def _record_parts(
         self, kind: Kind, addresses: Ints, offsets: Ints
     ) -> Iterator[tuple[Tensor, tuple[Tensor, ...], slice]]:
-        """Each layer's keys, values or states, the records' places there, and their bytes of it."""
+        """Each tensor of each layer, the records' places there, and their bytes of it."""
         check_places(self.layout, self.shape.block_size, kind, addresses, offsets)
         places, start = upload(np.array([addresses, offsets], np.int64), self.device).unbind(), 0
+        places = places[:1] if kind is Kind.STATE else places
         for layer, cache in enumerate(self.shape.layers):
             if cache and cache.kind is kind and len(addresses):
-                both = [self.states(layer)] if kind is Kind.STATE else self.keys_values(layer)
-                for part in (one.flatten(2) if one.ndim > 2 else one for one in both):
-                    columns = slice(start, start := start + part.shape[-1] * part.itemsize)
-                    yield part, places[: part.ndim - 1], columns
+                for part in [self.states(layer)] if kind is Kind.STATE else self._tokens(layer):
+                    size = part.shape[len(places) :].numel() * part.itemsize
+                    yield part, places, slice(start, start := start + size)
 
     def _kinds_are_apart(self, copies: list[Copy]) -> bool:
         """Whether every full block that they touch lies below every address of the other kind."""
@@ -150,19 +170,19 @@ class TensorCache(ABC):
         return below <= above
 
     def _contents_of(self, kind: Kind) -> Tensor:
-        region, size = self.layout.regions[kind], self.shape.dtype.itemsize
+        region, size = self.layout.regions[kind], self._unit.itemsize
         memory = self.cache.narrow(0, region.start // size, region.capacity * region.stride // size)
         return memory.view(region.capacity, -1)
 
     def _part(self, layer: int, cache: KeysValues | State) -> Tensor:
         """A layer's part of each block or state of its kind."""
-        offset, size = self.layout.offsets[layer], self.shape.dtype.itemsize
+        offset, size = self.layout.offsets[layer], self._unit.itemsize
         assert offset is not None
         length = cache.bytes(self.shape.block_size, self.shape.precision)
         return self._contents_of(cache.kind).narrow(1, offset // size, length // size)
 
     def _allocate(self) -> Tensor:
-        size, dtype = self.layout.size, self.shape.dtype
+        size, dtype = self.layout.size, self._unit
         try:
             if self.device.type != "cpu":
                 return torch.empty(size // dtype.itemsize, dtype=dtype, device=self.device)

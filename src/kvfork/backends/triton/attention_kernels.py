@@ -4,6 +4,8 @@ A query's bits do not depend on its tile, or on where a task begins and ends. Ke
 see change nothing, an empty partial merges into another exactly, and weights add up as integers.
 The kernel must be compiled with no fused multiply-adds, which each tile would get in other places.
 
+An int8 cache's codes are widened exactly. Its scales multiply the scores and the weights instead.
+
 How much there is to do is read from `bounds`, never from an argument, so that a CUDA graph can
 replay the kernel on any step that fits its buffers.
 """
@@ -11,7 +13,7 @@ replay the kernel on any step that fits its buffers.
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton import stacks, tiling
+from kvfork.backends.triton import int8_cache, stacks, tiling
 from kvfork.backends.triton.elementwise import LOG2_E, read, sigmoid, tanh, write
 from kvfork.backends.triton.interpreter import inline, max_of, min_of, product, rounded, sum_of
 
@@ -55,10 +57,11 @@ def _span_end(key, span: tl.constexpr):
 
 @inline
 def _scan(
-    partial, queries, position, keys, values, column, table, start, stop, lowest, scale,
-    masked: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr, block_size: tl.constexpr,
-    address_stride: tl.constexpr, stride: tl.constexpr, size: tl.constexpr, padded: tl.constexpr,
-    tile: tl.constexpr, key_tile: tl.constexpr,
+    partial, queries, position, keys, values, scales, kv_head, column, table, start, stop, lowest,
+    scale, masked: tl.constexpr, window: tl.constexpr, softcap: tl.constexpr,
+    block_size: tl.constexpr, address_stride: tl.constexpr, stride: tl.constexpr,
+    size: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr, key_tile: tl.constexpr,
+    aligned: tl.constexpr,
 ):  # fmt: skip
     """Take in one head's keys. Unless `masked`, they are whole tiles that every query sees."""
     top, weight, total = partial
@@ -70,7 +73,13 @@ def _scan(
         address = tl.load(table + held // block_size).to(tl.int64)
         cached = (address * address_stride + held % block_size * stride)[:, None]
         k = tl.load(keys + cached + depth, depth < size, 0.0)
+        if scales is not None:
+            k = int8_cache.widened(k, queries.dtype)
         scores = product(queries, tl.trans(k), tl.full([tile, key_tile], 0.0, tl.float32))
+        if scales is not None:
+            pair = address * (address_stride // 2) + (kv_head * block_size + held % block_size) * 2
+            of_keys, of_values = int8_cache.load_scales(scales + pair, aligned)
+            scores *= of_keys[None, :]
         if softcap is not None:
             scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
         else:
@@ -86,6 +95,9 @@ def _scan(
         steps = sum_of((shares + 1).to(tl.int32, bitcast=True) - BITS_OF_ONE, 1)
         top, weight = new_top, weight * fade + steps.to(tl.float32) * STEP
         v = tl.load(values + cached + column, column < size, 0.0)
+        if scales is not None:  # A scaled weight may be too small for float16.
+            v = int8_cache.widened(v, tl.float32 if queries.dtype == tl.float32 else tl.bfloat16)
+            shares *= of_values[None, :]
         total = product(rounded(shares, v.dtype), v, total * fade[:, None])
     return top, weight, total
 
@@ -103,15 +115,17 @@ def _queries(task, kv_head, group: tl.constexpr, tile: tl.constexpr):
 
 @triton.jit(do_not_specialize=["launch"], do_not_specialize_on_alignment=["positions"])
 def attend(
-    out, q, keys, values, tops, weights, totals, sinks, gates, bounds, tasks, rows, places,
+    out, q, keys, values, scales, tops, weights, totals, sinks, gates, bounds, tasks, rows, places,
     positions, tables, launch, scale, gate_stride, window: tl.constexpr, softcap: tl.constexpr,
     block_size: tl.constexpr, address_stride: tl.constexpr, kv_heads: tl.constexpr,
     group: tl.constexpr, size: tl.constexpr, padded: tl.constexpr, span: tl.constexpr,
     tile: tl.constexpr, key_tile: tl.constexpr, columns: tl.constexpr, resumes: tl.constexpr,
+    aligned: tl.constexpr,
 ):  # fmt: skip
     """The tasks of one launch. A job is a task's `columns` of the values of one key head.
 
-    Unless it `resumes`, no task may begin from earlier partials.
+    Unless it `resumes`, no task may begin from earlier partials. Only an int8 cache has `scales`,
+    each pair of which may be `aligned` to four bytes.
     """
     parts: tl.constexpr = (size + columns - 1) // columns
     jobs: tl.constexpr = kv_heads * parts
@@ -149,15 +163,15 @@ def attend(
             if window is None and not resumes:
                 middle = tl.maximum(start, tl.minimum(end, seen_by_all))
                 partial = _scan(
-                    partial, queries, position, its_keys, its_values, column, table, start, middle,
-                    lowest, scale, False, window, softcap, block_size, address_stride,
-                    kv_heads * size, size, padded, tile, key_tile,
+                    partial, queries, position, its_keys, its_values, scales, kv_head, column,
+                    table, start, middle, lowest, scale, False, window, softcap, block_size,
+                    address_stride, kv_heads * size, size, padded, tile, key_tile, aligned,
                 )  # fmt: skip
                 start = middle
             partial = _scan(
-                partial, queries, position, its_keys, its_values, column, table, start, end, lowest,
-                scale, True, window, softcap, block_size, address_stride, kv_heads * size, size,
-                padded, tile, key_tile,
+                partial, queries, position, its_keys, its_values, scales, kv_head, column, table,
+                start, end, lowest, scale, True, window, softcap, block_size, address_stride,
+                kv_heads * size, size, padded, tile, key_tile, aligned,
             )  # fmt: skip
             merged, partial, start = _merge(merged, partial), _empty(tile, columns), end
         top, weight, total = merged

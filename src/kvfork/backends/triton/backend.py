@@ -14,7 +14,7 @@ from kvfork.backends.batch import Batch
 from kvfork.backends.devices import selected, upload
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.slots import SlotTables
-from kvfork.backends.torch import sampler
+from kvfork.backends.torch import int8_cache, sampler
 from kvfork.backends.torch.parts import Angles, Heads
 from kvfork.backends.torch.tensor_cache import TensorCache
 from kvfork.backends.torch.weights import Norm
@@ -65,6 +65,7 @@ class TritonBackend(TensorCache):
         self._batch: Batch | None = None
         self._staged: dict[Pattern, Staged] = {}
         self._positions = torch.empty(0)
+        self._signs = int8_cache.signs(widest).to(device) if shape.quantised else None
 
     def prepare(self, batch: Batch) -> None:
         """Tiling needs the heads, which each layer brings."""
@@ -123,14 +124,14 @@ class TritonBackend(TensorCache):
     ) -> Tensor:
         """Write the cache, and return the queries as attention reads them."""
         (rows, heads, size), (keys, values) = q.shape, self.keys_values(layer)
-        queries, kv_heads = keys.new_empty(q.shape), pattern.cache.kv_heads
+        queries, kv_heads = keys.new_empty(q.shape, dtype=self.shape.dtype), pattern.cache.kv_heads
         gains, epsilons = zip(*map(gain_of, norms), strict=True)
         lines = lines_per_tile(pattern.padded, rows * heads)
         programs = cdiv(rows * heads, lines) + (0 if k is None else cdiv(rows * kv_heads, lines))
         decoder_kernels.rotate[(programs,)](
-            queries, keys, values, q, k, v, *gains, *epsilons, *angles or (None, None),
-            self._staged_for(pattern).arrays.addresses, self._positions, rows,
-            *(0 if x is None else x.stride(0) for x in (q, k, v)), q.stride(1),
+            queries, keys, values, self.scales(layer), self._signs, q, k, v, *gains, *epsilons,
+            *angles or (None, None), self._staged_for(pattern).arrays.addresses, self._positions,
+            rows, *(0 if x is None else x.stride(0) for x in (q, k, v)), q.stride(1),
             *growth or (None, None), self.shape.block_size, keys.stride(0), heads, kv_heads, size,
             angles[0].shape[2] if angles else 0, pattern.padded, lines, **UNFUSED,
         )  # fmt: skip
@@ -152,21 +153,24 @@ class TritonBackend(TensorCache):
         new = partial(q.new_empty, dtype=torch.float32)
         tops, weights = new((staged.partials, heads)), new((staged.partials, heads))
         totals = new((staged.partials, heads, size)) if staged.totals is None else staged.totals
+        scales = self.scales(layer)
+        aligned = scales is not None and not (scales.data_ptr() % 4 or keys.stride(0) % 4)
         for launch, own, tasks in zip(LAUNCHES, (wide, narrow, narrow), staged.tasks, strict=True):
             if tasks:
                 attention_kernels.attend[(tasks * kv_heads * cdiv(size, own.columns),)](
-                    out, q, keys, values, tops, weights, totals, sinks, gates, step.bounds,
+                    out, q, keys, values, scales, tops, weights, totals, sinks, gates, step.bounds,
                     step.tasks, step.rows, step.places, self._positions, step.tables, launch,
                     float(params.scale), 0 if gates is None else gates.stride(0),
                     params.window or None, params.softcap or None, self.shape.block_size,
                     keys.stride(0), kv_heads, heads // kv_heads, size, pattern.padded,
-                    attention_tiles.SPAN, own.queries, own.keys, own.columns, own.resumes,
+                    attention_tiles.SPAN, own.queries, own.keys, own.columns, own.resumes, aligned,
                     **options(own.warps, own.stages, own.resident),
                 )  # fmt: skip
         return out
 
     def _tiles(self, pattern: Pattern) -> tuple[Tile, Tile]:
-        wide, narrow = choose_tiles(pattern.padded, self.shape.dtype, self.chip)
+        shape = self.shape
+        wide, narrow = choose_tiles(pattern.padded, shape.dtype, self.chip, shape.quantised)
         return narrow if self._one_tile else wide, narrow
 
     def _geometry(self, pattern: Pattern) -> Geometry:

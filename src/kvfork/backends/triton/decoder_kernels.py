@@ -7,6 +7,7 @@ may depend on the batch: a row meets the same compiled kernel in any step.
 import triton
 import triton.language as tl
 
+from kvfork.backends.triton import int8_cache
 from kvfork.backends.triton.elementwise import activated, read, sigmoid, write
 from kvfork.backends.triton.interpreter import inline, sum_of
 
@@ -54,7 +55,7 @@ def norm(
 @inline
 def _turned(
     first, gain, epsilon, cos, sin, row, live, size: tl.constexpr, half: tl.constexpr,
-    padded: tl.constexpr,
+    padded: tl.constexpr, quantised: tl.constexpr,
 ):  # fmt: skip
     """Some heads, normed and rotated."""
     column = tl.arange(0, padded)[None, :]
@@ -63,7 +64,10 @@ def _turned(
     if cos is not None:
         other = read(first + partner, turns)
     if gain is not None:
-        scale = inverse_rms(own, epsilon, size)
+        if quantised:
+            scale = 1 / tl.sqrt(int8_cache.sum_in_pairs(own * own, padded) / size + epsilon)
+        else:
+            scale = inverse_rms(own, epsilon, size)
         own = own * scale * read(gain + column, column < size)
         if cos is not None:
             other = other * scale * read(gain + partner, column < 2 * half)
@@ -76,26 +80,29 @@ def _turned(
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["positions"])
 def rotate(
-    queries, keys, values, q, k, v, q_gain, k_gain, v_gain, q_epsilon, k_epsilon, v_epsilon, cos,
-    sin, addresses, positions, rows, q_stride, k_stride, v_stride, q_spacing: tl.constexpr,
-    growth: tl.constexpr, period: tl.constexpr, block_size: tl.constexpr,
+    queries, keys, values, scales, signs, q, k, v, q_gain, k_gain, v_gain, q_epsilon, k_epsilon,
+    v_epsilon, cos, sin, addresses, positions, rows, q_stride, k_stride, v_stride,
+    q_spacing: tl.constexpr, growth: tl.constexpr, period: tl.constexpr, block_size: tl.constexpr,
     address_stride: tl.constexpr, heads: tl.constexpr, kv_heads: tl.constexpr, size: tl.constexpr,
     half: tl.constexpr, padded: tl.constexpr, tile: tl.constexpr,
 ):  # fmt: skip
     """Norm and rotate `q` into `queries`, and `k` and `v` into the cache, unless they are None.
 
-    Rows of padding have a negative position.
+    Rows of padding have a negative position. Only an int8 cache has `scales` and `signs`.
     """
+    quantised: tl.constexpr = scales is not None
     program, column = tl.program_id(0), tl.arange(0, padded)[None, :]
     query_programs = (rows * heads + tile - 1) // tile
     if program < query_programs:
         index = (program * tile + tl.arange(0, tile))[:, None]
         row, live = (index // heads).to(tl.int64), index < rows * heads
         first = q + row * q_stride + index % heads * q_spacing
-        own = _turned(first, q_gain, q_epsilon, cos, sin, row, live, size, half, padded)
+        own = _turned(first, q_gain, q_epsilon, cos, sin, row, live, size, half, padded, quantised)
         if growth is not None:
             periods = tl.maximum(tl.load(positions + row, live, 0), 0) // period
             own *= tl.log(periods.to(tl.float32) + 1) * growth + 1
+        if quantised:
+            own = int8_cache.spread(own, signs, column, size)
         write(queries + index.to(tl.int64) * size + column, own, live & (column < size))
     elif k is not None:
         index = ((program - query_programs) * tile + tl.arange(0, tile))[:, None]
@@ -103,13 +110,25 @@ def rotate(
         position = tl.load(positions + row, row < rows, -1)
         live = position >= 0
         target = tl.load(addresses + row, live, 0).to(tl.int64) * address_stride
+        if quantised:
+            scale = scales + target // 2
+            scale += (index % kv_heads * block_size + position % block_size) * 2
         target += position % block_size * (kv_heads * size) + head
         first = k + row * k_stride + head
-        own = _turned(first, k_gain, k_epsilon, cos, sin, row, live, size, half, padded)
-        write(keys + target + column, own, live & (column < size))
+        own = _turned(first, k_gain, k_epsilon, cos, sin, row, live, size, half, padded, quantised)
+        if quantised:
+            own = int8_cache.spread(own, signs, column, size)
+            int8_cache.store(keys + target + column, scale, own, live, column < size)
+        else:
+            write(keys + target + column, own, live & (column < size))
         first = v + row * v_stride + head
-        own = _turned(first, v_gain, v_epsilon, None, None, row, live, size, half, padded)
-        write(values + target + column, own, live & (column < size))
+        own = _turned(
+            first, v_gain, v_epsilon, None, None, row, live, size, half, padded, quantised
+        )
+        if quantised:
+            int8_cache.store(values + target + column, scale + 1, own, live, column < size)
+        else:
+            write(values + target + column, own, live & (column < size))
 
 
 @triton.jit(do_not_specialize=["rows"])

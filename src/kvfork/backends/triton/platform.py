@@ -23,7 +23,6 @@ class TritonPlatform:
     graphs: bool = False
     one_tile: bool = False  # For each kind of work, whatever the batch: slower, but surely alike.
     runs_quantised = False
-    quantises_cache = False
 
     def layout(self, shape: CacheShape) -> Layout:
         return shape.layout()  # Heads are padded in registers only.
