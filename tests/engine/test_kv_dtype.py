@@ -5,9 +5,10 @@ from functools import partial
 
 import pytest
 from families import BEYOND_LLAMA, saved
-from tiny import prompt_of, reference_logprobs, save_tiny
+from tiny import VOCAB, prompt_of, reference_logprobs, runner_of, save_tiny
 
 from kvfork import LLM, SamplingParams, plan
+from kvfork.loading.trial import check_against
 
 PROMPT = prompt_of(270)  # Past a span of keys.
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=12, ignore_eos=True)
@@ -78,6 +79,16 @@ def test_the_planner_counts_the_same_bytes(make_llm, name):
     [run] = plan(trace, saved(name), kv_dtype="int8", num_blocks=40, max_batch_tokens=512)["runs"]
     assert run["settings"]["kv_memory"] == llm.stats().bytes_total
     assert run["policies"]["cow+prefix"]["peak_bytes"] == llm.stats().peak_bytes_used
+
+
+def test_the_trial_of_a_backend_allows_for_codes_that_round_otherwise(make_llm):
+    model = saved("llama2")
+    tried, trusted = (
+        runner_of(make_llm(model, kv_dtype="int8", backend=one)) for one in ("native", "torch")
+    )
+    check_against(tried, trusted, VOCAB)
+    with pytest.raises(ValueError, match="their logprobs are"):
+        check_against(tried, runner_of(make_llm(saved("qwen2"), backend="torch")), VOCAB)
 
 
 def test_what_is_not_there_is_refused_by_name(tiny_model):

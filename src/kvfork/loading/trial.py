@@ -47,8 +47,11 @@ def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
         abs(logprob - expected) if token in top else 100.0
         for logprob, (token, expected, top) in zip(found, scored, strict=True)
     ]
+    # In an int8 cache, the least difference changes a code, and that changes many in later layers.
+    shape = tried.backend.shape
+    tolerance = _TOLERANCES[2 if shape.quantised else shape.dtype.itemsize]
     # A quantile, since rounding may send a token to another expert.
-    if not (error := quantiles(errors)[2]) <= _TOLERANCES[tried.backend.shape.dtype.itemsize]:
+    if not (error := quantiles(errors)[2]) <= tolerance:
         raise ValueError(
             f"their logprobs are {error:.2g} from the {trusted.backend.name} backend's"
         )
