@@ -16,14 +16,15 @@ KERNELS = {
 # This family has every kernel but those of a LoRA.
 CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
 CASES += ["90:bfloat16:llama"]
+INT8 = "90:bfloat16:llama:int8"
 
 
 def test_the_docs_name_a_case_that_is_run():
     named = {words[2] for words in commands("python tests/gpu/compile_kernels.py")}
-    assert named - {"all"} <= set(CASES)
+    assert named - {"all"} <= {*CASES, INT8}
 
 
-@pytest.mark.parametrize("cases", [CASES[:2], CASES[2:]], ids=" ".join)
+@pytest.mark.parametrize("cases", [[*CASES[:2], INT8], CASES[2:]], ids=" ".join)
 def test_the_kernels_compile_with_no_fault(cases):
     # Triton keys its cache by the source, so only kernels that have changed compile again.
     environment = {**os.environ, "TRITON_CACHE_DIR": str(ROOT / "build/triton")}
@@ -37,4 +38,6 @@ def test_the_kernels_compile_with_no_fault(cases):
     assert done.returncode == 0, done.stderr
     for case in cases[:2]:
         assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS
+    of_int8 = {kernel["name"] for kernel in kernels if kernel["case"] == INT8}
+    assert of_int8 == ({"rotate", "attend"} if INT8 in cases else set())
     assert ("shrink" in {kernel["name"] for kernel in kernels}) == (CASES[-1] in cases)

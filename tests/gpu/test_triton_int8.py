@@ -55,8 +55,8 @@ def test_a_head_that_is_not_finite_gets_a_scale_of_nan(device, kind):
 
 
 @pytest.mark.usefixtures("short_spans", "poisoned_memory")
-@pytest.mark.parametrize("name", ["gemma4", "lfm2"])
-def test_nothing_else_changes_a_bit(make_llm, device, name):
+@pytest.mark.parametrize(("name", "second"), [("gemma4", "triton"), ("lfm2", "triton-graphs")])
+def test_nothing_else_changes_a_bit(make_llm, device, name, second):
     """Between them they have norms of heads, windows, layers that read another's, and states."""
 
     def engine(backend, **options):
@@ -71,7 +71,7 @@ def test_nothing_else_changes_a_bit(make_llm, device, name):
         [expected] = portable.logprobs(portable.branch(prompt), [one.token_ids])
         assert one.token_logprobs == pytest.approx(expected, abs=0.02)
 
-    llm = engine("triton-graphs", num_blocks=64, block_size=3, max_batch_tokens=15)
+    llm = engine(second, num_blocks=64, block_size=3, max_batch_tokens=15)
     llm.release_cache()
     scored = llm.logprobs(llm.branch(prompt), [outputs[1].token_ids])
     assert scored == [outputs[1].token_logprobs]

@@ -75,6 +75,9 @@ def _scan(
         k = tl.load(keys + cached + depth, depth < size, 0.0)
         if scales is not None:
             k = int8_cache.widened(k, queries.dtype)
+            if queries.dtype == tl.float32:
+                # The compiler's own barrier would follow the load of the queries, which then spill.
+                tl.debug_barrier()
         scores = product(queries, tl.trans(k), tl.full([tile, key_tile], 0.0, tl.float32))
         if scales is not None:
             pair = address * (address_stride // 2) + (kv_head * block_size + held % block_size) * 2
@@ -160,7 +163,8 @@ def attend(
         seen_by_all = (min_of(position, 0) + 1) // key_tile * key_tile
         while start < stop:
             end = tl.minimum(_span_end(start, span), stop)
-            if window is None and not resumes:
+            # Widening the bytes of a large head takes the registers that a second loop would.
+            if window is None and not resumes and (scales is None or padded <= 128):
                 middle = tl.maximum(start, tl.minimum(end, seen_by_all))
                 partial = _scan(
                     partial, queries, position, its_keys, its_values, scales, kv_head, column,

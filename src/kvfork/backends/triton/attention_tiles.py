@@ -23,10 +23,7 @@ class Tile:
 
 
 def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip, quantised: bool) -> tuple[Tile, Tile]:
-    """The wide and the narrow, for heads of a `padded` size.
-
-    Widening a `quantised` cache's bytes takes registers, which Hopper's tiles must leave.
-    """
+    """The wide and the narrow, for heads of a `padded` size."""
     columns, hopper = min(padded, 128), chip.capability == 90
     roomy = chip.shared_memory > 128 << 10
     if dtype == torch.float32 and not INTERPRETED:  # No tensor cores take it.
@@ -34,13 +31,11 @@ def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip, quantised: bool) -
         return (Tile(32, 16, padded, 8, 2, 1) if padded <= 128 else narrow), narrow
     if padded > 256:
         narrow = Tile(NARROW, 16, padded, 8, 3, 1, True)
-        wide = Tile(128, 16, 64 if quantised else 128, 8, 3, 1)
-        return wide if hopper else Tile(32, 16, padded, 8, 3, 1), narrow
+        return Tile(128, 16, 128, 8, 3, 1) if hopper else Tile(32, 16, padded, 8, 3, 1), narrow
     if padded > 128:
         narrow = Tile(NARROW, 32, padded, 4, 5, 2 if roomy else 1, True)
-        wide = Tile(128, 32, 128, 8, 3 if quantised else 5, 1)
-        return wide if hopper else Tile(32, 32, padded, 8, 3, 1), narrow
-    # Only Hopper has registers for 128 queries of 128 values against 64 keys.
+        return Tile(128, 32, 128, 8, 5, 1) if hopper else Tile(32, 32, padded, 8, 3, 1), narrow
+    # Only Hopper has registers for 128 queries of 128 values against 64 keys, if not in bytes.
     keys = 64 if (hopper and not quantised) or padded < 128 else 32
     narrow = Tile(NARROW, keys, columns, 4, 5, 3 if roomy else 2, True)
     queries = 64 if chip.capability >= 100 and padded == 128 else 128
