@@ -1,4 +1,4 @@
-"""How a head's key or value becomes bytes and a bfloat16 scale. `triton/int8_cache.py` does alike.
+"""How a head's key or value becomes bytes and a bfloat16 scale.
 
 Keys have outliers in fixed dimensions, which would take the range of the bytes. So keys and queries
 are *spread* first, by fixed signs and then Hadamard's transform, which leaves their products alone.
@@ -22,12 +22,13 @@ def signs(size: int) -> Tensor:
 
 def spreading(size: int) -> Tensor:
     """The matrix that spreads rows. A head is cut into powers of two, the largest first."""
-    blocks, block = [], signs(1).abs()[None]
+    blocks, block = [], torch.ones((1, 1), dtype=torch.float32, device="cpu")
     while len(block) <= size:
         if size & len(block):
             blocks.append(block * len(block) ** -0.5)
         block = torch.cat([torch.cat([block, block], 1), torch.cat([block, -block], 1)])
-    return signs(size)[:, None] * torch.block_diag(*reversed(blocks))
+    transform: Tensor = torch.block_diag(*reversed(blocks))
+    return signs(size)[:, None] * transform
 
 
 def encode(heads: Tensor) -> tuple[Tensor, Tensor]:

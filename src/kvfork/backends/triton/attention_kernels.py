@@ -13,7 +13,7 @@ replay the kernel on any step that fits its buffers.
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton import int8_cache, stacks, tiling
+from kvfork.backends.triton import cache_kernels, stacks, tiling
 from kvfork.backends.triton.elementwise import LOG2_E, read, sigmoid, tanh, write
 from kvfork.backends.triton.interpreter import inline, max_of, min_of, product, rounded, sum_of
 
@@ -74,14 +74,14 @@ def _scan(
         cached = (address * address_stride + held % block_size * stride)[:, None]
         k = tl.load(keys + cached + depth, depth < size, 0.0)
         if scales is not None:
-            k = int8_cache.widened(k, queries.dtype)
+            k = cache_kernels.widened(k, queries.dtype)
             if queries.dtype == tl.float32:
                 # The compiler's own barrier would follow the load of the queries, which then spill.
                 tl.debug_barrier()
         scores = product(queries, tl.trans(k), tl.full([tile, key_tile], 0.0, tl.float32))
         if scales is not None:
             pair = address * (address_stride // 2) + (kv_head * block_size + held % block_size) * 2
-            of_keys, of_values = int8_cache.load_scales(scales + pair, aligned)
+            of_keys, of_values = cache_kernels.load_scales(scales + pair, aligned)
             scores *= of_keys[None, :]
         if softcap is not None:
             scores = tanh(scores * (scale / softcap)) * (softcap * LOG2_E)
@@ -99,7 +99,7 @@ def _scan(
         top, weight = new_top, weight * fade + steps.to(tl.float32) * STEP
         v = tl.load(values + cached + column, column < size, 0.0)
         if scales is not None:  # A scaled weight may be too small for float16.
-            v = int8_cache.widened(v, tl.float32 if queries.dtype == tl.float32 else tl.bfloat16)
+            v = cache_kernels.widened(v, tl.float32 if queries.dtype == tl.float32 else tl.bfloat16)
             shares *= of_values[None, :]
         total = product(rounded(shares, v.dtype), v, total * fade[:, None])
     return top, weight, total

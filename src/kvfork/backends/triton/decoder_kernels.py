@@ -7,7 +7,7 @@ may depend on the batch: a row meets the same compiled kernel in any step.
 import triton
 import triton.language as tl
 
-from kvfork.backends.triton import int8_cache
+from kvfork.backends.triton import cache_kernels
 from kvfork.backends.triton.elementwise import activated, read, sigmoid, write
 from kvfork.backends.triton.interpreter import inline, sum_of
 
@@ -65,7 +65,7 @@ def _turned(
         other = read(first + partner, turns)
     if gain is not None:
         if quantised:
-            scale = 1 / tl.sqrt(int8_cache.sum_in_pairs(own * own, padded) / size + epsilon)
+            scale = 1 / tl.sqrt(cache_kernels.sum_in_pairs(own * own, padded) / size + epsilon)
         else:
             scale = inverse_rms(own, epsilon, size)
         own = own * scale * read(gain + column, column < size)
@@ -102,7 +102,7 @@ def rotate(
             periods = tl.maximum(tl.load(positions + row, live, 0), 0) // period
             own *= tl.log(periods.to(tl.float32) + 1) * growth + 1
         if quantised:
-            own = int8_cache.spread(own, signs, column, size)
+            own = cache_kernels.spread(own, signs, column, size)
         write(queries + index.to(tl.int64) * size + column, own, live & (column < size))
     elif k is not None:
         index = ((program - query_programs) * tile + tl.arange(0, tile))[:, None]
@@ -117,8 +117,8 @@ def rotate(
         first = k + row * k_stride + head
         own = _turned(first, k_gain, k_epsilon, cos, sin, row, live, size, half, padded, quantised)
         if quantised:
-            own = int8_cache.spread(own, signs, column, size)
-            int8_cache.store(keys + target + column, scale, own, live, column < size)
+            own = cache_kernels.spread(own, signs, column, size)
+            cache_kernels.store(keys + target + column, scale, own, live, column < size)
         else:
             write(keys + target + column, own, live & (column < size))
         first = v + row * v_stride + head
@@ -126,7 +126,7 @@ def rotate(
             first, v_gain, v_epsilon, None, None, row, live, size, half, padded, quantised
         )
         if quantised:
-            int8_cache.store(values + target + column, scale + 1, own, live, column < size)
+            cache_kernels.store(values + target + column, scale + 1, own, live, column < size)
         else:
             write(values + target + column, own, live & (column < size))
 
