@@ -23,10 +23,6 @@ class Platform(Protocol):
 
     def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int: ...
 
-    @property
-    def quantises_cache(self) -> bool:
-        """Whether a cache's shape may be `quantised`."""
-
     def layout(self, shape: CacheShape) -> Layout:
         """The cache as this backend stores it, with its padding."""
 

@@ -20,7 +20,6 @@ class NativePlatform:
     isa: str
     threads: int | None = None
     keeps_float32 = True
-    quantises_cache = True
 
     @property
     def device(self) -> torch.device:

@@ -21,7 +21,6 @@ class TorchPlatform:
     device: torch.device
     threads: int | None = None
     keeps_float32 = False
-    quantises_cache = False
 
     def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int:
         return weight_bytes(spec, dtype.itemsize, tensor_bytes)

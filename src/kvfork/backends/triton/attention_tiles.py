@@ -22,7 +22,7 @@ class Tile:
     resumes: bool = False  # It can go on from stored partials, which takes registers.
 
 
-def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip) -> tuple[Tile, Tile]:
+def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip, quantised: bool) -> tuple[Tile, Tile]:
     """The wide and the narrow, for heads of a `padded` size."""
     columns, hopper = min(padded, 128), chip.capability == 90
     roomy = chip.shared_memory > 128 << 10
@@ -35,8 +35,8 @@ def choose_tiles(padded: int, dtype: torch.dtype, chip: Chip) -> tuple[Tile, Til
     if padded > 128:
         narrow = Tile(NARROW, 32, padded, 4, 5, 2 if roomy else 1, True)
         return Tile(128, 32, 128, 8, 5, 1) if hopper else Tile(32, 32, padded, 8, 3, 1), narrow
-    # Only Hopper has registers for 128 queries of 128 values against 64 keys.
-    keys = 64 if hopper or padded < 128 else 32
+    # Only Hopper has registers for 128 queries of 128 values against 64 keys, if not in bytes.
+    keys = 64 if (hopper and not quantised) or padded < 128 else 32
     narrow = Tile(NARROW, keys, columns, 4, 5, 3 if roomy else 2, True)
     queries = 64 if chip.capability >= 100 and padded == 128 else 128
     return replace(narrow, queries=queries, warps=8, resident=1, resumes=False), narrow

@@ -24,7 +24,6 @@ class TritonPlatform:
     graphs: bool = False
     one_tile: bool = False  # For each kind of work, whatever the batch: slower, but surely alike.
     keeps_float32 = False
-    quantises_cache = False
 
     def weight_bytes(self, spec: ModelSpec, dtype: torch.dtype) -> int:
         return weight_bytes(spec, dtype.itemsize, tensor_bytes)
