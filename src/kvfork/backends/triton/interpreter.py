@@ -30,11 +30,13 @@ if INTERPRETED:
         return function
 
     def rounded(x, dtype):
-        """The interpreter's own conversion to bfloat16 cuts the last bits off."""
-        if dtype != tl.bfloat16 or x.dtype == dtype:
+        """The interpreter's own conversion to bfloat16 or FP8 does not round to the nearest."""
+        if dtype not in (tl.bfloat16, tl.float8e4nv) or x.dtype == dtype:
             return x.to(dtype)
-        bits = torch.from_numpy(_floats(x).copy()).bfloat16().view(torch.uint16).numpy()
-        return _tensor(bits, dtype)
+        values = torch.from_numpy(_floats(x).copy())
+        if dtype == tl.bfloat16:
+            return _tensor(values.bfloat16().view(torch.uint16).numpy(), dtype)
+        return _tensor(values.to(torch.float8_e4m3fn).view(torch.uint8).numpy(), dtype)
 
     def product(a, b, added):
         """One chain over the inputs. The order of NumPy's product depends on the shapes."""
@@ -47,6 +49,8 @@ if INTERPRETED:
         values = x.handle.data
         if x.dtype == tl.bfloat16:
             return (values.astype(np.uint32) << 16).view(np.float32)
+        if x.dtype == tl.float8e4nv:
+            return torch.from_numpy(values.copy()).view(torch.float8_e4m3fn).float().numpy()
         return values.astype(np.float32, copy=False)
 
 else:

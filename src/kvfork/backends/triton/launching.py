@@ -1,6 +1,7 @@
 """What the launches of all kernels have in common."""
 
 from dataclasses import dataclass
+from functools import cache
 
 import torch
 from triton import next_power_of_2
@@ -24,6 +25,7 @@ class Chip:
     shared_memory: int  # That one program may have, in bytes.
 
     @classmethod
+    @cache  # Packed products ask at each launch.
     def of(cls, device: torch.device) -> "Chip":
         if device.type != "cuda":
             return cls("interpreter", 90, INTERPRETED_PROCESSORS, 227 << 10)

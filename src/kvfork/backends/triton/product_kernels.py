@@ -40,10 +40,11 @@ def _chain(
 
 
 @inline
-def _finish(
-    out, live, total, second, bias, column, outputs, kind: tl.constexpr, alpha: tl.constexpr,
+def finish(
+    out, live, total, second, bias, column, end, outputs, kind: tl.constexpr, alpha: tl.constexpr,
     limit: tl.constexpr,
 ):  # fmt: skip
+    """`out` points at each row. Only the columns before `end` are written."""
     column = column[None, :]
     if bias is not None:
         total += read(bias + column, column < outputs)
@@ -51,7 +52,20 @@ def _finish(
             second += read(bias + outputs + column, column < outputs)
     if kind is not None:
         total = activated(total, second, kind, alpha, limit)
-    write(out[:, None] + column, total, live[:, None] & (column < outputs))
+    write(out[:, None] + column, total, live[:, None] & (column < end))
+
+
+@inline
+def listed_tile(sizes, count, program, padded: tl.constexpr, tile: tl.constexpr):
+    """The size of a program's list, which is 0 if none is left, its expert, and its places."""
+    every = tl.arange(0, padded)
+    listed = tl.load(sizes + every, every < count, 0)
+    tiles = (listed + tile - 1) // tile
+    nth = program - (running_sum(tiles, 0) - tiles)
+    its = (nth >= 0) & (nth < tiles)
+    expert = sum_of(tl.where(its, every, 0), 0).to(tl.int64)
+    places = sum_of(tl.where(its, nth, 0), 0) * tile + tl.arange(0, tile)
+    return sum_of(tl.where(its, listed, 0), 0), expert, places
 
 
 @triton.jit(do_not_specialize=["rows"], do_not_specialize_on_alignment=["slots", "table"])
@@ -86,9 +100,10 @@ def multiply(
             total, second, shrunk, slots, table, width, row, row < rows, column, outputs,
             kind is not None, _RANK_TILE,
         )  # fmt: skip
-    _finish(
-        out + row * outputs, row < rows, total, second, bias, column, outputs, kind, alpha, limit
-    )
+    finish(
+        out + row * outputs, row < rows, total, second, bias, column, outputs, outputs, kind, alpha,
+        limit,
+    )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["rows", "count", "per_row"])
@@ -101,15 +116,8 @@ def by_expert(
 
     Each list is cut into tiles. A program finds its own, or that none is left.
     """
-    every = tl.arange(0, padded)
-    listed = tl.load(sizes + every, every < count, 0)
-    tiles = (listed + row_tile - 1) // row_tile
-    nth = tl.program_id(1) - (running_sum(tiles, 0) - tiles)
-    its = (nth >= 0) & (nth < tiles)
-    size = sum_of(tl.where(its, listed, 0), 0)
+    size, expert, at = listed_tile(sizes, count, tl.program_id(1), padded, row_tile)
     if size > 0:
-        expert = sum_of(tl.where(its, every, 0), 0).to(tl.int64)
-        at = sum_of(tl.where(its, nth, 0), 0) * row_tile + tl.arange(0, row_tile)
         choice = tl.load(lists + expert * rows + at, at < size, 0)
         first_column = tl.program_id(0) * output_tile
         column = first_column + tl.arange(0, output_tile)
@@ -118,7 +126,7 @@ def by_expert(
             x + (choice // per_row).to(tl.int64) * inputs, at < size, weight + before * inputs,
             first_column, outputs, inputs, kind is not None, row_tile, output_tile, input_tile,
         )  # fmt: skip
-        _finish(
+        finish(
             out + choice.to(tl.int64) * outputs, at < size, total, second,
-            None if bias is None else bias + before, column, outputs, kind, alpha, limit,
+            None if bias is None else bias + before, column, outputs, outputs, kind, alpha, limit,
         )  # fmt: skip

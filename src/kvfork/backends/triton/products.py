@@ -10,28 +10,23 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 
 from kvfork.backends.torch.lora import RANK_TILE, AdaptedRows, LowRanks
 from kvfork.backends.torch.weights import Linear
-from kvfork.backends.triton import lora_kernels
+from kvfork.backends.triton import lora_kernels, packed_products
 from kvfork.backends.triton import product_kernels as kernels
 from kvfork.backends.triton.interpreter import INTERPRETED
 from kvfork.backends.triton.launching import options
+from kvfork.backends.triton.packed_layouts import PROMOTED, Part, parts_of
+from kvfork.backends.triton.product_tiles import ROWS_TOGETHER, Lists, Tile, activation_of
 from kvfork.models.spec import Activation
 
-ROWS_TOGETHER = 16  # Tiles of rows that go through the outputs side by side.
+__all__ = ["Lists", "Shape", "Tile", "activation_of", "by_expert", "choose", "multiply"]
+
 FEWEST_ROWS, MOST_ROWS, MOST_EXPERT_ROWS = 16, 2048, 256  # That have tiles of their own.
 SHARES_OF_SLOTS = 1 if INTERPRETED else 8  # So many of a tile's adapters have A x side by side.
 
 
-class Tile(NamedTuple):
-    rows: int
-    outputs: int  # Gates and values together.
-    inputs: int
-    warps: int
-    stages: int
-    described: bool = False
-
-
 # What every other tile must equal to the bit, and the only one where no others were tried.
 PLAIN, PLAIN_FLOAT32 = Tile(64, 64, 64, 4, 4), Tile(32, 64, 16, 4, 2)
+PLAIN_PACKED, PLAIN_PACKED_FLOAT32 = Tile(32, 64, 128, 4, 3), Tile(16, 64, 16, 4, 2)
 
 
 class Shape(NamedTuple):
@@ -42,11 +37,20 @@ class Shape(NamedTuple):
     biased: bool
     activation: Activation | None
     logits: bool
+    parts: tuple[Part, ...] = ()  # None, if it is one matrix of floats.
 
     @classmethod
     def of(cls, linear: Linear) -> "Shape":
         weight, biased = linear.weight, linear.bias is not None
-        return cls(tuple(weight.shape), weight.dtype, biased, linear.activation, linear.logits)
+        parts = () if isinstance(weight, Tensor) else parts_of(weight)
+        size = tuple(weight.shape)
+        return cls(size, weight.dtype, biased, linear.activation, linear.logits, parts)
+
+    @property
+    def plain(self) -> Tile:
+        if self.dtype == torch.float32:
+            return PLAIN_PACKED_FLOAT32 if self.parts else PLAIN_FLOAT32
+        return PLAIN_PACKED if self.parts else PLAIN
 
     @property
     def row_counts(self) -> list[int]:
@@ -55,29 +59,27 @@ class Shape(NamedTuple):
         return [FEWEST_ROWS << n for n in range((most // FEWEST_ROWS).bit_length())]
 
 
-class Lists(NamedTuple):
-    """Each expert's choices, as `expert_kernels.py` numbers them."""
-
-    choices: Tensor  # [expert, place]
-    sizes: Tensor
-    total: int  # Of all choices, with those of padding.
-
-
 def choose(tuned: Mapping[Shape, Mapping[int, Tile]], linear: Linear, rows: int) -> Tile:
     rows, (outputs, inputs) = max(FEWEST_ROWS, next_power_of_2(rows)), linear.weight.shape[-2:]
-    if tiles := tuned.get(Shape.of(linear)):
+    if tiles := tuned.get(shape := Shape.of(linear)):
         return tiles[min(rows, max(tiles))]
+    if INTERPRETED and shape.parts:
+        outputs, few = min(max(32, next_power_of_2(outputs)), 1024), rows == FEWEST_ROWS
+        return Tile(min(rows, 512), outputs, PROMOTED << few, 4, 1, spread=few)
     if INTERPRETED:  # Few programs. The inputs' tile varies as on a GPU, to show a wrong order.
         inputs = min(next_power_of_2(inputs), 64 if rows > FEWEST_ROWS else 256)
         return Tile(min(rows, 512), min(next_power_of_2(outputs), 1024), inputs, 4, 1)
-    return PLAIN_FLOAT32 if linear.weight.dtype == torch.float32 else PLAIN
+    return shape.plain
 
 
 def multiply(x: Tensor, linear: Linear, tile: Tile, adapted: AdaptedRows | None = None) -> Tensor:
     (rows, inputs), weight = x.shape, linear.weight
-    out, outputs, across = _result(rows, linear, tile)
+    out, outputs, across = _result(x, rows, linear, tile)
     x, groups = x.to(weight.dtype).contiguous(), cdiv(rows, tile.rows * ROWS_TOGETHER)
     lora = _shrunk(x, linear.lora, adapted)
+    if not isinstance(weight, Tensor):
+        packed_products.multiply(out, x, linear, tile, lora)
+        return out
     if tile.described:
         x = TensorDescriptor.from_tensor(x, [tile.rows, tile.inputs])
         weight = TensorDescriptor.from_tensor(weight, [across, tile.inputs])
@@ -92,30 +94,22 @@ def multiply(x: Tensor, linear: Linear, tile: Tile, adapted: AdaptedRows | None 
 def by_expert(x: Tensor, linear: Linear, lists: Lists, tile: Tile) -> Tensor:
     """A row for each choice. `x` has one for each choice too, or for each of the batch's rows."""
     count, _, inputs = linear.weight.shape
-    out, outputs, across = _result(lists.total, linear, tile)
-    tiles = lists.total // tile.rows + min(lists.total, count)  # Enough for any routing.
-    padded = max(
-        128, next_power_of_2(count)
-    )  # The tuner's fewer experts then need no other kernel.
-    kernels.by_expert[cdiv(outputs, across), tiles](
+    out, outputs, across = _result(x, lists.total, linear, tile)
+    if not isinstance(linear.weight, Tensor):
+        packed_products.multiply(out, x, linear, tile, lists=lists)
+        return out
+    kernels.by_expert[cdiv(outputs, across), lists.tiles(tile.rows)](
         out, x, linear.weight, linear.bias, lists.choices, lists.sizes, lists.choices.shape[1],
         count, lists.total // len(x), outputs, inputs, *activation_of(linear.activation),
-        padded, tile.rows, across, tile.inputs, **options(tile.warps, tile.stages),
+        lists.padded, tile.rows, across, tile.inputs, **options(tile.warps, tile.stages),
     )  # fmt: skip
     return out
-
-
-def activation_of(activation: Activation | None) -> tuple[str | None, float, float]:
-    """As the kernels take it."""
-    if activation is None:
-        return None, 0.0, 0.0
-    return activation.kind, float(activation.alpha), float(activation.limit)
 
 
 def _shrunk(x: Tensor, own: LowRanks | None, adapted: AdaptedRows | None) -> tuple[object, ...]:
     """What a product needs of its adapters: A x, each row's slot, their table, and A x's width."""
     if not (adapted and own and own.widest):
-        return None, None, None, 0
+        return packed_products.NO_LORA
     (rows, inputs), wide = x.shape, x.dtype == torch.float32
     out = x.new_empty((rows, own.widest), dtype=torch.float32 if wide else torch.bfloat16)
     tile = min(next_power_of_2(rows), 512) if INTERPRETED else FEWEST_ROWS
@@ -126,8 +120,8 @@ def _shrunk(x: Tensor, own: LowRanks | None, adapted: AdaptedRows | None) -> tup
     return out, adapted.slots, own.table, own.widest
 
 
-def _result(rows: int, linear: Linear, tile: Tile) -> tuple[Tensor, int, int]:
+def _result(x: Tensor, rows: int, linear: Linear, tile: Tile) -> tuple[Tensor, int, int]:
     """Room for it, its columns, and those of one program."""
     weight, halves = linear.weight, 2 if linear.activation else 1
     outputs, dtype = weight.shape[-2] // halves, torch.float32 if linear.logits else weight.dtype
-    return weight.new_empty((rows, outputs), dtype=dtype), outputs, max(16, tile.outputs // halves)
+    return x.new_empty((rows, outputs), dtype=dtype), outputs, max(16, tile.outputs // halves)

@@ -20,14 +20,21 @@ from tqdm.auto import tqdm
 from triton.runtime.cache import get_cache_manager
 from triton.testing import do_bench
 
+from kvfork.backends.torch.packed import Joined, Packed
 from kvfork.backends.torch.weights import Linear
-from kvfork.backends.triton import product_kernels, products
+from kvfork.backends.triton import packed_tuning, products
 from kvfork.backends.triton.launching import Chip
+from kvfork.backends.triton.packed_layouts import Part
 from kvfork.backends.triton.products import PLAIN, Lists, Shape, Tile
 
 VERSION, FILE = 1, "kvfork-tiles.json"
 # So many fill any chip, and more would only take memory.
 MOST_OUTPUTS, MOST_EXPERTS = 32_768, 32
+# All that bears on what a product compiles to.
+SOURCES = (
+    "elementwise", "interpreter", "launching", "lora_kernels", "packed_kernels", "packed_layouts",
+    "packed_products", "packed_tuning", "product_kernels", "product_tiles", "products", "unpacking",
+)  # fmt: skip
 TILES = (
     Tile(16, 16, 128, 2, 8),
     Tile(16, 32, 256, 4, 5),
@@ -49,6 +56,8 @@ TILES = (
 
 def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
     """The tiles that may suit, with as many of their stages as fit."""
+    if shape.parts:
+        return packed_tuning.candidates(shape, rows, chip)
     found = [PLAIN]
     describable = chip.capability in (90, 100) and len(shape.size) == 2 and not shape.size[1] % 8
     for tile in TILES:
@@ -65,7 +74,7 @@ def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
 def tune(
     linears: Iterable[Linear], chip: Chip, device: torch.device
 ) -> dict[Shape, dict[int, Tile]]:
-    """For each shape of 16 bits, a tile for each of its `row_counts`."""
+    """For each shape whose products are in 16 bits, a tile for each of its `row_counts`."""
     shapes = [shape for shape in dict.fromkeys(map(Shape.of, linears)) if shape.dtype.itemsize == 2]
     tuned = {shape: _stored(shape, chip) for shape in shapes}
     if not (new := [shape for shape in shapes if not tuned[shape]]):
@@ -102,7 +111,7 @@ def _fastest(shape: Shape, chip: Chip, device: torch.device) -> Iterator[tuple[i
     linear = _random_linear(shape, random)
     # Rounding to 16 bits hides most differences, so results are compared on many rows.
     many = _product(linear, shape.row_counts[-1], random)
-    expected = many(PLAIN)
+    expected = many(shape.plain)
 
     @cache
     def is_alike(tile: Tile) -> bool:
@@ -116,24 +125,34 @@ def _fastest(shape: Shape, chip: Chip, device: torch.device) -> Iterator[tuple[i
     for rows in shape.row_counts:
         run, tiles = _product(linear, rows, random), filter(is_alike, candidates(shape, rows, chip))
         times = {tile: milliseconds(partial(run, tile)) for tile in tiles}
-        yield rows, min(times, key=times.__getitem__, default=PLAIN)
+        yield rows, min(times, key=times.__getitem__, default=shape.plain)
 
 
 def _random_linear(shape: Shape, random: torch.Generator) -> Linear:
     *experts, outputs, inputs = shape.size
-    size = [*(min(count, MOST_EXPERTS) for count in experts), min(outputs, MOST_OUTPUTS), inputs]
-    weight = _normal(size, shape.dtype, random).mul_(inputs**-0.5)
-    bias = _normal(size[:-1], shape.dtype, random) if shape.biased else None
+    experts = [min(count, MOST_EXPERTS) for count in experts]
+
+    def matrix(part: Part) -> Tensor | Packed:
+        size = [*experts, min(part.outputs, MOST_OUTPUTS), inputs]
+        if part.format:
+            return packed_tuning.random_packed(
+                part.format, tuple(size), shape.dtype, part.ordered, random
+            )
+        return _normal(size, shape.dtype, random).mul_(inputs**-0.5)
+
+    matrices = tuple(map(matrix, shape.parts or [Part(None, outputs, False)]))
+    weight = Joined(matrices) if matrices[1:] else matrices[0]
+    bias = _normal(list(weight.shape[:-1]), shape.dtype, random) if shape.biased else None
     return Linear(weight, bias, shape.activation, shape.logits)
 
 
 def _product(linear: Linear, rows: int, random: torch.Generator) -> Callable[[Tile], Tensor]:
     weight, device = linear.weight, random.device
-    if weight.ndim == 2:
+    if len(weight.shape) == 2:
         x = _normal([rows, weight.shape[1]], weight.dtype, random)
         return partial(products.multiply, x, linear)
     # Routing is uneven: some experts have a quarter of the rows, and some all.
-    sizes = torch.linspace(rows / 4, rows, len(weight), device=device).int()
+    sizes = torch.linspace(rows / 4, rows, weight.shape[0], device=device).int()
     choices = (sizes.cumsum(0) - sizes)[:, None] + torch.arange(rows, device=device)
     lists = Lists(choices.int(), sizes, int(sizes.sum()))
     x = _normal([lists.total, weight.shape[2]], weight.dtype, random)
@@ -145,7 +164,7 @@ def _normal(size: list[int], dtype: torch.dtype, random: torch.Generator) -> Ten
 
 
 def _key(shape: Shape, chip: Chip) -> str:
-    source = Path(product_kernels.__file__).read_text()
+    source = [Path(__file__).with_stem(name).read_text() for name in SOURCES]
     return sha256(
         repr((triton.__version__, source, TILES, PLAIN, chip, shape)).encode()
     ).hexdigest()

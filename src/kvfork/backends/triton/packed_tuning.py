@@ -1,0 +1,95 @@
+"""What the tuner needs for packed matrices: the tiles to try, and random fields."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from kvfork.backends.torch.packed import Packed
+from kvfork.backends.triton.launching import Chip
+from kvfork.backends.triton.packed_layouts import runs_in_fp8, stretch_of
+from kvfork.backends.triton.product_tiles import Tile
+from kvfork.backends.triton.products import Shape
+from kvfork.models.formats import Format
+
+# Each has at least 64 outputs for 4 warps, so that all use one kind of instruction.
+WIDENING_TILES = (
+    Tile(16, 64, 128, 4, 4, spread=True, resident=3),
+    Tile(32, 64, 128, 4, 3, spread=True),
+    Tile(64, 64, 128, 4, 3, spread=True),
+    Tile(128, 128, 64, 8, 4, spread=True),
+    Tile(128, 128, 64, 8, 4),
+    Tile(256, 128, 64, 8, 4),
+)
+FP8_TILES = (
+    Tile(16, 64, 256, 4, 5),
+    Tile(32, 64, 256, 4, 4),
+    Tile(64, 64, 128, 4, 6),
+    Tile(64, 128, 128, 8, 4),
+    Tile(128, 64, 128, 4, 4),
+    Tile(128, 128, 128, 8, 5),
+)
+MOST_SPREAD_ROWS = 512  # More fill a chip as they are, and their sums would take much memory.
+_SMALL_FIELDS = 4 << 10  # Room in shared memory for what a stage's estimate leaves out.
+
+
+def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
+    """The tiles that may suit, with as many of their stages as fit."""
+    inputs, found = shape.size[-1], [shape.plain]
+    in_fp8 = any(
+        runs_in_fp8(one.format, inputs, shape.dtype, chip.capability) for one in shape.parts
+    )
+    stretched = stretch_of(shape.size, in_fp8) < inputs
+    for tile in FP8_TILES if in_fp8 else WIDENING_TILES:
+        tile = tile._replace(spread=tile.spread and stretched)
+        # Few rows in a wide tile waste arithmetic, and many in a narrow one widen too often.
+        suits = tile.rows <= max(rows, 32) and min(rows, MOST_SPREAD_ROWS) <= 4 * tile.rows
+        suits &= rows <= MOST_SPREAD_ROWS or not tile.spread
+        sums = 2 if in_fp8 or (stretched and not tile.spread) else 1
+        if suits and _has_registers(tile, sums, shape, chip):
+            stage = max(_stage(tile, one.format, shape, chip) for one in shape.parts)
+            stages = min(tile.stages, (chip.shared_memory - _SMALL_FIELDS) // stage)
+            found += [tile._replace(stages=stages)] * (stages > 1)
+    return list(dict.fromkeys(found))
+
+
+def _has_registers(tile: Tile, sums: int, shape: Shape, chip: Chip) -> bool:
+    return sums * tile.rows * tile.outputs <= 128 * 32 * tile.warps
+
+
+def _stage(tile: Tile, form: Format | None, shape: Shape, chip: Chip) -> int:
+    """About the bytes that a stage takes in shared memory."""
+    in_fp8 = runs_in_fp8(form, shape.size[-1], shape.dtype, chip.capability)
+    line = 2 * tile.inputs
+    if form:  # A grid's entries are loaded ahead too, in float32.
+        line = sum(max(4, one.bytes(tile.inputs)) for one in form.fields.values())
+        line += 4 * tile.inputs * bool(form.signs)
+    return tile.rows * tile.inputs * (1 if in_fp8 else 2) + tile.outputs * line
+
+
+def random_packed(
+    form: Format, size: tuple[int, ...], dtype: torch.dtype, ordered: bool, random: torch.Generator
+) -> Packed:
+    """Weights whose products neither overflow float16 nor vanish beside a bias."""
+    device, inputs = random.device, size[-1]
+    matrix = Packed.empty(form, size, dtype, device)
+    for name, numbers in matrix.fields.items():
+        _randomise(numbers, form.fields[name].kind, random)
+    factor = inputs**-0.5 / matrix.outputs(slice(1)).floats().square().mean().sqrt()
+    for numbers in filter(torch.is_floating_point, matrix.fields.values()):
+        numbers *= factor
+    if not ordered:
+        return matrix
+    order = torch.rand((*size[:-2], inputs), generator=random, device=device).argsort().float()
+    return replace(matrix, order=order)
+
+
+def _randomise(numbers: Tensor, kind: str, random: torch.Generator) -> None:
+    if numbers.is_floating_point():
+        numbers.uniform_(0.5, 1, generator=random)
+    elif kind == "power":
+        numbers.random_(118, 122, generator=random)
+    else:
+        numbers.random_(generator=random)
+        if kind == "fp8":
+            numbers &= 0xF7  # No NaN has that bit clear.
