@@ -1,6 +1,7 @@
 """Checks and times the GPU path on random weights. It needs no network, build or install.
 
     python benchmarks/gpu.py [PART ...]    on a GPU of 80 GB, within eight minutes
+    python benchmarks/gpu.py packed packed-speed --seconds 900       quantised weights
     python benchmarks/gpu.py --tiny        on the CPU, under Triton's interpreter; shows no timings
 
 The exit status is 1 if a check fails. A speed that misses its target is only reported.
@@ -26,7 +27,7 @@ if "--tiny" in sys.argv:
 import torch  # noqa: E402
 import transformers  # noqa: E402
 import triton  # noqa: E402
-from on_gpu import accuracy, beside, bits, timings  # noqa: E402
+from on_gpu import accuracy, beside, bits, quantised, timings  # noqa: E402
 from on_gpu.bench import Bench  # noqa: E402
 from on_gpu.vllm_worker import MODES  # noqa: E402
 
@@ -39,7 +40,11 @@ PARTS = {
     "families": (accuracy.families, 2),
     "kernel": (timings.kernel, 1),
     "trees": (accuracy.trees, 1),
+    "packed": (quantised.packed, 3),
+    "packed-speed": (quantised.packed_speed, 3),
 }
+# They have as many kernels to compile and to time as all the others, so they run only if named.
+SLOW = ("packed", "packed-speed")
 SECONDS = 470
 
 
@@ -90,7 +95,8 @@ def main() -> int:
     if arguments.tiny:  # Once, and not in each part.
         import_module("transformers.models.llama.modeling_llama")
     context = multiprocessing.get_context("fork" if arguments.tiny else "spawn")
-    bench, names, cut = Bench(arguments, context.RawValue("i")), arguments.parts or list(PARTS), []
+    names = arguments.parts or [name for name in PARTS if arguments.tiny or name not in SLOW]
+    bench, cut = Bench(arguments, context.RawValue("i")), []
     for index, name in enumerate(names):
         print(f"{name}: {PARTS[name][0].__doc__}", flush=True)
         share = PARTS[name][1] / sum(PARTS[later][1] for later in names[index:])

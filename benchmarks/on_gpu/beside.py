@@ -106,7 +106,7 @@ def beside(bench: Bench) -> None:
 
 
 def _take_turns(bench: Bench, llm: LLM, rivals: list[Vllm], model: str, round_: int) -> None:
-    engines = {"kvfork": partial(_time, llm)} | {one.mode: one.time for one in rivals}
+    engines = {"kvfork": partial(seconds_of, llm)} | {one.mode: one.time for one in rivals}
     for name, workload in (TINY_WORKLOADS if bench.tiny else WORKLOADS).items():
         vocab = config_of(model).vocab_size
         warm_up, *runs = (workload.requests(f"{name} {round_} {run}", vocab) for run in range(3))
@@ -126,7 +126,7 @@ def _take_turns(bench: Bench, llm: LLM, rivals: list[Vllm], model: str, round_: 
             )
 
 
-def _time(llm: LLM, requests: list) -> float:
+def seconds_of(llm: LLM, requests: list) -> float:
     params = [SamplingParams(n=n, max_tokens=new, ignore_eos=True) for _, n, new in requests]
     generate = partial(llm.generate, [prompt for prompt, _, _ in requests], params, progress=False)
     return vllm_worker.timed(generate, requests)

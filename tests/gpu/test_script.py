@@ -41,5 +41,7 @@ def test_the_gpu_script_runs_from_a_plain_copy_of_the_tree(tmp_path):
     assert "ok: tiny, float32, other requests" in done.stdout
     assert "vLLM, cascade: did not start: AssertionError: no such argument" in done.stdout
     assert "ragged, vLLM, invariant: ran" in done.stdout
+    assert "ok: fp8, scored, the same bits" in done.stdout
+    assert "ragged, int8: ran" in done.stdout
     assert done.stdout.endswith("All checks passed\n")
     assert "GB/s" not in done.stdout
