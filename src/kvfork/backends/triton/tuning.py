@@ -12,13 +12,13 @@ from contextlib import suppress
 from functools import cache, partial
 from hashlib import sha256
 from pathlib import Path
+from statistics import median
 
 import torch
 import triton
 from torch import Tensor
 from tqdm.auto import tqdm
 from triton.runtime.cache import get_cache_manager
-from triton.testing import do_bench
 
 from kvfork.backends.torch.packed import Joined, Packed
 from kvfork.backends.torch.weights import Linear
@@ -30,6 +30,7 @@ from kvfork.backends.triton.products import PLAIN, Lists, Shape, Tile
 VERSION, FILE = 1, "kvfork-tiles.json"
 # So many fill any chip, and more would only take memory.
 MOST_OUTPUTS, MOST_EXPERTS = 32_768, 32
+TIMINGS, FILLS, FILLER_BYTES = 11, 6, 256 << 20
 # All that bears on what a product compiles to.
 SOURCES = (
     "elementwise", "interpreter", "launching", "lora_kernels", "packed_kernels", "packed_layouts",
@@ -103,7 +104,18 @@ def tune(
 
 
 def milliseconds(action: Callable[[], object]) -> float:
-    return float(do_bench(action, warmup=1, rep=5, return_mode="median"))
+    """On the device, with nothing in its cache."""
+    filler = torch.empty(FILLER_BYTES, dtype=torch.uint8, device="cuda")
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(TIMINGS)]
+    for start, end in events:
+        # Meanwhile the host gets ahead, or the gap between two launches would be timed too.
+        for _ in range(FILLS):
+            filler.zero_()
+        start.record()
+        action()
+        end.record()
+    events[-1][1].synchronize()
+    return float(median(start.elapsed_time(end) for start, end in events))
 
 
 def _fastest(shape: Shape, chip: Chip, device: torch.device) -> Iterator[tuple[int, Tile]]:
