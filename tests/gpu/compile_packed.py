@@ -7,6 +7,7 @@ A product is a format, or a key of `PRODUCTS`. The exit status is 1 on a fault.
 """
 
 import json
+import re
 import sys
 from dataclasses import replace
 from types import SimpleNamespace
@@ -109,12 +110,19 @@ def compile_for(case):
             "spilled registers": facts["stack"],
             "no tensor cores": multiplies and not facts["product"],
             "no wgmma": multiplies and chip.capability == 90 and facts["product"] != "wgmma",
+            "widened by way of shared memory": multiplies and _detours(kernel),
             "no loads ahead": multiplies and "cp.async" not in kernel.asm["ptx"],
         }
         facts["faults"] = [fault for fault, found in faults.items() if found]
         faulty |= bool(facts["faults"])
         print(json.dumps(facts), flush=True)
     return faulty
+
+
+def _detours(kernel):
+    """Whether the weights change their layout once they are widened: see `unpacking.py`."""
+    widened = r"convert_layout %weights\S* : tensor<\w+16, #blocked\d*> -> \S+ #(linear|ttg.dot_op)"
+    return re.search(widened, kernel.asm["ttgir"])
 
 
 def every_case():

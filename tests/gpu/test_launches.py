@@ -10,6 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from kvfork.backends.choice import choose_platform
 from kvfork.backends.triton import attention_kernels, graphs
+from kvfork.models.quantization import quantised
 from kvfork.models.spec import AttentionSpec
 
 
@@ -42,12 +43,14 @@ def launches_of(device, monkeypatch):
         lambda kernel, _: lambda *_, **__: traces[-1].append(kernel.fn.__name__),
     )  # fmt: skip
 
-    def count(name, layer):
+    def count(name, layer, quantization=None):
         spec = spec_of_case(name)
         for copies in 1, 2:  # The others give it a cache to read, and the model an attention.
             layers = *spec.layers, *[layer] * copies, spec.layers[0]
             platform = choose_platform(str(device), "triton-graphs")
-            tree = Tree(platform, name, replace(spec, layers=layers), torch.bfloat16)
+            own = replace(spec, layers=layers)
+            own = quantised(own, quantization) if quantization else own
+            tree = Tree(platform, name, own, torch.bfloat16)
             chunks = [(Line([5] * 6, [0, 1 + row]), 5, 1) for row in range(40)]
             with torch.inference_mode():
                 tree.runner.model.forward(tree.batch(chunks, [(1, 0, 0)] * 40))
@@ -58,6 +61,12 @@ def launches_of(device, monkeypatch):
 
 def test_a_llama_layer_takes_ten(launches_of):
     assert launches_of("llama2", spec_of_case("llama2").layers[0]) == 10
+
+
+@pytest.mark.parametrize(("quantization", "launches"), [("int4", 10), ("fp8", 13)])
+def test_packed_matrices_are_one_launch_and_fp8_one_more(launches_of, quantization, launches):
+    """The last product's 72 inputs are no multiple of 16, so they are not rounded to FP8."""
+    assert launches_of("qwen2", spec_of_case("qwen2").layers[0], quantization) == launches
 
 
 @pytest.mark.parametrize("name", [name for name in BEYOND_LLAMA if name != "gemma4"])

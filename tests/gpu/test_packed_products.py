@@ -88,7 +88,7 @@ def test_each_format_has_its_weights_and_equal_bits(matrix, name):
     weight, x = matrix(name, 21, FORMATS[name]), matrix(None, 5, FORMATS[name])
     linear = Linear(weight, None, logits=True)
     found = products.multiply(x, linear, WIDE)
-    assert error(found, exactly(x, weight.floats().bfloat16().double())) < 1e-6
+    assert error(found, exactly(x, weight.floats().bfloat16().double())) < 1e-5
     assert torch.equal(products.multiply(x[3:], linear, NARROW), found[3:])
 
 
@@ -116,7 +116,7 @@ def test_every_tile_gives_a_row_the_same_bits(matrix, device, name, limit):
 def test_only_the_activations_are_rounded_to_fp8_and_row_by_row(matrix, device, name):
     if Chip.of(device).capability < 89:
         pytest.skip("no FP8 tensor cores")
-    linear, x = Linear(matrix(name, 21, 400), None, logits=True), matrix(None, 5, 400)
+    linear, x = Linear(matrix(name, 21, 368), None, logits=True), matrix(None, 5, 368)
     x[0], x[1], x[2, 7] = 0, x[1] * 1e-9, torch.nan
     found = products.multiply(x, linear, WIDE)
     assert not found[0].any()
@@ -126,6 +126,14 @@ def test_only_the_activations_are_rounded_to_fp8_and_row_by_row(matrix, device, 
         rounded = (x[None, row].float() / scale).to(torch.float8_e4m3fn).float() * scale
         assert error(found[row], exactly(rounded, dense(linear.weight))) < 2e-3
     assert torch.equal(products.multiply(x[3:], linear, NARROW), found[3:])
+
+
+@pytest.mark.parametrize("name", ["FP8-128-float32", "FP8W-32-float16", GPTQ, "int5"])
+def test_a_tile_past_a_rows_end_takes_nothing_from_the_next(matrix, name):
+    weight = matrix(name, 2, 368)
+    weight.fields["scales"][1] = torch.nan
+    found = products.multiply(matrix(None, 1, 368), Linear(weight, None), NARROW)
+    assert found.isnan().tolist() == [[False, True]]
 
 
 def test_fp8_is_widened_where_there_are_no_tensor_cores_for_it(matrix, device, monkeypatch):

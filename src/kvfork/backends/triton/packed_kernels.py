@@ -68,7 +68,8 @@ def _fp8_sums(
             weights = _columns(codes, lines >= 0, done, inputs, _PROMOTED, whole)
             some = tl.trans(_columns(x, live, done, inputs, _PROMOTED, whole))
             if layout.scales.span != 0:
-                scales = values_of(matrix[4], lines, done, layout.scales, _PROMOTED)
+                inside = tl.minimum(done, (inputs - 1) // _PROMOTED * _PROMOTED)
+                scales = values_of(matrix[4], lines, inside, layout.scales, _PROMOTED)
             sums = product(weights, some, zeros)
             total = tl.fma(sums, tl.broadcast_to(scales, sums.shape), total)
     return total

@@ -10,7 +10,7 @@ from kvfork.backends.triton.launching import Chip
 from kvfork.backends.triton.packed_layouts import runs_in_fp8, stretch_of
 from kvfork.backends.triton.product_tiles import Tile
 from kvfork.backends.triton.products import Shape
-from kvfork.models.formats import Format
+from kvfork.models.formats import GROUP, Format
 
 # Each has at least 64 outputs for 4 warps, so that all use one kind of instruction.
 WIDENING_TILES = (
@@ -30,6 +30,7 @@ FP8_TILES = (
     Tile(128, 128, 128, 8, 5),
 )
 MOST_SPREAD_ROWS = 512  # More fill a chip as they are, and their sums would take much memory.
+MOST_SUMS = 128  # In a thread's registers.
 _SMALL_FIELDS = 4 << 10  # Room in shared memory for what a stage's estimate leaves out.
 
 
@@ -39,6 +40,7 @@ def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
     in_fp8 = any(
         runs_in_fp8(one.format, inputs, shape.dtype, chip.capability) for one in shape.parts
     )
+    lean = all(_is_lean(one.format) for one in shape.parts)
     stretched = stretch_of(shape.size, in_fp8) < inputs
     for tile in FP8_TILES if in_fp8 else WIDENING_TILES:
         tile = tile._replace(spread=tile.spread and stretched)
@@ -46,15 +48,23 @@ def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
         suits = tile.rows <= max(rows, 32) and min(rows, MOST_SPREAD_ROWS) <= 4 * tile.rows
         suits &= rows <= MOST_SPREAD_ROWS or not tile.spread
         sums = 2 if in_fp8 or (stretched and not tile.spread) else 1
-        if suits and _has_registers(tile, sums, shape, chip):
+        share = sums * tile.rows * tile.outputs // (32 * tile.warps)
+        if suits and share <= MOST_SUMS:
+            # Before Hopper, both operands are in registers.
+            if share == MOST_SUMS and not in_fp8 and not (lean and chip.capability >= 90):
+                tile = tile._replace(inputs=32)
+            tile = tile if lean else tile._replace(resident=1)
             stage = max(_stage(tile, one.format, shape, chip) for one in shape.parts)
             stages = min(tile.stages, (chip.shared_memory - _SMALL_FIELDS) // stage)
             found += [tile._replace(stages=stages)] * (stages > 1)
     return list(dict.fromkeys(found))
 
 
-def _has_registers(tile: Tile, sums: int, shape: Shape, chip: Chip) -> bool:
-    return sums * tile.rows * tile.outputs <= 128 * 32 * tile.warps
+def _is_lean(form: Format | None) -> bool:
+    """Whether it widens in so few registers that it can have the tightest tiles."""
+    if not (form and form.codes.kind == "uint"):
+        return False
+    return (form.multipliers or form.scales).span % GROUP == 0
 
 
 def _stage(tile: Tile, form: Format | None, shape: Shape, chip: Chip) -> int:
