@@ -36,6 +36,7 @@ PRODUCTS = {
     "fp8_gate_up": {"formats": [FP8], "gated": True, "outputs": 28_672},
     "head": {"formats": ["int8"], "logits": True, "outputs": 32_768},
     "adapted": {"formats": ["int4"], "gated": True, "adapted": True},
+    "adapted_int8": {"formats": ["int8"], "gated": True, "adapted": True, "outputs": 28_672},
     "beside_floats": {"formats": ["FP8-128-float32", None], "adapted": True},
     "experts": {"formats": ["MXFP4"], "gated": True, "experts": 32, "inputs": 2880},
     "ordered_experts": {"formats": [GPTQ] * 2, "gated": True, "experts": 32, "ordered": True},

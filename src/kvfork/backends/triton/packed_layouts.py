@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 
 from kvfork.backends.torch.packed import Joined, Matrix, Packed
+from kvfork.backends.triton.product_tiles import Tile
 from kvfork.models.formats import Field, Format
 from kvfork.models.packing.fields import table_of
 
@@ -74,6 +75,12 @@ def parts_of(weight: Matrix) -> tuple[Part, ...]:
         else Part(None, one.shape[-2], False)
         for one in matrices_of(weight)
     )
+
+
+def narrowed(tile: Tile, parts: tuple[Part, ...]) -> Tile:
+    """Codes that are looked up take more registers."""
+    looked_up = any(one.format and one.format.codes.kind.startswith("IQ") for one in parts)
+    return tile._replace(inputs=min(tile.inputs, 64)) if looked_up else tile
 
 
 def runs_in_fp8(form: Format | None, inputs: int, dtype: torch.dtype, capability: int) -> bool:

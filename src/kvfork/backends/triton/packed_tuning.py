@@ -1,5 +1,6 @@
 """What the tuner needs for packed matrices: the tiles to try, and random fields."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 
 from kvfork.backends.torch.packed import Packed
 from kvfork.backends.triton.launching import Chip
-from kvfork.backends.triton.packed_layouts import runs_in_fp8, stretch_of
+from kvfork.backends.triton.packed_layouts import narrowed, runs_in_fp8, stretch_of
 from kvfork.backends.triton.product_tiles import Tile
 from kvfork.backends.triton.products import Shape
 from kvfork.models.formats import GROUP, Format
@@ -19,8 +20,8 @@ WIDENING_TILES = (
     Tile(64, 64, 128, 4, 3, spread=True),
     Tile(128, 128, 64, 8, 4, spread=True),
     Tile(128, 128, 64, 8, 4),
-    Tile(256, 128, 64, 8, 4),
 )
+WIDEST_TILE = Tile(256, 128, 64, 8, 4)
 FP8_TILES = (
     Tile(16, 64, 256, 4, 5),
     Tile(32, 64, 256, 4, 4),
@@ -30,34 +31,39 @@ FP8_TILES = (
     Tile(128, 128, 128, 8, 5),
 )
 MOST_SPREAD_ROWS = 512  # More fill a chip as they are, and their sums would take much memory.
-MOST_SUMS = 128  # In a thread's registers.
 _SMALL_FIELDS = 4 << 10  # Room in shared memory for what a stage's estimate leaves out.
 
 
 def candidates(shape: Shape, rows: int, chip: Chip) -> list[Tile]:
     """The tiles that may suit, with as many of their stages as fit."""
-    inputs, found = shape.size[-1], [shape.plain]
-    in_fp8 = any(
-        runs_in_fp8(one.format, inputs, shape.dtype, chip.capability) for one in shape.parts
-    )
-    lean = all(_is_lean(one.format) for one in shape.parts)
-    stretched = stretch_of(shape.size, in_fp8) < inputs
-    for tile in FP8_TILES if in_fp8 else WIDENING_TILES:
-        tile = tile._replace(spread=tile.spread and stretched)
+    found = [shape.plain]
+    for tile in _within_registers(shape, chip):
         # Few rows in a wide tile waste arithmetic, and many in a narrow one widen too often.
         suits = tile.rows <= max(rows, 32) and min(rows, MOST_SPREAD_ROWS) <= 4 * tile.rows
-        suits &= rows <= MOST_SPREAD_ROWS or not tile.spread
-        sums = 2 if in_fp8 or (stretched and not tile.spread) else 1
-        share = sums * tile.rows * tile.outputs // (32 * tile.warps)
-        if suits and share <= MOST_SUMS:
-            # Before Hopper, both operands are in registers.
-            if share == MOST_SUMS and not in_fp8 and not (lean and chip.capability >= 90):
-                tile = tile._replace(inputs=32)
-            tile = tile if lean else tile._replace(resident=1)
-            stage = max(_stage(tile, one.format, shape, chip) for one in shape.parts)
-            stages = min(tile.stages, (chip.shared_memory - _SMALL_FIELDS) // stage)
-            found += [tile._replace(stages=stages)] * (stages > 1)
+        stage = max(_stage(tile, one.format, shape, chip) for one in shape.parts)
+        stages = min(tile.stages, (chip.shared_memory - _SMALL_FIELDS) // stage)
+        if suits and stages > 1 and (rows <= MOST_SPREAD_ROWS or not tile.spread):
+            found.append(tile._replace(stages=stages))
     return list(dict.fromkeys(found))
+
+
+def _within_registers(shape: Shape, chip: Chip) -> Iterator[Tile]:
+    """The limits are where the compiler was seen to spill."""
+    inputs, forms = shape.size[-1], [part.format for part in shape.parts]
+    if any(runs_in_fp8(form, inputs, shape.dtype, chip.capability) for form in forms):
+        yield from FP8_TILES
+        return
+    lean, stretched = all(map(_is_lean, forms)), stretch_of(shape.size, False) < inputs
+    for usual in WIDENING_TILES:
+        tile = narrowed(usual, shape.parts)._replace(
+            spread=usual.spread and stretched, resident=usual.resident if lean else 1
+        )
+        # It has two sums for each output, and before Hopper both operands are in registers too.
+        if stretched and not tile.spread and not (lean and chip.capability >= 90):
+            tile = tile._replace(inputs=32)
+        yield tile
+    if lean and chip.capability == 90 and not (stretched or shape.logits or shape.size[2:]):
+        yield WIDEST_TILE
 
 
 def _is_lean(form: Format | None) -> bool:

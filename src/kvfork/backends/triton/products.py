@@ -14,7 +14,7 @@ from kvfork.backends.triton import lora_kernels, packed_products
 from kvfork.backends.triton import product_kernels as kernels
 from kvfork.backends.triton.interpreter import INTERPRETED
 from kvfork.backends.triton.launching import options
-from kvfork.backends.triton.packed_layouts import PROMOTED, Part, parts_of
+from kvfork.backends.triton.packed_layouts import PROMOTED, Part, narrowed, parts_of
 from kvfork.backends.triton.product_tiles import ROWS_TOGETHER, Lists, Tile, activation_of
 from kvfork.models.spec import Activation
 
@@ -50,7 +50,7 @@ class Shape(NamedTuple):
     def plain(self) -> Tile:
         if self.dtype == torch.float32:
             return PLAIN_PACKED_FLOAT32 if self.parts else PLAIN_FLOAT32
-        return PLAIN_PACKED if self.parts else PLAIN
+        return narrowed(PLAIN_PACKED, self.parts) if self.parts else PLAIN
 
     @property
     def row_counts(self) -> list[int]:

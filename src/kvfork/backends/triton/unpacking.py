@@ -1,8 +1,8 @@
 """From a `Format`'s fields to a tile of weights, [output, input], in registers.
 
 `rows` are the tile's rows of the matrix, and `done` is its first input. A `field` is a `Numbers`.
-Nothing is converted from an integer, which a GPU does at an eighth of the rate of its other
-arithmetic: bits are put where a float has them. Past a row's end, weights are finite.
+A GPU converts integers to floats slowly, so their bits are put where a float has them instead.
+Past a row's end, weights are finite.
 """
 
 import triton.language as tl
@@ -15,7 +15,7 @@ def _as_loaded(numbers, at):
     """The same, from a load that reads nothing.
 
     Triton widens weights in the registers that the tensor cores read only if they are made of
-    loads and constants alone. Otherwise they go through shared memory, at five times the work.
+    loads and constants alone. Otherwise they go through shared memory, at thrice the work.
     """
     # The addresses vary with the numbers, since Triton takes equal addresses for equal results.
     words = at.to(tl.pointer_type(tl.int32)) + numbers
