@@ -59,14 +59,14 @@ def launches_of(device, monkeypatch):
     return count
 
 
-def test_a_llama_layer_takes_ten(launches_of):
-    assert launches_of("llama2", spec_of_case("llama2").layers[0]) == 10
-
-
 @pytest.mark.parametrize(("quantization", "launches"), [("int4", 10), ("fp8", 13)])
 def test_packed_matrices_are_one_launch_and_fp8_one_more(launches_of, quantization, launches):
     """The last product's 72 inputs are no multiple of 16, so they are not rounded to FP8."""
     assert launches_of("qwen2", spec_of_case("qwen2").layers[0], quantization) == launches
+
+
+def test_a_llama_layer_takes_ten(launches_of):
+    assert launches_of("llama2", spec_of_case("llama2").layers[0]) == 10
 
 
 @pytest.mark.parametrize("name", [name for name in BEYOND_LLAMA if name != "gemma4"])
