@@ -192,7 +192,7 @@ def test_each_choice_meets_its_own_expert(matrix, device, case):
     each = x.repeat_interleave(2, 0)
     weights, bias = dense(linear.weight)[experts], linear.bias[experts]
     assert error(found, exactly(each[:18], weights, bias, linear.activation)) < limit
-    assert torch.equal(products.by_expert(each, linear, lists, NARROW)[:18], found)
+    assert torch.equal(products.by_expert(each, linear, lists, Shape.of(linear).plain)[:18], found)
 
 
 def test_more_rows_than_go_side_by_side(matrix):
@@ -223,5 +223,5 @@ def test_packed_shapes_are_tuned_once(matrix, device, monkeypatch, tmp_path):
     linears = [joined(matrix, "floats")[0], joined(matrix, "orders", 2)[0]]
     for _ in range(2):
         tuned = tuning.tune(linears, Chip.of(device), device)
-        assert [products.choose(tuned, one, 1)[:3] for one in linears] == [NARROW[:3]] * 2
+        assert [products.choose(tuned, one, 1).rows for one in linears] == [NARROW.rows] * 2
         assert len(timed) == 4

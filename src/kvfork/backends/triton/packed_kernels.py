@@ -142,8 +142,9 @@ def multiply_packed(
                 x = xs[part] + source.to(tl.int64) * inputs
                 if layouts[part].in_fp8:
                     sums = _fp8_sums(
-                        x, live, matrices[part], lines, layouts[part], inputs, input_tile
-                    )
+                        x, live, matrices[part], lines, layouts[part], inputs,
+                        max(input_tile, _PROMOTED.value),
+                    )  # fmt: skip
                     sums *= tl.load(x_scales[part] + source, live, 0.0)[None, :]
                 else:
                     sums = _widened_sums(

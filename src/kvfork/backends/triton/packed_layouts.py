@@ -78,9 +78,9 @@ def parts_of(weight: Matrix) -> tuple[Part, ...]:
 
 
 def narrowed(tile: Tile, parts: tuple[Part, ...]) -> Tile:
-    """Codes that are looked up take more registers."""
-    looked_up = any(one.format and one.format.codes.kind.startswith("IQ") for one in parts)
-    return tile._replace(inputs=min(tile.inputs, 64)) if looked_up else tile
+    """Codes that are looked up take more registers, and so do floats."""
+    large = any(not one.format or one.format.codes.kind.startswith("IQ") for one in parts)
+    return tile._replace(inputs=min(tile.inputs, 64)) if large else tile
 
 
 def runs_in_fp8(form: Format | None, inputs: int, dtype: torch.dtype, capability: int) -> bool:

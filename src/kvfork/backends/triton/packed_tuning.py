@@ -58,9 +58,12 @@ def _within_registers(shape: Shape, chip: Chip) -> Iterator[Tile]:
         tile = narrowed(usual, shape.parts)._replace(
             spread=usual.spread and stretched, resident=usual.resident if lean else 1
         )
-        # It has two sums for each output, and before Hopper both operands are in registers too.
-        if stretched and not tile.spread and not (lean and chip.capability >= 90):
+        crowded = chip.capability < 90  # Both operands are in registers.
+        two_sums = stretched and not tile.spread
+        if (crowded and tile.rows > 64) or (two_sums and not lean):
             tile = tile._replace(inputs=32)
+        if crowded and not lean and tile.rows >= 64:
+            tile = tile._replace(outputs=64, inputs=min(tile.inputs, 32 if forms[1:] else 64))
         yield tile
     if lean and chip.capability == 90 and not (stretched or shape.logits or shape.size[2:]):
         yield WIDEST_TILE
