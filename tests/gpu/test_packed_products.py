@@ -11,6 +11,7 @@ from kvfork.backends.torch.packed import Joined, Packed
 from kvfork.backends.torch.weights import Linear
 from kvfork.backends.triton import packed_layouts, packed_tuning, products, tuning
 from kvfork.backends.triton.launching import Chip
+from kvfork.backends.triton.packed_layouts import narrowed, parts_of
 from kvfork.backends.triton.products import Lists, Shape, Tile
 from kvfork.models.formats import GGUF_FORMATS, OWN_FORMATS, format_of
 from kvfork.models.lora import Factors
@@ -87,9 +88,10 @@ def test_each_format_has_its_weights_and_equal_bits(matrix, name):
     """The logits are in float32, where any other order shows."""
     weight, x = matrix(name, 21, FORMATS[name]), matrix(None, 5, FORMATS[name])
     linear = Linear(weight, None, logits=True)
-    found = products.multiply(x, linear, WIDE)
+    found = products.multiply(x, linear, Shape.of(linear).plain)
     assert error(found, exactly(x, weight.floats().bfloat16().double())) < 1e-5
-    assert torch.equal(products.multiply(x[3:], linear, NARROW), found[3:])
+    narrow = narrowed(NARROW, parts_of(weight), weight.inputs)
+    assert torch.equal(products.multiply(x[3:], linear, narrow), found[3:])
 
 
 @pytest.mark.parametrize("name", ["int5", "Q3_K", "MXFP4", "IQ4_XS", "IQ3_S", "FP8W-0-float32"])

@@ -17,6 +17,7 @@ PROMOTED = 128  # Tensor cores add up FP8 in few bits, so float32 takes over aft
 # The inputs are cut into stretches, until outputs times stretches are enough to fill a chip.
 ENOUGH_OUTPUTS, MOST_STRETCHES = 32_768, 8
 SHORTEST_STRETCH, WIDEST_INPUT_TILE = 512, 256
+MOST_LONE_WORDS = 16  # That a row of a wide tile loads, each for one number.
 
 
 class Part(NamedTuple):
@@ -77,10 +78,18 @@ def parts_of(weight: Matrix) -> tuple[Part, ...]:
     )
 
 
-def narrowed(tile: Tile, parts: tuple[Part, ...]) -> Tile:
-    """Codes that are looked up take more registers, and so do floats."""
-    large = any(not one.format or one.format.codes.kind.startswith("IQ") for one in parts)
-    return tile._replace(inputs=min(tile.inputs, 64)) if large else tile
+@cache
+def narrowed(tile: Tile, parts: tuple[Part, ...], inputs: int) -> Tile:
+    """With fewer inputs, for matrices that take more registers or shared memory for each."""
+    most = tile.inputs
+    for form, _, _ in parts:
+        if not form or form.codes.kind.startswith("IQ"):
+            most = min(most, 64)
+        for field in form.fields.values() if form else ():
+            numbers = Numbers.of(field, inputs, tile.inputs)
+            if not numbers.in_words and numbers.count > MOST_LONE_WORDS:  # Odd rows or spans.
+                most = min(most, 32)
+    return tile._replace(inputs=most)
 
 
 def runs_in_fp8(form: Format | None, inputs: int, dtype: torch.dtype, capability: int) -> bool:

@@ -55,7 +55,7 @@ def _within_registers(shape: Shape, chip: Chip) -> Iterator[Tile]:
         return
     lean, stretched = all(map(_is_lean, forms)), stretch_of(shape.size, False) < inputs
     for usual in WIDENING_TILES:
-        tile = narrowed(usual, shape.parts)._replace(
+        tile = narrowed(usual, shape.parts, inputs)._replace(
             spread=usual.spread and stretched, resident=usual.resident if lean else 1
         )
         crowded = chip.capability < 90  # Both operands are in registers.
@@ -66,7 +66,7 @@ def _within_registers(shape: Shape, chip: Chip) -> Iterator[Tile]:
             tile = tile._replace(outputs=64, inputs=min(tile.inputs, 32 if forms[1:] else 64))
         yield tile
     if lean and chip.capability == 90 and not (stretched or shape.logits or shape.size[2:]):
-        yield WIDEST_TILE
+        yield narrowed(WIDEST_TILE, shape.parts, inputs)
 
 
 def _is_lean(form: Format | None) -> bool:

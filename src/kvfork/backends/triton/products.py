@@ -50,7 +50,7 @@ class Shape(NamedTuple):
     def plain(self) -> Tile:
         if self.dtype == torch.float32:
             return PLAIN_PACKED_FLOAT32 if self.parts else PLAIN_FLOAT32
-        return narrowed(PLAIN_PACKED, self.parts) if self.parts else PLAIN
+        return narrowed(PLAIN_PACKED, self.parts, self.size[-1]) if self.parts else PLAIN
 
     @property
     def row_counts(self) -> list[int]:
