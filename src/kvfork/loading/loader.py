@@ -51,7 +51,7 @@ from kvfork.loading.weights.update import WeightChecker
 from kvfork.models.cache import caches_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece
-from kvfork.models.quantization import stored_formats
+from kvfork.models.quantization import has_fp8_activations, stored_formats
 from kvfork.models.spec import ModelSpec
 from kvfork.structured.compiler import GrammarCompiler
 from kvfork.text.template import with_template
@@ -231,7 +231,7 @@ def _load_native(
 
         def check(one: Platform) -> None:
             tried = one.open_native(spec, small, trusted.model)
-            check_against(tried, trusted, spec.vocab)
+            check_against(tried, trusted, spec.vocab, has_fp8_activations(spec))
             check_bits(tried, spec.vocab)
 
         platform = _fastest(platform, options, check)

@@ -24,7 +24,7 @@ PROMPT_TOKENS, NEW_TOKENS = 21, 6
 PARAMS = SamplingParams(n=3, max_tokens=NEW_TOKENS, top_k=4, top_p=0.99, seed=0)
 LONG_PROMPT_TOKENS = 601  # The fork is inside the second span of keys.
 _LISTED = 32  # A token that was drawn must be among these of the other backend's.
-_TOLERANCES = {2: 0.3, 4: 5e-3}  # By the bytes of the dtype.
+_TOLERANCES = {1: 1.0, 2: 0.3, 4: 5e-3}  # By the bytes of the activations.
 _STEP_TOKENS = 1024
 
 
@@ -34,8 +34,11 @@ def pool_for_trial(block: CacheShape) -> CacheShape:
     return replace(block, num_blocks=blocks + block.bytes.blocks_for_states(PARAMS.n + 1))
 
 
-def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
-    """One draws samples, and the other scores them. It raises if they disagree."""
+def check_against(tried: Runner, trusted: Runner, vocab: int, fp8: bool = False) -> None:
+    """One draws samples, and the other scores them. It raises if they disagree.
+
+    With `fp8`, the one that is tried may round its activations to that.
+    """
     prompt = _prompt(PROMPT_TOKENS, vocab)
     outputs = _draw(tried, prompt, PARAMS, vocab)
     tokens = [output.token_ids for output in outputs]
@@ -49,7 +52,7 @@ def check_against(tried: Runner, trusted: Runner, vocab: int) -> None:
     ]
     # In an int8 cache, the least difference changes a code, and that changes many in later layers.
     shape = tried.backend.shape
-    tolerance = _TOLERANCES[2 if shape.quantised else shape.dtype.itemsize]
+    tolerance = _TOLERANCES[1 if fp8 else 2 if shape.quantised else shape.dtype.itemsize]
     # A quantile, since rounding may send a token to another expert.
     if not (error := quantiles(errors)[2]) <= tolerance:
         raise ValueError(

@@ -24,6 +24,10 @@ def stored_formats(spec: ModelSpec) -> str:
     return ", ".join(sorted({plain.get(name, name) for name in short}))
 
 
+def has_fp8_activations(spec: ModelSpec) -> bool:
+    return any(form and form.fp8_activations for form in map(packed_format, weights_in(spec)))
+
+
 def quantised(spec: ModelSpec, quantization: str) -> ModelSpec:
     """Gives a format to each large matrix. A backend quantises it as it loads."""
     if stored := stored_formats(spec):
