@@ -99,7 +99,8 @@ class IntegerLinear final : public Linear {
 
  private:
   static constexpr int kUnits = kStrip / kUnit;  // In a strip.
-  static constexpr int kLead = 4096;  // Bytes from what a starved tile reads to what it fetches.
+  // Bytes from what a starved tile reads to what it fetches.
+  static constexpr int kLead = kSpreadsFetches ? 20 << 10 : 4 << 10;
   using Room = Plane[kGroups * kSteps];
 
   int groups(int slice) const {
@@ -164,13 +165,15 @@ class IntegerLinear final : public Linear {
                 float* sums) const override {
     std::fill_n(sums, (last - first) * rows * kStrip, 0.0f);
     // A few rows unpack the codes in their tiles, which then wait for memory all the same.
-    const bool few = format_.multiply_packed && tiles_for(rows) <= 1 + (rows < kTileRows);
+    // On AVX2, nibbles cost less to unpack in four tiles than in a pass of their own.
+    const int most = kLanes == 8 && format_.bits == 4 ? 4 : 1 + (rows < kTileRows);
+    const bool few = format_.multiply_packed && tiles_for(rows) <= most;
     const auto tiles = few ? format_.multiply_packed : format_.multiply_unpacked;
     Scales scales;
     Room room;
     for (int slice = 0; slice < slices_; slice++) {
       const int groups = this->groups(slice), bytes = format_.unit_bytes(groups);
-      const int lines = ceil_div(bytes, 64 * groups * tiles_for(rows));
+      const int pace = ceil_div(bytes, groups * tiles_for(rows));
       for (int strip = first; strip < last; strip++) {
         const char* at = unit(strip * kStrip, slice);
         // From these units to the ones that follow them.
@@ -185,7 +188,8 @@ class IntegerLinear final : public Linear {
                                  row_of(x.prepared, slice, row),
                                  sums + (strip - first) * rows * kStrip + u * kUnit,
                                  reinterpret_cast<uintptr_t>(at) + lead,
-                                 lines};
+                                 pace,
+                                 rows <= 2};
           tiles(product, rows);
         }
       }

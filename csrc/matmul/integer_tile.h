@@ -15,6 +15,10 @@ namespace kvfork {
 
 constexpr int kTileRows = kAccumulators >= 16 ? 8 : 4;
 
+// On AVX2, tiles do best to fetch a line between steps, and not a group's at once. That has not
+// been timed on the other sets.
+constexpr bool kSpreadsFetches = kLanes == 8;
+
 // One unit against some rows. Tiles move `rows`, `sums` and `ahead` on.
 struct IntegerProduct {
   const Plane* codes;
@@ -23,7 +27,8 @@ struct IntegerProduct {
   const void* rows;
   float* sums;  // It adds to them. Rows are `kSumsStride` apart.
   uintptr_t ahead;
-  int lines;  // It fetches this many from `ahead` for each group.
+  int pace;      // It fetches this many bytes from `ahead` for each group.
+  bool starved;  // One short tile has all the rows, and mostly waits for memory.
 };
 
 constexpr int kSumsStride = 2 * kPanel;
@@ -46,8 +51,11 @@ class IntegerTile {
   static void run(IntegerProduct& p, int count) {
     const Row* rows = static_cast<const Row*>(p.rows);
     const Scales& scales = *p.scales;
-    const int groups = p.groups, lines = p.lines;
+    const int groups = p.groups, burst = std::max(0, ceil_div(p.pace, 64) - kSpread);
+    const int rest = kSpreadsFetches ? p.pace - 64 * burst : 0;
     uintptr_t ahead = p.ahead;
+    const bool starved = kRows <= 2 && p.starved;
+    const int apart = starved ? 64 : 128;
     float* out = p.sums;
     for (; count; count--, rows += kRows, out += kRows * kSumsStride) {
       Sums sums, nested;
@@ -55,17 +63,25 @@ class IntegerTile {
       if (kNested || kSpans) KVFORK_EACH(r, v) totals[r][v] = Bits{};
       if (kScaling == Scaling::kSlice) begin(sums, rows, scales, 0);
       const Plane* group = p.codes;
-      for (int g = 0; g < groups; g++, group += C::kBits) {
-        for (int line = 0; line < lines; line++, ahead += 64)
-          __builtin_prefetch(reinterpret_cast<void*>(ahead), 0, 2);
+      for (int g = 0; g < groups; g++, group += C::kBits, ahead += rest) {
+        for (int line = 0; line < burst; line++, ahead += 64) fetch_line(ahead);
+        // A starved tile's even lines come from one stream, and its odd ones from the other.
+        const uintptr_t even = starved ? two_streams(ahead & ~64) : ahead;
+        const uintptr_t odd = starved ? two_streams(ahead | 64) : ahead + 64;
 #pragma GCC unroll 2
         for (int first = 0; first < kSteps; first += A::kChain) {
           const int chain = g * (kSteps / A::kChain) + first / A::kChain;
           if (kScaling != Scaling::kSlice) begin(sums, rows, scales, chain);
           const typename A::Code* x = opaque(rows->codes + g * kGroup);
 #pragma GCC unroll 8
-          for (int s = first; s < first + A::kChain; s++)
+          for (int s = first; s < first + A::kChain; s++) {
+            const int begun = ceil_div(s * kSpread, kSteps),
+                      end = ceil_div((s + 1) * kSpread, kSteps);
+#pragma GCC unroll 4
+            for (int line = begun; line < end; line++)
+              fetch_line((line % 2 ? odd : even) + line / 2 * apart);
             step(sums, C::kBits == 4 ? group : opaque(group), s, x + 4 * s, s == first);
+          }
           if (A::kByGroup) add_scaled(sums, rows, scales, chain, g, opaque(out));
           const Plane& multiplier = scales.multiplier[kScaling == Scaling::kNested ? g : chain];
           if (kNested) KVFORK_EACH(r, v) totals[r][v] += times(sums[r][v], multiplier[v]);
@@ -91,6 +107,18 @@ class IntegerTile {
       kScaling == Scaling::kNested || kScaling == Scaling::kNestedHalves;
   static constexpr bool kSpans = kScaling == Scaling::kSpan;
   static constexpr bool kWinograd = kHalfSums && A::kWords;
+
+  // The lines that a group fetches between its steps. A plane is a line. Tall tiles come in twos or
+  // more, and small codes are unpacked only for many.
+  static constexpr int kSpread = !kSpreadsFetches                  ? 0
+                                 : !std::is_same_v<C, Unpacked<A>> ? C::kBits + 1
+                                 : !A::kWords && !A::kLarge        ? 1
+                                 : kRows < kTileRows               ? C::kBits + 1
+                                                                   : C::kBits / 2 + 1;
+
+  static KVFORK_INLINE void fetch_line(uintptr_t at) {
+    __builtin_prefetch(reinterpret_cast<void*>(at), 0, 2);
+  }
 
   static KVFORK_INLINE void begin(Sums& sums, const Row* rows, const Scales& scales, int chain) {
     KVFORK_EACH(r, v) {
@@ -146,17 +174,25 @@ class IntegerTile {
 
   static KVFORK_INLINE void add_nested(const Plane* totals, const Row* rows, const Scales& scales,
                                        float* out) {
-    KVFORK_EACH(r, v) {
-      Vec sum = to_floats(totals[r][v]) * scales.scale[0][v];
-      if (kScaling == Scaling::kNested) {
-        Bits least = word_products(scales.minimum[0][v], broadcast(rows[r].code_sum));
+#pragma GCC unroll 8
+    for (int r = 0; r < kRows; r++) {
+      // Read once, which the compiler cannot see across the stores.
+      Bits code_sums[kGroups / 2];
+      for (int i = 0; i < kGroups / 2; i++) code_sums[i] = broadcast(rows[r].code_sum + 2 * i);
+      const Vec scale = splat(rows[r].scale[0]);
+#pragma GCC unroll 2
+      for (int v = 0; v < 2; v++) {
+        Vec sum = to_floats(totals[r][v]) * scales.scale[0][v];
+        if (kScaling == Scaling::kNested) {
+          Bits least = word_products(scales.minimum[0][v], code_sums[0]);
 #pragma GCC unroll 4
-        for (int i = 1; i < kGroups / 2; i++)
-          least = dot_words(least, scales.minimum[i][v], broadcast(rows[r].code_sum + 2 * i));
-        sum = fma(to_floats(least), scales.offset[0][v], sum);
+          for (int i = 1; i < kGroups / 2; i++)
+            least = dot_words(least, scales.minimum[i][v], code_sums[i]);
+          sum = fma(to_floats(least), scales.offset[0][v], sum);
+        }
+        float* to = out + r * kSumsStride + v * kLanes;
+        store(to, fma(sum, scale, load(to)));
       }
-      float* to = out + r * kSumsStride + v * kLanes;
-      store(to, fma(sum, splat(rows[r].scale[0]), load(to)));
     }
   }
 };
