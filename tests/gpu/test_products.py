@@ -60,10 +60,12 @@ def test_each_row_meets_its_own_experts(normal, device, monkeypatch, backend, ro
         Linear(normal(5, 48, 88), normal(5, 48), SILU),
         Linear(normal(5, 88, 24), normal(5, 88)),
     )
-    spec = SimpleNamespace(count=5, chosen=2, renormalise=False, activation=SILU)
+    spec = SimpleNamespace(count=5, chosen=2, renormalise=False, activation=SILU, sigmoid=None)
     own = TritonOperators(x.dtype) if backend == "triton" else operators.Operators()
     positions = torch.arange(rows, dtype=torch.int32, device=device)
-    found = own.experts(x, logits, ExpertWeights(spec, gate_up, down, None, None), None, positions)
+    found = own.experts(
+        x, logits, ExpertWeights(spec, gate_up, down, None, None, None), None, positions
+    )
     shares, chosen = logits.softmax(1).topk(2)
     inner = exactly(x[:, None], gate_up.weight[chosen], gate_up.bias[chosen], True)
     results = exactly(inner, down.weight[chosen], down.bias[chosen], False)

@@ -165,12 +165,12 @@ def _compressed_tensors(method: str, settings: _Settings) -> Quantisation:
 def _group(group: _Settings) -> Scheme:
     own, activations = group["weights"], group.get("input_activations") or {}
     span, height = max(0, integer("group_size", own.get("group_size") or 0, -1)), 1
-    strategy = own.get("strategy") or ("group" if own.get("group_size") else "tensor")
+    strategy = (own.get("strategy") or ("group" if own.get("group_size") else "tensor")).lower()
     if strategy == "block":
         height, span = (integer("block_structure", size, 1) for size in own["block_structure"])
     elif strategy == "tensor":
         height = 0
-    kind = f"{own.get('type', 'int')}{own.get('num_bits', 8)}"
+    kind = f"{own.get('type', 'int')}{own.get('num_bits', 8)}".lower()
     _require("the weights' type", kind, "int4", "int8", "float8", "float4")
     zeros = not own.get("symmetric", True)
     if kind.startswith("int"):

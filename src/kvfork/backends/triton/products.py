@@ -37,7 +37,7 @@ class Shape(NamedTuple):
     biased: bool
     activation: Activation | None
     logits: bool
-    parts: tuple[Part, ...] = ()  # None, if it is one matrix of floats.
+    parts: tuple[Part, ...] = ()  # Empty if it is one matrix of floats.
 
     @classmethod
     def of(cls, linear: Linear) -> "Shape":
