@@ -11,7 +11,7 @@ from kvfork.models.packing.fields import Fields, joined, pack_bits, unpack_bits
 from kvfork.models.schemes import Scheme
 from kvfork.models.spec import Shape
 
-REPACKED_VALUES = 1 << 22  # At a time.
+REPACKED_VALUES = 1 << 20  # At a time. The allocator keeps what larger pieces would leave.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
 
 
