@@ -260,7 +260,6 @@ def test_fp8_with_no_scales_and_a_file_that_is_cut_off_are_named(copy_of):
         ({"quant_method": "gptq", "bits": 3}, "bits is 3"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "checkpoint_format is 'marlin'"),
         ({"quant_method": "gptq", "group_size": "128"}, "group_size must be"),
-        ({"quant_method": "gptq", "dynamic": {"-:(": {}}}, "bad pattern"),
         ({"quant_method": "fp8", "weight_block_size": [0, 128]}, "weight_block_size must be"),
         ({"quant_method": "compressed-tensors", "config_groups": {"a": {}}}, "lacks 'weights'"),
         (
@@ -297,3 +296,15 @@ def test_a_model_that_does_not_fit_says_what_would_before_it_reads_a_weight(tmp_
     monkeypatch.setattr("kvfork.loading.fit.room_on", lambda _: 5 << 30)
     with pytest.raises(MemoryError, match="too: its 16-bit checkpoint with quantization='int4'"):
         LLM(tmp_path, backend="torch")
+
+
+def test_one_that_fits_is_not_refused_for_patterns_that_kvfork_cannot_match(
+    make_llm, copy_of, monkeypatch
+):
+    folder = copy_of("W4A16", "mixtral")
+    config = json.loads((folder / "config.json").read_text())["quantization_config"]
+    config["config_groups"]["group_0"]["targets"] = ["re:.*self_attn", "re:.*w[123]$"]
+    configure(folder, quantization_config=config)
+    room = 1.1 * (folder / "model.safetensors").stat().st_size
+    monkeypatch.setattr("kvfork.loading.fit.room_on", lambda _: room)
+    assert make_llm(folder).implementation == "tuned"

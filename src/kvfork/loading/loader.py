@@ -207,9 +207,9 @@ def _load_native(
 ) -> _Opened:
     spec = replace(spec, context=_context(options, spec.context))
     # By the config first, so that nothing is fetched in vain.
-    expected = stored.expected(spec) if (stored := quantisation_of(source.config)) else spec
-    running = spec_with_precision(expected, options.quantization, options.dtype)
-    check_fits(running, _dtype(options, torch.bfloat16), platform, expected)
+    least = stored.smallest(spec) if (stored := quantisation_of(source.config)) else spec
+    running = spec_with_precision(least, options.quantization, options.dtype)
+    check_fits(running, _dtype(options, torch.bfloat16), platform, least)
     weights = source.for_spec(spec)
     names = Names(weights.spec)
     fingerprint = Fingerprint(names.stacks)

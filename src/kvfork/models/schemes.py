@@ -67,6 +67,12 @@ class Quantisation:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"quantization_config ({method}) cannot be run: {cause}") from None
 
+    def smallest(self, spec: ModelSpec) -> ModelSpec:
+        """As if it left no matrix out. Its patterns may be of other names than the spec has."""
+        least = sorted(self.schemes, key=lambda scheme: (scheme.bits, -(scheme.span or 1 << 30)))
+        schemes = tuple(one._replace(targets=("",)) for one in least[:1])
+        return Quantisation(self.method, schemes).expected(spec)
+
     def expected(self, spec: ModelSpec) -> ModelSpec:
         """With the formats that its matrices should have, going by the config alone."""
         floats = {spec.embedding.weight, *steering(spec)}
