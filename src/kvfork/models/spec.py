@@ -328,6 +328,11 @@ class ModelSpec:
         return {self.head.weight.name: self.embedding.weight.name} if self.tied else {}
 
 
+def same_shape(one: Shape, other: Shape) -> bool:
+    """But for axes of 1, which files keep or leave out as they like."""
+    return [size for size in one if size != 1] == [size for size in other if size != 1]
+
+
 def weights_in(part: object) -> Iterator[Weight]:
     """Of any part of a spec."""
     if isinstance(part, Weight):

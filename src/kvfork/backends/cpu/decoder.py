@@ -8,10 +8,10 @@ import torch
 
 from kvfork.backends.batch import Batch, Ints
 from kvfork.backends.cpu.backend import NativeBackend, as_floats
-from kvfork.backends.cpu.fields import dtype_name, spec_fields
+from kvfork.backends.cpu.fields import spec_fields
 from kvfork.models.formats import GROUP, OWN_FORMATS, packed_format
 from kvfork.models.lora import Placed
-from kvfork.models.packing.fields import GRID_UNITS, gguf_table, joined
+from kvfork.models.packing.fields import GRID_UNITS, dtype_name, gguf_table, joined
 from kvfork.models.packing.rows import fields_of
 from kvfork.models.pieces import Piece, parts_of
 from kvfork.models.spec import ModelSpec, Weight, weights_in

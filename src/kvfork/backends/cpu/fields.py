@@ -4,18 +4,13 @@ from collections.abc import Mapping
 from dataclasses import asdict, fields, is_dataclass
 from typing import Any
 
-import torch
-
 from kvfork.backends.layout import CacheShape, Layout, Region
 from kvfork.backends.rotary import frequencies
 from kvfork.models.cache import KeysValues, LayerCache
+from kvfork.models.packing.fields import dtype_name
 from kvfork.models.rotary import RotarySpec
 from kvfork.models.spec import ConvolutionSpec, LinearSpec, MixerSpec, ModelSpec, Weight
 from kvfork.scheduler.kinds import Kind
-
-
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def spec_fields(part: object, numbers: Mapping[Weight, int]) -> Any:

@@ -21,6 +21,7 @@ from kvfork.models.spec import (
     ShortConvSpec,
     Weight,
     map_weights,
+    same_shape,
 )
 
 _INTERLEAVED = ("llama", "mistral3", "smollm3")
@@ -222,7 +223,7 @@ class _Binder:
     def _checked(self, name: str, shape: Shape, matrix: bool) -> StoredTensor:
         if not (tensor := self._tensors.get(name)):
             raise ValueError(f"it has no tensor {name}")
-        if [size for size in tensor.shape if size > 1] != [size for size in shape if size > 1]:
+        if not same_shape(tensor.shape, shape):
             raise ValueError(f"{name} has shape {tensor.shape}; its settings say {shape}")
         if tensor.type not in FLOAT_TYPES and not (matrix and tensor.shape[-1] == shape[-1]):
             raise ValueError(f"{name} is in {tensor.type}, and must be in floats")

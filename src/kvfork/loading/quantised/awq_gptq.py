@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvfork.loading.quantised.module import FLOATS, Module, StoredMatrix, name_of, rows_of
-from kvfork.models.packing.fields import pack_bits, unpack_bits
+from kvfork.loading.quantised.module import FLOATS, Module, StoredMatrix, rows_of
+from kvfork.models.packing.fields import dtype_name, pack_bits, unpack_bits
 from kvfork.models.schemes import Quantisation, Scheme
 from kvfork.models.spec import Shape
 
@@ -56,4 +56,4 @@ def read_qweight(module: Module, quantisation: Quantisation) -> StoredMatrix:
                 codes = packed[:, own].T.contiguous().view(torch.uint8)[:, : -(-inputs * bits // 8)]
             yield rows_of(codes, bits, order, scales=scales[:, own].T, zeros=zeros[:, own].T)
 
-    return StoredMatrix(module.name, scheme.format(name_of(dtype)), rows, order)
+    return StoredMatrix(module.name, scheme.format(dtype_name(dtype)), rows, order)

@@ -9,7 +9,7 @@ from torch import Tensor
 from kvfork.loading.weights.mapped import MappedTensors
 from kvfork.models.packing.fields import Fields, joined, pack_bits, unpack_bits
 from kvfork.models.schemes import Scheme
-from kvfork.models.spec import Shape
+from kvfork.models.spec import Shape, same_shape
 
 REPACKED_VALUES = 1 << 20  # At a time. The allocator keeps what larger pieces would leave.
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -27,16 +27,13 @@ class Module:
 
     def checked(self, key: str, shape: Shape | None, *dtypes: torch.dtype) -> Tensor:
         """None of its values is read."""
-        if key not in self.stored:
-            raise ValueError(f"the checkpoint has no tensor {self.name}.{key}")
-        name = self.stored[key]
-        tensor = self.tensors[name]
+        tensor, name = self._tensor(key), self.stored[key]
         if tensor.dtype not in dtypes:
             raise ValueError(f"{name} is {tensor.dtype}; its quantization_config says {dtypes[0]}")
         if self.expert is not None and tensor.shape[:1] != (self.experts,):
             raise self.misfit(key, f"{self.experts} experts")
         tensor = tensor if self.expert is None else tensor[self.expert]
-        if shape is not None and not same_shape(tensor, shape):
+        if shape is not None and not same_shape(tensor.shape, shape):
             raise self.misfit(key, shape)
         return tensor
 
@@ -53,15 +50,13 @@ class Module:
         """The first under which its tensors have their `shapes`."""
         left = list(schemes)
         for key, shape_for in shapes.items():
-            if key not in self.stored:
-                raise ValueError(f"the checkpoint has no tensor {self.name}.{key}")
-            tensor = self.tensors[self.stored[key]]
+            tensor = self._tensor(key)
             if not left:
                 raise ValueError(
                     f"{self.stored[key]} is {tensor.dtype}, and no quantization_config says how"
                 )
             tensor = self.checked(key, None, tensor.dtype)
-            if not (fitting := [one for one in left if same_shape(tensor, shape_for(one))]):
+            if not (fitting := [one for one in left if same_shape(tensor.shape, shape_for(one))]):
                 raise self.misfit(key, " or ".join(dict.fromkeys(str(shape_for(s)) for s in left)))
             left = fitting
         return left[0]
@@ -98,6 +93,11 @@ class Module:
         for first in range(0, self.outputs, count):
             yield slice(first, min(self.outputs, first + count))
 
+    def _tensor(self, key: str) -> Tensor:
+        if key not in self.stored:
+            raise ValueError(f"the checkpoint has no tensor {self.name}.{key}")
+        return self.tensors[self.stored[key]]
+
 
 @dataclass(frozen=True)
 class StoredMatrix:
@@ -107,14 +107,6 @@ class StoredMatrix:
     format: str
     rows: Callable[[], Iterator[Tensor]]  # A few outputs at a time, as a `Piece` has them.
     order: Tensor | None = None  # Of the columns of those.
-
-
-def same_shape(tensor: Tensor, shape: Shape) -> bool:
-    return [size for size in tensor.shape if size != 1] == [size for size in shape if size != 1]
-
-
-def name_of(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
 
 
 def rows_of(codes: Tensor, bits: int, order: Tensor | None, **fields: Tensor | None) -> Tensor:

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from kvfork.loading.quantised.module import FLOATS, Module, StoredMatrix, name_of, rows_of
-from kvfork.models.packing.fields import pack_bits
+from kvfork.loading.quantised.module import FLOATS, Module, StoredMatrix, rows_of
+from kvfork.models.packing.fields import dtype_name, pack_bits
 from kvfork.models.packing.gguf_blocks import mxfp4_blocks
 from kvfork.models.schemes import Quantisation, Scheme
 from kvfork.models.spec import Shape
@@ -36,10 +36,13 @@ class ScaledReader:
         dtypes = [dtype for key, dtype in _CODES if key == self._key]
         self._dtype = module.checked(self._key, None, *dtypes).dtype
         kinds = _CODES[self._key, self._dtype]
+        name = module.stored.get("weight_zero_point")
+        self._has_zeros = bool(name and module.tensors[name].float().any())
+        self._packs_zeros = bool(name and module.tensors[name].dtype == torch.int32)
         # Of two that fit, one that rounds no activation, or has room for any code, is right anyway.
         schemes = sorted(
             (one for one in quantisation.schemes if one.codes in kinds),
-            key=lambda one: (one.zeros != self._has_zeros(), one.codes in ("FP8", "U4")),
+            key=lambda one: (one.zeros != self._has_zeros, one.codes in ("FP8", "U4")),
         )
         self._scheme = module.choose(
             schemes, {self._key: self._of_codes, self._scale_key: self._of_scales}
@@ -52,15 +55,15 @@ class ScaledReader:
         dtype = module.checked(self._scale_key, None, *own or (*FLOATS, *_POWERS)).dtype
         if scheme.codes == "NVFP4":
             module.checked("weight_global_scale", (1,), *FLOATS)
-        if scheme.zeros and self._packs_zeros():
+        if scheme.zeros and self._packs_zeros:
             words = -(-module.outputs * scheme.bits // 32), self._of_scales(scheme)[1]
             module.checked("weight_zero_point", words, torch.int32)
         elif scheme.zeros:
             module.checked("weight_zero_point", self._of_scales(scheme), torch.int8)
-        elif self._has_zeros():
+        elif self._has_zeros:
             name = module.stored["weight_zero_point"]
             raise ValueError(f"{name} is not zero, though its quantization_config is symmetric")
-        form = scheme.format(name_of(dtype if dtype in FLOATS else torch.bfloat16))
+        form = scheme.format(dtype_name(dtype if dtype in FLOATS else torch.bfloat16))
         return StoredMatrix(module.name, form, self._rows, self._order)
 
     def _of_codes(self, scheme: Scheme) -> Shape:
@@ -69,14 +72,6 @@ class ScaledReader:
 
     def _of_scales(self, scheme: Scheme) -> Shape:
         return scheme.scales_for(self._module.outputs, self._module.inputs)
-
-    def _has_zeros(self) -> bool:
-        name = self._module.stored.get("weight_zero_point")
-        return bool(name and self._module.tensors[name].float().any())
-
-    def _packs_zeros(self) -> bool:
-        name = self._module.stored.get("weight_zero_point")
-        return bool(name and self._module.tensors[name].dtype == torch.int32)
 
     def _rows(self) -> Iterator[Tensor]:
         module, scheme = self._module, self._scheme
@@ -105,7 +100,7 @@ class ScaledReader:
 
     def _zeros(self) -> Tensor:
         zeros, shape = self._module.read("weight_zero_point"), self._of_scales(self._scheme)
-        if self._packs_zeros():
+        if self._packs_zeros:
             zeros = _unpacked(zeros.reshape(-1, shape[1]), self._scheme.bits, shape, 0)
         return self._unsigned(zeros.reshape(shape))
 

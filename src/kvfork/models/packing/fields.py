@@ -22,6 +22,10 @@ def dtype_of(field: Field) -> torch.dtype:
     return dtype
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
 def pack_bits(numbers: Tensor, bits: int) -> Tensor:
     """Of uint8, along the last axis."""
     if (count := 8 // bits) == 1:
