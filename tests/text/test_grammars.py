@@ -22,6 +22,7 @@ from kvfork.structured.compiler import GrammarCompiler
 from kvfork.structured.masks import flags_of
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
+from kvfork.text.replies.events import message_of
 from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
@@ -106,7 +107,7 @@ def read(prompt, tokens, reason="stop"):
         text, last = detokenizer.push(token), count == len(tokens)
         text += detokenizer.flush() if last else ""
         delta = Delta(text=text, token_ids=[token], finish_reason=reason if last else None, **rest)
-        calls += functions(reader.read(delta))
+        calls += functions(message_of(reader.read(delta)))
     assert reason != "stop" or calls == functions(prompt.message_of(tokens))
     return calls
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from kvfork.outputs import Delta
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader, chat_prompt
+from kvfork.text.replies.events import message_of
 from kvfork.text.replies.parser import parser_of
 from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
@@ -28,18 +29,15 @@ def prompt_of(name, messages=HI, tools=TOOLS, choice="auto", parallel=True, **op
 def read(name, text, reason="stop", **options):
     """A token at a time, which must come to the same as all at once."""
     prompt = prompt_of(name, **options)
-    tokens, message = (
-        prompt.tokenizer.encode(text, start=False),
-        {"role": "assistant", "content": ""},
-    )
+    tokens, events = prompt.tokenizer.encode(text, start=False), []
     reader, detokenizer, whole = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), ""
     rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
     for count, token in enumerate(tokens, 1):
         new, last = detokenizer.push(token), count == len(tokens)
         whole += new
         delta = Delta(text=new, token_ids=[token], finish_reason=reason if last else None, **rest)
-        for field, gain in reader.read(delta).items():
-            message[field] = message.get(field, gain[:0]) + gain
+        events += reader.read(delta)
+    message = message_of(events)
     assert message == prompt.message(
         Delta(text=whole, token_ids=tokens, finish_reason=reason, **rest)
     )

@@ -21,7 +21,7 @@ class TokenPrompt(NamedTuple):
     @staticmethod
     def of(prompt: "list[int] | ChatPrompt | TokenPrompt") -> "TokenPrompt":
         if isinstance(prompt, ChatPrompt):
-            return TokenPrompt(Tokens(prompt.tokens), chat=prompt)
+            return TokenPrompt(prompt.tokens, chat=prompt)
         return prompt if isinstance(prompt, TokenPrompt) else TokenPrompt(Tokens(prompt))
 
     def scoped(self, cache_salt: str | None, lora: str | None = None) -> "TokenPrompt":

@@ -11,9 +11,19 @@ from typing import Any
 from kvfork.outputs import Delta, Output
 from kvfork.text.incremental import Detokenizer, continue_text
 from kvfork.text.messages import adapted, for_template
+from kvfork.text.replies.events import (
+    Arguments,
+    CallBegun,
+    CallEnded,
+    Content,
+    Event,
+    Reasoning,
+    message_of,
+)
 from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall
 from kvfork.text.replies.parser import parser_of
 from kvfork.text.tokenizer import Message, Tokenizer
+from kvfork.text.tokens import Tokens
 from kvfork.text.tools import Json, ToolUse
 
 _ID_LENGTH = 9  # Mistral's templates take no other.
@@ -24,11 +34,16 @@ class ChatPrompt:
     """A conversation's tokens, and how to read what follows them."""
 
     tokenizer: Tokenizer
-    tokens: list[int]
+    tokens: Tokens
     form: ReplyFormat
-    stage: Stage
+    stage: Stage  # Where the reply begins.
     use: ToolUse
     skip_special_tokens: bool = True
+    # Its caller wants the text and not the message, so a stop string counts wherever it stands.
+    stops_anywhere: bool = False
+    # A branch's tokens may end within the reply: these last ones, with this text and its markers.
+    said_tokens: int = 0
+    said: str = ""
 
     @cached_property
     def hidden_markers(self) -> dict[int, str]:
@@ -38,10 +53,11 @@ class ChatPrompt:
 
     @cached_property
     def digest(self) -> str:
-        return hashlib.sha256(str(self.tokens).encode()).hexdigest()
+        before = self.tokens.ids(0, self.tokens.length - self.said_tokens)
+        return hashlib.sha256(str(before.tolist()).encode()).hexdigest()
 
     def message(self, output: Output) -> Json:
-        return {"role": "assistant", "content": ""} | Reader(self).read(output)
+        return message_of(Reader(self).read(output))
 
     def message_of(self, tokens: list[int]) -> Json:
         """Of a whole reply that is known only by its tokens."""
@@ -56,14 +72,14 @@ def chat_prompt(
     text, form, begun = tokenizer.render(messages, options), tokenizer.reply_format(options), None
     if options.get("continue_final_message"):
         begun = adapted(for_template(messages[-1:], form)[0], form)["content"]
-    return ChatPrompt(
-        tokenizer, tokenizer.encode_rendered(text), form, form.stage(text, begun), use
-    )
+    tokens = Tokens(tokenizer.encode_rendered(text))
+    return ChatPrompt(tokenizer, tokens, form, form.stage(text, begun), use)
 
 
 class Reader:
     def __init__(self, prompt: ChatPrompt) -> None:
-        self.calls = 0
+        self._calls = 0
+        self._said = prompt.said
         self._prompt = prompt
         self._parser = parser_of(prompt.form, prompt.use, prompt.stage)
         self._detokenizer = (
@@ -72,17 +88,13 @@ class Reader:
         self._decoded = self._read = 0  # Characters. Text that may start a stop string lags.
         self._markers: deque[tuple[int, str]] = deque()
 
-    def read(self, new: Output | Delta) -> Json:
-        """The fields of the message that have grown, with what they have gained."""
-        reason = new.finish_reason
-        parts = self._parser.push(self._marked(new), ended=bool(reason), cut_off=reason != "stop")
-        calls = [self._call(call, new.index) for call in parts.calls]
-        fields = {
-            "content": parts.content,
-            "reasoning_content": parts.reasoning,
-            "tool_calls": calls,
-        }
-        return {name: value for name, value in fields.items() if value}
+    def read(self, new: Output | Delta) -> list[Event]:
+        """In the reply's order. None has an empty text."""
+        reason, text, self._said = new.finish_reason, self._said + self._marked(new), ""
+        parts = self._parser.push(text, ended=bool(reason), cut_off=reason != "stop")
+        texts = Reasoning(parts.reasoning), Content(parts.content)
+        calls = (event for call in parts.calls for event in self._call(call, new.index))
+        return [*(one for one in texts if one.text), *calls]
 
     def _marked(self, new: Output | Delta) -> str:
         """Its text, with the markers that are special tokens put back."""
@@ -101,9 +113,10 @@ class Reader:
             at = place - start
         return "".join([*pieces, new.text[at:]])
 
-    def _call(self, call: ToolCall, sample: int) -> Json:
+    def _call(self, call: ToolCall, sample: int) -> list[Event]:
         """Its id is no random one, so that a seed gives the same message again."""
-        self.calls += 1
-        source = json.dumps([self._prompt.digest, sample, self.calls, *call])
+        self._calls += 1
+        source = json.dumps([self._prompt.digest, sample, self._calls, *call])
         identifier = hashlib.sha256(source.encode()).hexdigest()[:_ID_LENGTH]
-        return {"id": identifier, "type": "function", "function": call._asdict()}
+        text = json.dumps(call.arguments, ensure_ascii=False)
+        return [CallBegun(identifier, call.name), Arguments(text), CallEnded(call.arguments)]

@@ -1,6 +1,6 @@
 """The choices of a chat completion."""
 
-import json
+from collections import Counter
 
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import ChatBody
@@ -8,6 +8,7 @@ from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, OnePromptReply
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.text.reader import Reader
+from kvfork.text.replies.events import Arguments, CallBegun, CallEnded, Content, Reasoning
 
 
 class ChatReply(OnePromptReply):
@@ -17,6 +18,8 @@ class ChatReply(OnePromptReply):
         super().__init__(call, body, spelling, model)
         self._with_reasoning = body.include_reasoning is not False
         self._readers: dict[int, Reader] = {}
+        self._calls = Counter[int]()  # That each choice has begun.
+        self._called: set[int] = set()  # The choices with a call that is well formed.
 
     def chunk(self, part: Part, delta: Output | Delta) -> str:
         empty: Json = {"index": delta.index, "logprobs": None}
@@ -35,11 +38,11 @@ class ChatReply(OnePromptReply):
         return "".join(self._chunk([one], None) for one in (*before, choice, *after))
 
     def _content(self, part: Part, index: int, new: Output | Delta, *, first: bool) -> Json:
-        fields, calls = self._fields(part, new)
+        fields = self._fields(part, new)
         content: Json = {"delta": fields}
         if not self.call.stream:
             content = {"message": {"role": "assistant", "content": None, "refusal": None} | fields}
-        if calls and new.finish_reason == "stop":
+        if new.index in self._called and new.finish_reason == "stop":
             content["finish_reason"] = "tool_calls"
         if self.call.top_logprobs is not None:
             entries = [
@@ -50,26 +53,39 @@ class ChatReply(OnePromptReply):
             content["logprobs"] = {"content": entries, "refusal": None}
         return content
 
-    def _fields(self, part: Part, new: Output | Delta) -> tuple[Json, int]:
-        """What the message has gained, and how many calls it has in all."""
+    def _fields(self, part: Part, new: Output | Delta) -> Json:
+        """What the message has gained."""
         if not part.chat:
-            return {"content": new.text}, 0
-        if new.index not in self._readers:
-            self._readers[new.index] = Reader(part.chat)
-        reader = self._readers[new.index]
-        before, fields = reader.calls, reader.read(new)
-        for number, call in enumerate(fields.get("tool_calls", ()), before):
-            function = call["function"]
-            function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-            if self.call.stream:
-                call["index"] = number
-        if not self._with_reasoning:
-            fields.pop("reasoning_content", None)
+            return {"content": new.text}
+        if (index := new.index) not in self._readers:
+            self._readers[index] = Reader(part.chat)
+        fields: Json = {}
+        calls: list[Json] = []
+        for event in self._readers[index].read(new):
+            match event:
+                case Content(text):
+                    fields["content"] = fields.get("content", "") + text
+                case Reasoning(text) if self._with_reasoning:
+                    # vLLM's name for it, and DeepSeek's.
+                    thought = fields.get("reasoning", "") + text
+                    fields["reasoning"] = fields["reasoning_content"] = thought
+                case CallBegun(identifier, name):
+                    function = {"name": name, "arguments": ""}
+                    calls.append({"id": identifier, "type": "function", "function": function})
+                    self._calls[index] += 1
+                case Arguments(text):
+                    calls = calls or [{"function": {"arguments": ""}}]
+                    calls[-1]["function"]["arguments"] += text
+                case CallEnded(arguments) if arguments is not None:
+                    self._called.add(index)
+        for number, call in enumerate(calls, self._calls[index] - len(calls)):
+            call |= {"index": number} if self.call.stream else {}
+        fields |= {"tool_calls": calls} if calls else {}
         if not fields.keys() - {"content"} and not part.chat.use.tools:
             fields.setdefault("content", "")  # Simple clients join every chunk's.
-        if new.finish_reason and not reader.calls:
+        if new.finish_reason and index not in self._called:
             fields.setdefault("content", "")
-        return fields, reader.calls
+        return fields
 
     def _entry(self, token: int, logprob: float) -> Json:
         return {

@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from hashlib import sha256
 from typing import Any
 
@@ -97,16 +97,18 @@ class Intake:
         with self._blaming("messages"):
             messages = [message.plain() for message in body.messages]
             prompt = chat_prompt(self.limits.tokenizer, messages, body.options(), use)
-            self.limits.check_length(len(prompt.tokens), max_tokens or 1)
+            tokens = list(prompt.tokens)
+            self.limits.check_length(len(tokens), max_tokens or 1)
         with self._blaming(None, _constraining(body)):
-            samples = jobs.sample(prompt, params)
+            is_read = self._is_read(body, prompt, params)
+            samples = jobs.sample(replace(prompt, stops_anywhere=not is_read), params)
         part = Part(
             0,
-            prompt.tokens,
+            tokens,
             None,
-            _scores(jobs, prompt.tokens, params, body.prompt_logprobs),
+            _scores(jobs, tokens, params, body.prompt_logprobs),
             samples,
-            samples.chat if self._is_read(body, prompt, params) else None,
+            samples.chat if is_read else None,
         )
         top = body.top_logprobs if body.logprobs else None
         return ApiCall([part], params, top, body.stream, tokens_as_ids=self._as_ids(body))
