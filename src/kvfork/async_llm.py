@@ -10,16 +10,16 @@ from typing import Any, Self
 from torch import Tensor
 
 from kvfork.arguments.names import advising
-from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, reading, tokenized, tokenized_each
+from kvfork.base_llm import AnyPrompt, BaseLLM, Conversation, Params, Prompts
+from kvfork.branch import Branch, Conversations, nodes_of, reading, tokenized, tokenized_each
 from kvfork.client import awaiting, calls, inputs
-from kvfork.client.extend import ExtendCall
+from kvfork.client.extend import ExtendCall, forces_calls
+from kvfork.client.open_reply import Replies
 from kvfork.client.saving.calls import Loading, SaveCall
 from kvfork.files.replacement import Replacement
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.text.tokenizer import Message, Prompt
-from kvfork.text.tools import tool_use
+from kvfork.text.tokenizer import Prompt
 
 
 class AsyncLLM(BaseLLM):
@@ -39,7 +39,7 @@ class AsyncLLM(BaseLLM):
     @advising
     async def chat(
         self,
-        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        conversations: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
@@ -49,11 +49,12 @@ class AsyncLLM(BaseLLM):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = False,
     ) -> list[Result]:
-        """`generate`, on one conversation or a list of them in the model's chat template."""
+        """`generate`, in the model's chat template, on conversations or on their branches."""
         options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
-        use = tool_use(options.get("tools"), tool_choice, parallel_tool_calls)
-        make = partial(calls.chat, self.client.limits, conversations, params, options, use)
-        call = await (asyncio.to_thread(make) if use.enforced else awaiting.make(params, make))
+        replies = Replies(self.client.limits, tool_choice, parallel_tool_calls)
+        given = Conversations(self.client, conversations, options, replies)
+        make = partial(calls.chat, self.client.limits, given.batch, params, given.prompt)
+        call = await awaiting.make(params, make, given.forces_calls)
         return await awaiting.run(self.client, call, progress)
 
     @advising
@@ -101,11 +102,18 @@ class AsyncLLM(BaseLLM):
 
     @advising
     async def extend(
-        self, branches: Branch | Sequence[Branch], params: Params = None
+        self,
+        branches: Branch | Sequence[Branch],
+        params: Params = None,
+        *,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
     ) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
         forest, nodes = self.client.forest, nodes_of(self.client, branches)
-        call = await awaiting.make(params, partial(ExtendCall, forest, nodes, params))
+        replies = Replies(self.client.limits, tool_choice, parallel_tool_calls)
+        make = partial(ExtendCall, forest, nodes, params, replies)
+        call = await awaiting.make(params, make, forces_calls(nodes, replies))
         return await awaiting.run(self.client, call)
 
     @advising

@@ -27,7 +27,8 @@ from kvfork.params import DEFAULT_MODEL, SamplingParams, check_lora
 from kvfork.text.template import read_template
 from kvfork.text.tokenizer import Message, Prompt
 
-AnyPrompt = Prompt | Sequence[Message] | Branch
+Conversation = Sequence[Message] | Branch
+AnyPrompt = Prompt | Conversation
 Prompts = AnyPrompt | Sequence[AnyPrompt]
 Params = SamplingParams | Sequence[SamplingParams] | None
 

@@ -11,6 +11,7 @@ from kvfork.arguments.checks import integer
 from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
+from kvfork.client.open_reply import Replies, beside_a_grammar
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.params import (
     MAX_SAMPLES,
@@ -26,6 +27,8 @@ from kvfork.text.reader import chat_prompt
 from kvfork.text.tokenizer import Message, Prompt, as_list, is_conversation
 from kvfork.text.tokens import salt_of
 from kvfork.text.tools import ToolUse
+
+_OWN_OPTIONS = "a branch keeps its own tools and chat template arguments"
 
 
 class Branch:
@@ -178,7 +181,7 @@ def root_of(
     elif isinstance(prompt, Branch):
         state = nodes_of(client, prompt)[0].state
         if options:
-            raise ValueError("a branch keeps its own tools and chat template arguments")
+            raise ValueError(_OWN_OPTIONS)
         tokens, chat, salt = prompt.token_ids, state.chat, salt or state.tokens.salt
         lora = lora or state.tokens.lora
     else:
@@ -207,6 +210,38 @@ def tokenized(client: Client, prompt: Any) -> TokenPrompt:
     if is_conversation(prompt):
         return TokenPrompt.of(chat_prompt(tokenizer, prompt, {}, ToolUse({})))
     return TokenPrompt.of(tokenizer.encode(prompt, start=True))
+
+
+class Conversations:
+    """What `chat` is given: one conversation or branch, or a list of them."""
+
+    def __init__(
+        self, client: Client, given: Any, options: Mapping[str, Any], replies: Replies
+    ) -> None:
+        self.batch = [given] if isinstance(given, Branch) else inputs.conversations(given)
+        self._client, self._options, self._replies = client, options, replies
+        branches = [one for one in self.batch if isinstance(one, Branch)]
+        # As they are now, though their prompts may be made later, on another thread.
+        self._states = dict(
+            zip(branches, (n.state for n in nodes_of(client, branches)), strict=True)
+        )
+        self._plain = Chat({"tools": options.get("tools")})
+        chats = [state.chat for state in self._states.values()]
+        chats += [] if branches and len(branches) == len(self.batch) else [self._plain]
+        self.forces_calls = any(replies.use(chat).enforced for chat in chats)
+
+    def prompt(self, one: Any) -> TokenPrompt:
+        if not isinstance(one, Branch):
+            use = self._replies.use(self._plain)
+            return TokenPrompt.of(chat_prompt(self._client.tokenizer, one, self._options, use))
+        state = self._states[one]
+        if any(state.chat.options.get(name) != value for name, value in self._options.items()):
+            raise ValueError(_OWN_OPTIONS)
+        if state.finished:
+            raise ValueError("the branch's reply has ended: append_messages, or rewind it")
+        chat = self._replies.prompt(state.chat, state.tokens, state.reply)
+        chat = replace(chat, use=beside_a_grammar(chat.use)) if state.matcher else chat
+        return one._node.as_prompt(state)._replace(chat=chat)
 
 
 def tokenized_each(client: Client, prompts: Any) -> list[TokenPrompt]:

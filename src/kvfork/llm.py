@@ -9,15 +9,15 @@ from typing import Any
 from torch import Tensor
 
 from kvfork.arguments.names import advising
-from kvfork.base_llm import AnyPrompt, BaseLLM, Params, Prompts
-from kvfork.branch import Branch, nodes_of, reading, tokenized, tokenized_each
+from kvfork.base_llm import AnyPrompt, BaseLLM, Conversation, Params, Prompts
+from kvfork.branch import Branch, Conversations, nodes_of, reading, tokenized, tokenized_each
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
+from kvfork.client.open_reply import Replies
 from kvfork.client.saving.calls import Loading, SaveCall
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
-from kvfork.text.tokenizer import Message, Prompt
-from kvfork.text.tools import tool_use
+from kvfork.text.tokenizer import Prompt
 
 
 class LLM(BaseLLM):
@@ -34,7 +34,7 @@ class LLM(BaseLLM):
     @advising
     def chat(
         self,
-        conversations: Sequence[Message] | Sequence[Sequence[Message]],
+        conversations: Conversation | Sequence[Conversation],
         params: Params = None,
         *,
         tools: Sequence[Any] | None = None,
@@ -44,10 +44,11 @@ class LLM(BaseLLM):
         chat_template_kwargs: Mapping[str, Any] | None = None,
         progress: bool = True,
     ) -> list[Result]:
-        """`generate`, on one conversation or a list of them in the model's chat template."""
+        """`generate`, in the model's chat template, on conversations or on their branches."""
         options = inputs.chat_options(tools, chat_template_kwargs, continue_final_message)
-        use = tool_use(options.get("tools"), tool_choice, parallel_tool_calls)
-        call = calls.chat(self.client.limits, conversations, params, options, use)
+        replies = Replies(self.client.limits, tool_choice, parallel_tool_calls)
+        given = Conversations(self.client, conversations, options, replies)
+        call = calls.chat(self.client.limits, given.batch, params, given.prompt)
         return blocking.run(self.client, call, progress)
 
     @advising
@@ -86,9 +87,17 @@ class LLM(BaseLLM):
         return blocking.run(self.client, call, progress)
 
     @advising
-    def extend(self, branches: Branch | Sequence[Branch], params: Params = None) -> list[Output]:
+    def extend(
+        self,
+        branches: Branch | Sequence[Branch],
+        params: Params = None,
+        *,
+        tool_choice: str | Mapping[str, Any] = "auto",
+        parallel_tool_calls: bool = True,
+    ) -> list[Output]:
         """Grow each branch by one sampled continuation, all in one batch."""
-        call = ExtendCall(self.client.forest, nodes_of(self.client, branches), params)
+        replies = Replies(self.client.limits, tool_choice, parallel_tool_calls)
+        call = ExtendCall(self.client.forest, nodes_of(self.client, branches), params, replies)
         return blocking.run(self.client, call)
 
     @advising

@@ -29,9 +29,9 @@ class _LoopListener:
         self.loop.call_soon_threadsafe(_announce, calls)
 
 
-async def make(params: object, call: Callable[[], C]) -> C:
+async def make(params: object, call: Callable[[], C], forces_calls: bool = False) -> C:
     """Make a call: on another thread if it has grammars, which may take long to compile."""
-    return await asyncio.to_thread(call) if has_grammars(params) else call()
+    return await asyncio.to_thread(call) if forces_calls or has_grammars(params) else call()
 
 
 async def on_thread(make: Callable[[], T], discard: Callable[[T], object]) -> T:

@@ -1,7 +1,7 @@
 """From the arguments of a public method to a call that the engine can run."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -28,8 +28,6 @@ from kvfork.params import (
     check_confidence,
     samples_drawn,
 )
-from kvfork.text.reader import chat_prompt
-from kvfork.text.tools import ToolUse
 
 T = TypeVar("T")
 
@@ -52,15 +50,14 @@ def generate(limits: Limits, prompts: list[TokenPrompt], params: Any) -> ResultC
 
 
 def chat(
-    limits: Limits, conversations: Any, params: Any, options: Mapping[str, Any], use: ToolUse
+    limits: Limits, conversations: Sequence[Any], params: Any, prompt: Callable[[Any], TokenPrompt]
 ) -> ResultCall[list[Result]]:
-    batch, maker = inputs.conversations(conversations), Jobs(limits)
+    maker, each = Jobs(limits), inputs.one_each(params, len(conversations), SamplingParams)
 
-    def job(messages: Any, one: SamplingParams) -> SampleJob:
-        return maker.sample(chat_prompt(limits.tokenizer, messages, options, use), one)
+    def job(conversation: Any, one: SamplingParams) -> SampleJob:
+        return maker.sample(prompt(conversation), one)
 
-    each = inputs.one_each(params, len(batch), SamplingParams)
-    jobs = inputs.each("conversation", job, batch, each)
+    jobs = inputs.each("conversation", job, conversations, each)
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 

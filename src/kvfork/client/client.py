@@ -83,6 +83,11 @@ class Client:
         call.undo()  # After that, or the next call on its branches might arrive first.
         self._thread.wake()
 
+    def post(self, command: Callable[[Engine], object]) -> None:
+        """As `ask`, but it does not wait."""
+        self._thread.post(command)
+        self._thread.wake()
+
     def ask(self, question: Callable[[Engine], T]) -> T:
         """Run something between two steps, after all that has been posted so far."""
         return self._thread.ask(question)

@@ -7,19 +7,23 @@ from kvfork.client import inputs
 from kvfork.client.calls import ResultCall
 from kvfork.client.forest import BranchState, Forest, Node, descendants_first
 from kvfork.client.jobs import Jobs
+from kvfork.client.open_reply import OpenReply, Replies, beside_a_grammar
 from kvfork.engine.call import Call
 from kvfork.engine.jobs.extend import ExtendJob, Growth
 from kvfork.outputs import Output
 from kvfork.params import SamplingParams, samples_drawn
 from kvfork.sampling import seeds
 from kvfork.sampling.sample import Sample, SampleGroup
+from kvfork.text.reader import ChatPrompt
 from kvfork.text.tokens import salt_of
+
+_Opened = tuple[ChatPrompt, OpenReply] | None
 
 
 class ExtendCall(ResultCall[list[Output]]):
     """Its branches are locked while it runs, and get their new tokens only when it returns."""
 
-    def __init__(self, forest: Forest, nodes: list[Node], params: Any) -> None:
+    def __init__(self, forest: Forest, nodes: list[Node], params: Any, replies: Replies) -> None:
         if len(set(nodes)) < len(nodes):
             raise ValueError("a branch appears twice in the call: fork it to extend it twice")
         Call.__init__(self, ())
@@ -28,6 +32,10 @@ class ExtendCall(ResultCall[list[Output]]):
         self._params = inputs.one_each(params, len(nodes), SamplingParams)
         # Now, since `begin` may run on an event loop.
         self._grammars = inputs.each("branch", forest.limits.grammar, self._params)
+        self._replies = replies
+        self._opened: dict[Node, tuple[BranchState, _Opened]] = {}
+        if forces_calls(nodes, replies):
+            inputs.each("branch", self._open, nodes, self._params)
         self._maker = Jobs(forest.limits)
         self._parts: list[tuple[Growth, seeds.Path]] = []
         self._before: dict[Node, BranchState] = {}  # Of those that it has locked.
@@ -45,6 +53,7 @@ class ExtendCall(ResultCall[list[Output]]):
         for node, params, (growth, path) in zip(
             self._nodes, self._params, self._parts, strict=True
         ):
+            prompt, reply = self._opened[node][1] or (None, None)
             if node.freed:
                 growth.sample.abort()
             elif growth.after and growth.sample.tokens:
@@ -59,8 +68,12 @@ class ExtendCall(ResultCall[list[Output]]):
                     path=path,
                     finished=finished,
                     constraint=constraint,
+                    reply=reply,
                 )
-            outputs.append(growth.sample.output())
+            output = growth.sample.output()
+            if prompt and reply:
+                output = replace(output, message=reply.message(prompt, output, params))
+            outputs.append(output)
         self._unlock()
         return outputs
 
@@ -95,11 +108,35 @@ class ExtendCall(ResultCall[list[Output]]):
         [repeats] = self._maker.numbering.take(state.path, params.seed)
         path = seeds.follow(state.path, "repeat", repeats) if repeats else state.path
         resolved, constraint = self._maker.resolve(params), node.as_prompt().matcher_for(params)
+        opened = self._open(node, params)
+        if opened and opened[0].use.enforced:
+            constraint = opened[1].matcher
         group = SampleGroup(resolved, state.tokens, room, self._grammars[index], constraint)
         sample = Sample(group, path, index)
         if not room:
             sample.finish_reason = "stop" if state.finished else "length"
         return Growth(node.sequence, state.tokens, sample), path
+
+    def _open(self, node: Node, params: SamplingParams) -> _Opened:
+        state = node.state
+        if node not in self._opened or self._opened[node][0] is not state:
+            self._opened[node] = state, self._reply_of(state, params)
+        return self._opened[node][1]
+
+    def _reply_of(self, state: BranchState, params: SamplingParams) -> _Opened:
+        opened = self._replies.open(state.chat, state.tokens, state.reply)
+        if not (opened and opened[0].use.enforced):
+            return opened
+        prompt, reply = opened
+        if state.matcher or params.structured_outputs:
+            return replace(prompt, use=beside_a_grammar(prompt.use)), reply
+        return prompt, self._replies.held(prompt, reply, params)
+
+
+def forces_calls(nodes: list[Node], replies: Replies) -> bool:
+    """Their tools then have grammars to compile."""
+    chats = [node.state.chat for node in nodes]
+    return any(use.enforced for use in inputs.each("branch", replies.use, chats))
 
 
 def _alike(growths: list[Growth]) -> list[list[Growth]]:

@@ -12,6 +12,7 @@ from itertools import count, islice
 from operator import length_hint
 from typing import Any, TypeVar
 
+from kvfork.client.open_reply import OpenReply
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
@@ -36,6 +37,7 @@ class BranchState:
     chat: Chat
     finished: bool = False
     constraint: Constraint | None = None
+    reply: OpenReply | None = None  # It only spares work, and may be of other tokens by now.
 
     @property
     def matcher(self) -> Matcher | None:
@@ -54,7 +56,8 @@ class BranchState:
             constraint = constraint.at(kept)
         constraint = constraint and constraint.plus(keep, added, eos)
         prompt_length = min(self.prompt_length, keep)
-        return BranchState(kept.plus(added), self.path, prompt_length, chat, False, constraint)
+        tokens = kept.plus(added)
+        return BranchState(tokens, self.path, prompt_length, chat, False, constraint, self.reply)
 
     def constrained(
         self, grammar: StructuredOutputsParams | None, first: Matcher | None

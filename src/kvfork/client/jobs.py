@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass, field
 
+from kvfork.engine.jobs.kept import KeptJob as KeptJob
 from kvfork.engine.jobs.sample import SampleJob as SampleJob
 from kvfork.engine.jobs.score import ScoreJob as ScoreJob
 from kvfork.engine.jobs.vote import VoteJob as VoteJob
@@ -34,6 +35,10 @@ class Jobs:
     ) -> SampleJob:
         given = self.limits, TokenPrompt.of(prompt), self.resolve(params), self.numbering
         return VoteJob(*given, *self.vote) if self.vote else SampleJob(*given, stream=self.stream)
+
+    def kept(self, prompt: TokenPrompt, params: SamplingParams) -> KeptJob:
+        resolved = self.resolve(params)
+        return KeptJob(self.limits, prompt, resolved, self.numbering, stream=self.stream)
 
     def score(
         self,

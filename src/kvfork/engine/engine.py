@@ -23,6 +23,7 @@ from kvfork.engine.job import (
     Follow,
     Fork,
     Job,
+    Keep,
     Merged,
     Pause,
     RecordUsage,
@@ -402,6 +403,8 @@ class Engine:
                     if sequence.computed == sequence.length:  # It ran a row past its end.
                         scheduler.rewind(sequence, sequence.length - 1)
                     live.lay_aside(sequence)
+                case Keep(sequences):
+                    live.keep(sequences)
                 case Merged(count):
                     self.tokens_merged += count
                 case Defer():

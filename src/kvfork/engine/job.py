@@ -48,6 +48,13 @@ class Return:
 
 
 @dataclass(frozen=True, slots=True)
+class Keep:
+    """Idle sequences are kept only in case somebody forks from them, and have just been of use."""
+
+    sequences: Sequence[TokenSequence]
+
+
+@dataclass(frozen=True, slots=True)
 class Fork:
     """Give new sequences the cache that they have in common with `parent`, and run them."""
 
@@ -127,6 +134,7 @@ Action = (
     | Borrow
     | Follow
     | Return
+    | Keep
     | Fork
     | Accept
     | Pause

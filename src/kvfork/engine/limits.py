@@ -108,6 +108,21 @@ class Limits:
             grammar = self.compiler.compile(write(loose=True), params.cache_salt)
         return replace(chat, use=replace(chat.use, or_grammar=given is not None)), grammar
 
+    def within_reply(
+        self, chat: ChatPrompt, params: SamplingParams, matcher: Matcher | None, said: list[int]
+    ) -> Matcher | None:
+        """After what a branch has of its reply. Where that leaves the grammar, it starts anew."""
+        if not (matcher and said):
+            return matcher
+        taken, matcher = matcher.follow(said)
+        if taken == len(said) and not matcher.complete:
+            return matcher
+        opened = (
+            chat.form.reasoning.open if chat.form.reasoning and chat.stage == "reasoning" else ""
+        )
+        stage = chat.form.stage(opened + chat.said, opened + chat.said)
+        return self.for_reply(replace(chat, stage=stage), params)[1]
+
     def _predicted(self, prediction: str | Sequence[int]) -> Sequence[int]:
         """No sample could repeat more than the context holds, so the rest is left out."""
         if not isinstance(prediction, str):

@@ -4,6 +4,7 @@ An idle sequence has no cache but that of the present weights, and no tie to a s
 an older one. So whatever forks from it, or borrows it, starts on the present weights.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
 
 from kvfork.engine.adapters import Adapters
@@ -12,12 +13,15 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.scheduler.scheduler import Scheduler
 from kvfork.text.tokens import Tokens
 
+_ALWAYS_KEPT = 2  # The latest reply, and the one that it went on from.
+
 
 class LiveSequences:
     def __init__(self, scheduler: Scheduler, adapters: Adapters) -> None:
         self._scheduler = scheduler
         self._adapters = adapters
         self._all: dict[TokenSequence, None] = {}
+        self._kept = OrderedDict[TokenSequence, None]()  # The least recently used first.
 
     def __iter__(self) -> Iterator[TokenSequence]:
         return iter(self._all)
@@ -105,6 +109,19 @@ class LiveSequences:
         if sequence.stamp != self._adapters.stamp(sequence.base.lora):
             self.renew([sequence])
 
+    def keep(self, sequences: Iterable[TokenSequence]) -> None:
+        """Idle ones are evicted only after all of the prefix cache, and so would crowd that out.
+
+        Once half of the pool is in use, the oldest of these leave their blocks to it instead.
+        """
+        cache, kept = self._scheduler.cache, self._kept
+        for sequence in sequences:
+            if not sequence.released:
+                kept[sequence] = None
+                kept.move_to_end(sequence)
+        while cache.prefix_cache and len(kept) > _ALWAYS_KEPT and 2 * cache.used > cache.capacity:
+            self._scheduler.rewind(kept.popitem(last=False)[0], 0)
+
     def renew(self, sequences: list[TokenSequence]) -> None:
         """Idle ones lose their cache, and all ties but those among themselves."""
         for sequence in sequences:
@@ -117,6 +134,8 @@ class LiveSequences:
         sequence.released = True
         self._scheduler.release(sequence)
         self._all.pop(sequence, None)
+        if sequence.rewinds:
+            self._kept.pop(sequence, None)
 
     def _share(
         self, parent: TokenSequence, children: Sequence[TokenSequence], job: Job | None

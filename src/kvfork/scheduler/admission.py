@@ -59,7 +59,8 @@ class Admission:
             self._refused[attempt] = cache.used, self._changes()
             return False
         request.held += revived
-        sequence.hit_tokens += sequence.computed - before
+        if not request.begun:
+            request.cached_tokens = sequence.computed
         self.prefix_hit_tokens += sequence.computed - before
         self._refused.clear()
         shares.dequeue(sequence, request)

@@ -119,7 +119,7 @@ class Sequence(Table):
     """
 
     __slots__ = (
-        "awaits", "builds", "cow_copies", "drafts", "hit_tokens", "in_flight", "junction", "length",
+        "awaits", "builds", "cow_copies", "drafts", "in_flight", "junction", "length",
         "request", "reserved", "reserved_parts", "rewinds", "running",
     )  # fmt: skip
 
@@ -131,7 +131,6 @@ class Sequence(Table):
         # known, as a *placeholder*, it runs on. Otherwise it sits steps out.
         self.in_flight = 0
         self.cow_copies = 0
-        self.hit_tokens = 0
         self.rewinds = False  # It may be asked to go back, as a branch may.
         self.junction = 0  # Where it last left the cached prompts, and could not resume.
 
@@ -178,6 +177,7 @@ class Request:
 
     __slots__ = (
         "begun",
+        "cached_tokens",
         "caller",
         "demand",
         "held",
@@ -199,6 +199,7 @@ class Request:
         self.width = width  # Sequences that it is going to fork into.
         self.prompt_length = 0  # The length of its first sequence, when that was added.
         self.begun = False
+        self.cached_tokens = 0  # Of that sequence: those whose cache it found, or had from a fork.
         self.tokens_drafted = self.tokens_accepted = 0
         self.held = 0  # The bytes that it has taken from the pool, less those given back.
         self.demand = 0  # Those that it would hold with its next sequence, when it queued.

@@ -10,10 +10,12 @@ from uuid import uuid4
 
 from kvfork.text.locality import REACH, is_local
 from kvfork.text.messages import check_messages
-from kvfork.text.reader import chat_prompt
+from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.tokenizer import Message, Tokenizer
 from kvfork.text.tokens import Tokens
-from kvfork.text.tools import tool_use
+from kvfork.text.tools import ToolUse, tool_use
+
+_OPENING = 64  # Tokens, which tell whether a prompt has opened the reasoning.
 
 
 @dataclass(frozen=True, eq=False)
@@ -83,6 +85,18 @@ class Chat:
                 return tokens, chat
             stop = _common(tokens, tokenizer.encode_chat(history, lasting))
         return tokens, replace(chat, last=Turn.after(None, 0, stop, history))
+
+    @property
+    def reply_start(self) -> int | None:
+        """None for a branch that began as text, or that ends within a message."""
+        return self.last.stop if self.last and self.torn_from is None else None
+
+    def prompt(self, tokenizer: Tokenizer, tokens: Tokens, use: ToolUse) -> ChatPrompt:
+        """Of a branch with these tokens, up to where its reply begins."""
+        assert self.last
+        form, stop = tokenizer.reply_format(self.options), self.last.stop
+        opening = tokenizer.decode(tokens.ids(max(0, stop - _OPENING), stop), skip_special=False)
+        return ChatPrompt(tokenizer, tokens.cut(stop), form, form.stage(opening, None), use)
 
     def rewound(self, length: int) -> "Chat":
         last, start = self.last, self.torn_from

@@ -7,7 +7,7 @@ from os.path import commonprefix
 
 from kvfork.text.tokenizer import Tokenizer
 
-_UNFINISHED = "\ufffd"
+UNFINISHED = "\ufffd"
 # Tokens decoded before the new ones: enough for a leading space, or for a split character.
 _CONTEXT = 4
 
@@ -26,7 +26,7 @@ class Detokenizer:
         for count in range(_CONTEXT, 2 * _CONTEXT):  # Start where a character does.
             self._window = context[-count:]
             self._seen = self._decode(self._window)
-            if not self._seen.startswith(_UNFINISHED):
+            if not self._seen.startswith(UNFINISHED):
                 break
         self._fresh = 0  # Tokens in the window that are not context.
 
@@ -40,7 +40,7 @@ class Detokenizer:
         if not (plain := [token for token in tokens if token not in self._skipped]):
             return ""
         decoded, other = self._decode(self._window + plain), self.copy()
-        if self._byte_fallback and _UNFINISHED in decoded:
+        if self._byte_fallback and UNFINISHED in decoded:
             return "".join([*map(other.push, plain), other.flush()])
         return other._take(decoded)
 
@@ -51,7 +51,7 @@ class Detokenizer:
         self._window.append(token)
         self._fresh += 1
         decoded = self._decode(self._window)
-        whole = decoded.rstrip(_UNFINISHED)
+        whole = decoded.rstrip(UNFINISHED)
         new = self._take(whole)
         if whole == decoded and self._fresh >= _CONTEXT:
             self._window = self._window[-self._fresh :]
@@ -86,8 +86,8 @@ class Detokenizer:
             known = len(commonprefix([self._seen, decoded]))  # noqa: RUF071
         new = decoded[known:]
         # One bad byte makes a byte-fallback decoder spoil the whole characters before it too.
-        if new.startswith(_UNFINISHED) and known < len(self._seen.rstrip(_UNFINISHED)):
-            new = _UNFINISHED + new.lstrip(_UNFINISHED)
+        if new.startswith(UNFINISHED) and known < len(self._seen.rstrip(UNFINISHED)):
+            new = UNFINISHED + new.lstrip(UNFINISHED)
         if new:
             self._seen = decoded
         return new

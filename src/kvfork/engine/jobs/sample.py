@@ -37,11 +37,13 @@ class SampleJob(ContinuationJob):
     ) -> None:
         params = self._params = resolved.params
         super().__init__(samples_drawn(params), merge=limits.merge)
-        self.cached_tokens = 0  # Of the prompt, found in the prefix cache.
         self._prompt = prompt = prompt.scoped(params.cache_salt, params.lora)
         self.routes_from = resolved.routes_from
         self._token_ids = prompt.tokens.ids().tolist()
         chat, grammar = limits.for_reply(prompt.chat, params)
+        if chat and chat.said_tokens:
+            said = self._token_ids[-chat.said_tokens :]
+            grammar = limits.within_reply(chat, params, grammar, said)
         self.chat = chat and replace(chat, skip_special_tokens=params.skip_special_tokens)
         room = limits.room(prompt.tokens.length, params.max_tokens, params.min_tokens)
         self._group = SampleGroup(
@@ -90,7 +92,6 @@ class SampleJob(ContinuationJob):
             Sample(self._group, seeds.follow(self._path, "child", number), index, self.version)
             for index, number in enumerate(self._numbers)
         ]
-        self.cached_tokens = min(root.hit_tokens, len(self._token_ids))
 
     def _all_samples(self) -> Iterable[Sample]:
         return self._samples

@@ -1,0 +1,45 @@
+"""One sample whose cache outlasts its job."""
+
+from kvfork.engine.job import Action, Keep, Return
+from kvfork.engine.jobs.sample import SampleJob
+from kvfork.engine.limits import Limits
+from kvfork.engine.prompt import TokenPrompt
+from kvfork.engine.sequence import TokenSequence
+from kvfork.sampling import seeds
+from kvfork.sampling.resolved import ResolvedParams
+from kvfork.sampling.sample import Sample
+from kvfork.text.tokens import Tokens
+
+
+class KeptJob(SampleJob):
+    """It draws what a `SampleJob` would. However it ends, its maker must free `sequence`."""
+
+    def __init__(
+        self,
+        limits: Limits,
+        prompt: TokenPrompt,
+        resolved: ResolvedParams,
+        numbering: seeds.Numbering,
+        *,
+        stream: bool = False,
+    ) -> None:
+        super().__init__(limits, prompt, resolved, numbering, stream=stream)
+        assert self.width == 1
+        self._merge = False  # Or else a sample that ends gives its sequence up.
+        self.sequence = TokenSequence(self._prompt.tokens)
+        self.sequence.rewinds = True
+        self._parents = [self._prompt.parent] if self._prompt.parent else []
+        self._after: Tokens | None = None
+
+    @property
+    def tokens(self) -> Tokens:
+        """The prompt's and the sample's, once that has ended."""
+        return self._after or self._prompt.tokens.plus(self._samples[0].tokens)
+
+    def start(self) -> list[Action]:
+        return [self._prompt.run(self.sequence), Keep(self._parents)]
+
+    def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
+        self._after = self.tokens
+        sequence.rebase(self._after)
+        return [self._count(sequence, sample), Return(sequence), Keep([*self._parents, sequence])]
