@@ -5,11 +5,12 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 import openai
 import pytest
 import torch
+from formats import tokenizer_of
 from loras import logprobs_under
 from prometheus_client.parser import text_string_to_metric_families
 from steps import wait_until
@@ -29,6 +30,13 @@ class Served:
     port: int
     remote: ServerClient
     stop: Callable[[], None]  # As SIGTERM does. It returns once the server has stopped.
+
+    @cached_property
+    def anthropic(self):
+        from anthropic import Anthropic
+
+        url = f"http://127.0.0.1:{self.port}"
+        return Anthropic(base_url=url, api_key="key", max_retries=0, timeout=60)
 
     def post(self, path, **body):
         return self.remote.request("POST", path, body)
@@ -149,6 +157,13 @@ def serve(make_llm, steps):
             serving(make_llm(kind=AsyncLLM, threads=1, **engine or {}), **limits)
         )
         steps.release()
+
+
+@pytest.fixture
+def family_server(serve, chat_model):
+    return lambda name, **more: serve(
+        {"model": chat_model, "tokenizer": tokenizer_of(name)}, **more
+    )
 
 
 @pytest.fixture

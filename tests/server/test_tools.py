@@ -6,7 +6,7 @@ from typing import Literal
 
 import openai
 import pytest
-from formats import FAMILIES, HI, TOOLS, script, tokenizer_of
+from formats import FAMILIES, HI, TOOLS, script
 from openai.lib.streaming.chat import ChatCompletionStreamState
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 from pydantic import BaseModel, Field
@@ -20,13 +20,6 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # The client, of c
 class Verdict(BaseModel):
     label: Literal["yes", "no"]
     score: int = Field(ge=0, le=9)
-
-
-@pytest.fixture
-def family_server(serve, chat_model):
-    return lambda name, **more: serve(
-        {"model": chat_model, "tokenizer": tokenizer_of(name)}, **more
-    )
 
 
 def gist(choice):

@@ -28,6 +28,7 @@ class Client:
         self.arithmetic = model.arithmetic
         self.settings = model.settings
         self.checker = model.checker
+        self.sampling_defaults = model.sampling_defaults
         self.dtype = model.engine.runner.backend.shape.dtype
         self.quantization, self._hub = model.quantization, model.options.hub
         self.kv_dtype = model.options.kv_dtype

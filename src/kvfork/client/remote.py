@@ -140,7 +140,7 @@ class ServerClient:
 def _error(status: int, path: str, answer: Mapping[str, Any]) -> Exception:
     error = answer["error"] if isinstance(answer.get("error"), dict) else answer
     message = str(error.get("message", answer))
-    if status == 404 and not error.get("code"):
+    if error.get("code") == "unknown_url":
         route = path.partition("?")[0]
         message = f"the server has no {route}: routes for trainers need --admin or --admin-key"
     if error.get("code") == "weights_changed":

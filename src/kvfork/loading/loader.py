@@ -31,6 +31,7 @@ from kvfork.engine.drafts.drafter import Drafter, native_drafter
 from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.loading.fit import check_fits, room_on, too_large
+from kvfork.loading.generation_config import sampling_defaults
 from kvfork.loading.sources import WeightSource, open_source
 from kvfork.loading.sources.checkpoint import quantisation_of
 from kvfork.loading.trial import check_against, check_bits, pool_for_trial
@@ -98,6 +99,7 @@ class LoadedModel:
     arithmetic: str  # Equal where one engine's cache serves another with the same weights.
     options: LoadOptions
     quantization: str | None  # That argument, or else the method that its files are in.
+    sampling_defaults: dict[str, Any]  # Its makers', which only a front end may choose to use.
 
     @property
     def settings(self) -> Settings:
@@ -164,7 +166,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     resident = _resident(opened, engine)
     return LoadedModel(
         engine, limits, opened.checker, implementation, resident, arithmetic, options,
-        options.quantization or method,
+        options.quantization or method, sampling_defaults(source.generation_config()),
     )  # fmt: skip
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from itertools import islice
+from typing import NamedTuple
 
 from kvfork.scheduler.admission import Admission
 from kvfork.scheduler.allocator import Allocator
@@ -17,6 +18,13 @@ from kvfork.scheduler.sequence import Caller, Counted, Request, Sequence, Table
 from kvfork.scheduler.shared_runs import RunFinder, SharedRuns
 
 _NO_CHUNK = Sequence(0), 0, 0
+
+
+class IdleUsage(NamedTuple):
+    blocks: int
+    logical_blocks: int
+    bytes: int
+    states: int
 
 
 class Scheduler:
@@ -273,6 +281,14 @@ class Scheduler:
         """What the tables would take with no sharing."""
         reserved = sum(sequence.reserved for sequence in self.shares.order())
         return reserved + sum(table.num_blocks for table in self.tables())
+
+    def idle_usage(self) -> IdleUsage:
+        """What idle sequences hold, and no request does."""
+        idle, sizes = self._allocator.idle, self.cache.sizes
+        blocks, parts = self.cache.held_only_by(idle.groups)
+        size = blocks * sizes.block + (parts * sizes.of(sizes.hybrid) if sizes.hybrid else 0)
+        logical = sum(table.num_blocks for table in idle.tables())
+        return IdleUsage(blocks, logical, size, parts if sizes.state else 0)
 
     def check(self) -> None:
         """Assert the pool's invariants against every table."""

@@ -33,16 +33,13 @@ from kvfork.compat.vllm.params import (
     own_params,
 )
 from kvfork.compat.vllm.prompts import Prompt, Tokenizing
+from kvfork.loading.generation_config import sampling_defaults
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 _OWN = inspect.signature(kvfork.LLM).parameters.keys()
 _DTYPES = {"half": "float16", "float": "float32"}
 _MODES = {"raw_logprobs": "raw", "processed_logprobs": "sampling"}
-_OF_GENERATION_CONFIG = (
-    "repetition_penalty", "presence_penalty", "frequency_penalty", "temperature", "top_k", "top_p",
-    "min_p", "max_new_tokens", "skip_special_tokens",
-)  # fmt: skip
 
 
 class LLM:
@@ -130,10 +127,8 @@ class LLM:
                 config = GenerationConfig.from_pretrained(
                     source, revision=revision or "main", **self._hub
                 ).to_diff_dict()
-        config |= self._overrides
-        found = {name: config[name] for name in _OF_GENERATION_CONFIG if name in config}
-        max_tokens = found.pop("max_new_tokens", None) or 16
-        return SamplingParams.from_optional(**found, max_tokens=max_tokens)
+        found = sampling_defaults(config | self._overrides)
+        return SamplingParams.from_optional(**{"max_tokens": 16} | found)
 
     def generate(
         self,

@@ -33,17 +33,30 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--parse-reasoning", action="store_true", help="take <think> out of every chat's content"
     )
+    parser.add_argument(
+        "--generation-config",
+        default=argparse.SUPPRESS,
+        metavar="auto|FOLDER",
+        help="take sampling defaults from the model's generation_config.json, or from a folder's",
+    )
     _add_training_options(parser)
     defaults = ServerSettings()
     add = parser.add_argument_group("limits", argument_default=argparse.SUPPRESS).add_argument
     add("--max-body-size", metavar="SIZE", help=f"default {defaults.max_body_size >> 20}MiB")
     add("--max-update-size", metavar="SIZE", help="of streamed weights (default: by the model)")
+    add(
+        "--max-stored-size",
+        metavar="SIZE",
+        help=f"of all stored responses (default {defaults.max_stored_size >> 30}GiB)",
+    )
     for name, meaning in (
         ("max_logprobs", "top logprobs of a token"),
         ("max_n", "n or best_of"),
         ("max_prompts", "prompts in a request"),
         ("max_samples", "samples of all prompts in a request"),
         ("max_queue", "requests in progress"),
+        ("max_stored_responses", "responses that are stored"),
+        ("max_stored_age", "seconds for which one is"),
         ("body_timeout", "seconds that a request's body may stall"),
         ("shutdown_timeout", "seconds for requests to finish after SIGTERM"),
     ):
@@ -97,6 +110,7 @@ def run(args: argparse.Namespace) -> None:
 
     with bind(args.host, args.port) as listener, options.open_llm(args, kvfork.AsyncLLM) as llm:
         from kvfork.frontends.server.app import create_app
+        from kvfork.frontends.server.defaults import notice
 
         if settings.admin and not (settings.admin_key or is_loopback(listener.getsockname()[0])):
             settings = replace(settings, admin=False)
@@ -107,6 +121,8 @@ def run(args: argparse.Namespace) -> None:
             raise ValueError("--enable-return-routed-experts needs a native model with experts")
         for lora, path in args.lora_modules:
             llm.load_lora(lora, path)
+        if said := notice(llm.client, settings):
+            print(printable(said), file=sys.stderr)
         server = create_server(create_app(llm, name, settings), settings)
         # uvicorn raises the signal again once it has drained, which would else end the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))

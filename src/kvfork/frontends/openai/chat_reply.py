@@ -3,8 +3,9 @@
 from collections import Counter
 
 from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.choices import OnePromptReply, logprob_entries, scored_tokens
 from kvfork.frontends.openai.protocol import ChatBody
-from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, OnePromptReply, scored_tokens
+from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.text.reader import Reader
@@ -45,11 +46,7 @@ class ChatReply(OnePromptReply):
         if new.index in self._called and new.finish_reason == "stop":
             content["finish_reason"] = "tool_calls"
         if self.call.top_logprobs is not None:
-            entries = [
-                self._entry(token, logprob)
-                | {"top_logprobs": [self._entry(*pair) for pair in top.items()]}
-                for token, logprob, top in scored_tokens(new)
-            ]
+            entries = logprob_entries(scored_tokens(new), self._spelling, self.call.tokens_as_ids)
             content["logprobs"] = {"content": entries, "refusal": None}
         return content
 
@@ -86,10 +83,3 @@ class ChatReply(OnePromptReply):
         if new.finish_reason and index not in self._called:
             fields.setdefault("content", "")
         return fields
-
-    def _entry(self, token: int, logprob: float) -> Json:
-        return {
-            "token": self._label(token),
-            "logprob": max(logprob, LOWEST_LOGPROB),
-            "bytes": list(self._spelling.bytes_of(token)),
-        }

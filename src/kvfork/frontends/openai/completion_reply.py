@@ -1,15 +1,16 @@
 """The choices of a completion."""
 
 from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.choices import LOWEST_LOGPROB, ChoicesReply, cut, scored_tokens
 from kvfork.frontends.openai.offsets import Offsets
 from kvfork.frontends.openai.protocol import Body
-from kvfork.frontends.openai.replies import LOWEST_LOGPROB, Json, Reply, cut, scored_tokens
+from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
 
 
-class CompletionReply(Reply):
+class CompletionReply(ChoicesReply):
     id_prefix, whole_object, chunk_object = "cmpl", "text_completion", "text_completion"
 
     def __init__(self, call: ApiCall, body: Body, spelling: Spelling, model: str) -> None:

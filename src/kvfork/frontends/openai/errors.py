@@ -1,5 +1,6 @@
 """The API's error objects."""
 
+import re
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from kvfork.text.tokenizer import TooLongError
 
 _TYPES = {429: "rate_limit_error", 500: "server_error", 503: "server_error", 507: "server_error"}
-_MAX_MESSAGE = 1000  # A message may quote what was sent.
+_MAX_MESSAGE = 1500  # A message may quote what was sent.
 
 
 class ApiError(Exception):
@@ -18,6 +19,13 @@ class ApiError(Exception):
         self.status = status
         self.param = param
         self.code = code
+
+    def renamed(self, names: Mapping[str, str]) -> "ApiError":
+        """For an API that has other names for some fields."""
+        if (old := self.param or "") not in names:
+            return self
+        message = re.sub(rf"\b{old}\b(?=:| is| must)", names[old], str(self), count=1)
+        return ApiError(self.status, message, names[old], self.code)
 
     def body(self) -> dict[str, Any]:
         kind = _TYPES.get(self.status, "invalid_request_error")

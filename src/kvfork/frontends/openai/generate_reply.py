@@ -3,7 +3,8 @@
 import math
 
 from kvfork.frontends.openai.call import Part
-from kvfork.frontends.openai.replies import Json, OnePromptReply, ranked, scored_tokens
+from kvfork.frontends.openai.choices import OnePromptReply, ranked, scored_tokens
+from kvfork.frontends.openai.replies import Json
 from kvfork.outputs import Delta, Output
 from kvfork.sampling.metadata import SampledToken
 

@@ -1,23 +1,25 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from hashlib import sha256
 from typing import Any
 
 from kvfork.client.jobs import Jobs, ScoreJob
+from kvfork.client.kept_chat import KeptChat
 from kvfork.client.response_format import grammar_of
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.frontends.openai.call import ApiCall, Part
+from kvfork.frontends.openai.chat_request import ChatRequest
 from kvfork.frontends.openai.errors import ApiError, blaming
 from kvfork.frontends.openai.protocol import Body, ChatBody, CompletionBody
 from kvfork.frontends.openai.settings import LOGPROBS_MODES, ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.params import MAX_TOP_LOGPROBS, SamplingParams
-from kvfork.text.reader import ChatPrompt, chat_prompt
+from kvfork.text.reader import chat_prompt
 from kvfork.text.replies.format import THINK
 from kvfork.text.tools import tool_use
 
@@ -42,6 +44,7 @@ class Intake:
     model: str
     jobs: Jobs | None = None  # A batch job's own, which numbers its samples and may vote.
     has_lora: Callable[[str], bool] = lambda _: False
+    defaults: Mapping[str, Any] = field(default_factory=dict)  # For what a body does not say.
 
     def check_model(self, model: str | None) -> None:
         if model not in (None, self.model) and not self.has_lora(model or ""):
@@ -78,7 +81,7 @@ class Intake:
             echoed = body.logprobs if body.echo else None
             scores = _scores(jobs, tokens, params, body.prompt_logprobs, echoed)
             if body.max_tokens != 0:
-                with self._blaming(None, _constraining(body)):
+                with self._blaming(None, _constraining(body, params)):
                     samples = jobs.sample(tokens, params)
             parts.append(Part(index, tokens, echo, scores, samples))
         if not generate:
@@ -86,32 +89,63 @@ class Intake:
         as_ids = self._as_ids(body)
         return ApiCall(parts, params, body.logprobs, body.stream, tokens_as_ids=as_ids, masks=masks)
 
-    def chat(self, body: ChatBody, sender: str = "") -> ApiCall:
-        if body.top_logprobs and not body.logprobs:
-            raise ApiError(400, "top_logprobs needs logprobs to be true", "top_logprobs")
-        max_tokens = body.max_completion_tokens or body.max_tokens
-        listed = self._listed("top_logprobs", body.top_logprobs)
-        params, jobs = self._params(body, sender, 1, max_tokens, listed), self._jobs(body)
-        with self._blaming(None):
-            use = tool_use(body.tools, body.tool_choice, body.parallel_tool_calls is not False)
+    def chat(self, request: ChatRequest, sender: str = "", kept: KeptChat | None = None) -> ApiCall:
+        """With `kept`, the sample's cache stays, and the prompt may go on from an earlier one's."""
+        try:
+            return self._chat(request, sender, kept)
+        except ApiError as error:
+            raise error.renamed(request.names) from None
+
+    def count(self, request: ChatRequest, kept: KeptChat | None = None) -> int:
+        """The tokens of its prompt, which may be more than the context holds."""
+        self.check_model(request.body.model)
+        try:
+            return self._prompt(request, SamplingParams(), kept).tokens.length
+        except ApiError as error:
+            raise error.renamed(request.names) from None
+
+    def scope(
+        self, sender: str, user: object, safety_identifier: object, cache_salt: str | None
+    ) -> str | None:
+        """Requests share cache only within one, or a hit would tell what another had sent."""
+        if self.settings.shared_cache:
+            return cache_salt
+        users = (json.dumps(one) for one in (user, safety_identifier) if one is not None)
+        scope = json.dumps([sender, list(dict.fromkeys(users)), cache_salt])
+        return sha256(scope.encode()).hexdigest()
+
+    def _chat(self, request: ChatRequest, sender: str, kept: KeptChat | None) -> ApiCall:
+        body, top, limits = request.body, request.top_logprobs, self.limits
+        max_tokens = request.max_tokens or self.defaults.get("max_tokens")
+        params = self._params(body, sender, 1, max_tokens, self._listed("top_logprobs", top))
+        prompt, jobs = self._prompt(request, params, kept), self._jobs(body)
+        chat, tokens = prompt.chat, list(prompt.tokens)
+        assert chat
+        if max_tokens and (request.fits_context or not request.max_tokens):
+            room = max(limits.max_length - len(tokens), params.min_tokens, 1)
+            params = replace(params, max_tokens=min(max_tokens, room))
         with self._blaming("messages"):
-            messages = [message.plain() for message in body.messages]
-            prompt = chat_prompt(self.limits.tokenizer, messages, body.options(), use)
-            tokens = list(prompt.tokens)
-            self.limits.check_length(len(tokens), max_tokens or 1)
-        with self._blaming(None, _constraining(body)):
-            is_read = self._is_read(body, prompt, params)
-            samples = jobs.sample(replace(prompt, stops_anywhere=not is_read), params)
-        part = Part(
-            0,
-            tokens,
-            None,
-            _scores(jobs, tokens, params, body.prompt_logprobs),
-            samples,
-            samples.chat if is_read else None,
-        )
-        top = body.top_logprobs if body.logprobs else None
+            limits.check_length(len(tokens), params.max_tokens or 1)
+        # A client that asks for nothing that needs it goes on finding `<think>` in the content.
+        always = self.settings.parse_reasoning or chat.form.reasoning != THINK
+        parsed = always or request.parsed or params.structured_outputs
+        prompt = prompt._replace(chat=replace(chat, stops_anywhere=not parsed))
+        with self._blaming(None, _constraining(body, params, "tools" in request.options)):
+            samples = kept.job(jobs, prompt, params) if kept else jobs.sample(prompt, params)
+        scores = _scores(jobs, tokens, params, body.prompt_logprobs)
+        part = Part(0, tokens, None, scores, samples, samples.chat if parsed else None)
         return ApiCall([part], params, top, body.stream, tokens_as_ids=self._as_ids(body))
+
+    def _prompt(
+        self, request: ChatRequest, params: SamplingParams, kept: KeptChat | None
+    ) -> TokenPrompt:
+        messages, options = request.messages, request.options
+        with self._blaming(None):
+            use = tool_use(options.get("tools"), request.tool_choice, request.parallel_tool_calls)
+        with blaming("messages", self.limits.max_length, ["tools"]):
+            if kept:
+                return kept.prompt(messages, options, use, params)
+            return TokenPrompt.of(chat_prompt(self.limits.tokenizer, messages, options, use))
 
     def _listed(self, param: str, count: int | None) -> int:
         if (count or 0) > (limit := self.settings.max_logprobs):
@@ -130,6 +164,8 @@ class Intake:
         self, body: Body, sender: str, prompts: int, max_tokens: int | None, top_logprobs: int
     ) -> SamplingParams:
         self.check_model(body.model)
+        if unset := self.defaults.keys() - body.model_fields_set:
+            body = body.model_copy(update={name: self.defaults[name] for name in unset})
         settings, best_of = self.settings, body.best_of or body.n
         for param, what, size, limit in (
             ("n", "n", body.n, settings.max_n),
@@ -158,7 +194,7 @@ class Intake:
                 top_logprobs=top_logprobs,
                 structured_outputs=grammar_of(body.response_format, body.structured_outputs),
                 prediction=body.prediction.text() if body.prediction else None,
-                cache_salt=self._scope(body, sender),
+                cache_salt=self.scope(sender, body.user, body.safety_identifier, body.cache_salt),
                 logprobs_mode=LOGPROBS_MODES[settings.logprobs_mode],
                 lora=None if body.model == self.model else body.model,
                 return_routed_experts=(
@@ -166,24 +202,10 @@ class Intake:
                 ),
             )
 
-    def _scope(self, body: Body, sender: str) -> str | None:
-        """Requests share cache only within one, or a hit would tell what another had sent."""
-        if self.settings.shared_cache:
-            return body.cache_salt
-        users = (json.dumps(one) for one in (body.user, body.safety_identifier) if one is not None)
-        scope = json.dumps([sender, list(dict.fromkeys(users)), body.cache_salt])
-        return sha256(scope.encode()).hexdigest()
-
     def _blaming(self, param: str | None, other: str | None = None) -> AbstractContextManager[None]:
         """With no `param`, the one that the refusal begins with, or else the `other`."""
         named = () if param else ChatBody.model_fields
         return blaming(param or other, self.limits.max_length, named)
-
-    def _is_read(self, body: ChatBody, prompt: ChatPrompt, params: SamplingParams) -> bool:
-        """A client that asks for nothing that needs it goes on finding `<think>` in the content."""
-        asks = body.tools, params.structured_outputs, body.reasoning_effort
-        always = self.settings.parse_reasoning or prompt.form.reasoning != THINK
-        return always or any(asks) or body.include_reasoning is not None
 
 
 def _scores(
@@ -221,7 +243,8 @@ def _check_repeats(body: CompletionBody, tokens: int) -> None:
         raise ApiError(400, f"{message}; the limit is {MAX_ECHO_REPEATS}", param)
 
 
-def _constraining(body: Body) -> str | None:
+def _constraining(body: Body, params: SamplingParams, tools: bool = False) -> str | None:
     """The field that a grammar comes from."""
-    names = "response_format", "structured_outputs", "tools"
-    return next((name for name in names if getattr(body, name, None)), None)
+    if params.structured_outputs:
+        return "structured_outputs" if body.structured_outputs else "response_format"
+    return "tools" if tools else None

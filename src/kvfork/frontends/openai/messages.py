@@ -12,12 +12,25 @@ class TextPart(Object):
     type: str
     text: str
 
+    # These cannot change an answer. The last three come back with an earlier reply.
+    cache_control: Any = None
+    prompt_cache_breakpoint: Any = None
+    annotations: Any = None
+    logprobs: Any = None
+    parsed: Any = None
+
     @model_validator(mode="before")
     @classmethod
     def _name_other_types(cls, data: Any) -> Any:
+        if isinstance(data, dict) and data.get("type") == "refusal":
+            return {"type": "text", "text": data.get("refusal")}
         if isinstance(data, dict) and data.get("type") not in (None, *TEXT_PARTS):
             raise ValueError(f"a part of type {data['type']!r} is not supported, only text")
         return data
+
+
+def text_of(content: str | list[TextPart]) -> str:
+    return content if isinstance(content, str) else "\n".join(part.text for part in content)
 
 
 class Function(Object):
@@ -31,6 +44,7 @@ class ToolCall(Object):
     type: Literal["function"] = "function"
     function: Function
     index: int | None = None  # Left in by clients that put a stream's chunks together.
+    cache_control: Any = None
 
 
 class Message(Object):
@@ -42,14 +56,15 @@ class Message(Object):
     tool_calls: Many[ToolCall] = Field([])
     tool_call_id: str | None = None
     type: Literal["message"] = "message"
+    refusal: str | None = None
     parsed: Any = None  # The official client's addition.
+    cache_control: Any = None
 
     @model_validator(mode="before")
     @classmethod
     def _allow_no_content(cls, data: Any) -> Any:
-        others = "tool_calls", "reasoning_content", "reasoning"
-        if isinstance(data, dict) and not data.get("content") and any(map(data.get, others)):
-            return data | {"content": ""}
+        if isinstance(data, dict) and data.get("role") == "assistant" and not data.get("content"):
+            return data | {"content": data.get("refusal") or ""}
         return data
 
     @field_validator("role", mode="before")
@@ -62,10 +77,10 @@ class Message(Object):
     def plain(self) -> dict[str, Any]:
         """As the library takes it."""
         call = {"id": True, "type": True, "function": {"name", "arguments"}}
-        names = dict.fromkeys(["role", "content", "name", "tool_call_id"], True)
+        names = dict.fromkeys(["role", "name", "tool_call_id"], True)
         include: Any = names | {"tool_calls": {"__all__": call}}
         plain = self.model_dump(include=include, exclude_none=True)
-        plain["content"] = plain["content"] or ""
+        plain["content"] = text_of(self.content)
         if reasoning := self.reasoning_content or self.reasoning:
             plain["reasoning_content"] = reasoning
         return plain

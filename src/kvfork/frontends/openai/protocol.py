@@ -8,10 +8,11 @@ from transformers import PreTrainedTokenizerBase
 
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.messages import Message, TextPart
-from kvfork.frontends.openai.objects import Many, Object
-from kvfork.text.tools import MAX_TOOLS
+from kvfork.frontends.openai.objects import Many, Object, check_count
+from kvfork.text.tools import MAX_TOOLS, Json
 
-_MAX_MESSAGES = 1 << 15  # With the parts of their content, and their calls.
+MAX_STOPS = 64
+_RESERVED = {*inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters}
 _MAX_TOKENS = 1 << 20
 
 Stop = Annotated[str, Field(min_length=1, max_length=1024)]
@@ -34,15 +35,13 @@ class Prediction(Object):
         return parts if isinstance(parts, str) else "".join(part.text for part in parts)
 
 
-class Sampling(Object):
-    """What vLLM's `SamplingParams` shares with the OpenAI API's bodies."""
+class Drawing(Object):
+    """How one sample is drawn, which every API takes under these names."""
 
-    n: int = Field(1, ge=1)
-    max_tokens: int | None = Field(None, ge=1)
     temperature: float = Field(1, ge=0, le=2)
     top_p: float = Field(1, ge=0, le=1)
     seed: int | None = None
-    stop: Stop | Annotated[Many[Stop], Field(max_length=64)] = Field([])
+    stop: Stop | Annotated[Many[Stop], Field(max_length=MAX_STOPS)] = Field([])
     presence_penalty: float = Field(0, ge=-2, le=2)
     frequency_penalty: float = Field(0, ge=-2, le=2)
     logit_bias: dict[TokenId, Bias] = Field({}, fail_fast=True)
@@ -58,6 +57,13 @@ class Sampling(Object):
     skip_special_tokens: bool = True
     allowed_token_ids: Many[int] | None = Field(None, max_length=_MAX_TOKENS)
     structured_outputs: dict[str, Any] | None = None
+
+
+class Sampling(Drawing):
+    """What vLLM's `SamplingParams` shares with the bodies of completions."""
+
+    n: int = Field(1, ge=1)
+    max_tokens: int | None = Field(None, ge=1)
     prompt_logprobs: int | None = Field(None, ge=0)
     routed_experts_prompt_start: int = Field(0, ge=0)
 
@@ -75,6 +81,7 @@ class Envelope(Object):
     request_id: str | None = Field(None, min_length=1, max_length=1024)
     return_token_ids: bool = False
     cache_salt: str | None = Field(None, min_length=1, max_length=1024)
+    priority: int = 0  # No client may put itself first, so it has no effect.
 
 
 class Body(Sampling, Envelope):
@@ -115,7 +122,6 @@ class GenerateBody(Envelope):
     token_ids: Many[int] = Field(min_length=1)
     sampling_params: GenerateParams
     output_mode: Literal["tokens"] = "tokens"
-    priority: Literal[0] = 0
 
     def as_completion(self) -> CompletionBody:
         fields = vars(self) | vars(self.sampling_params)
@@ -139,15 +145,7 @@ class Conversation(Object):
     @field_validator("messages", mode="before")
     @classmethod
     def _count_messages(cls, messages: Any) -> Any:
-        if isinstance(messages, list):
-            objects = [one for one in messages if isinstance(one, dict)]
-            lists = (one.get(name) for one in objects for name in ("content", "tool_calls"))
-            parts = sum(len(one) - 1 for one in lists if isinstance(one, list) and one)
-            if (count := len(messages) + parts) > _MAX_MESSAGES:
-                raise ValueError(
-                    f"there are {count} messages and parts; the limit is {_MAX_MESSAGES}"
-                )
-        return messages
+        return check_count(messages, "content", "tool_calls")
 
     @field_validator("tools")
     @classmethod
@@ -155,21 +153,25 @@ class Conversation(Object):
         for tool in tools:
             if (kind := tool.get("type", "function")) != "function":
                 raise ValueError(f"a tool of type {kind!r} is not supported, only a function")
-        return tools
+        # A template would print it.
+        return [{name: tool[name] for name in tool if name != "cache_control"} for tool in tools]
 
     def options(self) -> dict[str, Any]:
-        # A client may set a template's variables, but not bring a template.
-        reserved = inspect.signature(PreTrainedTokenizerBase.apply_chat_template).parameters
-        for name in self.chat_template_kwargs.keys() & reserved:
-            param = f"chat_template_kwargs.{name}"
-            raise ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
-        options = dict(self.chat_template_kwargs)
-        if effort := self.reasoning_effort:
-            options = {"enable_thinking": effort != "none", **options, "reasoning_effort": effort}
+        options = template_options(self.chat_template_kwargs, self.reasoning_effort, self.tools)
         if self.add_generation_prompt is not None:
             options["add_generation_prompt"] = self.add_generation_prompt
-        options["continue_final_message"] = self.continue_final_message
-        return options | ({"tools": self.tools} if self.tools else {})
+        return options | {"continue_final_message": self.continue_final_message}
+
+
+def template_options(given: Json, effort: Effort | None, tools: list[Json]) -> Json:
+    # A client may set a template's variables, but not bring a template.
+    for name in given.keys() & _RESERVED:
+        param = f"chat_template_kwargs.{name}"
+        raise ApiError(400, f"{param} is not supported", param, "unsupported_parameter")
+    options = dict(given)
+    if effort:
+        options = {"enable_thinking": effort != "none", **options, "reasoning_effort": effort}
+    return options | ({"tools": tools} if tools else {})
 
 
 class ChatBody(Body, Conversation):
@@ -187,6 +189,7 @@ class ChatBody(Body, Conversation):
     prompt_cache_retention: Any = None
     service_tier: Any = None
     store: Any = None
+    verbosity: Any = None
 
 
 class TokenizeBody(Conversation):

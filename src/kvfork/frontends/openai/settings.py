@@ -25,6 +25,7 @@ class ServerSettings:
     weights_dir: str | None = None
     shared_cache: bool = False
     parse_reasoning: bool = False
+    generation_config: str = "vllm"  # vLLM's word for none; "auto" for the model's; or a folder.
     logprobs_mode: str = "raw_logprobs"
     return_tokens_as_token_ids: bool = False
     enable_return_routed_experts: bool = False
@@ -36,6 +37,9 @@ class ServerSettings:
     max_prompts: int = 2048
     max_samples: int = 16_384
     max_queue: int = 1024
+    max_stored_responses: int = 10_000
+    max_stored_size: int = 1 << 30
+    max_stored_age: float = 86_400
     body_timeout: float = 15
     shutdown_timeout: float = 600
 
@@ -61,10 +65,12 @@ class ServerSettings:
         if self.max_update_size is not None:
             size = parse_bytes("max_update_size", self.max_update_size)
             vars(self)["max_update_size"] = integer("max_update_size", size, 1)
-        vars(self)["max_body_size"] = parse_bytes("max_body_size", self.max_body_size)
+        for name in ("max_body_size", "max_stored_size"):
+            vars(self)[name] = integer(name, parse_bytes(name, getattr(self, name)), 1)
         integer("max_n", self.max_n, 1, MAX_SAMPLES)
-        for name in ("max_body_size", "max_prompts", "max_samples", "max_queue"):
+        for name in ("max_prompts", "max_samples", "max_queue", "max_stored_responses"):
             integer(name, getattr(self, name), 1)
+        number("max_stored_age", self.max_stored_age, above=0)
         number("body_timeout", self.body_timeout, above=0)
         number("shutdown_timeout", self.shutdown_timeout, 0)
 

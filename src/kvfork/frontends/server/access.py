@@ -11,7 +11,7 @@ from starlette.types import Scope
 
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.settings import ServerSettings
-from kvfork.frontends.server.identity import bearer_token
+from kvfork.frontends.server.identity import keys_in
 
 # Browsers and proxies add these, and a page's script cannot take them off.
 _RELAYED = ("origin", "referer", "sec-fetch-", "forwarded", "x-forwarded-", "x-real-ip", "via")
@@ -33,8 +33,9 @@ def is_loopback(host: str) -> bool:
 
 
 def _check_key(headers: Headers, keys: Iterable[str], what: str) -> None:
-    given = bearer_token(headers.get("authorization", ""))
-    if given is None or not any(compare_digest(given, os.fsencode(key)) for key in keys):
+    if not any(
+        compare_digest(given, os.fsencode(key)) for key in keys for given in keys_in(headers)
+    ):
         raise ApiError(401, f"the {what} is missing or wrong", code="invalid_api_key")
 
 

@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
+from typing import Any
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -17,9 +18,13 @@ from kvfork.engine.engine import MissingWeightsError
 from kvfork.engine.job import Job
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.errors import ApiError
-from kvfork.frontends.openai.replies import Reply, event
+from kvfork.frontends.openai.replies import Reply
 from kvfork.outputs import Delta
 from kvfork.structured.matcher import GrammarError
+
+# For the OpenAPI document.
+REFUSALS: dict[int | str, Any] = {"4XX": {"description": "An error object, which names the cause"}}
+ANSWERS = {200: {"content": {"text/event-stream": {}}}, **REFUSALS}
 
 _LARGE = 1 << 20
 _WRITE_SIZE = 1 << 15  # Characters. Between two writes, other clients get the event loop.
@@ -42,9 +47,8 @@ class Answers:
         reply = await run_in_threadpool(make, watcher.done)
         call = reply.call
         awaiting.submit(self._client, call)
-        watcher.add_done_callback(lambda _: self._client.cancel(call))
         self._replies.add(reply)
-        watcher.add_done_callback(lambda _: self._replies.discard(reply))
+        watcher.add_done_callback(lambda _: self._close(reply))
         if call.stream:
             headers = {"Cache-Control": "no-cache"}
             return StreamingResponse(self._events(reply), 200, headers, "text/event-stream")
@@ -62,6 +66,11 @@ class Answers:
     def cancel_all(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
+
+    def _close(self, reply: Reply) -> None:
+        self._client.cancel(reply.call)
+        self._replies.discard(reply)
+        reply.close()
 
     async def _next_event(self, call: ApiCall) -> bool:
         try:
@@ -88,11 +97,13 @@ class Answers:
         call, over = reply.call, False
         parts: dict[Job | None, Part] = {part.samples: part for part in call.parts}
         held: dict[Part, list[Delta]] = {}
+        for text in reply.first_chunks():
+            yield text
         while not over:
             try:
                 over = await self._next_event(call)
             except ApiError as error:
-                yield event(error.body())
+                yield reply.failure(error)
                 return
             for _ in range(len(call.deltas)):
                 job, delta = call.deltas.popleft()
@@ -115,7 +126,7 @@ async def _until_hang_up(request: Request) -> None:
 
 async def _writes(chunks: Iterable[str], *, slow: bool) -> AsyncIterator[str]:
     """`slow` chunks, such as the logprobs of a whole prompt, are made off the event loop."""
-    unmade = iter(chunks)
+    unmade = filter(None, chunks)
 
     def take() -> str:
         text = ""

@@ -1,20 +1,24 @@
 """The routes."""
 
-import time
+import asyncio
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
-from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
+from fastapi.routing import APIRoute
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect
 
 from kvfork.async_llm import AsyncLLM
+from kvfork.client.client import Client
+from kvfork.frontends.anthropic.body import CountBody, MessagesBody
+from kvfork.frontends.anthropic.reply import MessagesReply
 from kvfork.frontends.openai.chat_reply import ChatReply
+from kvfork.frontends.openai.chat_request import ChatRequest
 from kvfork.frontends.openai.completion_reply import CompletionReply
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.generate_reply import GenerateReply
@@ -32,38 +36,48 @@ from kvfork.frontends.openai.spelling import Spelling
 from kvfork.frontends.server import tokenizing
 from kvfork.frontends.server.admin.controls import Controls
 from kvfork.frontends.server.admin.routes import admin_router
-from kvfork.frontends.server.answers import Answers
+from kvfork.frontends.server.answers import ANSWERS, REFUSALS, Answers
+from kvfork.frontends.server.defaults import chosen_defaults
 from kvfork.frontends.server.errors import respond
 from kvfork.frontends.server.gate import Gate
 from kvfork.frontends.server.identity import identity_of
 from kvfork.frontends.server.metrics import EngineCollector, first_token_histogram
+from kvfork.frontends.server.models import models_router
+from kvfork.frontends.server.responses import responses_router
+from kvfork.frontends.server.store import Store
 
-_ANSWERS: dict[int | str, dict[str, Any]] = {
-    200: {"content": {"text/event-stream": {}}},
-    "4XX": {"description": "An error object, which names the cause"},
-}
+_SWEEP = 60  # Seconds, at most, for which a response that has expired stays in memory.
 
 
 def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     client, registry = llm.client, CollectorRegistry()
     with suppress(ValueError):  # Such a tokenizer is refused only to requests with a grammar.
         client.limits.compiler.prepare()  # Later, it would hold up every client.
-    spelling = Spelling(client.tokenizer)
-    intake = Intake(client.limits, spelling, settings, model, None, lambda n: n in client.loras)
-    answers = Answers(llm, first_token_histogram(registry).observe)
-    registry.register(EngineCollector(client, model))
-    card = {"id": model, "object": "model", "created": int(time.time()), "owned_by": "kvfork"}
-    card["max_model_len"] = client.limits.max_length
+    intake = Intake(
+        client.limits,
+        Spelling(client.tokenizer),
+        settings,
+        model,
+        has_lora=lambda name: name in client.loras,
+        defaults=chosen_defaults(client, settings),
+    )
+    answers, store = Answers(llm, first_token_histogram(registry).observe), Store(settings)
+    registry.register(EngineCollector(client, model, store))
 
-    def card_of(name: str) -> Json:
-        return card if name == model else card | {"id": name, "parent": model}
+    async def sweep() -> None:
+        while True:
+            await asyncio.sleep(min(_SWEEP, settings.max_stored_age))
+            store.expire()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+        sweeping = asyncio.create_task(sweep())
         try:
             yield
         finally:
+            sweeping.cancel()
             answers.cancel_all()
+            store.expire(age=0)
 
     # FastAPI's pages of docs would load scripts from another host.
     app = FastAPI(
@@ -72,13 +86,33 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     controls, admin = Controls(llm), APIRouter()
     if settings.admin or settings.admin_key:
         admin = admin_router(llm, model, settings, controls, answers)
-    app.include_router(admin, responses={"4XX": _ANSWERS["4XX"]})
+    routers = [
+        _sampling_router(intake, answers),
+        responses_router(client, intake, answers, store),
+        models_router(client, intake),
+        _status_router(client, registry),
+        admin,
+    ]
+    for router in routers:
+        app.include_router(router, responses=REFUSALS if router is admin else None)
+    app.state.routes = [
+        f"{method} {route.path_format}"
+        for router in routers
+        for route in router.routes
+        if isinstance(route, APIRoute)
+        for method in sorted(route.methods or ())
+    ]
     app.state.drain = controls.drain
     app.add_middleware(Gate, settings=settings, admin=admin.routes)
     for kind in (ApiError, HTTPException, RequestValidationError, ClientDisconnect, Exception):
         app.add_exception_handler(kind, respond)
+    return app
 
-    @app.post("/v1/completions", responses=_ANSWERS)
+
+def _sampling_router(intake: Intake, answers: Answers) -> APIRouter:
+    router, settings, model = APIRouter(responses=REFUSALS), intake.settings, intake.model
+
+    @router.post("/v1/completions", responses=ANSWERS)
     async def completions(body: CompletionBody, request: Request) -> Response:
         def make(gone: Callable[[], bool]) -> CompletionReply:
             call = intake.completion(body, identity_of(request, settings), gone)
@@ -86,15 +120,27 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
 
         return await answers.answer(request, make)
 
-    @app.post("/v1/chat/completions", responses=_ANSWERS)
+    @router.post("/v1/chat/completions", responses=ANSWERS)
     async def chat_completions(body: ChatBody, request: Request) -> Response:
         def make(_: object) -> ChatReply:
-            call = intake.chat(body, identity_of(request, settings))
+            call = intake.chat(ChatRequest.of(body), identity_of(request, settings))
             return ChatReply(call, body, intake.spelling, model)
 
         return await answers.answer(request, make)
 
-    @app.post("/inference/v1/generate", responses=_ANSWERS)
+    @router.post("/v1/messages", responses=ANSWERS)
+    async def messages(body: MessagesBody, request: Request) -> Response:
+        def make(_: object) -> MessagesReply:
+            call = intake.chat(body.request(), identity_of(request, settings))
+            return MessagesReply(call, body, intake.spelling, model)
+
+        return await answers.answer(request, make)
+
+    @router.post("/v1/messages/count_tokens")
+    def count_tokens(body: CountBody) -> Json:
+        return {"input_tokens": intake.count(body.request())}
+
+    @router.post("/inference/v1/generate", responses=ANSWERS)
     async def generate(body: GenerateBody, request: Request) -> Response:
         def make(_: object) -> GenerateReply:
             completion = body.as_completion()
@@ -103,31 +149,28 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
 
         return await answers.answer(request, make)
 
-    @app.post("/tokenize", responses={"4XX": _ANSWERS["4XX"]})
+    @router.post("/tokenize")
     def tokenize(body: TokenizeBody) -> JSONResponse:
         return JSONResponse(tokenizing.tokenize(intake, body))
 
-    @app.post("/detokenize", responses={"4XX": _ANSWERS["4XX"]})
+    @router.post("/detokenize")
     def detokenize(body: DetokenizeBody) -> JSONResponse:
         return JSONResponse(tokenizing.detokenize(intake, body))
 
-    @app.get("/v1/models")
-    async def models() -> Json:
-        return {"object": "list", "data": [card, *map(card_of, client.loras)]}
+    return router
 
-    @app.get("/v1/models/{name:path}", responses={"4XX": _ANSWERS["4XX"]})
-    async def one_model(name: str) -> Json:
-        intake.check_model(name)
-        return card_of(name)
 
-    @app.get("/health")
+def _status_router(client: Client, registry: CollectorRegistry) -> APIRouter:
+    router = APIRouter()
+
+    @router.get("/health")
     async def health() -> Json:
         if not client.alive:
             raise ApiError(503, "the engine has stopped")
         return {"status": "ok"}
 
-    @app.get("/metrics", response_class=Response)
+    @router.get("/metrics", response_class=Response)
     def metrics() -> Response:
         return Response(generate_latest(registry), media_type=CONTENT_TYPE_LATEST)
 
-    return app
+    return router

@@ -4,10 +4,13 @@ import json
 from collections.abc import Mapping
 
 from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import Response
+from starlette.types import Scope
 
+from kvfork.frontends.anthropic.errors import error_body
 from kvfork.frontends.openai.errors import ApiError, invalid
 
 _HEADERS = {
@@ -17,23 +20,39 @@ _HEADERS = {
 }
 
 
-def response_to(error: ApiError, headers: Mapping[str, str] | None = None) -> Response:
+def speaks_anthropic(scope: Scope) -> bool:
+    path: str = scope["path"]
+    return path.startswith("/v1/messages") or "anthropic-version" in Headers(scope=scope)
+
+
+def response_to(
+    error: ApiError, scope: Scope, headers: Mapping[str, str] | None = None
+) -> Response:
+    body = error_body(error) if speaks_anthropic(scope) else error.body()
     headers = headers or _HEADERS.get(error.status)
-    return Response(json.dumps(error.body()), error.status, headers, "application/json")
+    return Response(json.dumps(body), error.status, headers, "application/json")
 
 
-async def respond(_: Request, error: Exception) -> Response:
+async def respond(request: Request, error: Exception) -> Response:
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return response_to(_cause(request, error), request.scope, headers)
+
+
+def _cause(request: Request, error: Exception) -> ApiError:
     # FastAPI wraps what is raised while it reads a body.
     for one in (error, error.__cause__):
         if isinstance(one, ApiError):
-            return response_to(one)
+            return one
     if isinstance(error, ClientDisconnect):
-        return response_to(ApiError(499, "the client hung up"))
+        return ApiError(499, "the client hung up")
     if isinstance(error, RequestValidationError):
-        return response_to(_invalid(error))
+        return _invalid(error)
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        routes = ", ".join(request.app.state.routes)
+        return ApiError(404, f"there is no such route, only these: {routes}", code="unknown_url")
     if isinstance(error, HTTPException):
-        return response_to(ApiError(error.status_code, error.detail), error.headers)
-    return response_to(ApiError(500, "the server failed; its log has the cause"))
+        return ApiError(error.status_code, error.detail)
+    return ApiError(500, "the server failed; its log has the cause")
 
 
 def _invalid(error: RequestValidationError) -> ApiError:

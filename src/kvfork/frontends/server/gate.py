@@ -43,7 +43,7 @@ class Gate:
                 message = f"the queue is full, at {self._settings.max_queue} requests"
                 raise ApiError(429, message, code="rate_limit_exceeded")
         except ApiError as error:
-            await response_to(error)(scope, receive, send)
+            await response_to(error, scope)(scope, receive, send)
             return
 
         started, whole, stalled = asyncio.get_running_loop().time(), False, asyncio.Event()

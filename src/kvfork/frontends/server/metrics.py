@@ -1,6 +1,7 @@
 """The engine's figures, for Prometheus."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -8,6 +9,7 @@ from prometheus_client.registry import Collector
 
 from kvfork.client.client import Client, stats_of
 from kvfork.engine.engine import Engine
+from kvfork.frontends.server.store import Store
 from kvfork.outputs import Stats
 
 
@@ -21,9 +23,10 @@ def first_token_histogram(registry: CollectorRegistry) -> Histogram:
 
 
 class EngineCollector(Collector):
-    def __init__(self, client: Client, model: str) -> None:
+    def __init__(self, client: Client, model: str, store: Store) -> None:
         self._client = client
         self._model = model
+        self._store = store
 
     def collect(self) -> Iterator[Metric]:
         return self._client.ask(lambda engine: iter(list(self._families(engine))))
@@ -31,17 +34,28 @@ class EngineCollector(Collector):
     def _families(self, engine: Engine) -> Iterator[Metric]:
         stats, running = stats_of(engine), sum(map(engine.running, engine.calls))
         waiting = sum(bool(call.jobs) for call in engine.all_calls) - running
-        saved = engine.scheduler.logical_blocks() - stats.blocks_used
+        # What only stored responses hold is cache, which gives way to any request.
+        idle = engine.scheduler.idle_usage()
+        stats = replace(
+            stats,
+            blocks_used=stats.blocks_used - idle.blocks,
+            blocks_cached=stats.blocks_cached + idle.blocks,
+            bytes_used=stats.bytes_used - idle.bytes,
+            states_used=stats.states_used - idle.states,
+        )
+        saved = engine.scheduler.logical_blocks() - idle.logical_blocks - stats.blocks_used
         for name, meaning, value in (
             ("blocks_capacity", "Blocks in the pool.", stats.blocks_total),
             ("blocks_used", "Blocks that live samples hold.", stats.blocks_used),
-            ("blocks_cached", "Blocks that only the prefix cache keeps.", stats.blocks_cached),
+            ("blocks_cached", "Blocks that are kept only for later.", stats.blocks_cached),
             ("blocks_saved", "Further blocks that no sharing would take.", saved),
             ("bytes_capacity", "Bytes in the pool, for every kind of cache.", stats.bytes_total),
             ("bytes_used", "Bytes that live samples hold.", stats.bytes_used),
             ("states_used", "Recurrent states that live samples hold.", stats.states_used),
             ("requests_running", "Requests with a sample that runs.", running),
             ("queue_length", "Requests that wait for their turn.", waiting),
+            ("stored_responses", "Responses that are stored.", len(self._store)),
+            ("stored_bytes", "Their size, as --max-stored-size counts it.", self._store.size),
         ):
             yield GaugeMetricFamily(f"kvfork_{name}", meaning, value)
         for name, meaning, value in (

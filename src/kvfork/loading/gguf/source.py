@@ -23,6 +23,14 @@ from kvfork.loading.weights.repository import DEFAULT_HUB, Hub, Repository
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 
+_SAMPLING = {
+    "temp": "temperature",
+    "top_k": "top_k",
+    "top_p": "top_p",
+    "min_p": "min_p",
+    "penalty_repeat": "repetition_penalty",
+}
+
 
 class GgufFile:
     model_class: type | None = None
@@ -44,6 +52,12 @@ class GgufFile:
 
     def eos_token_ids(self) -> frozenset[int]:
         return self._vocabulary.ends
+
+    def generation_config(self) -> dict[str, Any]:
+        given = self._model.header.settings("general.sampling.")
+        values = {name: given.get(key) for key, name in _SAMPLING.items() if key in given}
+        # The file has 0.6 in float32, and a seed draws by the number that was meant.
+        return {k: round(v, 6) if isinstance(v, float) else v for k, v in values.items()}
 
     def suppressed_token_ids(self) -> frozenset[int]:
         return self._vocabulary.suppressed

@@ -27,6 +27,8 @@ class WeightSource(Protocol):
 
     def eos_token_ids(self) -> frozenset[int]: ...
 
+    def generation_config(self) -> dict[str, Any]: ...
+
     def suppressed_token_ids(self) -> frozenset[int]:
         """Those that the model's files say are never to be drawn."""
 

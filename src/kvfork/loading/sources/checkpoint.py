@@ -57,10 +57,13 @@ class Checkpoint:
         return read_tokenizer(self._repository)
 
     def eos_token_ids(self) -> frozenset[int]:
-        path = self._repository.folder / GENERATION_CONFIG
-        ids = read_json(path).get("eos_token_id") if path.is_file() else None
-        with reading(path):
+        ids = self.generation_config().get("eos_token_id")
+        with reading(self._repository.folder / GENERATION_CONFIG):
             return eos_in(ids, self.config)
+
+    def generation_config(self) -> dict[str, Any]:
+        path = self._repository.folder / GENERATION_CONFIG
+        return read_json(path) if path.is_file() else {}
 
     def suppressed_token_ids(self) -> frozenset[int]:
         return frozenset()

@@ -58,6 +58,9 @@ class PeftCheckpoint:
     def eos_token_ids(self) -> frozenset[int]:
         return self._base.eos_token_ids()
 
+    def generation_config(self) -> dict[str, Any]:
+        return self._base.generation_config()
+
     def suppressed_token_ids(self) -> frozenset[int]:
         return frozenset()
 

@@ -104,6 +104,9 @@ class LiveModel(Mapping[str, Tensor]):
     def eos_token_ids(self) -> frozenset[int]:
         return eos_in(self.model.generation_config.eos_token_id, self.config)
 
+    def generation_config(self) -> dict[str, Any]:
+        return dict(vars(self.model.generation_config))
+
     def suppressed_token_ids(self) -> frozenset[int]:
         return frozenset()
 

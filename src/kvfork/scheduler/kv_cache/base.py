@@ -117,6 +117,9 @@ class Cache(Protocol):
         or if there is no room.
         """
 
+    def held_only_by(self, groups: Groups) -> tuple[int, int]:
+        """The blocks, and the parts of the other kind, that would be free without some tables."""
+
     def parts(self, table: Table) -> dict[int, int]:
         """The ids of its window's blocks or of its state, each with the first offset it has."""
 

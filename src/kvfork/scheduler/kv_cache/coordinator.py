@@ -262,6 +262,12 @@ class Coordinator:
         self._note_peak()
         return True
 
+    def held_only_by(self, groups: Groups) -> tuple[int, int]:
+        trial = Trial(self.pool, self._hybrid, Sequence(0))
+        for checkpoint, tables in in_order([groups], None, last_resort=False):
+            trial.add(checkpoint, tables)
+        return self._full.held_only_by(groups)[0], len(trial.parts)
+
     def parts(self, table: Table) -> dict[int, int]:
         return self._hybrid.offsets(table.checkpoint.hold) if table.checkpoint else {}
 

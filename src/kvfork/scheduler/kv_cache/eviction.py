@@ -1,6 +1,6 @@
 """Which tables give up blocks when the pool is short."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable
 from itertools import chain
 
@@ -87,6 +87,18 @@ def choose_losses(
             losses = [(_run(pool, end, freed), tables) for end, tables in seen if end in freed]
             return {table: lost for lost, tables in losses for table in tables}
     return None
+
+
+def freed_by(pool: BlockPool, dropped: Counter[int], last: int | None, tables: int) -> list[int]:
+    """The blocks that would go if tables with one end let go, after the references `dropped`."""
+    block, references, freed = last, tables, list[int]()
+    while block is not None:
+        dropped[block] += references
+        if dropped[block] < pool.refs[block]:
+            break
+        freed.append(block)
+        block, references = pool.parent(block), 1
+    return freed
 
 
 def _end(table: Table) -> End | None:

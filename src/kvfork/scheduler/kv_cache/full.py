@@ -1,12 +1,13 @@
 """The cache of full attention: fork, copy-on-write, truncation and prefix hits on block tables."""
 
+from collections import Counter
 from collections.abc import Sequence as Some
 
 import numpy as np
 
 from kvfork.scheduler.closed_form import blocks_for
 from kvfork.scheduler.kinds import CacheBytes, Kind
-from kvfork.scheduler.kv_cache.eviction import Groups, choose_losses
+from kvfork.scheduler.kv_cache.eviction import Groups, choose_losses, freed_by
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.schedule import Chunk, Schedule
 from kvfork.scheduler.sequence import Checkpoint, Counted, Sequence, Table
@@ -217,6 +218,11 @@ class FullCache:
         self.grow(sequence, tokens)
         sequence.computed = tokens
         return True
+
+    def held_only_by(self, groups: Groups) -> tuple[int, int]:
+        dropped = Counter[int]()
+        ends = ((next(iter(tables)).last_block, len(tables)) for tables in groups.values())
+        return sum(len(freed_by(self.pool, dropped, *end)) for end in ends), 0
 
     def parts(self, table: Table) -> dict[int, int]:
         return {}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping
 from collections.abc import Sequence as Some
 from typing import Any
 
-from kvfork.scheduler.kv_cache.eviction import Groups
+from kvfork.scheduler.kv_cache.eviction import Groups, freed_by
 from kvfork.scheduler.kv_cache.hybrid import Hybrid
 from kvfork.scheduler.kv_cache.pool import BlockPool
 from kvfork.scheduler.sequence import Checkpoint, Sequence, Table
@@ -43,13 +43,8 @@ class Trial:
             self.dropped_pins[part] += 1
             if self.dropped_pins[part] == self._hybrid.pins(part):
                 self.parts.add(part)
-        block, references = victims[0].last_block, len(victims)
-        while block is not None:
-            self.dropped_refs[block] += references
-            if self.dropped_refs[block] < self._pool.refs[block]:
-                break
-            self.blocks.add(block)
-            block, references = self._pool.parent(block), 1
+        last = victims[0].last_block
+        self.blocks.update(freed_by(self._pool, self.dropped_refs, last, len(victims)))
         return True
 
     def cuts(self) -> dict[Table, Checkpoint]:

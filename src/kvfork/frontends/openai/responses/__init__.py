@@ -1,0 +1,1 @@
+"""The Responses API: its body, its input items and its reply."""
