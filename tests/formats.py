@@ -1,5 +1,7 @@
 """Small chat templates in each family's format, and a model that says what it is told to."""
 
+import json
+import re
 from dataclasses import dataclass
 from functools import cache
 
@@ -123,6 +125,61 @@ def functions(message):
     return [
         (c["function"]["name"], c["function"]["arguments"]) for c in message.get("tool_calls", ())
     ]
+
+
+def streamed(prompt, tokens, reason="stop"):
+    """The events of each token."""
+    from kvfork.outputs import Delta
+    from kvfork.text.incremental import Detokenizer
+    from kvfork.text.reader import Reader
+
+    reader, detokenizer, reads = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), []
+    rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
+    for count, token in enumerate(tokens, 1):
+        text, last = detokenizer.push(token), count == len(tokens)
+        text += detokenizer.flush() if last else ""
+        delta = Delta(text=text, token_ids=[token], finish_reason=reason if last else None, **rest)
+        reads.append(reader.read(delta))
+    return reads
+
+
+def checked(events):
+    """Their message, if they keep the promises of `events.py`."""
+    from kvfork.text.replies.events import Arguments, CallBegun, CallEnded, message_of
+
+    pieces = None
+    for event in events:
+        assert getattr(event, "text", None) != ""
+        assert (pieces is not None) == isinstance(event, Arguments | CallEnded)
+        if isinstance(event, CallBegun):
+            assert re.fullmatch("[0-9a-zA-Z]{9}", event.id)
+            pieces = []
+        elif isinstance(event, Arguments):
+            pieces.append(event.text)
+        elif isinstance(event, CallEnded):
+            text, pieces = "".join(pieces), None
+            try:
+                assert json.loads(text) == event.arguments
+            except (ValueError, RecursionError):
+                assert event.arguments is None
+            else:
+                pairs = json.loads(text, object_pairs_hook=list)
+                dumped = json.dumps(event.arguments, ensure_ascii=False)
+                assert text == dumped or pairs != json.loads(dumped, object_pairs_hook=list)
+    assert pieces is None
+    return message_of(events)
+
+
+def read_reply(prompt, tokens, reason="stop"):
+    """A token at a time, which must come to the same as all at once."""
+    from kvfork.outputs import Output
+    from kvfork.text.incremental import continue_text
+
+    message = checked([event for some in streamed(prompt, tokens, reason) for event in some])
+    text = continue_text(prompt.tokenizer, prompt.tokens, tokens)
+    rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "finish_reason": reason}
+    assert message == prompt.message(Output(text=text, token_ids=tokens, **rest))
+    return message
 
 
 def script(monkeypatch, tokenizer, *replies):

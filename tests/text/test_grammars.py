@@ -12,17 +12,14 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
-from formats import FAMILIES, HI, VOCAB, functions, tokenizer_of
+from formats import FAMILIES, HI, VOCAB, functions, read_reply, tokenizer_of
 
 from kvfork import SamplingParams
 from kvfork import StructuredOutputsParams as Grammar
 from kvfork.engine.limits import Limits
-from kvfork.outputs import Delta
 from kvfork.structured.compiler import GrammarCompiler
 from kvfork.structured.masks import flags_of
-from kvfork.text.incremental import Detokenizer
-from kvfork.text.reader import Reader, chat_prompt
-from kvfork.text.replies.events import message_of
+from kvfork.text.reader import chat_prompt
 from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
@@ -100,16 +97,7 @@ def walk(matcher, rng, runs, endings, leave=0.3):
 
 
 def read(prompt, tokens, reason="stop"):
-    """A token at a time, which must come to the same as all at once."""
-    reader, detokenizer, calls = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), []
-    rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
-    for count, token in enumerate(tokens, 1):
-        text, last = detokenizer.push(token), count == len(tokens)
-        text += detokenizer.flush() if last else ""
-        delta = Delta(text=text, token_ids=[token], finish_reason=reason if last else None, **rest)
-        calls += functions(message_of(reader.read(delta)))
-    assert reason != "stop" or calls == functions(prompt.message_of(tokens))
-    return calls
+    return functions(read_reply(prompt, tokens, reason))
 
 
 def constrained(name, choice="required", grammar=None):

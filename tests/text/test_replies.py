@@ -3,15 +3,12 @@
 import itertools
 
 import pytest
-from formats import FAMILIES, HI, TOOLS, VOCAB, functions, tokenizer_of
+from formats import FAMILIES, HI, TOOLS, VOCAB, checked, functions, read_reply, tokenizer_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvfork.outputs import Delta
-from kvfork.text.incremental import Detokenizer
-from kvfork.text.reader import Reader, chat_prompt
-from kvfork.text.replies.events import message_of
-from kvfork.text.replies.parser import parser_of
+from kvfork.text.reader import chat_prompt
+from kvfork.text.replies.choice import parser_of
 from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
@@ -27,21 +24,12 @@ def prompt_of(name, messages=HI, tools=TOOLS, choice="auto", parallel=True, **op
 
 
 def read(name, text, reason="stop", **options):
-    """A token at a time, which must come to the same as all at once."""
     prompt = prompt_of(name, **options)
-    tokens, events = prompt.tokenizer.encode(text, start=False), []
-    reader, detokenizer, whole = Reader(prompt), Detokenizer(prompt.tokenizer, prompt.tokens), ""
-    rest = {"index": 0, "token_logprobs": [], "top_logprobs": [], "stop_reason": None}
-    for count, token in enumerate(tokens, 1):
-        new, last = detokenizer.push(token), count == len(tokens)
-        whole += new
-        delta = Delta(text=new, token_ids=[token], finish_reason=reason if last else None, **rest)
-        events += reader.read(delta)
-    message = message_of(events)
-    assert message == prompt.message(
-        Delta(text=whole, token_ids=tokens, finish_reason=reason, **rest)
-    )
-    return message
+    return read_reply(prompt, prompt.tokenizer.encode(text, start=False), reason)
+
+
+def identify(number, _):
+    return f"{number:09}"
 
 
 def thought(name):
@@ -170,10 +158,8 @@ def test_the_pieces_add_up_however_the_text_is_cut(name, data):
     text = "".join(data.draw(st.lists(st.sampled_from(whole) | fragment, max_size=8)))
     cuts = data.draw(st.lists(st.integers(0, len(text))) | st.just(range(len(text))))
     cut_off, bounds = data.draw(st.booleans()), [0, *sorted(cuts), len(text)]
-    one, many = (parser_of(prompt.form, prompt.use, prompt.stage) for _ in range(2))
+    one, many = (parser_of(prompt.form, prompt.use, prompt.stage, identify) for _ in range(2))
     expected = one.push(text, ended=True, cut_off=cut_off)
-    parts = [many.push(text[a:b]) for a, b in itertools.pairwise(bounds)]
-    parts.append(many.push("", ended=True, cut_off=cut_off))
-    assert "".join(part.content for part in parts) == expected.content
-    assert "".join(part.reasoning for part in parts) == expected.reasoning
-    assert [call for part in parts for call in part.calls] == expected.calls
+    events = [event for a, b in itertools.pairwise(bounds) for event in many.push(text[a:b])]
+    events += many.push("", ended=True, cut_off=cut_off)
+    assert checked(events) == checked(expected)

@@ -11,17 +11,9 @@ from typing import Any
 from kvfork.outputs import Delta, Output
 from kvfork.text.incremental import Detokenizer, continue_text
 from kvfork.text.messages import adapted, for_template
-from kvfork.text.replies.events import (
-    Arguments,
-    CallBegun,
-    CallEnded,
-    Content,
-    Event,
-    Reasoning,
-    message_of,
-)
-from kvfork.text.replies.format import ReplyFormat, Stage, ToolCall
-from kvfork.text.replies.parser import parser_of
+from kvfork.text.replies.choice import parser_of
+from kvfork.text.replies.events import Event, message_of
+from kvfork.text.replies.format import ReplyFormat, Stage
 from kvfork.text.tokenizer import Message, Tokenizer
 from kvfork.text.tokens import Tokens
 from kvfork.text.tools import Json, ToolUse
@@ -78,10 +70,10 @@ def chat_prompt(
 
 class Reader:
     def __init__(self, prompt: ChatPrompt) -> None:
-        self._calls = 0
+        self._sample = 0
         self._said = prompt.said
         self._prompt = prompt
-        self._parser = parser_of(prompt.form, prompt.use, prompt.stage)
+        self._parser = parser_of(prompt.form, prompt.use, prompt.stage, self._identify)
         self._detokenizer = (
             Detokenizer(prompt.tokenizer, prompt.tokens) if prompt.hidden_markers else None
         )
@@ -91,10 +83,8 @@ class Reader:
     def read(self, new: Output | Delta) -> list[Event]:
         """In the reply's order. None has an empty text."""
         reason, text, self._said = new.finish_reason, self._said + self._marked(new), ""
-        parts = self._parser.push(text, ended=bool(reason), cut_off=reason != "stop")
-        texts = Reasoning(parts.reasoning), Content(parts.content)
-        calls = (event for call in parts.calls for event in self._call(call, new.index))
-        return [*(one for one in texts if one.text), *calls]
+        self._sample = new.index
+        return self._parser.push(text, ended=bool(reason), cut_off=reason != "stop")
 
     def _marked(self, new: Output | Delta) -> str:
         """Its text, with the markers that are special tokens put back."""
@@ -113,10 +103,7 @@ class Reader:
             at = place - start
         return "".join([*pieces, new.text[at:]])
 
-    def _call(self, call: ToolCall, sample: int) -> list[Event]:
-        """Its id is no random one, so that a seed gives the same message again."""
-        self._calls += 1
-        source = json.dumps([self._prompt.digest, sample, self._calls, *call])
-        identifier = hashlib.sha256(source.encode()).hexdigest()[:_ID_LENGTH]
-        text = json.dumps(call.arguments, ensure_ascii=False)
-        return [CallBegun(identifier, call.name), Arguments(text), CallEnded(call.arguments)]
+    def _identify(self, number: int, name: str) -> str:
+        """No random id, so that a seed gives the same message again."""
+        source = json.dumps([self._prompt.digest, self._sample, number, name])
+        return hashlib.sha256(source.encode()).hexdigest()[:_ID_LENGTH]

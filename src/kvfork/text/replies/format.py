@@ -1,12 +1,13 @@
 """What a family's way of writing a reply has to supply."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import ClassVar, Literal, NamedTuple
 
+from kvfork.text.replies.calls import Calls
+from kvfork.text.replies.cursor import Wait
 from kvfork.text.replies.lark import ANY_TEXT, Lark
-from kvfork.text.tools import Json, Tool, ToolUse
+from kvfork.text.tools import Json, ToolUse
 
 # Where a prompt leaves the reply: free to think first, within the reasoning, or past it.
 Stage = Literal["start", "reasoning", "answer"]
@@ -15,11 +16,6 @@ Stage = Literal["start", "reasoning", "answer"]
 class Markers(NamedTuple):
     open: str
     close: str
-
-
-class ToolCall(NamedTuple):
-    name: str
-    arguments: Json
 
 
 THINK = Markers("<think>", "</think>")
@@ -31,6 +27,13 @@ class ReplyFormat(ABC):
 
     call: ClassVar[Markers]
     tokens: ClassVar[tuple[str, ...]]  # The parts of its markers that a tokenizer may have added.
+    other_openings: ClassVar[tuple[str, ...]] = ()  # Of a call, which models write as well.
+    bare_opening: ClassVar[str] = ""  # Calls are the whole reply, and may open with just this.
+    reasons_again: ClassVar[tuple[str, ...]] = ()  # What opens more reasoning, within the answer.
+    ignored: ClassVar[tuple[str, ...]] = ()  # Markers that are no part of the answer.
+    padding: ClassVar[str] = (
+        "\n"  # Characters that are none of the text beside reasoning's markers.
+    )
     after_reasoning: ClassVar[str] = "\n\n"
     between_calls: ClassVar[str] = "\n"
     takes_data: ClassVar[bool] = False  # Its templates spell out a tool's result that is no text.
@@ -40,12 +43,8 @@ class ReplyFormat(ABC):
         return THINK if THINK.open in self.template or THINK.close in self.template else None
 
     @abstractmethod
-    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        """From what stands between the markers. A malformed one is a `ValueError`."""
-
-    def read_exact_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        """As `read_call`, of what `call_rule` allowed, whatever markers its strings hold."""
-        return self.read_call(text, tools)
+    def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
+        """Those that follow one opening marker. A malformed one is a `ValueError`."""
 
     @abstractmethod
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
@@ -57,9 +56,7 @@ class ReplyFormat(ABC):
         """With no `answer`, any text may stand before the calls, or in their place."""
         if not call:
             return f"{self._reasoning_rule(lark, stage)} {answer}"
-        # A model that was never taught to call would not know when to stop.
-        if use.parallel and self.call.open in self.template:
-            call += f" ({lark.text(self.between_calls + self.call.open)} {call})*"
+        call = self._calls_rule(lark, call, use.parallel)
         ways = [f"{lark.text(self.call.open)} {call}", *([answer] if answer else [])]
         if not (use.required or answer):
             text = self._free_text(lark, stage)
@@ -68,6 +65,13 @@ class ReplyFormat(ABC):
                 lark.without(self.call.open, text),
             ]
         return f"{self._reasoning_rule(lark, stage)} {lark.either(ways)}"
+
+    def _calls_rule(self, lark: Lark, call: str, parallel: bool) -> str:
+        """All that follows the first opening marker."""
+        # A model that was never taught to call would not know when to stop.
+        if parallel and self.call.open in self.template:
+            return f"{call} ({lark.text(self.between_calls + self.call.open)} {call})*"
+        return call
 
     def _free_text(self, lark: Lark, stage: Stage, text: str = ANY_TEXT) -> str:
         """What would be read as reasoning is not free: a call after it would be read otherwise."""
@@ -82,11 +86,18 @@ class ReplyFormat(ABC):
 
     def adapt(self, message: Json) -> Json:
         """An assistant's message, in the fields that the template reads."""
+        if "tool_calls" in message and "tool_calls" not in self.template:
+            content = self._with_calls(message["content"], message["tool_calls"])
+            message = message | {"content": content}
         thought = message.get("reasoning_content")
         reads = "reasoning_content" in self.template or ".thinking" in self.template
         if thought and self.reasoning == THINK and not reads:
             return message | {"content": f"<think>\n{thought}\n</think>\n\n{message['content']}"}
         return message
+
+    def _with_calls(self, content: str, calls: list[Json]) -> str:
+        """For a template that has no place for calls."""
+        return content
 
     def stage(self, prompt: str, begun: str | None) -> Stage:
         """`begun` is the content of the message that the reply goes on with, if it does."""
@@ -96,9 +107,3 @@ class ReplyFormat(ABC):
         if end.endswith(opening) or (begun and begun.rfind(opening) > begun.rfind(markers.close)):
             return "reasoning"
         return "answer" if begun or end.endswith(markers.close) else "start"
-
-
-def checked_call(name: object, arguments: object, tools: Mapping[str, Tool]) -> ToolCall:
-    if not isinstance(name, str) or name not in tools or not isinstance(arguments, dict):
-        raise ValueError("not a call of one of the tools")
-    return ToolCall(name, arguments)

@@ -5,67 +5,66 @@
 <channel|><|tool_call>call:greet{name:<|"|>Ada<|"|>,times:2}<tool_call|>
 """
 
-import json
 import re
-from collections.abc import Mapping
+from typing import ClassVar
 
-from kvfork.text.replies.format import Markers, ReplyFormat, ToolCall, checked_call
+from kvfork.text.replies.calls import Calls
+from kvfork.text.replies.cursor import Wait
+from kvfork.text.replies.format import Markers, ReplyFormat
 from kvfork.text.replies.lark import Lark
 from kvfork.text.replies.schemas import Member, members_of
-from kvfork.text.tools import Json, Tool, load_json
+from kvfork.text.replies.values import quoted_by
+from kvfork.text.tools import Json
 
-_QUOTE = '<|"|>'
-# A string of Gemma's, one of JSON's, a bare key, or null as the first templates print it.
-_LEXEME = re.compile(
-    r'<\|"\|>(?P<string>.*?)<\|"\|>|"(?:\\.|[^"\\])*+"'
-    r'|(?<=[{,])\s*+(?P<key>[^{}\[\],:"<]++)(?=:)|(?P<none>None)',
-    re.DOTALL,
-)
+_NAME = re.compile(r"[^{<]*")
 
 
-class Gemma(ReplyFormat):
-    call = Markers("<|tool_call>", "<tool_call|>")
-    tokens = (*call, "<|channel>", "<channel|>", _QUOTE)
+class FunctionGemma(ReplyFormat):
+    """The same notation, with other markers and no reasoning."""
+
+    call = Markers("<start_function_call>", "<end_function_call>")
+    quote: ClassVar[str] = "<escape>"
+    tokens = (*call, quote)
     after_reasoning = between_calls = ""
     takes_data = True
+
+    def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
+        yield from calls.text.skip_spaced("call:", ":")
+        yield from calls.read_name(_NAME, "{")
+        yield from calls.read_arguments(quoted_by(self.quote))
+        yield from calls.text.close(self.call.close)
+        calls.end()
+
+    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
+        arguments = _value(lark, Member("", schema, schema), self.quote)
+        return f"{lark.text(f'call:{name}')} {arguments} {lark.text(self.call.close)}"
+
+
+class Gemma(FunctionGemma):
+    call = Markers("<|tool_call>", "<tool_call|>")
+    quote = '<|"|>'
+    reasons_again, ignored = ("<|channel>",), ("<channel|>",)
+    tokens = (*call, *reasons_again, *ignored, quote)
 
     @property
     def reasoning(self) -> Markers:
         return Markers("<|channel>thought\n", "<channel|>")
 
-    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        head, brace, rest = text.partition("{")
-        arguments = load_json(_LEXEME.sub(_as_json, brace + rest))
-        name = head.lstrip().removeprefix("call:")
-        return checked_call(name if name in tools else name.rstrip(), arguments, tools)
 
-    def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
-        arguments = _value(lark, Member("", schema, schema))
-        return f"{lark.text(f'call:{name}')} {arguments} {lark.text(self.call.close)}"
-
-
-def _value(lark: Lark, member: Member) -> str:
+def _value(lark: Lark, member: Member, quote: str) -> str:
     """What this spelling cannot hold to its schema is written in JSON, which is read as well."""
     rules = member.rules
     if member.any_string:
-        string = f"{lark.text(_QUOTE)} {lark.up_to(_QUOTE)}"
+        string = f"{lark.text(quote)} {lark.up_to(quote)}"
         return lark.either([string, *(['"null"'] if member.nullable else [])])
-    if member.strings and not any(_QUOTE in string + _QUOTE[:-1] for string in member.strings):
-        quote = lark.text(_QUOTE)
-        return f"{quote} {lark.either(map(lark.spelt, member.strings))} {quote}"
+    if member.strings and not any(quote in string + quote[:-1] for string in member.strings):
+        strings = lark.either(map(lark.spelt, member.strings))
+        return f"{lark.text(quote)} {strings} {lark.text(quote)}"
     if rules.keys() == {"type", "items"} and rules["type"] == "array":
-        item = lark.either([_value(lark, Member("", rules["items"], member.root))])
+        item = lark.either([_value(lark, Member("", rules["items"], member.root), quote)])
         return f'"[" ({item} ("," {item})*)? "]"'
     if (members := members_of(rules, member.root)) is None:
         return lark.json(member.schema)
     members.sort(key=lambda one: one.name.lower())  # As the template shows them.
-    pairs = [(f"{lark.text(f'{m.name}:')} {_value(lark, m)}", m.required) for m in members]
+    pairs = [(f"{lark.text(f'{m.name}:')} {_value(lark, m, quote)}", m.required) for m in members]
     return f'"{{" {lark.members(pairs, ",")} "}}"'
-
-
-def _as_json(lexeme: re.Match[str]) -> str:
-    if lexeme["key"]:
-        return json.dumps(lexeme["key"].strip())
-    if lexeme["string"] is not None:
-        return json.dumps(lexeme["string"])
-    return "null" if lexeme["none"] else lexeme[0]

@@ -5,11 +5,13 @@
 """
 
 import re
-from collections.abc import Mapping
 
-from kvfork.text.replies.format import Markers, ReplyFormat, Stage, ToolCall, checked_call
+from kvfork.text.replies.calls import Calls
+from kvfork.text.replies.cursor import Wait
+from kvfork.text.replies.format import Markers, ReplyFormat, Stage
 from kvfork.text.replies.lark import ANY_TEXT, Lark
-from kvfork.text.tools import Json, Tool, ToolUse, load_json
+from kvfork.text.replies.values import JSON
+from kvfork.text.tools import Json, ToolUse
 
 START, CHANNEL, MESSAGE, END = "<|start|>", "<|channel|>", "<|message|>", "<|end|>"
 ENDS = (END, "<|call|>", "<|return|>")
@@ -28,13 +30,15 @@ class Harmony(ReplyFormat):
     def reasoning(self) -> Markers:
         return Markers(ANALYSIS + MESSAGE, END)
 
-    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        """From a message with its header, where the recipient may follow the channel."""
-        header, _, body = text.partition(MESSAGE)
-        function = _FUNCTION.search(header)
-        rest = function[1] if function else ""  # A name may hold spaces, and so may what follows.
-        names = (name for name in tools if f"{rest} ".startswith((f"{name} ", f"{name}\n")))
-        return checked_call(max(names, key=len, default=None), load_json(body), tools)
+    def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
+        """The `opening` is a message's header, where the recipient may follow the channel."""
+        function = _FUNCTION.search(opening)
+        rest = f"{function[1]} " if function else ""  # A name may hold spaces, as may what follows.
+        names = (name for name in calls.tools if rest.startswith((f"{name} ", f"{name}\n")))
+        calls.begin(max(names, key=len, default=None))
+        yield from calls.read_arguments(JSON)
+        yield from calls.text.close(*ENDS)
+        calls.end()
 
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
         to, channel = f"{RECIPIENT}functions.{name}", f"{CHANNEL}commentary"

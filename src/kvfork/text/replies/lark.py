@@ -35,6 +35,11 @@ class Lark:
     def json(self, schema: Any) -> str:
         return self._rule(f"%json {json.dumps(schema)}")
 
+    def spelt_before(self, value: str, marker: str) -> str:
+        if self._is_token(marker):
+            return f"{self.spelt(value)} {self.text(marker)}"
+        return self.spelt(value + marker)
+
     def through(self, marker: str, text: str = ANY_TEXT) -> str:
         """Text, up to and with the marker."""
         return self._rule(f"{text} {self.text(marker)}", "" if self._is_token(marker) else "[lazy]")
@@ -72,4 +77,4 @@ class Lark:
 
 
 def _escaped(marker: str) -> str:
-    return re.sub(r"[|/]", r"\\\g<0>", marker).replace("\n", r"\n")
+    return re.sub(r"[|/\[\]]", r"\\\g<0>", marker).replace("\n", r"\n")

@@ -1,25 +1,31 @@
-"""Llama 3, whose call is the whole reply.
+"""Llama 3, whose calls are the whole reply.
 
-{"name": "add", "parameters": {"a": 1}}
+{"name": "add", "parameters": {"a": 1}}; {"name": "add", "parameters": {"a": 2}}
 """
 
-from collections.abc import Mapping
-
-from kvfork.text.replies.format import THINK, Markers, ReplyFormat, Stage, ToolCall
-from kvfork.text.replies.hermes import read_json_call
+from kvfork.text.replies.calls import Calls
+from kvfork.text.replies.cursor import Wait
+from kvfork.text.replies.format import THINK, Markers, ReplyFormat, Stage
+from kvfork.text.replies.json_calls import read_object
 from kvfork.text.replies.lark import SPACE, Lark
-from kvfork.text.tools import Json, Tool, ToolUse
+from kvfork.text.tools import Json, ToolUse
 
 
 class Llama(ReplyFormat):
-    call = Markers("<|python_tag|>", "")  # It may leave the tag out.
+    call = Markers("<|python_tag|>", "")
+    bare_opening = "{"
     tokens = (call.open, *THINK)
     takes_data = True
 
-    def read_call(self, text: str, tools: Mapping[str, Tool]) -> ToolCall:
-        if '"parameters"' not in text and '"arguments"' not in text:
-            raise ValueError("an answer in JSON, which happens to have a name")
-        return read_json_call(text, tools)
+    def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
+        text, more = calls.text, True
+        while more:
+            yield from read_object(calls, needs_arguments=True)
+            parted = yield from text.skip_spaced(";")
+            yield from text.space()
+            if not (more := bool(parted) and text.is_at("{")):
+                yield from text.close()
+            calls.end()
 
     def call_rule(self, lark: Lark, name: str, schema: Json) -> str:
         head = f'{{"name": "{name}", "parameters": '
