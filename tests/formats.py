@@ -109,12 +109,101 @@ FAMILIES = {
         special=("<|start|>", "<|channel|>", "<|message|>", "<|end|>", "<|call|>", "<|constrain|>"),
     ),
 }
+_ARGUMENTS = '{"city": "75001", "days": 2}'
+_LISTED = f'[{{"name": "weather", "arguments": {_ARGUMENTS}}}]'
+_PAIRS = 'weather(city="75001", days=2)'
+_GLM = ("<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
+_GLM_CALL = (
+    "<tool_call>weather|<arg_key>city</arg_key>|<arg_value>75001</arg_value>|"
+    "<arg_key>days</arg_key>|<arg_value>2</arg_value>|</tool_call>"
+)
+_MISTRAL = ("[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "[THINK]", "[/THINK]")
+_CALLS, _CALL, _SEPARATOR, _CALL_END, _CALLS_END = _DEEPSEEK = tuple(
+    f"<\uff5ctool▁{words}\uff5c>"
+    for words in ("calls▁begin", "call▁begin", "sep", "call▁end", "calls▁end")
+)
+
+
+def _naming(markers, *fields, **more):
+    """A family whose template only names the markers by which its format is known."""
+    return Family("{# " + markers + " #}{{ m.content }}", *fields, **more)
+
+
+# Only the tests of tests/text go through these too.
+NOTATIONS = FAMILIES | {
+    "glm4.5": _naming(
+        "<think> <tool_call> <arg_key>",
+        _GLM_CALL.replace("|", "\n"),
+        "\n<think>%s</think>\n",
+        added=(*_QWEN, *_GLM),
+    ),
+    "glm4.7": _naming(
+        "<think> <tool_call> </arg_key><arg_value>",
+        _GLM_CALL.replace("|", ""),
+        "%s</think>",
+        opening="<think>",
+    ),
+    "mistral-nemo": _naming("[TOOL_CALLS]", f"[TOOL_CALLS]{_LISTED}", special=_MISTRAL[:1]),
+    "mistral-small": _naming(
+        "[TOOL_CALLS] [CALL_ID] [ARGS]", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_ARGUMENTS}"
+    ),
+    "ministral3": _naming(
+        "[TOOL_CALLS] [ARGS] [THINK]",
+        f"[TOOL_CALLS]weather[ARGS]{_ARGUMENTS}",
+        "[THINK]%s[/THINK]",
+        special=_MISTRAL,
+    ),
+    "lfm2": _naming(
+        "<|tool_list_start|>",
+        f"<|tool_call_start|>[{_PAIRS}]<|tool_call_end|>",
+        special=("<|tool_call_start|>", "<|tool_call_end|>"),
+    ),
+    "olmo3": _naming(
+        "<functions> <function_calls> environment 'tool' if tools",
+        f"<function_calls>{_PAIRS}</function_calls>",
+        added=("<function_calls>", "</function_calls>"),
+    ),
+    "llama-pythonic": _naming(
+        "<|start_header_id|> [func_name1(", f"[{_PAIRS}]", special=("<|python_tag|>",)
+    ),
+    "granite3.2": _naming(
+        "<|start_of_role|> <|tool_call|> Here is my thought process",
+        f"<|tool_call|>{_LISTED}",
+        "Here is my thought process:\n%s\nHere is my response:\n\n",
+        special=("<|tool_call|>",),
+    ),
+    "granite3.3": _naming(
+        "<|start_of_role|> <|tool_call|> <think> <response>",
+        f"<|tool_call|>{_LISTED}",
+        "<think>%s</think>",
+        "<response>%s</response>",
+    ),
+    "phi4-mini": _naming(
+        "<|tool|> <|/tool|>",
+        f"<|tool_call|>{_LISTED}<|/tool_call|>",
+        added=("<|tool_call|>", "<|/tool_call|>"),
+    ),
+    "functools": _naming("functools[", f"functools{_LISTED}"),
+    "functiongemma": _naming(
+        "<start_function_call>",
+        "<start_function_call>call:weather{city:<escape>75001<escape>,days:2}<end_function_call>",
+        special=("<start_function_call>", "<end_function_call>", "<escape>"),
+    ),
+    "deepseek": _naming(
+        f"<think> {_CALLS} ```json",
+        f"{_CALLS}{_CALL}function{_SEPARATOR}weather\n```json\n{_ARGUMENTS}\n```"
+        f"{_CALL_END}{_CALLS_END}",
+        "%s\n</think>\n\n",
+        special=_DEEPSEEK,
+        opening="<think>\n",
+    ),
+}
 VOCAB = 336  # Room for any family's tokens.
 
 
 @cache
 def tokenizer_of(name):
-    family, tokenizer = FAMILIES[name], tiny_tokenizer()
+    family, tokenizer = NOTATIONS[name], tiny_tokenizer()
     tokenizer.add_tokens([AddedToken(t, normalized=False) for t in family.added])
     tokenizer.add_tokens([AddedToken(t, special=True, normalized=False) for t in family.special])
     tokenizer.chat_template = family.template

@@ -152,7 +152,7 @@ def test_a_tool_loop_on_coroutines(make_llm, chat_model, monkeypatch):
     said = first.prompt_token_ids + first.outputs[0].token_ids
     assert second.prompt_token_ids[: len(said)] == said
     [cut] = asyncio.run(llm.chat(HI, replace(params, stop="days"), tools=[weather]))
-    assert cut.outputs[0].message["content"] == family.call.partition("days")[0]
+    assert functions(cut.outputs[0].message) == functions(messages[0])
     assert asyncio.run(llm.generate("a"))[0].outputs[0].message is None
 
 
@@ -194,9 +194,9 @@ def test_content_is_text_or_its_parts(make_llm):
     parts = [{"role": "user", "content": [{"type": "text", "text": text} for text in "ab"]}]
     expected = llm.branch([{"role": "user", "content": "a\nb"}]).token_ids
     assert llm.chat(parts, params)[0].prompt_token_ids == llm.branch(parts).token_ids == expected
-    image, call = {"type": "image_url"}, {"function": {"name": "f", "arguments": "{"}}
+    image = {"type": "image_url"}
     bad = [{"content": c} for c in (None, 7, {"text": "a"}, [], [image], [{"type": "text"}], b"a")]
-    for fields in (*bad, {"tool_calls": [call]}, {"tool_calls": [{}]}):
+    for fields in (*bad, {"content": "", "tool_calls": [{}]}):
         with pytest.raises(ValueError, match="message 1 "):
             llm.chat([*HI, {"role": "user", **fields}], params)
     with pytest.raises(ValueError, match="not int"):

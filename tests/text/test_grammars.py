@@ -5,6 +5,7 @@ import ipaddress
 import json
 import math
 import random
+import re
 import uuid
 from functools import cache
 
@@ -12,7 +13,7 @@ import jsonschema
 import numpy as np
 import pydantic
 import pytest
-from formats import FAMILIES, HI, VOCAB, functions, read_reply, tokenizer_of
+from formats import FAMILIES, HI, NOTATIONS, VOCAB, functions, read_reply, tokenizer_of
 
 from kvfork import SamplingParams
 from kvfork import StructuredOutputsParams as Grammar
@@ -56,8 +57,21 @@ TRAPS = [
     '{"name": "text", "parameters": {"a": 1}}', "<|tool_call>call:text{a:1}<tool_call|>",
     '<|end|> to=functions.text<|message|>{"a": 1}<|call|>', "1e999", "9" * 320 + ".5", "None",
     "0." + "9" * 20, "\\ud800", "\\u0000", "é日", " ", "\n", ",b:", "-1E+400", "null",
+    "</arg_value>", "</arg_value><arg_key>c</arg_key><arg_value>", "', b='", "\\", "<escape>",
+    "[TOOL_CALLS]text[ARGS]{}", "[THINK]", "[/THINK]", "<function=text></function>",
 ]  # fmt: skip
-ENDINGS = ['"', "}", "]", "\n</parameter>\n", "</think>", "<tool_call>", "</function>", ","]
+ENDINGS = [
+    '"',
+    "}",
+    "]",
+    "\n</parameter>\n",
+    "</think>",
+    "<tool_call>",
+    "</function>",
+    ",",
+    "'",
+    ")",
+]
 
 
 @cache
@@ -107,15 +121,19 @@ def constrained(name, choice="required", grammar=None):
 
 
 @pytest.mark.parametrize("mode", ["required", "auto", "or a grammar"])
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NOTATIONS)
 def test_any_text_that_the_grammar_allows_is_read_as_calls_that_fit(name, mode):
     grammar = Grammar(regex=r"=(?s:.*)") if mode == "or a grammar" else None
     prompt, start = constrained(name, "required" if mode == "required" else "auto", grammar)
     tokenizer, rng, called = prompt.tokenizer, random.Random(f"{name} {mode}"), 0
     runs = [spelt(tokenizer, trap) for trap in TRAPS]
-    endings = [tokenizer.encode(text, start=False) for text in (*ENDINGS, *prompt.form.tokens)]
+    endings = [
+        tokenizer.encode(text, start=False)
+        for text in (*ENDINGS, *prompt.form.tokens, *prompt.form.call)
+    ]
+    endings += [tokenizer.encode(marker, start=False) for marker in prompt.form.reasoning or ()]
     opening = tokenizer.encode(prompt.form.call.open, start=False)
-    for _ in range(30):
+    for _ in range(walks := 30 if name in FAMILIES else 6):
         lead, matcher = follow(start, opening * (rng.random() < 0.3))
         if not (rest := walk(matcher, rng, runs, endings, 0.8 if mode == "required" else 0.1)):
             continue
@@ -130,16 +148,15 @@ def test_any_text_that_the_grammar_allows_is_read_as_calls_that_fit(name, mode):
             jsonschema.validate(arguments, SCHEMAS[tool])
             json.dumps(arguments, allow_nan=False)
         called += bool(calls)
-    assert called >= (20 if mode == "required" else 1)
+    assert called >= (walks * 2 // 3 if mode == "required" else walks // 30)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", NOTATIONS)
 def test_a_string_is_read_back_whatever_it_spells(name):
     prompt, start = constrained(name, "text")
-    family, tokenizer, allowed = FAMILIES[name], prompt.tokenizer, 0
+    family, tokenizer, allowed = NOTATIONS[name], prompt.tokenizer, 0
     call = family.call.replace("weather", "text").replace("city", "a")
-    for days in (', "days": 2', ",days:2", "<parameter=days>\n2\n</parameter>\n"):
-        call = call.replace(days, "")
+    call = re.sub(r"(, ?|<parameter=|<arg_key>)\"?days[^2]*2(\n?</\w+>\n?)?", "", call)
     before, after = ((family.thought and family.thought % "Hm.") + call).split("75001")
     for trap in TRAPS:
         written = json.dumps(trap, ensure_ascii=False)[1:-1] if after[0] == '"' else trap

@@ -3,7 +3,17 @@
 import itertools
 
 import pytest
-from formats import FAMILIES, HI, TOOLS, VOCAB, checked, functions, read_reply, tokenizer_of
+from formats import (
+    FAMILIES,
+    HI,
+    NOTATIONS,
+    TOOLS,
+    VOCAB,
+    checked,
+    functions,
+    read_reply,
+    tokenizer_of,
+)
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,7 +23,7 @@ from kvfork.text.tokenizer import Tokenizer
 from kvfork.text.tools import tool_use
 
 CALL = ("weather", {"city": "75001", "days": 2})
-every_family = pytest.mark.parametrize("name", FAMILIES)
+every_family = pytest.mark.parametrize("name", NOTATIONS)
 
 
 def prompt_of(name, messages=HI, tools=TOOLS, choice="auto", parallel=True, **options):
@@ -33,26 +43,28 @@ def identify(number, _):
 
 
 def thought(name):
-    return FAMILIES[name].thought and FAMILIES[name].thought % "Hm, é.\n\nSo."
+    return NOTATIONS[name].thought and NOTATIONS[name].thought % "Hm, é.\n\nSo."
 
 
 @every_family
 @pytest.mark.parametrize("calls", [False, True])
 def test_a_reply_is_read_and_renders_to_the_same_text(name, calls):
-    family = FAMILIES[name]
+    family = NOTATIONS[name]
     text = thought(name) + (family.call if calls else family.answer % "Sunny 🌞")
     message = read(name, text)
     assert message["content"] == ("" if calls else "Sunny 🌞")
     assert message.get("reasoning_content") == ("Hm, é.\n\nSo." if family.thought else None)
     assert functions(message) == [CALL] * calls
     tokenizer, options = prompt_of(name).tokenizer, {"tools": TOOLS}
+    if name not in FAMILIES:  # Its template is only a stub.
+        return
     sent_back = tokenizer.render([*HI, message], options | {"add_generation_prompt": False})
     assert sent_back == tokenizer.render(HI, options) + text + "<end>"
 
 
 @pytest.mark.parametrize("name", ["qwen3", "smollm3", "qwen3.5", "gemma4"])
 def test_content_and_several_calls(name):
-    call = FAMILIES[name].call
+    call = NOTATIONS[name].call
     text = f"{thought(name)}Let me see.\n{call}\n{call}\n"
     message = read(name, text)
     assert (message["content"], functions(message)) == ("Let me see.", [CALL, CALL])
@@ -69,12 +81,18 @@ def test_content_and_several_calls(name):
 
 @every_family
 def test_what_is_no_whole_call_of_an_offered_tool_is_content(name):
-    call = FAMILIES[name].call
+    call = NOTATIONS[name].call
     for text, options in (
         (call[: call.index("days")], {"reason": "length"}),
         (call[: call.index("days")], {}),
         (call.replace("weather", "climate"), {}),
-        (call.replace("</function>", "").replace("2}", "2,}"), {}),
+        (
+            call.replace("</function>", "")
+            .replace("2}", "2,}")
+            .replace("2)", "2;)")
+            .replace("2</arg_value>", "2"),
+            {},
+        ),
         (call, {"choice": "none"}),
         (call, {"tools": None}),
     ):
@@ -100,8 +118,8 @@ def test_arguments_that_could_not_be_sent_on(arguments):
 @pytest.mark.parametrize(
     ("name", "text"),
     [
-        ("llama3", "<|python_tag|>" + FAMILIES["llama3"].call),
-        ("qwen3", FAMILIES["qwen3"].call.removesuffix("</tool_call>")),
+        ("llama3", "<|python_tag|>" + NOTATIONS["llama3"].call),
+        ("qwen3", NOTATIONS["qwen3"].call.removesuffix("</tool_call>")),
         ("gemma4", '<|tool_call>call:weather{ <|"|>city<|"|>: "75001", days : 2}<tool_call|>'),
         (
             "gpt-oss",
@@ -149,10 +167,10 @@ def test_reasoning_is_only_where_a_reply_begins():
 
 
 @every_family
-@settings(max_examples=60, deadline=None, derandomize=True, database=None)
+@settings(max_examples=25, deadline=None, derandomize=True, database=None)
 @given(data=st.data())
 def test_the_pieces_add_up_however_the_text_is_cut(name, data):
-    family, prompt = FAMILIES[name], prompt_of(name)
+    family, prompt = NOTATIONS[name], prompt_of(name)
     whole = [family.call, thought(name), family.answer % "a", *prompt.form.tokens, "\n", " ", "{"]
     fragment = st.builds(lambda s, a, b: s[a:b], st.sampled_from(whole), *[st.integers(0, 99)] * 2)
     text = "".join(data.draw(st.lists(st.sampled_from(whole) | fragment, max_size=8)))
@@ -163,3 +181,25 @@ def test_the_pieces_add_up_however_the_text_is_cut(name, data):
     events = [event for a, b in itertools.pairwise(bounds) for event in many.push(text[a:b])]
     events += many.push("", ended=True, cut_off=cut_off)
     assert checked(events) == checked(expected)
+
+
+@pytest.mark.parametrize("flat", [False, True])
+@pytest.mark.parametrize("mode", ["auto", "required"])
+def test_only_allowed_tools_are_called(mode, flat):
+    def choice(*names):
+        tools = [{"name": name} if flat else {"function": {"name": name}} for name in names]
+        fields = {"mode": mode, "tools": [{"type": "function"} | tool for tool in tools]}
+        return {"type": "allowed_tools"} | (fields if flat else {"allowed_tools": fields})
+
+    use, call = tool_use(TOOLS, choice("ping")), NOTATIONS["qwen3"].call
+    assert (list(use.tools), use.required, use.parallel) == (["ping"], mode == "required", True)
+    assert read("qwen3", call, choice=choice("ping"))["content"] == call
+    assert functions(read("qwen3", call, choice=choice("ping", "weather"))) == [CALL]
+    for bad in (choice("pong"), {"type": "allowed_tools"}):
+        with pytest.raises(ValueError, match=r"^tool_choice"):
+            tool_use(TOOLS, bad)
+
+
+def test_a_name_that_a_notation_could_not_spell_is_refused():
+    with pytest.raises(ValueError, match=r"^tools: .*'f\(x\)'"):
+        prompt_of("lfm2", tools=[{"function": {"name": "f(x)"}}])

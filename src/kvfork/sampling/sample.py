@@ -13,6 +13,8 @@ from kvfork.sampling.resolved import ResolvedParams
 from kvfork.structured.masks import Mask, has, mask_of_prompt
 from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.incremental import Detokenizer, past_the_start
+from kvfork.text.reply_stops import ReplyStopFinder, ReplyStops
+from kvfork.text.stops import StopFinder
 from kvfork.text.tokens import Tokens
 
 # For each position, the experts that each layer chose. None where nobody asked.
@@ -30,6 +32,7 @@ class SampleGroup:
     # A branch's. Its grammar outlasts a sample, and so may be stopped within.
     constraint: Matcher | None = None
     streamed: bool = False
+    reply_stops: ReplyStops | None = None  # Where stop strings count only in a reply's content.
 
     def __post_init__(self) -> None:
         if self.max_tokens and (matcher := self.constraint or self.grammar):
@@ -61,12 +64,19 @@ class SampleGroup:
         )
         return Detokenizer(resolved.tokenizer, context, resolved.params.skip_special_tokens)
 
+    def stop_finder(self) -> StopFinder | ReplyStopFinder | None:
+        """Each sample has its own. No stop string cuts what a grammar holds."""
+        include = self.resolved.params.include_stop_str_in_output
+        if self.reply_stops:
+            return ReplyStopFinder(self.reply_stops, include)
+        return None if self.grammar else StopFinder(self.resolved.stop_strings, include)
+
 
 class Sample:
     """Whoever adds a token calls `settle`, if that can matter: see `checks_every_token`."""
 
     __slots__ = (
-        "_ahead", "_detokenizer", "_finds_stops", "_held", "_key", "_pieces", "_silent",
+        "_ahead", "_detokenizer", "_key", "_pieces", "_silent", "_stops",
         "_streamed", "_versions", "checks_every_token", "finish_reason", "group", "index",
         "last_position", "lists_top", "logprobs", "matcher", "resolved", "routes", "slot",
         "stop_reason", "stop_tokens", "tokens", "top_logprobs",
@@ -86,17 +96,14 @@ class Sample:
         self.stop_reason: str | int | None = None
         self.slot = 0  # The engine's. 0 is none.
         self.last_position = group.before.length + group.max_tokens - 1
-        self._finds_stops = bool(resolved.params.stop) and not group.grammar
+        self._stops = group.stop_finder() if resolved.params.stop else None
         # Otherwise its text is decoded at the end, all at once.
-        self._detokenizer = (
-            group.detokenizer.copy() if group.streamed or self._finds_stops else None
-        )
+        self._detokenizer = group.detokenizer.copy() if group.streamed or self._stops else None
         # Each token must be settled, and not just a stop token or that at the last position.
         self.checks_every_token = bool(self._detokenizer or self.matcher)
         self._key = seeds.stream_key(path, resolved.params.seed)
         self._silent = False  # Its last token is no part of its text.
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
-        self._held = ""  # The text after them, which may yet turn out to start a stop string.
         self._streamed = 0
         self._ahead: list[tuple[Matcher, Mask]] = []  # Its grammar after each token of a draft.
 
@@ -148,14 +155,20 @@ class Sample:
         if self._detokenizer:
             text = "" if self._silent else self._detokenizer.push(token)
             text += self._detokenizer.flush() if self.finish_reason else ""
-            self._pieces.append(self._up_to_a_stop(text) if self._finds_stops else text)
+            if self._stops:
+                may_stop = len(self.tokens) >= params.min_tokens
+                text, stop = self._stops.push(token, text, may_stop, self.finish_reason)
+                if stop:
+                    self.finish_reason, self.stop_reason = "stop", stop
+            self._pieces.append(text)
 
     def note_version(self, version: int) -> None:
         self._versions[len(self.tokens)] = version
 
     def abort(self) -> None:
         if self._detokenizer and not self.finish_reason:
-            self._pieces.append(self._held + self._detokenizer.flush())
+            held = self._stops.held if self._stops else ""
+            self._pieces.append(held + self._detokenizer.flush())
         self.finish_reason, self.stop_reason = "abort", None
 
     def delta(self) -> Delta:
@@ -219,15 +232,3 @@ class Sample:
             return True  # The grammar ends with it.
         pauses = not self.group.grammar and token in resolved.stop_reasons
         return (before.accepting or pauses) and len(self.tokens) > resolved.params.min_tokens
-
-    def _up_to_a_stop(self, new: str) -> str:
-        """The text that is now certain."""
-        strings, params, text = self.resolved.stop_strings, self.resolved.params, self._held + new
-        may_stop = new and len(self.tokens) >= params.min_tokens
-        if may_stop and (found := strings.find(text, len(self._held))):
-            start, stop = found
-            self.finish_reason, self.stop_reason = "stop", stop
-            return text[: start + len(stop) if params.include_stop_str_in_output else start]
-        end = len(text) if self.finish_reason else strings.safe_length(text)
-        self._held = text[end:]
-        return text[:end]

@@ -135,7 +135,7 @@ class Chat:
     ) -> Message:
         """With its calls, where the template needs them in order to show their results."""
         form, plain = tokenizer.reply_format(self.options), {"content": tokenizer.decode(said)}
-        if form.call.close not in tokenizer.special_tokens or not self.options.get("tools"):
+        if not form.results_need_calls or not self.options.get("tools"):
             return {"role": "assistant", **plain}
         prompt = chat_prompt(tokenizer, history, self.options, tool_use(self.options["tools"]))
         message = prompt.message_of(said)
@@ -163,8 +163,11 @@ class Chat:
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
         if calls:
-            after = after[after.index(tokenizer.reply_format(self.options).call.close) :]
+            after = tokenizer.reply_format(self.options).after_calls(after)
         added = tokenizer.encode(after, start=False)
+        special = tokenizer.special_tokens
+        if last == special.get("<|eom_id|>"):  # Llama ends a turn so when it awaits a result.
+            last = special.get("<|eot_id|>", last)
         if last in tokenizer.special_ids and last in added[:2]:  # It closed its own turn.
             return added[added.index(last) + 1 :]
         return added

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 from kvfork.text.replies.format import ReplyFormat
@@ -40,12 +41,14 @@ def _plain(message: Message, form: ReplyFormat) -> Json:
     # Some templates take an empty list of calls for a call.
     plain = {name: value for name, value in message.items() if name != "tool_calls"}
     calls, content = message.get("tool_calls"), message.get("content")
-    if content is None and not (calls or message.get("reasoning_content")):
+    if message["role"] == "assistant" and content in (None, [], ()):
+        content = message.get("refusal") or ""
+    if content is None:
         raise ValueError('has no "content"')
     if message["role"] == "tool" and not isinstance(content, str) and not _is_parts(content):
         plain["content"] = content if form.takes_data else _as_json(content)
     else:
-        plain["content"] = "" if content is None or (calls and content == []) else _text(content)
+        plain["content"] = _text(content)
     if calls:
         if not isinstance(calls, list | tuple):
             raise ValueError('must have a list as its "tool_calls"')
@@ -100,19 +103,20 @@ def _part(part: object) -> str:
     return text
 
 
+def _arguments(given: object) -> Mapping[str, Any]:
+    """A model may have written anything, and its conversation must be able to go on."""
+    value = given
+    if isinstance(given, str):
+        with suppress(ValueError):
+            value = load_json(given.strip() or "{}")
+    return value if isinstance(value, Mapping) else {"arguments": given} if value else {}
+
+
 def _call(call: Any) -> Json:
     """The API has arguments as JSON text, and templates want the object."""
     call = call.model_dump() if hasattr(call, "model_dump") else call
     function = call.get("function", call) if isinstance(call, Mapping) else None
     if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
         raise ValueError('has a tool call with no "name"')
-    arguments = function.get("arguments") or {}
-    if isinstance(arguments, str):
-        try:
-            arguments = load_json(arguments)
-        except ValueError as error:
-            raise ValueError(f"has a tool call whose arguments are not JSON: {error}") from None
-    if not isinstance(arguments, Mapping):
-        raise ValueError("has a tool call whose arguments are not a JSON object")
-    function = {**function, "arguments": arguments}
+    function = {**function, "arguments": _arguments(function.get("arguments"))}
     return {**call, **(function if "function" not in call else {}), "function": function}

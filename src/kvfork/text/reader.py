@@ -62,6 +62,8 @@ def chat_prompt(
     tokenizer: Tokenizer, messages: Sequence[Message], options: Mapping[str, Any], use: ToolUse
 ) -> ChatPrompt:
     text, form, begun = tokenizer.render(messages, options), tokenizer.reply_format(options), None
+    if use.tools:
+        form.check(use.tools)
     if options.get("continue_final_message"):
         begun = adapted(for_template(messages[-1:], form)[0], form)["content"]
     tokens = Tokens(tokenizer.encode_rendered(text))

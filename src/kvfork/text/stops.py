@@ -29,3 +29,28 @@ class StopStrings:
             if at < len(self._sorted) and self._sorted[at].startswith(tail):
                 return start
         return len(text)
+
+
+class StopFinder:
+    """Follows one sample's text."""
+
+    def __init__(self, strings: StopStrings, include: bool) -> None:
+        self._strings = strings
+        self._include = include  # The text ends with the string, and not before it.
+        self.held = ""  # It may yet turn out to start one.
+
+    def push(
+        self, token: int, new: str, may_stop: bool, reason: str | None
+    ) -> tuple[str, str | None]:
+        """The text that is now certain, and the string that ends it, if one does.
+
+        `reason` is why the sample ends here in any case.
+        """
+        text = self.held + new
+        if may_stop and new and (found := self._strings.find(text, len(self.held))):
+            start, stop = found
+            self.held = ""
+            return text[: start + len(stop) * self._include], stop
+        end = len(text) if reason else self._strings.safe_length(text)
+        self.held = text[end:]
+        return text[:end], None

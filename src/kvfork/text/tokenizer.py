@@ -1,6 +1,7 @@
 """Prompts to checked token ids, and token ids to text."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any
@@ -16,7 +17,7 @@ from kvfork.text.messages import adapted, check_messages, for_template
 from kvfork.text.replies.choice import format_of
 from kvfork.text.replies.format import ReplyFormat
 from kvfork.text.template import with_date
-from kvfork.text.tools import Json
+from kvfork.text.tools import Json, filled_in
 
 Prompt = str | Sequence[int]
 
@@ -94,12 +95,20 @@ class Tokenizer:
         hf, form = self._need_hf(), self.reply_format(options)
         arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
 
-        def render(some: list[Json]) -> str:
-            some = [adapted(message, form) for message in some]
+        tools = options.get("tools")
+
+        def apply(some: list[Json]) -> str:
+            template: Any = partial(hf.apply_chat_template, some, tokenize=False)
             try:
-                return str(hf.apply_chat_template(some, tokenize=False, **arguments))
+                return str(template(**arguments))
             except Exception as error:  # A template may raise anything.
+                with suppress(Exception):  # Some count on parts of a tool that are optional.
+                    if tools:
+                        return str(template(**arguments | {"tools": list(map(filled_in, tools))}))
                 raise ValueError(f"the chat template refused the conversation: {error}") from error
+
+        def render(some: list[Json]) -> str:
+            return form.render([adapted(message, form) for message in some], tools, apply)
 
         movable = len(messages) if movable is None else movable
         return render_whole(for_template(messages, form), render, movable)

@@ -49,14 +49,32 @@ def tool_use(tools: object, choice: object = "auto", parallel: object = True) ->
         if not offered:
             raise ValueError('tool_choice is "required", but there are no tools')
         return ToolUse(offered, True, parallel)
-    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
-    name = function.get("name") if isinstance(function, Mapping) else None
-    if not isinstance(name, str) or name not in offered:
+    if isinstance(choice, Mapping) and choice.get("type") == "allowed_tools":
+        return _allowed(choice.get("allowed_tools", choice), offered, parallel)
+    if (name := _name_in(choice)) not in offered:
         raise ValueError(
             f'tool_choice must be "auto", "none", "required" or name one of the tools '
             f"{list(offered)[:20]}, not {choice!r}"
         )
     return ToolUse({name: offered[name]}, True, False)
+
+
+def described(tool: Any) -> Any:
+    """A Python function as OpenAI's object for it, and any other tool as it is."""
+    if not (inspect.isfunction(tool) or inspect.ismethod(tool)):
+        return tool
+    try:
+        return get_json_schema(tool)
+    except Exception as error:  # transformers' errors have no common base.
+        raise ValueError(f"has no schema: {error}") from None
+
+
+def filled_in(tool: Any) -> Json:
+    """With all that a template might look for."""
+    function = (tool := described(tool)).get("function", tool)
+    parameters = _filled_schema({"type": "object", **(function.get("parameters") or {})})
+    fields = {"description": function.get("description") or "", "parameters": parameters}
+    return {"type": "function", "function": {**function, **fields}}
 
 
 def load_json(text: str) -> Any:
@@ -67,6 +85,46 @@ def load_json(text: str) -> Any:
     except RecursionError:
         raise ValueError("it is nested too deeply") from None
     return value
+
+
+def _filled_schema(given: object) -> Json:
+    schema = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {}
+    schema = {"type": "any", "description": ""} | schema
+    if schema["type"] == "object" or "properties" in schema:
+        members = schema.get("properties", {}).items()
+        schema["properties"] = {name: _filled_schema(one) for name, one in members}
+        schema.setdefault("required", [])
+    if schema["type"] == "array" or "items" in schema:
+        schema["items"] = _filled_schema(schema.get("items"))
+    return schema
+
+
+def _name_in(choice: object) -> str:
+    function = choice.get("function", choice) if isinstance(choice, Mapping) else {"name": choice}
+    name = function.get("name") if isinstance(function, Mapping) else None
+    return name if isinstance(name, str) else ""
+
+
+def _allowed(given: object, offered: dict[str, Tool], parallel: bool) -> ToolUse:
+    """The template still shows all tools, so the prompt's cache lasts when this changes."""
+    fields = given if isinstance(given, Mapping) else {}
+    mode, listed = fields.get("mode", "auto"), fields.get("tools")
+    if mode not in ("auto", "required") or not isinstance(listed, list | tuple):
+        raise ValueError(
+            'tool_choice: allowed_tools needs a "mode" of "auto" or "required", and a list of '
+            '"tools"'
+        )
+    names = set()
+    for one in listed:
+        if (name := _name_in(one)) in offered:
+            names.add(name)
+        elif not isinstance(one, Mapping) or one.get("type", "function") == "function":
+            raise ValueError(
+                f"tool_choice allows {one!r}, which names none of the tools {list(offered)[:20]}"
+            )
+    if mode == "required" and not names:
+        raise ValueError("tool_choice requires a call, but allows none of the tools")
+    return ToolUse({n: offered[n] for n in offered if n in names}, mode == "required", parallel)
 
 
 def _offered(tools: object) -> dict[str, Tool]:
@@ -86,11 +144,7 @@ def _offered(tools: object) -> dict[str, Tool]:
 
 
 def _tool(given: Any) -> Tool | None:
-    if inspect.isfunction(given) or inspect.ismethod(given):
-        try:
-            given = get_json_schema(given)
-        except Exception as error:  # transformers' errors have no common base.
-            raise ValueError(f"has no schema: {error}") from None
+    given = described(given)
     if not isinstance(given, Mapping):
         raise ValueError(f"must be a dict or a function, not {type(given).__name__}")
     function = given.get("function", given)

@@ -18,6 +18,7 @@ from kvfork.sampling import seeds
 from kvfork.sampling.predictions import repeated
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample, SampleGroup
+from kvfork.text.reply_stops import ReplyStops
 
 
 class SampleJob(ContinuationJob):
@@ -44,8 +45,9 @@ class SampleJob(ContinuationJob):
         chat, grammar = limits.for_reply(prompt.chat, params)
         self.chat = chat and replace(chat, skip_special_tokens=params.skip_special_tokens)
         room = limits.room(prompt.tokens.length, params.max_tokens, params.min_tokens)
+        stops = ReplyStops.of(self.chat, params.stop) if self.chat and params.stop else None
         self._group = SampleGroup(
-            resolved, prompt.tokens, room, grammar, prompt.matcher_for(params), stream
+            resolved, prompt.tokens, room, grammar, prompt.matcher_for(params), stream, stops
         )
         self._path = seeds.root_path(self._token_ids)
         self._numbers = numbering.take(self._path, params.seed, self.width)

@@ -24,9 +24,9 @@ class FunctionGemma(ReplyFormat):
 
     call = Markers("<start_function_call>", "<end_function_call>")
     quote: ClassVar[str] = "<escape>"
-    tokens = (*call, quote)
+    tokens: ClassVar[tuple[str, ...]] = (*call, quote)
     after_reasoning = between_calls = ""
-    takes_data = True
+    takes_data = results_need_calls = True
 
     def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
         yield from calls.text.skip_spaced("call:", ":")

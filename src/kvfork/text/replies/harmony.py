@@ -24,7 +24,7 @@ _FUNCTION = re.compile(r" to=functions\.([^<]+)")
 class Harmony(ReplyFormat):
     call = Markers(RECIPIENT, ENDS[1])
     tokens = (START, CHANNEL, MESSAGE, CONSTRAIN, *ENDS)
-    takes_data = True
+    takes_data = results_need_calls = True
 
     @property
     def reasoning(self) -> Markers:

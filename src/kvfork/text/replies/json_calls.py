@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from kvfork.text.replies.calls import Calls
 from kvfork.text.replies.cursor import Wait
-from kvfork.text.replies.lark import Lark
+from kvfork.text.replies.format import Markers
 from kvfork.text.replies.strings import dumped
 from kvfork.text.replies.values import JSON, read_key, read_value
 from kvfork.text.tools import Json, load_json
@@ -46,10 +46,10 @@ def read_arguments(calls: Calls) -> Wait[None]:
         raise ValueError("no arguments")
 
 
-def read_list(calls: Calls, read: Callable[[Calls], Wait[None]], closing: str) -> Wait[None]:
+def read_list(calls: Calls, read: Callable[[Calls], Wait[None]], markers: Markers) -> Wait[None]:
     """Each call is whole by itself. One may stand alone, with no brackets."""
     text = calls.text
-    listed = yield from text.skip_spaced("[")
+    listed = markers.open.endswith("[") or (yield from text.skip_spaced("["))
     while True:
         yield from read(calls)
         calls.end()
@@ -58,14 +58,8 @@ def read_list(calls: Calls, read: Callable[[Calls], Wait[None]], closing: str) -
         comma = yield from text.skip_spaced(",")
         if (yield from text.skip_spaced("]")) or not comma:
             break
-    if closing:
-        yield from text.skip_spaced(closing)
-
-
-def object_rule(lark: Lark, name: str, schema: Json) -> str:
-    """All but its closing brace."""
-    head = f'{{"name": "{name}", "arguments": '
-    return f"{lark.text(head)} {lark.json(schema)}"
+    if markers.close:
+        yield from text.skip_spaced(markers.close)
 
 
 def fields_of(call: Json) -> Json:

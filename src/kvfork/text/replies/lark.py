@@ -53,9 +53,15 @@ class Lark:
 
     def up_to(self, marker: str, text: str = ANY_TEXT) -> str:
         """As `through`, where the text cannot pass for the marker's token."""
-        if self._is_token(marker):
-            return f"{self.without(marker, text)} {self.text(marker)}"
-        return self.through(marker, text)
+        if not self._is_token(marker):
+            return self.through(marker, text)
+        text = self.without(marker, text)
+        if marker.startswith("\n"):  # The text would take that, and leave none for the marker.
+            text, marker = self._terminal(rf"{text} & /(?s:.*)\n/"), marker[1:]
+        return f"{text} {self.text(marker)}"
+
+    def listed(self, item: str, separator: str, several: bool) -> str:
+        return f"{item} ({self.text(separator)} {item})*" if several else item
 
     def members(self, members: Sequence[tuple[str, bool]], separator: str = "") -> str:
         """In order. Those that are not required may be left out."""

@@ -6,6 +6,8 @@ how the text was cut. A call does not wait: if it breaks, its text is read again
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from itertools import groupby
+from typing import Any
 
 from kvfork.text.replies.calls import Calls, Identify
 from kvfork.text.replies.cursor import Cursor, Wait
@@ -25,8 +27,6 @@ class Parser(ABC):
         self._form, self._use, self._identify = form, use, identify
         self._text = Cursor()
         self._calls = Calls(self._text, use, identify)
-        self._kind: type[Reasoning | Content] = Content
-        self._pieces: list[str] = []  # Of that kind, and not yet an event.
         self._undecided: int | None = None  # The start of what has been read and may be content.
         self._wasted = self._furthest = 0  # Characters read as calls that broke, and the last one.
         self._steps = self._read(stage)
@@ -34,12 +34,11 @@ class Parser(ABC):
     def push(self, text: str, *, ended: bool = False, cut_off: bool = False) -> list[Event]:
         self._text.add(text, ended=ended, cut_off=cut_off)
         next(self._steps, None)
-        self._flush()
         self._calls.show()
         decided = self._undecided is None or self._calls.name or ended
         self.settled = max(self.settled, self._text.position if decided else self._undecided or 0)
         events, self._calls.events = self._calls.events, []
-        return events
+        return _joined(events) if len(events) > 1 else events
 
     @abstractmethod
     def _read(self, stage: Stage) -> Wait[None]:
@@ -47,15 +46,7 @@ class Parser(ABC):
 
     def _emit(self, kind: type[Reasoning | Content], text: str) -> None:
         if text:
-            if kind is not self._kind:
-                self._flush()
-            self._kind = kind
-            self._pieces.append(text)
-
-    def _flush(self) -> None:
-        if self._pieces:
-            self._calls.events.append(self._kind("".join(self._pieces)))
-            self._pieces = []
+            self._calls.events.append(kind(text))
 
     def _content(self, text: str, behind: int = 0) -> None:
         """It ends so many characters `behind` the cursor."""
@@ -74,7 +65,6 @@ class Parser(ABC):
         text, start = self._text, self._text.position
         if self._wasted > _MAX_READINGS * max(self._furthest, start):
             return False
-        self._flush()
         try:
             yield from reading
         except ValueError:
@@ -85,3 +75,11 @@ class Parser(ABC):
             return False
         self.settled, self._undecided = text.position, None
         return True
+
+
+def _joined(events: list[Any]) -> list[Event]:
+    joined: list[Event] = []
+    for kind, group in groupby(events, type):
+        some = list(group)
+        joined += [kind("".join(e.text for e in some))] if kind in (Reasoning, Content) else some
+    return joined

@@ -11,6 +11,8 @@ from kvfork.text.replies.cursor import Cursor, Wait, Write
 from kvfork.text.replies.strings import dumped, json_string, python_string, raw_string
 from kvfork.text.tools import load_json
 
+StringReader = Callable[[Cursor, Write], Wait[None]]
+
 _CLOSERS = {"{": "}", "[": "]", "(": ")"}
 _MAX_DEPTH = 400  # Python's own JSON recurses.
 _WORD = re.compile(r"[\w.+-]*")
@@ -23,7 +25,7 @@ _PYTHON_NUMBER = re.compile(r"[+-]?(?:(0|[1-9][0-9_]*+)|(?=.*[.eE])[0-9_.eE+-]++
 @dataclass(frozen=True)
 class Notation:
     # By its opening quote, what passes on the rest of a string. Longer quotes come first.
-    strings: Mapping[str, Callable[[Cursor, Write], Wait[None]]]
+    strings: Mapping[str, StringReader]
     words: Mapping[str, str]
     bare_keys: bool = False
     python: bool = False  # It has tuples, trailing commas, and more ways to write a number.
@@ -40,7 +42,7 @@ PYTHON = Notation(
 
 def quoted_by(quote: str) -> Notation:
     """JSON with bare keys, and with a marker around strings in which nothing is escaped."""
-    strings = {quote: partial(raw_string, quote), **JSON.strings}
+    strings: dict[str, StringReader] = {quote: partial(raw_string, quote), **JSON.strings}
     return Notation(strings, _JSON_WORDS | {"None": "null"}, bare_keys=True)
 
 
