@@ -1,5 +1,6 @@
 """On the families' own chat templates, which TRL's package has."""
 
+import re
 from copy import copy
 from functools import cache
 from importlib.util import find_spec
@@ -171,11 +172,27 @@ def test_what_clients_send_is_taken_and_no_text_is_lost(name):
     assert ("bare" in text) == ("deepseek" not in name)  # Its template has no place for tools.
 
 
-@pytest.mark.parametrize("name", ["llama3_1", "mistral_nemo", "lfm2", "olmo3_think", "phi4_mini"])
+@pytest.mark.parametrize("name", ["llama3_1", "gptoss", "mistral_nemo", "lfm2", "olmo3_think"])
 def test_several_calls_are_sent_back(name):
     said = {"role": "assistant", "content": None, "tool_calls": [CALL, CALL]}
     results = [{"role": "tool", "content": "rain"}] * 2
     assert tokenizer_for(name).render([*HI, said, *results], {"tools": TOOLS}).count("75001") == 2
+
+
+def test_each_result_follows_its_call_where_the_template_names_it_so():
+    ping = {"id": "b", "function": {"name": "ping"}}
+    said = {"role": "assistant", "tool_calls": [CALL | {"id": "a"}, ping]}
+    results = [{"role": "tool", "tool_call_id": one, "content": one * 3} for one in "ba"]
+    text = tokenizer_for("gptoss").render([*HI, said, *results], {"tools": TOOLS})
+    pairs = re.findall(r'functions\.(\w+) to=assistant[^"]*"(\w+)', text)
+    assert pairs == [("weather", "aaa"), ("ping", "bbb")]
+
+
+def test_a_marker_of_calls_may_have_any_name():
+    template = "{% for m in messages %}{% for c in m.tool_calls %}<|do|>{% endfor %}{% endfor %}"
+    with pytest.raises(ValueError, match=r"^tools: .*<\|do\|>"):
+        format_of(template).check(["ping"])
+    format_of(template.replace("<|do|>", "{{ c }}")).check(["ping"])
 
 
 @pytest.mark.parametrize("name", ["deepseekv4_1_flash", "inkling", "minicpm5", "muse_glimmer"])

@@ -154,8 +154,10 @@ class Chat:
     ) -> list[int]:
         # A marker stands for the reply, which the template might trim or respell.
         marker, reply = uuid4().hex, deepcopy(dict(history[-1]))
+        form = tokenizer.reply_format(self.options)
         if calls := reply.get("tool_calls"):
-            calls[-1]["function"]["arguments"], reply["content"] = {"marker": marker}, ""
+            call = calls[0 if form.pairs_results else -1]
+            call["function"]["arguments"], reply["content"] = {"marker": marker}, ""
         else:
             reply = {"role": "assistant", "content": marker}
         text = tokenizer.render([*history[:-1], reply, *messages], self.options, len(history))
@@ -163,7 +165,7 @@ class Chat:
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
         if calls:
-            after = tokenizer.reply_format(self.options).after_calls(after)
+            after = form.after_calls(after)
         added = tokenizer.encode(after, start=False)
         special = tokenizer.special_tokens
         if last == special.get("<|eom_id|>"):  # Llama ends a turn so when it awaits a result.

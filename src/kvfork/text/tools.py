@@ -89,12 +89,12 @@ def load_json(text: str) -> Any:
 
 def _filled_schema(given: object) -> Json:
     schema = {k: v for k, v in given.items() if v is not None} if isinstance(given, Mapping) else {}
-    schema = {"type": "any", "description": ""} | schema
-    if schema["type"] == "object" or "properties" in schema:
+    schema.setdefault("description", "")
+    if schema.get("type") == "object" or "properties" in schema:
         members = schema.get("properties", {}).items()
         schema["properties"] = {name: _filled_schema(one) for name, one in members}
         schema.setdefault("required", [])
-    if schema["type"] == "array" or "items" in schema:
+    if schema.get("type") == "array" or "items" in schema:
         schema["items"] = _filled_schema(schema.get("items"))
     return schema
 

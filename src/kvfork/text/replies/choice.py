@@ -20,6 +20,23 @@ from kvfork.text.replies.qwen_xml import QwenXml
 from kvfork.text.replies.tag_parser import TagParser
 from kvfork.text.tools import ToolUse
 
+_MARKER = re.compile(r"""<[^<>\s'"{}%=]{2,60}[> =]|\[[A-Z_]{3,60}\]""")
+_OF_TOOLS = re.compile("tool|function", re.IGNORECASE)
+_READS_TOOLS = re.compile(r"\b(?:tools|tool_calls)\b")
+_LOOP_OVER_CALLS = re.compile(r"\bfor \w+ in [^%]{0,60}tool_calls(.{0,2000}?)endfor", re.DOTALL)
+
+
+class Unknown(Hermes):
+    """Its reasoning can be read, but its calls would pass for content."""
+
+    def check(self, names: Iterable[str]) -> None:
+        raise ValueError(
+            f"tools: the chat template has a notation for calls that kvfork cannot read "
+            f'({", ".join(_tool_markers(self.template)[:4])}): set tool_choice to "none", or use '
+            f"another template"
+        )
+
+
 _GRANITE = ("<|start_of_role|>", Granite.call.open)
 # The first whose texts are all in the template.
 _KNOWN: tuple[tuple[tuple[str, ...], type[ReplyFormat]], ...] = (
@@ -32,6 +49,7 @@ _KNOWN: tuple[tuple[tuple[str, ...], type[ReplyFormat]], ...] = (
     ((*_GRANITE, "<response>"), Granite33),
     ((*_GRANITE, "Here is my thought process"), Granite32),
     (_GRANITE, Granite),
+    ((Hermes.call.open, "<invoke"), Unknown),
     ((Hermes.call.open,), Hermes),
     ((mistral.ARGS,), mistral.Mistral),
     ((mistral.THOUGHT.open,), mistral.Mistral),
@@ -41,26 +59,10 @@ _KNOWN: tuple[tuple[tuple[str, ...], type[ReplyFormat]], ...] = (
     (("List of tools: [", "<|im_start|>"), Lfm),
     ((Olmo.call.open, "<functions>", "environment"), Olmo),
     ((deepseek.CALLS.open, deepseek.FENCE.open), deepseek.DeepSeek),
-    (("<|start_header_id|>", "[func_name1("), LlamaPythonic),
+    (("[func_name1(",), LlamaPythonic),
     ((Functools.call.open,), Functools),
     (("<|tool|>", "<|/tool|>"), Phi),
 )
-_TOOL_MARKER = re.compile(
-    r"""<(?i:[^<>\s'"{}]{0,40}?(?:tool|function))[^<>\s'"{}]{0,40}>?"""
-    r"|\[[A-Z_]{0,40}?(?:TOOL|FUNCTION)[A-Z_]{0,40}\]"
-)
-_READS_TOOLS = re.compile(r"\b(?:tools|tool_calls)\b")
-
-
-class Unknown(Hermes):
-    """Its reasoning can be read, but its calls would pass for content."""
-
-    def check(self, names: Iterable[str]) -> None:
-        markers = ", ".join([*dict.fromkeys(_TOOL_MARKER.findall(self.template))][:4])
-        raise ValueError(
-            f"tools: the chat template has a notation for calls that kvfork cannot read "
-            f'({markers}): set tool_choice to "none", or use another template'
-        )
 
 
 @lru_cache(16)
@@ -68,7 +70,7 @@ def format_of(template: str) -> ReplyFormat:
     for texts, kind in _KNOWN:
         if all(text in template for text in texts):
             return kind(template)
-    if _READS_TOOLS.search(template) and _TOOL_MARKER.search(template):
+    if _tool_markers(template):
         return Unknown(template)
     if "<|start_header_id|>" in template and "tool_calls" in template:
         return Llama(template)
@@ -77,3 +79,12 @@ def format_of(template: str) -> ReplyFormat:
 
 def parser_of(form: ReplyFormat, use: ToolUse, stage: Stage, identify: Identify) -> Parser:
     return (HarmonyParser if isinstance(form, Harmony) else TagParser)(form, use, stage, identify)
+
+
+def _tool_markers(template: str) -> list[str]:
+    """Those that are named so, and any that it writes for a call. None if it ignores tools."""
+    if not _READS_TOOLS.search(template):
+        return []
+    named = filter(_OF_TOOLS.search, _MARKER.findall(template))
+    written = _MARKER.findall("".join(_LOOP_OVER_CALLS.findall(template)))
+    return list(dict.fromkeys(marker.strip() for marker in (*named, *written)))

@@ -50,6 +50,7 @@ class ReplyFormat(ABC):
     # What its templates want.
     takes_data: ClassVar[bool] = False  # They spell out a tool's result that is no text.
     results_need_calls: ClassVar[bool] = False  # They show one only after a message with calls.
+    pairs_results: ClassVar[bool] = False  # They want each call right before its result.
     tools_field: ClassVar[str] = ""  # Of the system message, where some of them look for tools.
 
     @property

@@ -5,10 +5,12 @@
 """
 
 import re
+from itertools import zip_longest
+from typing import Any
 
 from kvfork.text.replies.calls import Calls
 from kvfork.text.replies.cursor import Wait
-from kvfork.text.replies.format import Markers, ReplyFormat, Stage
+from kvfork.text.replies.format import Apply, Markers, ReplyFormat, Stage
 from kvfork.text.replies.lark import ANY_TEXT, Lark
 from kvfork.text.replies.values import JSON
 from kvfork.text.tools import Json, ToolUse
@@ -24,7 +26,7 @@ _FUNCTION = re.compile(r" to=functions\.([^<]+)")
 class Harmony(ReplyFormat):
     call = Markers(RECIPIENT, ENDS[1])
     tokens = (START, CHANNEL, MESSAGE, CONSTRAIN, *ENDS)
-    takes_data = results_need_calls = True
+    takes_data = results_need_calls = pairs_results = True
 
     @property
     def reasoning(self) -> Markers:
@@ -66,8 +68,30 @@ class Harmony(ReplyFormat):
             return message | {"content": "", "reasoning_content": thought}
         return message
 
+    def render(self, messages: list[Json], tools: Any, apply: Apply) -> str:
+        """The template shows only a message's first call, and names a result by the last call."""
+        turns: list[list[Json]] = []
+        for message in messages:
+            if message["role"] == "tool" and turns:
+                turns[-1].append(message)
+            else:
+                turns.append([message])
+        return apply([message for turn in turns for message in _paired(*turn)])
+
     def stage(self, prompt: str, begun: str | None) -> Stage:
         return "start" if begun is None else "answer"
+
+
+def _paired(message: Json, *results: Json) -> list[Json]:
+    if len(calls := message.get("tool_calls", ())) < 2:
+        return [message, *results]
+    places = {str(call["id"]): place for place, call in enumerate(calls) if call.get("id")}
+    ordered = sorted(results, key=lambda one: places.get(str(one.get("tool_call_id")), len(calls)))
+    bare = {"role": message["role"], "content": ""}
+    said = [
+        (bare if place else message) | {"tool_calls": [call]} for place, call in enumerate(calls)
+    ]
+    return [one for pair in zip_longest(said, ordered) for one in pair if one]
 
 
 def _unended(lark: Lark) -> str:

@@ -56,6 +56,10 @@ class Granite33(Granite):
     ignored = ("<response>", "</response>")
     after_reasoning = ""
 
+    def _with_thought(self, content: str, thought: str) -> str:
+        is_call = self.call.open in content
+        return thought.join(THINK) + (content if is_call else content.join(self.ignored))
+
 
 class Phi(JsonList):
     call = Markers("<|tool_call|>", "<|/tool_call|>")
@@ -73,3 +77,7 @@ class Functools(JsonList):
     call = Markers("functools[", "")
     tokens = THINK
     list_opening = ""
+
+    def _shows(self, calls: list[Json]) -> bool:
+        """That template writes them otherwise than it asks for them, and not beside text."""
+        return False

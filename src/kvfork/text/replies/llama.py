@@ -64,7 +64,7 @@ class Llama(ReplyFormat):
 
 
 class LlamaPythonic(Pythonic, Llama):
-    """Llama 3.2, on a template that asks for `[add(a=1), add(a=2)]`."""
+    """Llama 3.2 and Gemma 3, on a template that asks for `[add(a=1), add(a=2)]`."""
 
     brackets = Markers("[", "]")
     bare_opening = brackets.open
