@@ -148,7 +148,7 @@ NOTATIONS = FAMILIES | {
         "[TOOL_CALLS] [CALL_ID] [ARGS]", f"[TOOL_CALLS]weather[CALL_ID]a1b2c3d4e[ARGS]{_ARGUMENTS}"
     ),
     "ministral3": _naming(
-        "[TOOL_CALLS] [ARGS] [THINK]",
+        "[TOOL_CALLS] [ARGS]",
         f"[TOOL_CALLS]weather[ARGS]{_ARGUMENTS}",
         "[THINK]%s[/THINK]",
         special=_MISTRAL,

@@ -149,6 +149,16 @@ def test_a_branch_goes_on_as_the_template_does(name, ends_its_turn):
         tokens = tokens.plus(added)
 
 
+def test_llamas_end_of_a_message_closes_its_turn():
+    hf = copy(tokenizer_with((), ("<|eom_id|>", *EOT), "text"))
+    hf.chat_template = tokenizer_for("llama3_1").hf.chat_template
+    tokenizer = Tokenizer(hf, VOCAB)
+    ids, chat = Chat.begin(tokenizer, HI, {"tools": TOOLS})
+    tokens = Tokens(ids + tokenizer.encode(NOTATIONS["llama3"].call + "<|eom_id|>", start=False))
+    added = chat.add(tokenizer, tokens, [{"role": "tool", "content": "rain"}])[1]
+    assert tokenizer.decode(added, False).startswith("<|start_header_id|>ipython")
+
+
 @every_template
 def test_what_clients_send_is_taken_and_no_text_is_lost(name):
     odd = {"a": {}, "b": {"type": "array"}, "c": {"type": "object"}, "d": True}

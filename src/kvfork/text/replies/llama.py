@@ -69,6 +69,10 @@ class LlamaPythonic(Pythonic, Llama):
     brackets = Markers("[", "]")
     bare_opening = brackets.open
     between_calls = ", "
+    results_need_calls = True
 
     def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
         return read_list(calls, read_call, self.call)
+
+    def after_calls(self, text: str) -> str:
+        return text[text.index(")]") + 2 :]

@@ -35,7 +35,9 @@ class Mistral(ReplyFormat):
 
     @property
     def reasoning(self) -> Markers | None:
-        return THOUGHT if THOUGHT.open in self.template else super().reasoning
+        # The last generation has these tokens, even where its template does not name them.
+        latest = ARGS in self.template and CALL_ID not in self.template
+        return THOUGHT if latest or THOUGHT.open in self.template else super().reasoning
 
     def read_calls(self, calls: Calls, opening: str) -> Wait[None]:
         text = calls.text
