@@ -149,7 +149,7 @@ class Chat:
     ) -> Message:
         """With its calls, where the template needs them in order to show their results."""
         form, plain = tokenizer.reply_format(self.options), {"content": tokenizer.decode(said)}
-        if form.call.close not in tokenizer.special_tokens or not self.options.get("tools"):
+        if not form.results_need_calls or not self.options.get("tools"):
             return {"role": "assistant", **plain}
         prompt = chat_prompt(tokenizer, history, self.options, tool_use(self.options["tools"]))
         message = prompt.message_of(said)
@@ -168,8 +168,10 @@ class Chat:
     ) -> list[int]:
         # A marker stands for the reply, which the template might trim or respell.
         marker, reply = uuid4().hex, deepcopy(dict(history[-1]))
+        form = tokenizer.reply_format(self.options)
         if calls := reply.get("tool_calls"):
-            calls[-1]["function"]["arguments"], reply["content"] = {"marker": marker}, ""
+            call = calls[0 if form.pairs_results else -1]
+            call["function"]["arguments"], reply["content"] = {"marker": marker}, ""
         else:
             reply = {"role": "assistant", "content": marker}
         text = tokenizer.render([*history[:-1], reply, *messages], self.options, len(history))
@@ -177,8 +179,11 @@ class Chat:
         if not found:
             raise ValueError("the chat template drops the assistant's replies")
         if calls:
-            after = after[after.index(tokenizer.reply_format(self.options).call.close) :]
+            after = form.after_calls(after)
         added = tokenizer.encode(after, start=False)
+        special = tokenizer.special_tokens
+        if last == special.get("<|eom_id|>"):  # Llama ends a turn so when it awaits a result.
+            last = special.get("<|eot_id|>", last)
         if last in tokenizer.special_ids and last in added[:2]:  # It closed its own turn.
             return added[added.index(last) + 1 :]
         return added
