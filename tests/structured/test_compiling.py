@@ -103,7 +103,7 @@ def test_grammars(compiler):
     assert admits(compiler, Grammar(choice=['"\\\n\x7f😀', "a<end>"]), '"\\\n\x7f😀')
 
 
-CHAIN = {f"d{i}": nested(90, {"$ref": f"#/$defs/d{i + 1}"}) for i in range(80)}
+CHAIN = {f"d{i}": nested(90, {"$ref": f"#/$defs/d{i + 1}"}) for i in range(80)} | {"d80": {}}
 REFUSED = [
     ({}, "got none"),
     ({"regex": "a", "json_object": True}, "regex and json_object"),
@@ -122,14 +122,15 @@ REFUSED = [
     ({"json": {"$ref": "other.json"}}, "nothing is ever fetched"),
     ({"json": {"type": "integer", "minimum": 2, "maximum": 1}}, "Unsatisfiable"),
     ({"json": {"type": "array", "items": {"$ref": "#"}, "minItems": 1}}, "cannot be satisfied"),
-    ({"json": {"items": {"uniqueItems": True}}}, "uniqueItems"),
+    ({"json": {"type": "array", "not": {"uniqueItems": True}}}, "uniqueItems"),
     ({"json": {"x": {"minProperties": 2}, "$ref": "#/x"}}, "minProperties"),
-    ({"json": {"dependencies": {"a": ["b"]}}}, "dependencies"),
-    ({"json": {"oneOf": [INTEGER, {"minimum": 2}], "x-guidance": {"lenient": True}}}, "oneOf"),
-    ({"json": {"patternProperties": {"a": {}, "b": {}}}}, "patternProperties"),
+    ({"json": {"dependencies": {"a": 1}}}, "dependencies"),
+    ({"json": {"oneOf": [INTEGER, INTEGER], "x-guidance": {"lenient": True}}}, "oneOf"),
+    ({"json": {"patternProperties": dict.fromkeys("abcdefg", True)}}, "patternProperties"),
     ({"json": {"enum": [[2**53 + 1]]}}, "enum"),
     ({"json": {"multipleOf": 0.1}}, "multipleOf"),
-    ({"json": {"format": "colour"}}, "format: colour"),
+    ({"json": {"properties": {"a": {"pattern": r"(a)\1"}}}}, '"pattern" cannot'),
+    ({"json": {"items": {"$dynamicRef": "#a"}}}, "dynamicRef"),
     ({"regex": "(a"}, "unclosed group"),
     ({"regex": "(?=a)a"}, "look-around"),
     ({"regex": "a[b&&c]"}, "cannot be satisfied"),

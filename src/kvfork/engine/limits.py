@@ -11,7 +11,7 @@ from kvfork.structured.compiler import GrammarCompiler
 from kvfork.structured.masks import Mask, mask_of
 from kvfork.structured.matcher import Matcher
 from kvfork.text.reader import ChatPrompt
-from kvfork.text.replies.grammar import reply_grammar
+from kvfork.text.replies.grammar import compile_reply
 from kvfork.text.tokenizer import Tokenizer, TooLongError
 
 _SEED_LIMIT = 10**MAX_SEED_DIGITS
@@ -101,11 +101,8 @@ class Limits:
         if not (chat and (chat.use.enforced or params.structured_outputs)):
             return chat, self.grammar(params)
         given, spelling = params.structured_outputs, self.compiler.prepare()
-        write = partial(reply_grammar, chat.form, chat.stage, chat.use, given, spelling)
-        try:
-            grammar = self.compiler.compile(write(), params.cache_salt)
-        except ValueError:  # Perhaps for the schema of a tool that is not strict.
-            grammar = self.compiler.compile(write(loose=True), params.cache_salt)
+        compile_ = partial(self.compiler.compile, cache_salt=params.cache_salt)
+        grammar = compile_reply(chat.form, chat.stage, chat.use, given, spelling, compile_)
         return replace(chat, use=replace(chat.use, or_grammar=given is not None)), grammar
 
     def _predicted(self, prediction: str | Sequence[int]) -> Sequence[int]:

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 from kvfork.params import StructuredOutputsParams
 from kvfork.structured.grammar import lark_of
 from kvfork.structured.matcher import Matcher, Wear
+from kvfork.structured.sets import Sets, marked
 from kvfork.structured.vocabulary import Vocabulary
 from kvfork.text.tokenizer import Tokenizer
 
@@ -70,15 +71,22 @@ class GrammarCompiler:
         return found
 
     def _compile(self, params: StructuredOutputsParams) -> Matcher:
-        vocabulary, limits = self.prepare(), LLParserLimits(verbose_errors=False)
+        vocabulary = self.prepare()
         lark = lark_of(params, vocabulary)
-        parser = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=limits)
-        if problem := parser.get_error():
-            raise ValueError(f"the grammar cannot be compiled: {_brief(problem)}")
-        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None)
+        parser, with_marks = _parser(vocabulary, lark), marked(lark)
+        sets = Sets(vocabulary.spellings, _parser(vocabulary, with_marks)) if with_marks else None
+        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None, sets)
         if start.complete:
             raise ValueError("the grammar allows only the empty text")
         return start
+
+
+def _parser(vocabulary: Vocabulary, lark: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    parser = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=limits)
+    if problem := parser.get_error():
+        raise ValueError(f"the grammar cannot be compiled: {_brief(problem)}")
+    return parser
 
 
 def _ends(compiling: Future[Matcher | str]) -> bool:

@@ -3,13 +3,16 @@
 import json
 import re
 from collections import Counter
+from contextlib import suppress
+from typing import Any
 
 from llguidance import regex_to_lark
 from llguidance.gbnf_to_lark import any_to_lark
 
 from kvfork.params import StructuredOutputsParams, parse_schema
 from kvfork.structured.patterns import check_length, narrowed
-from kvfork.structured.schema import tighten
+from kvfork.structured.rewriting.writer import NothingFitsError, rewritten
+from kvfork.structured.schema import problem_of, tighten
 from kvfork.structured.vocabulary import Vocabulary
 
 MAX_RULE_DEPTH = 1000  # As `MAX_REFERENCE_DEPTH`, for the names of rules and terminals.
@@ -42,7 +45,22 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
     if params.grammar is not None:
         return _tightened(_as_lark(params.grammar), compact)
     schema = {"type": "object"} if params.json_object else params.json
-    return "start: %json " + json.dumps(tighten(parse_schema(schema), compact))
+    return "start: %json " + _enforced(schema, compact)
+
+
+def _enforced(schema: Any, compact: bool) -> str:
+    """Only what llguidance refuses is rewritten, since that may leave valid values out."""
+    given, tight, problem = parse_schema(schema), None, ""
+    with suppress(ValueError):
+        tight = tighten(parse_schema(given), compact)
+    if tight and not (problem := problem_of(tight)):
+        return json.dumps(tight)
+    try:
+        return json.dumps(tighten(rewritten(given), compact))
+    except NothingFitsError:
+        if "Unsatisfiable" in problem:
+            return json.dumps(tight)  # The compiler will say which part is.
+        raise
 
 
 def _as_lark(grammar: str) -> str:
@@ -70,7 +88,7 @@ def _tightened(lark: str, compact: bool = False) -> str:
                 schema, end = json.JSONDecoder().raw_decode(lark, at)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"the grammar's %json is not JSON: {error}") from None
-            pieces += lark[done:at], json.dumps(tighten(parse_schema(schema), compact))
+            pieces += lark[done:at], _enforced(schema, compact)
             at = done = end
     if depths.total() > MAX_RULE_DEPTH:
         raise ValueError(f"the grammar's rules may nest past the limit of {MAX_RULE_DEPTH}")

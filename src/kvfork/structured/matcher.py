@@ -7,6 +7,7 @@ from weakref import ref
 import numpy as np
 from llguidance import LLMatcher
 
+from kvfork.structured.sets import Sets
 from kvfork.structured.vocabulary import Vocabulary
 
 MAX_FORCED_BYTES = 4096
@@ -33,6 +34,7 @@ class Matcher:
         "_next",
         "_number",
         "_parser",
+        "_sets",
         "_vocabulary",
         "accepting",
         "complete",
@@ -41,7 +43,12 @@ class Matcher:
     )  # fmt: skip
 
     def __init__(
-        self, vocabulary: Vocabulary, parser: LLMatcher, wear: Wear, number: bytes | None
+        self,
+        vocabulary: Vocabulary,
+        parser: LLMatcher,
+        wear: Wear,
+        number: bytes | None,
+        sets: Sets | None,
     ) -> None:
         """`number` is the text's end, as far as it may be one. None if the grammar has no JSON."""
         # Every mask would tokenise them all again, while other requests wait for the step.
@@ -54,9 +61,12 @@ class Matcher:
         self.wear = wear
         self.accepting = parser.is_accepting()  # The text so far fits the grammar.
         self.mask = vocabulary.mask(parser, number)  # The tokens that can follow.
+        if sets:
+            self.mask = sets.allowed(parser, self.mask)
         self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
         self._number = number
+        self._sets = sets
         self._forced: list[int] | None = None if forced else []
         self._parser = parser  # From here on it is only copied.
         self._next: dict[int, ref[Matcher]] = {}  # For as long as somebody is there.
@@ -92,9 +102,12 @@ class Matcher:
             return 0, self
         parser = self._parser.deep_copy()
         known = self._vocabulary.leading_known(tokens)
-        taken = parser.try_consume_tokens(known)
+        if sets := self._sets:
+            taken, sets = sets.follow(parser, known)
+        else:
+            taken = parser.try_consume_tokens(known)
         if not taken and not parser.is_error():
             return 0, self
         number, numbers = self._number, self._vocabulary.numbers
         number = None if number is None else numbers.tail(number, known[:taken])
-        return taken, Matcher(self._vocabulary, parser, self.wear, number)
+        return taken, Matcher(self._vocabulary, parser, self.wear, number, sets)

@@ -26,6 +26,11 @@ def narrowed(pattern: str) -> str:
     return _CLASS_OR_ESCAPE.sub(lambda found: _narrow(found[0]), pattern)
 
 
+def outline(pattern: str) -> str:
+    """With its classes and escapes blanked out, so that every bracket and bar is an operator."""
+    return _CLASS_OR_ESCAPE.sub(lambda found: "_" * len(found[0]), pattern)
+
+
 def _narrow(piece: str) -> str:
     def spell(escape: re.Match[str]) -> str:
         letter, negated = escape[1].lower(), escape[1].isupper()

@@ -1,15 +1,16 @@
 """A JSON schema made safe for llguidance: what it would loosen is tightened, or refused."""
 
+import json
 import re
 from collections import Counter
-from fractions import Fraction
 from importlib.metadata import version
 from typing import Any
 from urllib.parse import unquote
 
+from llguidance import LLMatcher
 from packaging.version import Version
 
-from kvfork.structured import string_formats
+from kvfork.structured import bounds, string_formats
 from kvfork.structured.patterns import check_length, narrowed
 
 # The compiler follows names by recursion, and an overflow of its stack ends the process. Each name
@@ -19,8 +20,8 @@ MAX_PROPERTIES = 1000  # Of one object. The compiler's time grows with the squar
 _WHITESPACE = r" |\n( {0,20}|\t{1,5})"  # Between JSON's tokens: a space, or a new, indented line.
 # As vLLM requires it. It repeats whitespace without end, and allows any escape in a name.
 OLD_COMPILER = Version(version("llguidance")) < Version("1.9.1")
-_EXACT = 2**53 - 1  # The compiler holds numbers as float64.
 
+# A schema with one of these has to be rewritten first.
 UNSUPPORTED = frozenset({
     "$dynamicRef", "$recursiveRef", "contains", "dependencies", "dependentRequired",
     "dependentSchemas", "disallow", "divisibleBy", "else", "extends", "if", "maxContains",
@@ -30,8 +31,6 @@ UNSUPPORTED = frozenset({
 # An old `$schema` would have newer keywords ignored, and `x-guidance` can turn any check off.
 _DROPPED = ("$schema", "x-guidance", "contentSchema", "deprecated")
 _APPLICATORS = ("$ref", "allOf", "anyOf", "const", "enum", "oneOf")
-_COUNTS = ("maxItems", "maxLength", "maxProperties", "minItems", "minLength", "minProperties")
-_BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
 
 Schema = dict[str, Any]
 
@@ -56,7 +55,7 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
         _tighten_one(node)
         if isinstance(reference := node.get("$ref"), str):
             depths[id(root), reference] = max(depths[id(root), reference], depth)
-            targets[id(node)] = _target(root, reference)
+            targets[id(node)] = pointed_at(root, reference)
             todo.append((targets[id(node)], root, 1))
         todo += [(child, root, depth + 1) for child in _children(node)]
         todo += [(child, root, 1) for child in _values(node, "$defs", "definitions")]
@@ -65,6 +64,7 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
             if OLD_COMPILER and node.get("additionalProperties") is not False:
                 raise ValueError("a control character in a property's name needs llguidance 1.9.1")
             escapes = escapes.removesuffix("u")
+    bounds.exclude_whole_bounds(nodes.values())
     if depths.total() > MAX_REFERENCE_DEPTH:
         raise ValueError(
             f'through "$ref", the schema may nest past the limit of {MAX_REFERENCE_DEPTH}'
@@ -72,6 +72,14 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
     if targets and id(schema) not in _finite(nodes, targets):
         raise ValueError('the grammar cannot be satisfied: a "$ref" requires itself without end')
     return {**schema, "x-guidance": _spacing(compact) | {"json_allowed_escapes": escapes}}
+
+
+def problem_of(tight: Schema) -> str:
+    """Why llguidance refuses what `tighten` returned. Empty if it does not."""
+    failed, messages = LLMatcher.validate_grammar_with_warnings(
+        json.dumps({"grammars": [{"json_schema": tight}]})
+    )
+    return messages[0] if failed else ""
 
 
 def _spacing(compact: bool) -> Schema:
@@ -121,14 +129,15 @@ def _tighten_one(node: Schema) -> None:
         node["prefixItems"], node["items"] = node["items"], rest
     if isinstance(node.get("pattern"), str):
         node["pattern"] = narrowed(node["pattern"])
-    if rules := string_formats.rules_of(node.get("format"), node.get("maxLength")):
+    if (rules := string_formats.rules_of(node)) is not None:
         del node["format"]
-        node["allOf"] = [*_items(node, "allOf"), rules]
+        if rules:
+            node["allOf"] = [*_items(node, "allOf"), rules]
     for pattern in _keys(node, "patternProperties"):
         check_length(pattern)
     if len(set(_names(node))) > MAX_PROPERTIES:
         raise ValueError(f'an object has more "properties" than the limit of {MAX_PROPERTIES}')
-    _tighten_numbers(node)
+    bounds.tighten_numbers(node)
     least, named = node.get("minProperties"), len(set(map(str, _items(node, "required"))))
     if isinstance(least, int) and least > named + 1:
         raise ValueError(
@@ -141,29 +150,6 @@ def _tighten_one(node: Schema) -> None:
     anchor = keywords.index("properties") if "properties" in node else 0
     for at in sorted(range(len(keywords)), key=lambda at: anchor if at in plain else at):
         node[keywords[at]] = node.pop(keywords[at])
-
-
-def _tighten_numbers(node: Schema) -> None:
-    for keyword in _COUNTS:
-        if isinstance(count := node.get(keyword), float) and count.is_integer():
-            node[keyword] = int(count)
-    for keyword, outwards in _BOUNDS.items():
-        if isinstance(bound := node.get(keyword), int | float) and bound * outwards > _EXACT:
-            node[keyword] = _EXACT * outwards
-    for keyword in ("const", "enum", "multipleOf", *_BOUNDS):
-        if _is_inexact(node.get(keyword)):
-            raise ValueError(f'the schema\'s "{keyword}" cannot be enforced from 2**53 on')
-    # In floats 0.6 is no multiple of 0.1, and that is how validators reckon.
-    if isinstance(step := node.get("multipleOf"), float) and Fraction(step) != Fraction(str(step)):
-        raise ValueError(
-            f'the schema\'s "multipleOf" cannot be enforced for {step}, which is inexact in binary'
-        )
-
-
-def _is_inexact(value: object) -> bool:
-    if isinstance(value, dict | list):
-        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, int | float) and abs(value) > _EXACT
 
 
 def _children(node: Schema) -> list[Any]:
@@ -193,7 +179,7 @@ def _names(node: Schema) -> list[str]:
     return [*_keys(node, "properties"), *map(str, _items(node, "required"))]
 
 
-def _target(root: Schema, reference: str) -> Any:
+def pointed_at(root: Any, reference: str) -> Any:
     """What a pointer leads to, which may be under no keyword. None if it is no such pointer."""
     if reference != "#" and not reference.startswith("#/"):
         return None

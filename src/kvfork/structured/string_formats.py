@@ -3,6 +3,8 @@
 llguidance's own have the 29th of every February, the year 0, leap seconds, and more of that kind.
 """
 
+from typing import Any
+
 _YEAR = "(?:[1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
 _FOURTH = "(?:0[48]|[2468][048]|[13579][26])"
 _DAY = (
@@ -66,25 +68,99 @@ _URI = (
     f"(?:(?:https?|ftp|wss?|s3|{_OTHER_SCHEME}(?:[+][a-z0-9]+)?)://{_AUTHORITY}{_PATH}"
     f"|file://(?:/{_IN_PATH}*)+|{_OTHER_SCHEME}:{_IN_PATH}+{_PATH}){_QUERY}"
 )
+_EMAIL = rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.){{1,3}}{_word_but(_RESERVED)}"
+_HOSTNAME = rf"(?:{_LABEL}\.){{0,3}}{_LABEL}"
+_HEX = "[0-9a-fA-F]"
+_GROUP = f"{_HEX}{{1,4}}"
+_INTERFACE4 = f"{_IPV4}/(?:3[0-2]|[12]?[0-9])"
+_INTERFACE6 = f"(?:{_ipv6()})/(?:12[0-8]|1[01][0-9]|[1-9]?[0-9])"
+_IN_POINTER = "(?:/(?:[^/~]|~[01])*)*"
+_REFERENCE = rf"{_URI}|(?:/?[a-zA-Z0-9._~-]+{_PATH}|/)?{_QUERY}"
+# Regular expressions whose groups do not nest.
+_SIGN = (
+    r"(?:[^\\()\[\]{}*+?|^$]|\\[dDwWsS.\\()\[\]{}*+?|^$/]|\[\^?(?:a-z|A-Z|0-9|[a-zA-Z0-9_.])+\])"
+)
+_TIMES = r"(?:[*+?]\??|\{[0-9]{1,2},?\})?"
+_RUN = rf"(?:{_SIGN}{_TIMES}|\|)*"
+
+
+def _base64(letter: str) -> str:
+    return f"(?:{letter}{{4}})*(?:{letter}[AQgw]==|{letter}{{2}}[AEIMQUYcgkosw048]=)?"
+
+
+def _network4() -> str:
+    """No bit is set past the prefix."""
+    ways = [r"0\.0\.0\.0/0"]
+    for length in range(1, 33):
+        whole, bits = divmod(length - 1, 8)
+        last = _BYTE if bits == 7 else f"(?:{'|'.join(map(str, range(0, 256, 128 >> bits)))})"
+        ways.append(rf"(?:{_BYTE}\.){{{whole}}}{last}(?:\.0){{{3 - whole}}}/{length}")
+    return "|".join(ways)
+
+
+def _network6() -> str:
+    """With a prefix of whole groups."""
+    ways = (f"{_GROUP}(?::{_GROUP}){{0,{n - 1}}}::/{16 * n}" for n in range(1, 8))
+    return "|".join(["::/0", f"(?:{_ipv6()})/128", *ways])
+
+
+# Libraries mean different things by some of these names, so a schema's own pattern replaces them.
+_UNLESS_PATTERN = {
+    "base64": _base64("[A-Za-z0-9+/]"),
+    "base64url": _base64("[A-Za-z0-9_-]"),
+    "fraction": r"-?[0-9]{1,99}(?:/[1-9][0-9]{0,99}|\.[0-9]{1,99})?",
+    "ipv4interface": _INTERFACE4,
+    "ipv4network": _network4(),
+    "ipv6interface": _INTERFACE6,
+    "ipv6network": _network6(),
+    "ipvanyaddress": f"{_IPV4}|{_ipv6()}",
+    "ipvanyinterface": f"{_INTERFACE4}|{_INTERFACE6}",
+    "ipvanynetwork": f"{_network4()}|{_network6()}",
+    "multi-host-uri": f"[a-z][a-z0-9+]*://{_AUTHORITY}{_PATH}{_QUERY}",
+    "name-email": f"{_EMAIL}|[a-zA-Z]+(?: [a-zA-Z]+)* <{_EMAIL}>",
+} | {
+    f"uuid{n}": f"{_HEX}{{8}}-{_HEX}{{4}}-{n}{_HEX}{{3}}-[89abAB]{_HEX}{{3}}-{_HEX}{{12}}"
+    for n in range(1, 9)
+}
 _PATTERNS = {
     "date": _DATE,
     "time": _TIME,
     "date-time": f"{_DATE}[tT]{_TIME}",
     "duration": _DURATION,
-    "email": rf"{_ATOM}(?:\.{_ATOM})*@(?:{_LABEL}\.){{1,3}}{_word_but(_RESERVED)}",
+    "email": _EMAIL,
+    "idn-email": _EMAIL,
+    "idn-hostname": _HOSTNAME,
     "ipv4": _IPV4,
     "ipv6": _ipv6(),
+    "iri": _URI,
+    "iri-reference": _REFERENCE,
+    "json-pointer": _IN_POINTER,
+    "regex": rf"\^?(?:{_SIGN}{_TIMES}|\||\((?:\?:)?{_RUN}\){_TIMES})*\$?",
+    "relative-json-pointer": f"(?:0|[1-9][0-9]*)(?:#|{_IN_POINTER})",
     "uri": _URI,
+    "uri-reference": _REFERENCE,
+    "uri-template": r"(?:[a-zA-Z0-9._~!$&()*+,;=:@/?#-]|\{[+#./;?&]?\w+(?:,\w+)*\})*",
 }
-_LONGEST = {"email": 254}
+# llguidance's own will do, except in a key, where it reads no format.
+_BUILT_IN = {"hostname": _HOSTNAME, "uuid": f"{_HEX}{{8}}(?:-{_HEX}{{4}}){{3}}-{_HEX}{{12}}"}
+_LONGEST = {"email": 254, "idn-email": 254, "name-email": 254}
 _HTTP_URL_LENGTH = 2083  # Only this tells the schema of Pydantic's `HttpUrl` from that of any URL.
 
 
-def rules_of(name: object, max_length: object) -> dict[str, object] | None:
-    """A schema to stand for a format. None if llguidance's own will do, or will refuse it."""
-    if not isinstance(name, str) or name not in _PATTERNS:
+def rules_of(schema: dict[str, Any]) -> dict[str, object] | None:
+    """A schema to stand for its format, which is empty for a mere note. None to keep the format."""
+    if not isinstance(name := schema.get("format"), str) or name in _BUILT_IN:
         return None
-    pattern = _WEB if (name, max_length) == ("uri", _HTTP_URL_LENGTH) else _PATTERNS[name]
+    pattern = _PATTERNS.get(name) or ("pattern" not in schema and _UNLESS_PATTERN.get(name))
+    if (name, schema.get("maxLength")) == ("uri", _HTTP_URL_LENGTH):
+        pattern = _WEB
+    if not pattern:
+        return {}
     return {"pattern": f"^(?:{pattern})$"} | (
         {"maxLength": _LONGEST[name]} if name in _LONGEST else {}
     )
+
+
+def key_pattern(name: str) -> str | None:
+    pattern = (_PATTERNS | _UNLESS_PATTERN | _BUILT_IN).get(name)
+    return pattern and f"^(?:{pattern})$"

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 from copy import copy
+from functools import cached_property
 from itertools import takewhile
 
 import numpy as np
@@ -11,6 +12,7 @@ from llguidance import LLMatcher, LLTokenizer
 
 from kvfork.structured.masks import Mask, mask_of
 from kvfork.structured.numbers import Numbers
+from kvfork.structured.sets import Spellings
 from kvfork.text.tokenizer import Tokenizer
 
 # The parser's EOS is a token that no model has, since each request has stop tokens of its own.
@@ -46,6 +48,10 @@ class Vocabulary:
         }
         names = sorted(self._special, key=len, reverse=True)
         self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
+
+    @cached_property
+    def spellings(self) -> Spellings:
+        return Spellings(self.tokenizer, self._size, 32 * len(self._known))
 
     def mask(self, parser: LLMatcher, number: bytes | None) -> Mask:
         """The tokens that it can go on with. `number` is as in `Matcher`."""

@@ -14,6 +14,8 @@ _DEFINITIONS = ("$defs", "definitions")
 _NOTES = ("title", "description", "default", "examples", "nullable", "$schema", *_DEFINITIONS)
 _FIELDS = {"type", "properties", "required", "additionalProperties"}
 _OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+# With one of these formats a string is any string, so a family can write it in its own way.
+_FREE_FORMATS = ("binary", "directory-path", "file-path", "password", "path")
 _NULL, _STRING = {"type": "null"}, {"type": "string"}
 
 
@@ -46,6 +48,10 @@ class Member:
         return self.rules == {"type": ["string", "null"]}
 
     @property
+    def impossible(self) -> bool:
+        return self.given is False or self.rules == {"not": {}}
+
+    @property
     def any_string(self) -> bool:
         return self.rules == _STRING or self.nullable
 
@@ -60,10 +66,7 @@ class Member:
 
 def arguments_schema(tool: Tool) -> Json:
     """A function takes no argument that it does not name, unless its schema says so."""
-    try:
-        schema: Json = parse_schema(tool.parameters) | {"type": "object"}
-    except ValueError as error:
-        raise ValueError(f"tools: {tool.name}: {error}") from None
+    schema: Json = parse_schema(tool.parameters) | {"type": "object"}
     if _names_all(schema) and ("properties" in schema or not tool.parameters):
         schema.setdefault("additionalProperties", False)
     return schema
@@ -79,7 +82,8 @@ def members_of(schema: Json, root: Json) -> list[Member] | None:
         return None
     if not all(re.fullmatch(r"[\w.-]+", name) for name in properties):
         return None
-    return [Member(name, one, root, name in required) for name, one in properties.items()]
+    members = (Member(name, one, root, name in required) for name, one in properties.items())
+    return [one for one in members if one.required or not one.impossible]
 
 
 def _names_all(schema: Json) -> bool:
@@ -90,7 +94,10 @@ def _names_all(schema: Json) -> bool:
 
 
 def _rules(schema: object) -> Json:
-    return {k: v for k, v in schema.items() if k not in _NOTES} if isinstance(schema, dict) else {}
+    if not isinstance(schema, dict):
+        return {}
+    notes = (*_NOTES, "format") if schema.get("format") in _FREE_FORMATS else _NOTES
+    return {keyword: value for keyword, value in schema.items() if keyword not in notes}
 
 
 def types_of(parameters: Json, key: str) -> set[str]:

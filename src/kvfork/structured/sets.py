@@ -1,0 +1,206 @@
+"""Keeps an array with "uniqueItems" from repeating an item, which no grammar can.
+
+The parser does not tell which array it is in. So a second one follows the same text in a *marked*
+grammar, where an object that no other JSON allows may stand in for each such array. At every `[`,
+it is asked whether that object could have come instead. From there on, the items are read here.
+"""
+
+import json
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+
+from kvfork.structured.masks import Mask, flags_of, mask_of
+
+# An alternative beside each such array. Nothing fits it, until `marked` replaces it.
+PLACEHOLDER = {"title": "a set may begin here", "allOf": [False]}
+# llguidance writes this character as it is only in a name from the schema, and otherwise escaped.
+_MARK, _NO_MARK = b'{"\x7fset"', b'{"\x7fnot"'
+_STAND_IN = {"const": {"\x7fset": None}}
+_MAX_PROBES = 20_000  # For one mask. Past that, a dead end shows only when a sample reaches it.
+
+_QUOTE, _ESCAPE, _OPEN = b'"\\['
+_SPACE = b" \t\n\r"
+_BETWEEN_STRINGS = b'"]}1234567890-[{,:.truefalsn'
+_IN_STRINGS = bytes([*range(0x61, 0x7F), *range(0x20, 0x61), *range(0x80, 0xF5)])
+_WHOLE_ITEM = re.compile(rb'\[.*["\d\]}el]\s*,', re.DOTALL)
+_NO_NEW_NUMBER = re.compile(rb"[\d.-]+(?:[eE].*|\.\d*0{8})")
+
+
+def marked(grammar: str) -> str | None:
+    """Of llguidance's JSON of grammars, in which schemas are text. None if it has no sets."""
+    old, new = (json.dumps(json.dumps(one))[1:-1] for one in (PLACEHOLDER, _STAND_IN))
+    return grammar.replace(old, new) if old in grammar else None
+
+
+class _Array(NamedTuple):
+    """One that is open, as far as it has been read."""
+
+    values: frozenset[str] = frozenset()
+    texts: tuple[bytes, ...] = ()  # Without whitespace, as is the `item` that has begun.
+    item: bytes = b""
+    depth: int = 0  # Within the item. -1 once the array is closed.
+    quoted: bool = False
+    escaped: bool = False
+
+    def after(self, byte: int) -> "_Array | None":
+        """None if that ends an item which it had already."""
+        values, texts, item, depth, quoted, escaped = self
+        if quoted:
+            quoted, escaped = escaped or byte != _QUOTE, not escaped and byte == _ESCAPE
+        elif not depth and (byte in _SPACE or byte in b",]"):
+            if item:
+                if (value := _value(item)) is None or value in values:
+                    return None
+                values, texts = values | {value}, (*texts, item)
+            return _Array(values, texts, depth=-(byte in b"]"))
+        elif byte in _SPACE:
+            return self
+        else:
+            quoted, depth = byte == _QUOTE, depth + (byte in b"[{") - (byte in b"]}")
+        return _Array(values, texts, item + bytes([byte]), depth, quoted, escaped)
+
+    @property
+    def begins_again(self) -> bool:
+        return any(text.startswith(self.item) for text in self.texts)
+
+    @property
+    def has_again(self) -> bool:
+        """The item so far is an earlier one, perhaps spelt otherwise: 1.0 for 1."""
+        if self.depth or self.quoted or not self.values:
+            return False
+        return _value(re.sub(rb"(?<=\d)(\.|[eE][+-]?)\Z", b"", self.item)) in self.values
+
+
+Arrays = tuple[_Array, ...]  # The outermost first.
+
+
+class Spellings:
+    """The bytes of a model's tokens."""
+
+    def __init__(self, tokenizer: LLTokenizer, size: int, vocab: int) -> None:
+        self.texts = [
+            b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
+            for token in range(size)
+        ]
+        self.tokens = defaultdict[bytes, list[int]](list)
+        for token, text in enumerate(self.texts):
+            self.tokens[text].append(token)
+        self.longest = max(map(len, self.texts))
+        self.quoting = mask_of((t for t, text in enumerate(self.texts) if b'"' in text), vocab)
+        self.with_items = mask_of(
+            (t for t, text in enumerate(self.texts) if _WHOLE_ITEM.search(text)), vocab
+        )
+        self._bytes = {text[0]: some[0] for text, some in self.tokens.items() if len(text) == 1}
+
+    def takes(self, parser: LLMatcher, text: bytes) -> bool:
+        tokens = [self._bytes[byte] for byte in text if byte in self._bytes]
+        return bool(parser.validate_tokens(tokens) == len(text))
+
+
+class Sets:
+    """Where a text stands. It never changes, and its parser is only copied."""
+
+    def __init__(self, spellings: Spellings, parser: LLMatcher, arrays: Arrays = ()) -> None:
+        self._spellings, self._marked, self._arrays = spellings, parser, arrays
+
+    def follow(self, parser: LLMatcher, tokens: Sequence[int]) -> tuple[int, "Sets"]:
+        """Has the parser take tokens, up to one that repeats an item or leaves no other way."""
+        marked, arrays, taken = self._marked.deep_copy(), self._arrays, 0
+        for token in tokens:
+            search = _Search(self._spellings, parser, marked)
+            after = search.after(arrays, self._spellings.texts[token])
+            if after is None or not parser.try_consume_tokens([token]):
+                break
+            if not marked.try_consume_tokens([token]):
+                raise ValueError('the grammar is too complex to follow beside its "uniqueItems"')
+            arrays, taken = after, taken + 1
+        return taken, Sets(self._spellings, marked, arrays)
+
+    def allowed(self, parser: LLMatcher, mask: Mask) -> Mask:
+        """Those of the mask that `follow` takes."""
+        spellings, arrays = self._spellings, self._arrays
+        doubtful = mask & spellings.with_items
+        if arrays and arrays[-1].quoted:  # Other tokens stay in the string, and make it a new one.
+            rests = {t[len(a.item) :] for a in arrays for t in a.texts if t.startswith(a.item)}
+            starts = {rest[:n] for rest in rests for n in range(1, spellings.longest + 1)}
+            again = (token for start in starts for token in spellings.tokens.get(start, ()))
+            doubtful = mask & (spellings.quoting | mask_of(again, 32 * len(mask)))
+        elif arrays:
+            doubtful = mask
+        if not doubtful.any():
+            return mask
+        search = _Search(spellings, parser, self._marked)
+        tokens = np.flatnonzero(flags_of(doubtful, len(spellings.texts))).tolist()
+        forbidden = (t for t in tokens if search.after(arrays, spellings.texts[t]) is None)
+        return mask & ~mask_of(forbidden, 32 * len(mask))
+
+
+class _Search:
+    """Tries texts after the one that the parsers have taken."""
+
+    def __init__(self, spellings: Spellings, parser: LLMatcher, marked: LLMatcher) -> None:
+        self._takes, self._parser, self._marked = spellings.takes, parser, marked
+        self._dead, self._probes = set[Arrays](), 0
+
+    def after(self, arrays: Arrays, text: bytes) -> Arrays | None:
+        """None if the text repeats an item, or if whatever may follow it does."""
+        found = self._read(arrays, text, 0) if arrays or _OPEN in text else arrays
+        return found if found is not None and self._can_go_on(found, text) else None
+
+    def _read(self, arrays: Arrays, text: bytes, start: int) -> Arrays | None:
+        for at in range(start, len(text)):
+            moved = []
+            for array in arrays:
+                if (after := array.after(text[at])) is None:
+                    return None
+                moved += [after] * (after.depth >= 0)
+            if text[at] == _OPEN and self._begins_set(text[:at]):
+                moved.append(_Array())
+            arrays = tuple(moved)
+        return arrays
+
+    def _begins_set(self, before: bytes) -> bool:
+        """Free text would take both marks."""
+        takes, marked = self._takes, self._marked
+        return takes(marked, before + _MARK) and not takes(marked, before + _NO_MARK)
+
+    def _can_go_on(self, arrays: Arrays, text: bytes) -> bool:
+        """Search, depth first, for bytes after which every open item is a new one."""
+        path = [(arrays, iter([(arrays, text)]))]
+        while path and self._probes < _MAX_PROBES:
+            if (step := next(path[-1][1], None)) is None:
+                self._dead.add(path.pop()[0])
+            elif not any(array.begins_again or array.has_again for array in step[0]):
+                return True
+            elif step[0] not in self._dead:
+                path.append((step[0], self._steps(*step)))
+        return bool(path)
+
+    def _steps(self, arrays: Arrays, text: bytes) -> Iterator[tuple[Arrays, bytes]]:
+        last = arrays[-1]
+        if last.has_again and not last.begins_again and _NO_NEW_NUMBER.fullmatch(last.item):
+            return  # It could go on for ever, as 0e111 or 1.000 can.
+        for byte in _IN_STRINGS if last.quoted else _BETWEEN_STRINGS:
+            self._probes += 1
+            longer = text + bytes([byte])
+            if not self._takes(self._parser, longer):
+                continue
+            if (found := self._read(arrays, longer, len(text))) is not None:
+                yield found, longer
+
+
+def _value(item: bytes) -> str | None:
+    """The same for items that are equal. None if it cannot be read."""
+
+    def number(text: str) -> float:
+        return int(value) if (value := float(text)).is_integer() else value
+
+    try:
+        return json.dumps(json.loads(item, parse_float=number), sort_keys=True)
+    except (ValueError, RecursionError):
+        return None
