@@ -18,12 +18,11 @@ KEPT_GRAMMARS = 64
 # A grammar's automaton grows as it is used, up to a limit at which it fails. So it is not kept for
 # ever, and never once it has failed.
 _KEPT_FOR_MASKS = 50_000
-# For the compiler's errors that name no keyword, or advise an option that would loosen the schema.
+# For the compiler's errors that name no keyword.
 _MEANINGS = {
-    "coerce_one_of": '"oneOf" cannot be enforced where a value might fit two branches: try "anyOf"',
     "are not disjoint": '"patternProperties" cannot be enforced where a key might match two',
+    "can't determine if patternProperty": '"patternProperties" are too complex',
     "precomputation failed": "a pattern is too complex",
-    "does not fetch": 'a "$ref" leads outside the schema, and nothing is ever fetched',
 }
 
 

@@ -27,7 +27,7 @@ _QUOTE, _ESCAPE, _OPEN = b'"\\['
 _SPACE = b" \t\n\r"
 _BETWEEN_STRINGS = b'"]}1234567890-[{,:.truefalsn'
 _IN_STRINGS = bytes([*range(0x61, 0x7F), *range(0x20, 0x61), *range(0x80, 0xF5)])
-_WHOLE_ITEM = re.compile(rb'\[.*["\d\]}el]\s*,', re.DOTALL)
+_NOT_ONLY_DIGITS = re.compile(rb"\A-?\d+[.eE]|\A-0?\Z")
 _NO_NEW_NUMBER = re.compile(rb"[\d.-]+(?:[eE].*|\.\d*0{8})")
 
 
@@ -87,19 +87,43 @@ class Spellings:
             b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
             for token in range(size)
         ]
-        self.tokens = defaultdict[bytes, list[int]](list)
+        self._vocab, self._longest = vocab, max(map(len, self.texts))
+        self._tokens = defaultdict[bytes, list[int]](list)
         for token, text in enumerate(self.texts):
-            self.tokens[text].append(token)
-        self.longest = max(map(len, self.texts))
-        self.quoting = mask_of((t for t, text in enumerate(self.texts) if b'"' in text), vocab)
-        self.with_items = mask_of(
-            (t for t, text in enumerate(self.texts) if _WHOLE_ITEM.search(text)), vocab
-        )
-        self._bytes = {text[0]: some[0] for text, some in self.tokens.items() if len(text) == 1}
+            self._tokens[text].append(token)
+        self._bytes = {text[0]: some[0] for text, some in self._tokens.items() if len(text) == 1}
+        self.with_items = self._matching(rb'(?s).*\[.*["\d\]}el]\s*,.*')
+        self._unquoted, self._digits = self._matching(rb'[^"]*'), self._matching(rb" ?\d+")
+
+    def plain(self, array: _Array) -> Mask:
+        """Tokens that only lengthen its item, and cannot make it another spelling of one."""
+        if array.quoted:
+            return self._unquoted
+        whole = not any(map(_NOT_ONLY_DIGITS.search, (array.item, *array.texts)))
+        return self._digits if whole else mask_of((), self._vocab)
+
+    def repeating(self, arrays: Arrays) -> Mask:
+        """Tokens with which an item goes on as an earlier one did."""
+        rests = {t[len(a.item) :] for a in arrays for t in a.texts if t.startswith(a.item)}
+        starts = {rest[:n] for rest in rests for n in range(1, min(len(rest), self._longest) + 1)}
+        texts = (space + start for start in starts for space in (b"", b" "))
+        return mask_of((t for text in texts for t in self._tokens.get(text, ())), self._vocab)
 
     def takes(self, parser: LLMatcher, text: bytes) -> bool:
-        tokens = [self._bytes[byte] for byte in text if byte in self._bytes]
-        return bool(parser.validate_tokens(tokens) == len(text))
+        return bool(parser.validate_tokens(self._spelt(text)) == len(text))
+
+    def forced(self, parser: LLMatcher, text: bytes) -> bytes:
+        """What must follow the text."""
+        parser = parser.deep_copy()
+        taken = parser.try_consume_tokens(self._spelt(text))
+        return parser.compute_ff_bytes() if taken == len(text) else b""
+
+    def _spelt(self, text: bytes) -> list[int]:
+        return [self._bytes[byte] for byte in text if byte in self._bytes]
+
+    def _matching(self, pattern: bytes) -> Mask:
+        matches = map(re.compile(pattern).fullmatch, self.texts)
+        return mask_of((token for token, found in enumerate(matches) if found), self._vocab)
 
 
 class Sets:
@@ -125,13 +149,8 @@ class Sets:
         """Those of the mask that `follow` takes."""
         spellings, arrays = self._spellings, self._arrays
         doubtful = mask & spellings.with_items
-        if arrays and arrays[-1].quoted:  # Other tokens stay in the string, and make it a new one.
-            rests = {t[len(a.item) :] for a in arrays for t in a.texts if t.startswith(a.item)}
-            starts = {rest[:n] for rest in rests for n in range(1, spellings.longest + 1)}
-            again = (token for start in starts for token in spellings.tokens.get(start, ()))
-            doubtful = mask & (spellings.quoting | mask_of(again, 32 * len(mask)))
-        elif arrays:
-            doubtful = mask
+        if arrays:
+            doubtful = mask & (~spellings.plain(arrays[-1]) | spellings.repeating(arrays))
         if not doubtful.any():
             return mask
         search = _Search(spellings, parser, self._marked)
@@ -144,7 +163,7 @@ class _Search:
     """Tries texts after the one that the parsers have taken."""
 
     def __init__(self, spellings: Spellings, parser: LLMatcher, marked: LLMatcher) -> None:
-        self._takes, self._parser, self._marked = spellings.takes, parser, marked
+        self._spellings, self._parser, self._marked = spellings, parser, marked
         self._dead, self._probes = set[Arrays](), 0
 
     def after(self, arrays: Arrays, text: bytes) -> Arrays | None:
@@ -166,7 +185,7 @@ class _Search:
 
     def _begins_set(self, before: bytes) -> bool:
         """Free text would take both marks."""
-        takes, marked = self._takes, self._marked
+        takes, marked = self._spellings.takes, self._marked
         return takes(marked, before + _MARK) and not takes(marked, before + _NO_MARK)
 
     def _can_go_on(self, arrays: Arrays, text: bytes) -> bool:
@@ -185,13 +204,18 @@ class _Search:
         last = arrays[-1]
         if last.has_again and not last.begins_again and _NO_NEW_NUMBER.fullmatch(last.item):
             return  # It could go on for ever, as 0e111 or 1.000 can.
-        for byte in _IN_STRINGS if last.quoted else _BETWEEN_STRINGS:
+        for more in self._next_bytes(text, last.quoted):
+            if (found := self._read(arrays, text + more, len(text))) is not None:
+                yield found, text + more
+
+    def _next_bytes(self, text: bytes, quoted: bool) -> Iterator[bytes]:
+        for at, byte in enumerate(_IN_STRINGS if quoted else _BETWEEN_STRINGS):
             self._probes += 1
-            longer = text + bytes([byte])
-            if not self._takes(self._parser, longer):
-                continue
-            if (found := self._read(arrays, longer, len(text))) is not None:
-                yield found, longer
+            if self._spellings.takes(self._parser, text + bytes([byte])):
+                yield bytes([byte])
+            elif quoted and not at and (forced := self._spellings.forced(self._parser, text)):
+                yield forced  # It is no free text, and may be the rest of a listed one.
+                return
 
 
 def _value(item: bytes) -> str | None:

@@ -1,4 +1,4 @@
-"""Runs regular expressions with look-aheads a character at a time, and never backtracks."""
+"""Runs regular expressions with look-arounds a character at a time, and never backtracks."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -19,7 +19,7 @@ class _Node(NamedTuple):
     then: list[int]
     takes: Ranges | None = None  # One of these characters.
     ahead: tuple[bool, int] | None = None  # Whether the text ahead must match from that node.
-    first: bool = False  # Only at the text's start.
+    behind: tuple[bool, Ranges] | None = None  # Whether the last character must be one of these.
 
 
 class Thread(NamedTuple):
@@ -42,8 +42,9 @@ class Automaton:
             skip = self._add(_Node([self._sequence(_parsed(pattern), _FOUND, wide=not found)]))
             self._nodes[skip].then.append(self._add(_Node([skip], ALL)))
             start = self._add(_Node([start], ahead=(found, skip)))
-        self.start = self._closure([Thread(start)], first=True)
+        self.start = self._closure([Thread(start)], last=-1)
         self.classes = {node.takes for node in self._nodes if node.takes}
+        self.classes |= {node.behind[1] for node in self._nodes if node.behind}
 
     def matches(self, text: str) -> bool:
         state = self.start
@@ -60,26 +61,28 @@ class Automaton:
         for index, awaits in state:
             node = self._nodes[index]
             self._budget.spend(1 + len(node.takes or ()) // 16)
-            if any(start <= point < end for start, end in node.takes or ()):
+            if _has(node.takes or (), point):
                 left = _open((found, self.after(one, point)) for found, one in awaits)
                 moved += [] if left is None else [Thread(node.then[0], left)]
-        return self._closure(moved, first=False)
+        return self._closure(moved, point)
 
-    def _closure(self, todo: list[Thread], first: bool) -> State:
-        """Go on until each thread needs a character."""
+    def _closure(self, todo: list[Thread], last: int) -> State:
+        """Go on until each thread needs a character. `last` is the one before, or -1."""
         seen = set[Thread]()
         while todo:
             if (thread := todo.pop()) in seen:
                 continue
             seen.add(thread)
             node = self._nodes[thread.node]
-            if node.takes is not None or (node.first and not first):
+            if node.takes is not None:
                 continue
             self._budget.spend()
+            if node.behind and _has(node.behind[1], last) != node.behind[0]:
+                continue
             awaits: frozenset[tuple[bool, State]] | None = thread.awaits
             if node.ahead:
                 found, start = node.ahead
-                awaits = _open([*thread.awaits, (found, self._closure([Thread(start)], first))])
+                awaits = _open([*thread.awaits, (found, self._closure([Thread(start)], last))])
             todo += [] if awaits is None else [Thread(then, awaits) for then in node.then]
         if seen >= _MATCHED:
             return _MATCHED
@@ -106,9 +109,11 @@ class Automaton:
             case "MAX_REPEAT" | "MIN_REPEAT":
                 return self._repeat(value, then, wide)
             case "ASSERT" | "ASSERT_NOT":
-                if value[0] < 0:
-                    raise ValueError('a look-behind is read only before a final "$"')
                 found = code == "ASSERT"
+                if value[0] < 0:
+                    return self._add(
+                        _Node([then], behind=(found, _single(value[1], wide == found)))
+                    )
                 start = self._sequence(value[1], _FOUND, wide == found)
                 return self._add(_Node([then], ahead=(found, start)))
             case "AT":
@@ -130,14 +135,26 @@ class Automaton:
 
     def _anchor(self, name: str, then: int, wide: bool) -> int:
         if name.startswith("AT_BEGINNING"):
-            return self._add(_Node([then], first=True))
+            return self._add(_Node([then], behind=(False, ALL)))
+        if name == "AT_BOUNDARY":
+            return self._sequence(_parser.parse(r"(?<=\w)(?!\w)|(?<!\w)(?=\w)"), then, wide)
         if not name.startswith("AT_END"):
-            raise ValueError("it has a word boundary")
+            raise ValueError(r"it has \B")
         more = self._add(_Node([_FOUND], ALL))
         if wide and name == "AT_END":  # Python's `$` also matches before a last line break.
             ways = _Node([more], ALL), _Node([_FOUND], complement([(10, 11)]))
             more = self._add(_Node([self._add(way) for way in ways]))
         return self._add(_Node([then], ahead=(False, more)))
+
+
+def _has(ranges: Ranges, point: int) -> bool:
+    return any(start <= point < end for start, end in ranges)
+
+
+def _single(items: Any, wide: bool) -> Ranges:
+    if len(items) != 1 or str(items[0][0]) not in ("ANY", "IN", "LITERAL", "NOT_LITERAL"):
+        raise ValueError("it looks behind at more than one character")
+    return ranges_of(str(items[0][0]), items[0][1], wide)
 
 
 def _open(awaits: Iterable[tuple[bool, State]]) -> frozenset[tuple[bool, State]] | None:

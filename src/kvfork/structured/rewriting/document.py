@@ -1,6 +1,7 @@
 """A schema's parts: checked, spelt as draft 2020-12 does, and with their references followed."""
 
 from collections.abc import Callable
+from copy import deepcopy
 from typing import Any
 from urllib.parse import urldefrag, urljoin
 
@@ -62,6 +63,7 @@ class Document:
     def __init__(self, root: Any) -> None:
         self._named: dict[str, Any] = {_NO_ID: root}
         self._bases: dict[int, str] = {}  # By a part's `id`.
+        self._copies: dict[int, Schema] = {}
         self._read(root, _NO_ID)
 
     def target(self, node: Schema) -> Any:
@@ -70,7 +72,12 @@ class Document:
         if fragment and not fragment.startswith("/"):
             return self._named.get(f"{base}#{fragment}")
         found = pointed_at(self._named.get(base), f"#{fragment}")
-        self._read(found, base)  # It may be under no keyword.
+        if isinstance(found, dict) and id(found) not in self._bases:
+            # It is under no keyword, and perhaps within a constant, which must not change.
+            if id(found) not in self._copies:
+                self._copies[id(found)] = deepcopy(found)
+                self._read(self._copies[id(found)], base)
+            return self._copies[id(found)]
         return found if _is_schema(found) else None
 
     def simplest(self, node: Any) -> Any:

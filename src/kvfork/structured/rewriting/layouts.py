@@ -76,7 +76,7 @@ def _further(
             yield None, value
             continue
         # llguidance would hold a named property to the schema of a pattern that it matches.
-        searches = [*found.items(), *[(regexes.one_of(names), False)] * bool(names)]
+        searches = [*found.items(), *[(regexes.one_of(names), False)] * bool(names and value)]
         if some := [one for key in keys if (one := texts.key_pattern(key, searches)) is not None]:
             yield "|".join(some), value
 

@@ -101,6 +101,8 @@ class Logic:
             return [scalars.fit(scalars.ruled(case, *[scalars.INTEGER] * whole), node)]
         if not self._glance:
             return [case]
+        if "contains" in node:
+            self._budget.keyword = "contains"
         return arrays.fit(case, node) if case.kind == "array" else [objects.fit(case, node)]
 
     def _among(self, case: Case, values: list[Any]) -> list[Case]:
@@ -196,12 +198,23 @@ class Logic:
         wrong = objects.wrong_values(case, node, self._texts)
         for name, value in sorted(wrong, key=lambda pair: pair[0] not in case.required):
             now = objects.value_of(case, name, self._texts)
+            if objects.ABSENT[0] not in now and self._lists_differ(now, value):
+                return [objects.requiring(case, name)]
             before = self._glance.cases(now)
             if not before or (value and any(one.kind in CONTAINERS for one in before)):
                 continue
             if self._glance.cases(both(now, value)) == before:
                 return [objects.requiring(objects.with_members(case, {name: value}), name)]
         return []
+
+    def _lists_differ(self, held: Terms, missed: Terms) -> bool:
+        """The usual tag. It adds no term, or a large union's would each grow with their number."""
+        ours, theirs = (
+            [values for term in some for values in _constants(self._document.simplest(term.node))]
+            for some in ([term for term in held if term.fits], missed)
+        )
+        self._budget.spend(sum(map(len, ours)) * sum(map(len, theirs)) // 64)
+        return any(all(value not in one for value in other) for one in ours for other in theirs)
 
     def _all(self, case: Case, steps: Iterable[Step]) -> list[Case]:
         cases = [case]
@@ -245,6 +258,8 @@ def _only_names(node: Any) -> bool:
     return isinstance(node, dict) and node.keys() == {"required"}
 
 
-def _constants(node: Schema) -> list[list[Any]]:
+def _constants(node: Any) -> list[list[Any]]:
+    if isinstance(node, bool):
+        return []
     lists = node.get("enum"), [node["const"]] if "const" in node else None
     return [values for values in lists if values is not None]

@@ -56,6 +56,9 @@ def fit(case: Case, node: Schema) -> Case:
     members = {name: terms(one) for name, one in node.get("properties", {}).items()}
     patterns = tuple((key, terms(one)) for key, one in node.get("patternProperties", {}).items())
     case = requiring(with_members(case, members), *node.get("required", ()))
+    tag = node.get("discriminator")  # Pydantic needs a union's tag, even one that has a default.
+    if isinstance(tag, dict) and isinstance(tag.get("propertyName"), str) and "oneOf" in node:
+        case = requiring(case, tag["propertyName"])
     rest = terms(node.get("additionalProperties", True))
     everything = [...] * ("additionalProperties" in node)
     return replace(

@@ -11,7 +11,6 @@ from kvfork.structured.rewriting.budget import Budget
 from kvfork.structured.rewriting.characters import END, Ranges, spelt
 
 MAX_STATES = 500
-_LOOK = re.compile(r"\(\?<?[=!]")
 _FIRST, _LAST = -1, -2  # States before the start and after the end.
 
 
@@ -44,7 +43,7 @@ def apart(search: Search) -> list[Search]:
 
 def plain(searches: Sequence[Search], budget: Budget) -> str | None:
     """One pattern, for texts in which all the searches come out as asked. None if none is such."""
-    if len(searches) == 1 and searches[0][1] and not _LOOK.search(outline(searches[0][0])):
+    if len(searches) == 1 and searches[0][1] and not _looks_around(searches[0][0]):
         return narrowed(searches[0][0])
     automaton = Automaton(searches, budget)
     letters = _letters(automaton.classes, budget)
@@ -58,6 +57,10 @@ def plain(searches: Sequence[Search], budget: Budget) -> str | None:
         edges |= {(state, to): text for to, some in ranges.items() if (text := spelt(some))}
     pattern = _eliminated(edges, budget)
     return None if pattern is None else f"^{pattern}$"
+
+
+def _looks_around(pattern: str) -> bool:
+    return bool(re.search(r"\(\?<?[=!]", outline(pattern))) or r"\b" in re.findall(r"\\.", pattern)
 
 
 def _letters(classes: set[Ranges], budget: Budget) -> list[list[tuple[int, int]]]:

@@ -34,7 +34,8 @@ class Texts:
             if every and most is not None:
                 most = min(most, max(case.least, _LONGEST_KEY))
             every.append((rf"^[\s\S]{{{case.least},{'' if most is None else most}}}$", True))
-        return self._plain(tuple(every))
+        drawn = self._with_patterns(Case("string"), [tuple(every)])
+        return self._plain(tuple(every)) if drawn else None
 
     def _surely(self, text: str, pattern: str, found: bool) -> bool:
         """Whether the search comes out so on every engine."""

@@ -1,6 +1,7 @@
 """Writes the cases of a schema's values as a schema again, without those that cannot be drawn."""
 
 import json
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -16,7 +17,8 @@ from kvfork.structured.rewriting.texts import Texts
 from kvfork.structured.schema import Schema
 from kvfork.structured.sets import PLACEHOLDER
 
-_INLINE = 200  # Characters of a scalar's schema. References count against a limit.
+# References count against a limit, so what is used once or is short is written in its place.
+_INLINE_DEPTH, _INLINE_CHARACTERS = 10, 200
 
 Refer = Callable[[int], Any]  # From a value's number to its schema.
 
@@ -72,13 +74,20 @@ class _Writer:
                 "the grammar cannot be satisfied: no value was found to fit the schema"
                 + (named and f" and its {named}")
             )
-        wanted, definitions = [0], {}
+        return self._joined()
 
-        def refer(number: int) -> Any:
+    def _joined(self) -> Schema:
+        wanted, definitions = [0], {}
+        uses = Counter([0, *(n for some in self._options for one in some for n in one.holds)])
+
+        def refer(number: int, depth: int = 0) -> Any:
+            self._budget.spend()
+            if uses[number] == 1 and depth < _INLINE_DEPTH:
+                return self._union(number, partial(refer, depth=depth + 1))
             if not any(option.holds for option in self._options[number]):
-                text = json.dumps(schema := self._union(number, refer))
-                if len(text) <= _INLINE:
-                    return json.loads(json.dumps(schema))
+                schema = self._union(number, refer)
+                if len(json.dumps(schema)) <= _INLINE_CHARACTERS:
+                    return schema
             wanted.append(number)
             return {"$ref": f"#/$defs/{number}"}
 
