@@ -81,8 +81,8 @@ def test_what_fits_can_be_drawn_and_nothing_else(schema, good, bad):
     assert [value for value in good + bad if drawable(start, value)] == good
 
 
-class Leaf(pydantic.BaseModel, extra="forbid"):
-    kind: Literal["leaf"] = "leaf"
+class Tip(pydantic.BaseModel, extra="forbid"):
+    kind: Literal["tip"] = "tip"
 
 
 class Fork(pydantic.BaseModel, extra="forbid"):
@@ -90,7 +90,7 @@ class Fork(pydantic.BaseModel, extra="forbid"):
     left: "Tree"
 
 
-Tree = Annotated[Leaf | Fork, pydantic.Field(discriminator="kind")]
+Tree = Annotated[Tip | Fork, pydantic.Field(discriminator="kind")]
 TYPES = [
     (Path, "a/b c"),
     (bytes, "é"),
@@ -104,7 +104,7 @@ TYPES = [
     (re.Pattern, r"^(a|[0-9]+)\.b{2}$"),
     (dict[UUID, bool], {str(UUID(int=7)): True}),
     (dict[Literal["a", "b"], int], {"b": 1}),
-    (Tree, {"kind": "fork", "left": {"kind": "leaf"}}),
+    (Tree, {"kind": "fork", "left": {"kind": "tip"}}),
 ]
 
 

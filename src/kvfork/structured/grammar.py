@@ -11,6 +11,7 @@ from llguidance.gbnf_to_lark import any_to_lark
 
 from kvfork.params import StructuredOutputsParams, parse_schema
 from kvfork.structured.patterns import check_length, narrowed
+from kvfork.structured.rewriting.budget import Budget
 from kvfork.structured.rewriting.writer import NothingFitsError, rewritten
 from kvfork.structured.schema import problem_of, tighten
 from kvfork.structured.vocabulary import Vocabulary
@@ -45,10 +46,10 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
     if params.grammar is not None:
         return _tightened(_as_lark(params.grammar), compact)
     schema = {"type": "object"} if params.json_object else params.json
-    return "start: %json " + _enforced(schema, compact)
+    return "start: %json " + _enforced(schema, compact, Budget())
 
 
-def _enforced(schema: Any, compact: bool) -> str:
+def _enforced(schema: Any, compact: bool, budget: Budget) -> str:
     """Only what llguidance refuses is rewritten, since that may leave valid values out."""
     given, tight, problem = parse_schema(schema), None, ""
     with suppress(ValueError):
@@ -56,7 +57,7 @@ def _enforced(schema: Any, compact: bool) -> str:
     if tight and not (problem := problem_of(tight)):
         return json.dumps(tight)
     try:
-        return json.dumps(tighten(rewritten(given), compact))
+        return json.dumps(tighten(rewritten(given, budget), compact))
     except NothingFitsError:
         if "Unsatisfiable" in problem:
             return json.dumps(tight)  # The compiler will say which part is.
@@ -75,7 +76,7 @@ def _as_lark(grammar: str) -> str:
 def _tightened(lark: str, compact: bool = False) -> str:
     """With each of its schemas treated as one given by itself."""
     pieces, done, at = list[str](), 0, 0
-    depth, depths = 1, Counter[str]()
+    depth, depths, budget = 1, Counter[str](), Budget()
     while found := _LEXEME.search(lark, at):
         at = found.end()
         depth = max(1, depth + bool(found["open"]) - bool(found["close"]))
@@ -88,7 +89,7 @@ def _tightened(lark: str, compact: bool = False) -> str:
                 schema, end = json.JSONDecoder().raw_decode(lark, at)
             except (ValueError, RecursionError) as error:
                 raise ValueError(f"the grammar's %json is not JSON: {error}") from None
-            pieces += lark[done:at], _enforced(schema, compact)
+            pieces += lark[done:at], _enforced(schema, compact, budget)
             at = done = end
     if depths.total() > MAX_RULE_DEPTH:
         raise ValueError(f"the grammar's rules may nest past the limit of {MAX_RULE_DEPTH}")

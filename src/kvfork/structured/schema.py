@@ -20,6 +20,7 @@ MAX_PROPERTIES = 1000  # Of one object. The compiler's time grows with the squar
 _WHITESPACE = r" |\n( {0,20}|\t{1,5})"  # Between JSON's tokens: a space, or a new, indented line.
 # As vLLM requires it. It repeats whitespace without end, and allows any escape in a name.
 OLD_COMPILER = Version(version("llguidance")) < Version("1.9.1")
+_OLD_MAX_ITEMS = 1_000_000  # It makes room for each, and ends the process if it cannot.
 
 # A schema with one of these has to be rewritten first.
 UNSUPPORTED = frozenset({
@@ -138,6 +139,9 @@ def _tighten_one(node: Schema) -> None:
     if len(set(_names(node))) > MAX_PROPERTIES:
         raise ValueError(f'an object has more "properties" than the limit of {MAX_PROPERTIES}')
     bounds.tighten_numbers(node)
+    for keyword in ("minItems", "maxItems"):
+        if OLD_COMPILER and isinstance(count := node.get(keyword), int) and count > _OLD_MAX_ITEMS:
+            raise ValueError(f'"{keyword}" past {_OLD_MAX_ITEMS:,} needs llguidance 1.9.1')
     least, named = node.get("minProperties"), len(set(map(str, _items(node, "required"))))
     if isinstance(least, int) and least > named + 1:
         raise ValueError(

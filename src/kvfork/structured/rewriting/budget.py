@@ -1,4 +1,4 @@
-"""Bounds the work on one schema, since a few lines of logic can mean very many cases."""
+"""Bounds the work on one grammar's schemas, since a little logic can mean very many cases."""
 
 MAX_STEPS = 400_000
 

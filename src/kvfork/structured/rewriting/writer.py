@@ -38,10 +38,10 @@ class _Option:
     spare: bool = False
 
 
-def rewritten(schema: Any) -> Schema:
+def rewritten(schema: Any, budget: Budget) -> Schema:
     """It changes `schema`, which must be fresh from a parser."""
     try:
-        return _Writer(schema).write()
+        return _Writer(schema, budget).write()
     except RecursionError:
         raise ValueError(
             'the schema nests too deeply, or a "$ref" requires itself without end'
@@ -49,8 +49,8 @@ def rewritten(schema: Any) -> Schema:
 
 
 class _Writer:
-    def __init__(self, schema: Any) -> None:
-        self._document, self._budget = Document(schema), Budget()
+    def __init__(self, schema: Any, budget: Budget) -> None:
+        self._document, self._budget = Document(schema), budget
         self._texts = Texts(self._budget)
         self._logic = Logic(self._document, self._texts)
         self._numbers: dict[Terms, int] = {}

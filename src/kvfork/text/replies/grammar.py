@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import TypeVar
 
 from kvfork.params import StructuredOutputsParams
@@ -11,6 +12,8 @@ from kvfork.text.replies.format import ReplyFormat, Stage
 from kvfork.text.replies.lark import Lark, Spelling
 from kvfork.text.replies.schemas import arguments_schema
 from kvfork.text.tools import Tool, ToolUse
+
+MAX_FREE_TOOLS = 32  # Each takes several compilations to find.
 
 Compiled = TypeVar("Compiled")
 
@@ -36,8 +39,9 @@ def compile_reply(
     for tool, error in _failures(held, attempt):
         raise ValueError(f"tools: {tool.name}: {error}")
     others = [tool for tool in use.tools.values() if not (use.required or tool.strict)]
+    failing = islice(_failures(others, attempt), MAX_FREE_TOOLS)
     with suppress(ValueError):
-        return compile_(write(free={tool.name for tool, _ in _failures(others, attempt)}))
+        return compile_(write(free={tool.name for tool, _ in failing}))
     return compile_(write(free={tool.name for tool in others}))  # Together they are past a limit.
 
 
