@@ -60,12 +60,8 @@ def test_no_schema_is_loosened(compiler, schema, good, bad):
 
 def test_a_name_cannot_be_spelt_otherwise_to_escape_its_schema(compiler):
     grammar = Grammar(json={"properties": {"a\n": INTEGER}})
-    if OLD_COMPILER:
-        with pytest.raises(ValueError, match="needs llguidance"):
-            compiler.compile(grammar)
-    else:
-        assert admits(compiler, grammar, r'{"a\n":1}')
-        assert not admits(compiler, grammar, r'{"a\u000a":"b"}')
+    assert admits(compiler, grammar, r'{"a\n":1}')
+    assert not admits(compiler, grammar, r'{"a\u000a":"b"}')
 
 
 def test_old_drafts_keywords_hold_across_an_applicator(compiler):

@@ -13,7 +13,7 @@ from uuid import UUID
 import pydantic
 import pytest
 from jsonschema import Draft202012Validator as Judge
-from schema_walks import compiled, drawable, drawn
+from schema_walks import after, compiled, drawable, drawn
 
 from kvfork.structured import grammar
 from kvfork.structured.rewriting import budget
@@ -79,6 +79,11 @@ CASES = [
 def test_what_fits_can_be_drawn_and_nothing_else(schema, good, bad):
     start = compiled(schema)
     assert [value for value in good + bad if drawable(start, value)] == good
+
+
+def test_a_forbidden_key_cannot_be_spelt_with_an_escape():
+    start = compiled({"not": {"required": ["a"]}})
+    assert [bool(after(start, text)) for text in ('{"b":1}', r'{"\u0061":1}')] == [True, False]
 
 
 class Tip(pydantic.BaseModel, extra="forbid"):
