@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLParserLimits
 from kvfork.params import StructuredOutputsParams
 from kvfork.structured.grammar import lark_of
 from kvfork.structured.matcher import Matcher, Wear
+from kvfork.structured.sets import Sets, marked
 from kvfork.structured.vocabulary import Vocabulary
 from kvfork.text.tokenizer import Tokenizer
 
@@ -17,12 +18,11 @@ KEPT_GRAMMARS = 64
 # A grammar's automaton grows as it is used, up to a limit at which it fails. So it is not kept for
 # ever, and never once it has failed.
 _KEPT_FOR_MASKS = 50_000
-# For the compiler's errors that name no keyword, or advise an option that would loosen the schema.
+# For the compiler's errors that name no keyword.
 _MEANINGS = {
-    "coerce_one_of": '"oneOf" cannot be enforced where a value might fit two branches: try "anyOf"',
     "are not disjoint": '"patternProperties" cannot be enforced where a key might match two',
+    "can't determine if patternProperty": '"patternProperties" are too complex',
     "precomputation failed": "a pattern is too complex",
-    "does not fetch": 'a "$ref" leads outside the schema, and nothing is ever fetched',
 }
 
 
@@ -70,15 +70,22 @@ class GrammarCompiler:
         return found
 
     def _compile(self, params: StructuredOutputsParams) -> Matcher:
-        vocabulary, limits = self.prepare(), LLParserLimits(verbose_errors=False)
+        vocabulary = self.prepare()
         lark = lark_of(params, vocabulary)
-        parser = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=limits)
-        if problem := parser.get_error():
-            raise ValueError(f"the grammar cannot be compiled: {_brief(problem)}")
-        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None)
+        parser, with_marks = _parser(vocabulary, lark), marked(lark)
+        sets = Sets(vocabulary.spellings, _parser(vocabulary, with_marks)) if with_marks else None
+        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None, sets)
         if start.complete:
             raise ValueError("the grammar allows only the empty text")
         return start
+
+
+def _parser(vocabulary: Vocabulary, lark: str) -> LLMatcher:
+    limits = LLParserLimits(verbose_errors=False)
+    parser = LLMatcher(vocabulary.tokenizer, lark, log_level=0, limits=limits)
+    if problem := parser.get_error():
+        raise ValueError(f"the grammar cannot be compiled: {_brief(problem)}")
+    return parser
 
 
 def _ends(compiling: Future[Matcher | str]) -> bool:
