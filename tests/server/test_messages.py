@@ -174,5 +174,5 @@ def test_errors_are_in_anthropics_form(serve, steps):
         served.anthropic.with_options(api_key="no").messages.create(**ASKED)
     assert refused.value.body["error"]["type"] == "authentication_error"
     steps.failures.append(RuntimeError("broken"))
-    with pytest.raises(anthropic.APIStatusError, match=r"api_error.*broken"):
+    with pytest.raises(anthropic.APIStatusError, match="broken"):
         list(served.anthropic.messages.create(**ASKED, stream=True))

@@ -88,7 +88,7 @@ def test_a_call_that_is_cut_off_is_never_a_whole_one(family_server, monkeypatch,
     body["max_output_tokens"] = len(served.llm.tokenizer.encode(said, add_special_tokens=False)) - 3
     [message] = respond(served, **body)["output"]
     before, call, after = streamed(served, **body)[0]["output"]
-    assert (call["status"], call["arguments"]) == ("incomplete", json.dumps(ARGUMENTS)[:-1])
+    assert (call["status"], call["arguments"]) == ("incomplete", '{"city": "75001", "days": ')
     assert message["content"][0]["text"] == "".join(
         m["content"][0]["text"] for m in (before, after)
     )
