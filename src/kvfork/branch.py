@@ -22,7 +22,7 @@ from kvfork.params import (
 )
 from kvfork.sampling import seeds
 from kvfork.text.chat import Chat
-from kvfork.text.incremental import continue_text
+from kvfork.text.incremental import UNFINISHED, continue_text
 from kvfork.text.reader import chat_prompt
 from kvfork.text.tokenizer import Message, Prompt, as_list, is_conversation
 from kvfork.text.tokens import salt_of
@@ -239,8 +239,9 @@ class Conversations:
             raise ValueError(_OWN_OPTIONS)
         if state.finished:
             raise ValueError("the branch's reply has ended: append_messages, or rewind it")
-        chat = self._replies.prompt(state.chat, state.tokens, state.reply)
-        chat = replace(chat, use=beside_a_grammar(chat.use)) if state.matcher else chat
+        chat, _ = self._replies.open(state.chat, state.tokens, state.reply)
+        use = beside_a_grammar(chat.use) if state.matcher else chat.use
+        chat = replace(chat, use=use, said=chat.said.removesuffix(UNFINISHED))
         return one._node.as_prompt(state)._replace(chat=chat)
 
 

@@ -84,3 +84,29 @@ def test_a_vote_says_how_many_samples_were_cut_off(batch, jsonl):
     assert "2 samples had no vote" in err
     _, [line], _ = batch(source, *flags, "--cut-off", out="asked.jsonl")
     assert (sum(line["vote"]["counts"].values()), line["vote"]["cut_off"]) == (2, 0)
+
+
+def test_a_batch_file_takes_responses_requests(batch, jsonl, flags):
+    from openai.types.responses import Response
+
+    flags.remove("--n=2")
+    forced = {"tools": [{"type": "function", **PICK["function"]}], "tool_choice": "required"}
+    bodies = [
+        ("/v1/responses", {"input": "hi", "seed": 0, "model": "gpt"}),
+        ("/v1/chat/completions", {"messages": HI, "seed": 0}),
+        (None, {"input": HI, "max_output_tokens": 200, **forced}),
+        ("/v1/responses", {"input": "hi", "previous_response_id": "resp_1"}),
+        ("/v1/messages", {"messages": HI}),
+    ]
+    source = jsonl({"custom_id": str(i), "url": u, "body": b} for i, (u, b) in enumerate(bodies))
+    _, lines, _ = batch(source, "--output-format=openai")
+    said, chat, called = (line["response"]["body"] for line in lines[:3])
+    assert Response.model_validate(said).output_text == chat["choices"][0]["message"]["content"]
+    assert (said["usage"]["output_tokens"], said["store"]) == (6, False)
+    assert Response.model_validate(called).output[0].arguments == '{"a": "x"}'
+    assert "previous_response_id needs the server" in lines[3]["error"]["message"]
+    assert "url must be" in lines[4]["error"]["message"]
+    _, lines, _ = batch(source, out="own.jsonl")
+    assert functions(lines[2]["outputs"][0]["message"]) == [("pick", {"a": "x"})]
+    _, lines, _ = batch(source, "--n=2", out="two.jsonl")
+    assert "--n does not apply" in lines[0]["error"]

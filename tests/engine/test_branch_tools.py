@@ -163,6 +163,19 @@ def test_what_cannot_hold_is_refused_by_name(llm_of, monkeypatch):
         llm.chat(chat)
 
 
+def test_a_notation_that_is_not_known_gives_text_and_no_message(make_llm):
+    template = (
+        "{% for m in messages %}{{ m.content }}{% endfor %}{% if tools %}<|tool_x|>{% endif %}"
+    )
+    llm, params = make_llm(chat_template=template), SamplingParams(max_tokens=2)
+    branch = llm.branch(HI, tools=TOOLS)
+    assert llm.extend(branch, params, tool_choice="none")[0].message["role"] == "assistant"
+    assert llm.extend(branch, params)[0].message is None
+    for call in llm.chat, llm.extend:
+        with pytest.raises(ValueError, match="notation for calls"):
+            call(branch, params, tool_choice="required")
+
+
 def test_async(llm_of):
     llm, params = llm_of("plain", kind=AsyncLLM), SamplingParams(seed=0)
 

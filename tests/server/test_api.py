@@ -277,7 +277,7 @@ def test_models(served):
         served.client.completions.create(model="other", prompt="a")
     assert caught.value.code == "model_not_found"
     status, text = served.fetch("/v1/embeddings", {})
-    assert (status, json.loads(text)["error"]["message"]) == (404, "Not Found")
+    assert (status, json.loads(text)["error"]["code"]) == (404, "unknown_url")
 
 
 def test_the_engines_template_and_context_are_the_servers(serve):

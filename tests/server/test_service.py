@@ -26,6 +26,14 @@ LONG = {"prompt": "ab", "max_tokens": 500, "ignore_eos": True}
 POLICIES = {"cow+prefix": {}, "cow": {"prefix_cache": False}, "unshared": {"share": False}}
 
 
+HI = [{"role": "user", "content": "hi"}]
+ROUTES = {
+    "/v1/completions": LONG,
+    "/v1/responses": {"input": "hi", "ignore_eos": True},
+    "/v1/messages": {"messages": HI, "max_tokens": 500, "ignore_eos": True},
+}
+
+
 def test_a_key_guards_all_but_health(serve):
     served = serve(api_key="key")
     assert served.fetch("/health")[0] == 200
@@ -45,24 +53,30 @@ def test_limits(serve, steps):
         with pytest.raises(openai.BadRequestError, match="limit is"):
             served.complete(["a"] * prompts, **fields)
     body = json.dumps({"prompt": "a", "user": "u" * 2000}).encode()
-    assert served.fetch("/v1/completions", body)[0] == 413
-    assert served.fetch("/v1/completions", iter([body[:1500], body[1500:]]))[0] == 413
+    for path in *ROUTES, "/v1/messages/count_tokens":
+        assert served.fetch(path, body)[0] == 413
+        assert served.fetch(path, iter([body[:1500], body[1500:]]))[0] == 413
 
     steps.hold()
     with served.arriving(steps, [LONG, LONG]):
         with pytest.raises(openai.RateLimitError, match="queue is full"):
             served.complete("a")
+        assert {served.fetch(path, body)[0] for path, body in ROUTES.items()} == {429}
         assert served.fetch("/health")[0] == 200
     steps.release()
     served.await_metrics(requests_running=0)
     wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
 
 
-@pytest.mark.parametrize("rest", [b"", b" "])
-def test_a_body_that_stalls_or_trickles_loses_its_place(serve, rest):
+@pytest.mark.parametrize(
+    ("path", "rest"), [("/v1/completions", b""), *((path, b" ") for path in ROUTES)]
+)
+def test_a_body_that_stalls_or_trickles_loses_its_place(serve, path, rest):
     served = serve(max_queue=1, body_timeout=0.2)
     with socket.create_connection(("127.0.0.1", served.port), timeout=60) as client:
-        client.sendall(b"POST /v1/completions HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\n{")
+        client.sendall(
+            f"POST {path} HTTP/1.1\r\nHost: a\r\nContent-Length: 9999\r\n\r\n{{".encode()
+        )
         while not select.select([client], [], [], 0.05)[0]:
             client.sendall(rest)
         assert client.recv(12) == b"HTTP/1.1 408"
@@ -76,6 +90,29 @@ def test_a_client_that_never_reads_its_stream_loses_its_place(serve):
         served.await_metrics(time_to_first_token_seconds_count=1)
         wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
         served.await_metrics(blocks_used=0)
+
+
+def test_a_response_that_is_never_read_loses_its_place(serve, tmp_path):
+    model = save_tiny(tmp_path, max_position_embeddings=4096)
+    served = serve({"model": model}, max_queue=1, body_timeout=0.1, max_logprobs=100)
+    body = ROUTES["/v1/responses"] | {"top_logprobs": 100, "stream": True}
+    with closing(served.send("/v1/responses", body)):
+        served.await_metrics(time_to_first_token_seconds_count=1)
+        wait_until(lambda: served.fetch("/v1/completions", {"prompt": "a"})[0] == 200)
+        wait_until(lambda: not served.llm.stats().blocks_used)
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("path", ["/v1/responses", "/v1/messages"])
+def test_hanging_up_on_a_chat_keeps_nothing(serve, steps, path, stream):
+    served = serve()
+    steps.hold(after=3)
+    with closing(served.send(path, ROUTES[path] | {"stream": stream})) as connection:
+        steps.await_held()
+        served.posting("cancel", connection.close)
+    steps.release()
+    wait_until(lambda: not served.llm.stats().blocks_used)
+    assert (len(steps), served.metrics()["stored_responses"]) == (4, 0)
 
 
 def test_checking_a_requests_prompts_stops_at_a_hang_up(serve, monkeypatch):

@@ -124,10 +124,15 @@ class ExtendCall(ResultCall[list[Output]]):
         return self._opened[node][1]
 
     def _reply_of(self, state: BranchState, params: SamplingParams) -> _Opened:
-        opened = self._replies.open(state.chat, state.tokens, state.reply)
-        if not (opened and opened[0].use.enforced):
-            return opened
-        prompt, reply = opened
+        use = self._replies.use(state.chat)
+        try:
+            prompt, reply = self._replies.open(state.chat, state.tokens, state.reply)
+        except ValueError as error:
+            if use.required:
+                raise ValueError(f"tool_choice cannot force a call: {error}") from None
+            return None  # Its user may well read the text for themselves.
+        if not use.enforced:
+            return prompt, reply
         if state.matcher or params.structured_outputs:
             return replace(prompt, use=beside_a_grammar(prompt.use)), reply
         return prompt, self._replies.held(prompt, reply, params)

@@ -13,8 +13,6 @@ from kvfork.text.reader import ChatPrompt
 from kvfork.text.tokens import Tokens
 from kvfork.text.tools import Json, ToolUse, tool_use
 
-_NO_TURN = "it did not begin with a conversation, or ends within a message"
-
 
 @dataclass(frozen=True, slots=True)
 class OpenReply:
@@ -31,9 +29,8 @@ class OpenReply:
         if said.endswith(UNFINISHED):  # The output's text has the character, if it finishes one.
             whole = _read_on(self.read, prompt.tokens.plus(output.token_ids)).said
             said = whole[: len(whole) - len(_marked(prompt, output.token_ids))]
-        return replace(prompt, said=said, skip_special_tokens=params.skip_special_tokens).message(
-            output
-        )
+        prompt = replace(prompt, said=said, skip_special_tokens=params.skip_special_tokens)
+        return prompt.message(output)
 
 
 class Replies:
@@ -53,26 +50,21 @@ class Replies:
 
     def open(
         self, chat: Chat, tokens: Tokens, known: OpenReply | None
-    ) -> tuple[ChatPrompt, OpenReply] | None:
-        """None if the tokens are in no turn of the assistant's."""
-        use, start = self.use(chat), chat.reply_start
-        if start is None:
-            if use.required:
-                raise ValueError(f"tool_choice cannot force a call on this branch: {_NO_TURN}")
-            return None
-        read = known.read if known else None
-        if not (known and read and _start(read) == start and _begins(tokens, read.tokens)):
+    ) -> tuple[ChatPrompt, OpenReply]:
+        """A `ValueError` if the tokens are in no turn of the assistant's that could be read."""
+        if (start := chat.reply_start) is None:
+            raise ValueError(
+                "the branch did not begin with a conversation, or ends within a message"
+            )
+        use = self.use(chat)
+        if not (known and _start(known.read) == start and _begins(tokens, known.read.tokens)):
             if (key := (id(chat.options), tokens)) not in self._opened:
                 self._opened[key] = chat.prompt(self._limits.tokenizer, tokens, use)
             known = OpenReply(self._opened[key])
+        elif use.tools:
+            known.read.form.check(use.tools)
         prompt = replace(_read_on(known.read, tokens), use=use)
         return prompt, known if prompt.said.endswith(UNFINISHED) else replace(known, read=prompt)
-
-    def prompt(self, chat: Chat, tokens: Tokens, known: OpenReply | None) -> ChatPrompt:
-        """For samples that leave the branch as it is."""
-        if not (opened := self.open(chat, tokens, known)):
-            raise ValueError(f"chat cannot go on from this branch: {_NO_TURN}")
-        return replace(opened[0], said=opened[0].said.removesuffix(UNFINISHED))
 
     def held(self, prompt: ChatPrompt, reply: OpenReply, params: SamplingParams) -> OpenReply:
         """With the matcher that holds its calls to their tools from the prompt's end on."""

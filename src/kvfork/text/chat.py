@@ -95,6 +95,8 @@ class Chat:
         """Of a branch with these tokens, up to where its reply begins."""
         assert self.last
         form, stop = tokenizer.reply_format(self.options), self.last.stop
+        if use.tools:
+            form.check(use.tools)
         opening = tokenizer.decode(tokens.ids(max(0, stop - _OPENING), stop), skip_special=False)
         return ChatPrompt(tokenizer, tokens.cut(stop), form, form.stage(opening, None), use)
 

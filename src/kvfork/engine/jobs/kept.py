@@ -1,6 +1,6 @@
 """One sample whose cache outlasts its job."""
 
-from kvfork.engine.job import Action, Keep, Return
+from kvfork.engine.job import Action, Fork, Keep, Return, Run
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
@@ -28,7 +28,6 @@ class KeptJob(SampleJob):
         self._merge = False  # Or else a sample that ends gives its sequence up.
         self.sequence = TokenSequence(self._prompt.tokens)
         self.sequence.rewinds = True
-        self._parents = [self._prompt.parent] if self._prompt.parent else []
         self._after: Tokens | None = None
 
     @property
@@ -37,9 +36,15 @@ class KeptJob(SampleJob):
         return self._after or self._prompt.tokens.plus(self._samples[0].tokens)
 
     def start(self) -> list[Action]:
-        return [self._prompt.run(self.sequence), Keep(self._parents)]
+        tokens, parent, sequence = self._prompt.tokens, self._prompt.parent, self.sequence
+        if not (parent and (shared := parent.base.common(tokens))):
+            return [Run(sequence)]
+        # A parent takes on the `base` of its forks, and this one is to stay as it is.
+        sequence.base, sequence.tail = tokens.cut(shared), tokens.ids(shared).tolist()
+        return [Fork(parent, [sequence]), Keep([parent])]
 
     def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
         self._after = self.tokens
         sequence.rebase(self._after)
-        return [self._count(sequence, sample), Return(sequence), Keep([*self._parents, sequence])]
+        kept = [one for one in (self._prompt.parent, sequence) if one]
+        return [self._count(sequence, sample), Return(sequence), Keep(kept)]
