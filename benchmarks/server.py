@@ -2,6 +2,8 @@
 
 Clients with mixed n share a pool that is a quarter of their demand. In the first round a fifth of
 them hang up; the others must get the answers that they get alone, and no block may stay in use.
+A crowd of agents then does likewise on the Responses and Messages APIs, where some also stall or
+send too much.
 Then the same requests are timed through HTTP and through the library, in turns.
 """
 
@@ -17,6 +19,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 from http.client import HTTPConnection
 
+from agent_crowd import soak
 from prometheus_client.parser import text_string_to_metric_families
 from workloads import MODELS, TEMPERATURE, TOP_K, TOP_P, random_prompt
 
@@ -118,7 +121,7 @@ def main() -> int:
     requests = make_requests(args.clients, args.new, 0)
     wanted = sum(map(demand, requests))
     blocks, tokens = wanted // 4, sum(r["n"] * r["max_tokens"] for r in requests)
-    flags = [f"--num-blocks={blocks}", "--no-speculate"]
+    flags = [f"--num-blocks={blocks}", "--no-speculate", "--body-timeout=2"]
     flags += [f"--threads={args.threads}"] if args.threads else []
     with (
         serve(args.model, flags) as port,
@@ -136,7 +139,11 @@ def main() -> int:
         print(f"preemptions    {after['preemptions_total']:.0f}")
         print(f"blocks in use  {after['blocks_used']:.0f}", flush=True)
 
-        http, library, agree = [], [], True
+        sound = soak(port, llm, args.clients, args.new)
+        left = metrics(port)["blocks_used"]
+        print(f"blocks in use  {left:.0f}", flush=True)
+
+        http, library, agree = [], [], sound and not left
         for round_ in range(1, args.rounds + 1):
             requests = make_requests(args.clients, args.new, round_)
             start = time.perf_counter()

@@ -6,7 +6,7 @@ import operator
 from collections import Counter
 from typing import Literal
 
-from kvfork import AsyncLLM, SamplingParams
+from kvfork import AsyncLLM, Branch, SamplingParams
 
 OPERATORS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.truediv}
 
@@ -22,31 +22,32 @@ def calculate(a: int, sign: Literal["+", "-", "*", "/"], b: int) -> str:
     return "undefined" if (sign, b) == ("/", 0) else str(OPERATORS[sign](a, b))
 
 
-async def explore(llm: AsyncLLM, messages: list[dict], calls_left: int) -> Counter[str]:
-    """The n replies share the conversation's cache, and the prefix cache keeps it for theirs."""
-    params = SamplingParams(n=args.n, temperature=0.8, max_tokens=args.max_tokens, seed=0)
-    choice = "calculate" if calls_left else "none"
-    [result] = await llm.chat(messages, params, tools=[calculate], tool_choice=choice)
-    replies = [output.message for output in result.outputs]
+async def explore(llm: AsyncLLM, branch: Branch, calls_left: int) -> Counter[str]:
+    """Each fork keeps the tokens that it drew, so nothing before a result is computed again."""
+    params = SamplingParams(temperature=0.8, max_tokens=args.max_tokens, seed=0)
+    forks = branch.fork(args.n)
+    outputs = await llm.extend(forks, params, tool_choice="calculate" if calls_left else "none")
     if not calls_left:
-        return Counter(reply["content"].strip() for reply in replies)
-    forks = {}
-    for reply in replies:
-        for call in reply.get("tool_calls", []):  # A reply that was cut off has none.
+        return Counter(output.message["content"].strip() for output in outputs)
+    distinct = {}
+    for fork, output in zip(forks, outputs, strict=True):
+        for call in output.message.get("tool_calls", []):  # A reply that was cut off has none.
             arguments = call["function"]["arguments"]
             answer = {"role": "tool", "tool_call_id": call["id"], "content": calculate(**arguments)}
-            forks[f"{arguments} = {answer['content']}"] = [*messages, reply, answer]
-    for name in forks:
+            fork.append_messages([answer])
+            distinct[f"{arguments} = {answer['content']}"] = fork
+    for name in distinct:
         print("  " * (args.calls - calls_left) + name)
-    found = await asyncio.gather(*(explore(llm, fork, calls_left - 1) for fork in forks.values()))
+    found = await asyncio.gather(*(explore(llm, one, calls_left - 1) for one in distinct.values()))
     return sum(found, Counter())
 
 
 async def main() -> None:
     async with AsyncLLM(args.model) as llm:
-        answers = await explore(llm, [{"role": "user", "content": args.question}], args.calls)
+        root = llm.branch([{"role": "user", "content": args.question}], tools=[calculate])
+        answers = await explore(llm, root, args.calls)
         print(f"{answers.total()} answers; the commonest: {answers.most_common(1)}")
-        print(f"{llm.stats().prefix_hit_tokens} tokens came from the cache")
+        print(f"{llm.stats().tokens_computed} tokens were computed")
 
 
 parser = argparse.ArgumentParser(description=__doc__)

@@ -19,9 +19,9 @@ def commands(start=""):
     return [shlex.split(line, comments=True) for line in lines if line.startswith(start)]
 
 
-def run_page(page, replacements=(), **names):
+def run_page(page, replacements=(), only=slice(None), **names):
     """Runs a page's snippets as one script, which may assume `names`. Returns what it defined."""
-    source = "\n".join(snippets(page))
+    source = "\n".join(snippets(page)[only])
     for old, new in dict(replacements).items():
         assert old in source
         source = source.replace(old, new)

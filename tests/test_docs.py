@@ -38,7 +38,7 @@ OUTCOMES = {
     "structured-output": lambda kids, **_: all(
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids
     ),
-    "tools": lambda messages, **_: messages[-1]["content"] == "rain",
+    "tools": lambda messages, results, **_: (messages[-1]["content"], len(results)) == ("rain", 2),
 }
 
 
@@ -49,7 +49,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     others = {"contributing", "gpu", "migrating", "precision", "training", "weights"}
-    others.add("server")  # In tests/server.
+    others |= {"agents", "server"}  # In tests/server.
     assert set(filter(snippets, PAGES)) == set(OUTCOMES) | others
 
 

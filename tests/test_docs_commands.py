@@ -100,7 +100,7 @@ def test_serve(words):
         try:
             url = next(m[0] for line in server.stderr if (m := re.search(r"http://\S+", line)))
             with urlopen(f"{url}/models") as models:
-                assert json.load(models)["data"][0]["id"] == words[2]
+                assert json.load(models)["data"][0]["id"] in words[2:]
         finally:
             server.kill()
 
