@@ -42,6 +42,11 @@ def after(matcher, text):
     return matcher
 
 
+def appendable(matcher, text):
+    tokens = _tools()[0].encode(text, start=False)
+    return matcher.follow(tokens)[0] == len(tokens)
+
+
 def drawable(matcher, value):
     end = after(matcher, json.dumps(value, ensure_ascii=False))
     return bool(end and end.accepting)

@@ -13,7 +13,7 @@ from uuid import UUID
 import pydantic
 import pytest
 from jsonschema import Draft202012Validator as Judge
-from schema_walks import after, compiled, drawable, drawn
+from schema_walks import after, appendable, compiled, drawable, drawn
 
 from kvfork.structured import grammar
 from kvfork.structured.rewriting import budget
@@ -81,9 +81,28 @@ def test_what_fits_can_be_drawn_and_nothing_else(schema, good, bad):
     assert [value for value in good + bad if drawable(start, value)] == good
 
 
-def test_a_forbidden_key_cannot_be_spelt_with_an_escape():
-    start = compiled({"not": {"required": ["a"]}})
-    assert [bool(after(start, text)) for text in ('{"b":1}', r'{"\u0061":1}')] == [True, False]
+@pytest.mark.parametrize(
+    "schema",
+    [
+        {"not": {"required": ["a/"]}},
+        {"properties": {"a/": STRING}},
+        {"patternProperties": {"^a/": STRING}},
+    ],
+)
+def test_a_key_cannot_escape_its_schema_by_its_spelling(schema):
+    start = compiled(schema)
+    for key, fits in {"b": True, r"b\n": True, r"\u0061/": False, r"a\/": False}.items():
+        assert bool(after(start, text := f'{{"{key}":1}}')) == fits
+        assert appendable(start, text) == fits
+
+
+@pytest.mark.parametrize(
+    ("pattern", "key"), [("^a$", "a\n"), (r"^\d", "٣"), (r"^\S+$", "é"), (r"^\w", "é")]
+)
+def test_a_key_that_only_some_engines_match_has_a_value_that_fits_either_way(pattern, key):
+    for rest in True, INTEGER:
+        schema = {"patternProperties": {pattern: STRING}, "additionalProperties": rest}
+        assert not drawable(compiled(schema), {key: 1})
 
 
 class Tip(pydantic.BaseModel, extra="forbid"):

@@ -62,7 +62,10 @@ def test_a_refusal_names_the_tool_and_the_keyword(strict, choice):
         allowing([WEATHER, tool("odd", strict, a=UNREAD), STRICT], choice)
 
 
-@pytest.mark.parametrize("odd", [UNREAD, {"type": "text"}, {"title": "a" * 200_000}])
+@pytest.mark.parametrize(
+    "odd",
+    [UNREAD, {"anyOf": [UNREAD, {"type": "null"}]}, {"type": "text"}, {"title": "a" * 200_000}],
+)
 def test_a_tool_that_need_not_be_enforced_is_free_and_loosens_no_other(odd):
     tools, call = [WEATHER, tool("odd", a=odd), STRICT], FAMILIES["plain"].call
     allows = allowing(tools)

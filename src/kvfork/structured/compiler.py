@@ -73,7 +73,7 @@ class GrammarCompiler:
         vocabulary = self.prepare()
         lark = lark_of(params, vocabulary)
         parser, with_marks = _parser(vocabulary, lark), marked(lark)
-        sets = Sets(vocabulary.spellings, _parser(vocabulary, with_marks)) if with_marks else None
+        sets = Sets(vocabulary.suspects, _parser(vocabulary, with_marks)) if with_marks else None
         start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None, sets)
         if start.complete:
             raise ValueError("the grammar allows only the empty text")

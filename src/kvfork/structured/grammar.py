@@ -15,6 +15,7 @@ from kvfork.structured.rewriting.budget import Budget
 from kvfork.structured.rewriting.writer import NothingFitsError, rewritten
 from kvfork.structured.schema import problem_of, tighten
 from kvfork.structured.vocabulary import Vocabulary
+from kvfork.text.replies.lark import WHOLE
 
 MAX_RULE_DEPTH = 1000  # As `MAX_REFERENCE_DEPTH`, for the names of rules and terminals.
 
@@ -52,12 +53,13 @@ def _lark(params: StructuredOutputsParams, vocabulary: Vocabulary) -> str:
 def _enforced(schema: Any, compact: bool, budget: Budget) -> str:
     """Only what llguidance refuses is rewritten, since that may leave valid values out."""
     given, tight, problem = parse_schema(schema), None, ""
+    whole = isinstance(given, dict) and given.pop(WHOLE, None) is True
     with suppress(ValueError):
         tight = tighten(parse_schema(given), compact)
     if tight and not (problem := problem_of(tight)):
         return json.dumps(tight)
     try:
-        return json.dumps(tighten(rewritten(given, budget), compact))
+        return json.dumps(tighten(rewritten(given, budget, whole), compact))
     except NothingFitsError:
         if "Unsatisfiable" in problem:
             return json.dumps(tight)  # The compiler will say which part is.

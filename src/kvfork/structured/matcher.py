@@ -32,9 +32,9 @@ class Matcher:
         "__weakref__",
         "_forced",
         "_next",
-        "_number",
         "_parser",
         "_sets",
+        "_tail",
         "_vocabulary",
         "accepting",
         "complete",
@@ -47,10 +47,10 @@ class Matcher:
         vocabulary: Vocabulary,
         parser: LLMatcher,
         wear: Wear,
-        number: bytes | None,
+        tail: bytes | None,
         sets: Sets | None,
     ) -> None:
-        """`number` is the text's end, as far as it may be one. None if the grammar has no JSON."""
+        """`tail` is the text's end, for its numbers and escapes. None if there is no JSON."""
         # Every mask would tokenise them all again, while other requests wait for the step.
         if len(forced := parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
             wear.failed = True
@@ -60,12 +60,12 @@ class Matcher:
             )
         self.wear = wear
         self.accepting = parser.is_accepting()  # The text so far fits the grammar.
-        self.mask = vocabulary.mask(parser, number)  # The tokens that can follow.
+        self.mask = vocabulary.mask(parser, forced, tail)  # The tokens that can follow.
         if sets:
             self.mask = sets.allowed(parser, self.mask)
         self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
-        self._number = number
+        self._tail = tail
         self._sets = sets
         self._forced: list[int] | None = None if forced else []
         self._parser = parser  # From here on it is only copied.
@@ -102,12 +102,13 @@ class Matcher:
             return 0, self
         parser = self._parser.deep_copy()
         known = self._vocabulary.leading_known(tokens)
+        if (tail := self._tail) is not None:
+            known = self._vocabulary.escapes.leading_allowed(parser, tail, known)
         if sets := self._sets:
             taken, sets = sets.follow(parser, known)
         else:
             taken = parser.try_consume_tokens(known)
         if not taken and not parser.is_error():
             return 0, self
-        number, numbers = self._number, self._vocabulary.numbers
-        number = None if number is None else numbers.tail(number, known[:taken])
-        return taken, Matcher(self._vocabulary, parser, self.wear, number, sets)
+        tail = None if tail is None else self._vocabulary.numbers.tail(tail, known[:taken])
+        return taken, Matcher(self._vocabulary, parser, self.wear, tail, sets)

@@ -20,13 +20,10 @@ _EXACT_DIGITS = 15
 
 
 class Numbers:
-    def __init__(self, tokenizer: LLTokenizer, size: int) -> None:
+    def __init__(self, tokenizer: LLTokenizer, texts: list[bytes]) -> None:
         self._tokenizer = tokenizer
-        spelt = ((token, tokenizer.decode_bytes([token])) for token in range(size))
         self._numeric = {
-            token: text
-            for token, text in spelt
-            if re.search(rb"\d|^[.eE+-]+$", text) and not tokenizer.is_special_token(token)
+            token: text for token, text in enumerate(texts) if re.search(rb"\d|^[.eE+-]+$", text)
         }
         # Tokenizers keep digits apart from letters, and few together, so there are seldom any.
         self._unusual = {
@@ -37,9 +34,9 @@ class Numbers:
         self._digits, *self._others = map(tokenizer.tokenize_bytes, (b"1" * 400, b"a", b'"'))
 
     def tail(self, before: bytes, tokens: list[int]) -> bytes:
-        """The end of a text, as far as it could be a number's beginning."""
+        """The end of a text, as far as it could be a number's beginning. Or else its last byte."""
         text = before + self._tokenizer.decode_bytes(tokens[-_LONGEST:])
-        return text[len(text.rstrip(_CHARACTERS)) :][-_LONGEST:]
+        return text[len(text.rstrip(_CHARACTERS)) :][-_LONGEST:] or text[-1:]
 
     def forbidden(self, tail: bytes, matcher: LLMatcher) -> list[int]:
         """The tokens that would have a number misread."""

@@ -26,6 +26,12 @@ def narrowed(pattern: str) -> str:
     return _CLASS_OR_ESCAPE.sub(lambda found: _narrow(found[0]), pattern)
 
 
+def with_last_line_break(pattern: str) -> str:
+    """Python's `$` also matches before one."""
+    pairs = zip(pattern, outline(pattern), strict=True)
+    return "".join(r"\n?$" if mark == "$" else character for character, mark in pairs)
+
+
 def outline(pattern: str) -> str:
     """With its classes and escapes blanked out, so that every bracket and bar is an operator."""
     return _CLASS_OR_ESCAPE.sub(lambda found: "_" * len(found[0]), pattern)

@@ -11,7 +11,7 @@ from llguidance import LLMatcher
 from packaging.version import Version
 
 from kvfork.structured import bounds, string_formats
-from kvfork.structured.patterns import check_length, narrowed
+from kvfork.structured.patterns import narrowed, with_last_line_break
 
 # The compiler follows names by recursion, and an overflow of its stack ends the process. Each name
 # is entered once, so the depths at which they are used add up to a bound.
@@ -62,7 +62,8 @@ def tighten(schema: Any, compact: bool = False) -> Schema:
         todo += [(child, root, 1) for child in _values(node, "$defs", "definitions")]
         # Spelt with \u, such a name would pass for another property, and so escape its schema.
         if any(re.search(r"[\x00-\x1f\x7f]", name) for name in _names(node)):
-            if OLD_COMPILER and node.get("additionalProperties") is not False:
+            closed = node.get("additionalProperties") is False and not node.get("patternProperties")
+            if OLD_COMPILER and not closed:
                 raise ValueError("a control character in a property's name needs llguidance 1.9.1")
             escapes = escapes.removesuffix("u")
     bounds.exclude_whole_bounds(nodes.values())
@@ -134,8 +135,8 @@ def _tighten_one(node: Schema) -> None:
         del node["format"]
         if rules:
             node["allOf"] = [*_items(node, "allOf"), rules]
-    for pattern in _keys(node, "patternProperties"):
-        check_length(pattern)
+    if patterns := _keys(node, "patternProperties"):
+        _tighten_patterns(node, patterns)
     if len(set(_names(node))) > MAX_PROPERTIES:
         raise ValueError(f'an object has more "properties" than the limit of {MAX_PROPERTIES}')
     bounds.tighten_numbers(node)
@@ -154,6 +155,16 @@ def _tighten_one(node: Schema) -> None:
     anchor = keywords.index("properties") if "properties" in node else 0
     for at in sorted(range(len(keywords)), key=lambda at: anchor if at in plain else at):
         node[keywords[at]] = node.pop(keywords[at])
+
+
+def _tighten_patterns(node: Schema, patterns: list[str]) -> None:
+    """Where engines differ over whether a key matches, its value has to fit either way."""
+    rest = node.get("additionalProperties", True)
+    widened = patterns if rest is False else list(map(with_last_line_break, patterns))
+    can_widen = rest in (True, {}) and len(set(widened)) == len(patterns)
+    if list(map(narrowed, patterns)) != patterns or (widened != patterns and not can_widen):
+        raise ValueError('the schema\'s "patternProperties" cannot be enforced as they are')
+    node["patternProperties"] = dict(zip(widened, node["patternProperties"].values(), strict=True))
 
 
 def _children(node: Schema) -> list[Any]:

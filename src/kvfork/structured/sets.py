@@ -1,8 +1,8 @@
 """Keeps an array with "uniqueItems" from repeating an item, which no grammar can.
 
 The parser does not tell which array it is in. So a second one follows the same text in a *marked*
-grammar, where an object that no other JSON allows may stand in for each such array. At every `[`,
-it is asked whether that object could have come instead. From there on, the items are read here.
+grammar, where an array that no other JSON allows may stand in for each such array. At every `[`,
+it is asked whether that array could have come instead. From there on, the items are read here.
 """
 
 import json
@@ -12,15 +12,16 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher
 
 from kvfork.structured.masks import Mask, flags_of, mask_of
+from kvfork.structured.spellings import Spellings
 
 # An alternative beside each such array. Nothing fits it, until `marked` replaces it.
 PLACEHOLDER = {"title": "a set may begin here", "allOf": [False]}
 # llguidance writes this character as it is only in a name from the schema, and otherwise escaped.
-_MARK, _NO_MARK = b'{"\x7fset"', b'{"\x7fnot"'
-_STAND_IN = {"const": {"\x7fset": None}}
+_MARK, _NO_MARK = b'[{"\x7fset"', b'[{"\x7fnot"'
+_STAND_IN = {"const": [{"\x7fset": None}]}
 _MAX_PROBES = 20_000  # For one mask. Past that, a dead end shows only when a sample reaches it.
 
 _QUOTE, _ESCAPE, _OPEN = b'"\\['
@@ -79,58 +80,39 @@ class _Array(NamedTuple):
 Arrays = tuple[_Array, ...]  # The outermost first.
 
 
-class Spellings:
-    """The bytes of a model's tokens."""
+class Suspects:
+    """The tokens that might repeat an item."""
 
-    def __init__(self, tokenizer: LLTokenizer, size: int, vocab: int) -> None:
-        self.texts = [
-            b"" if tokenizer.is_special_token(token) else tokenizer.decode_bytes([token])
-            for token in range(size)
-        ]
-        self._vocab, self._longest = vocab, max(map(len, self.texts))
+    def __init__(self, spellings: Spellings) -> None:
+        self.spellings, self._longest = spellings, max(map(len, spellings.texts))
         self._tokens = defaultdict[bytes, list[int]](list)
-        for token, text in enumerate(self.texts):
+        for token, text in enumerate(spellings.texts):
             self._tokens[text].append(token)
-        self._bytes = {text[0]: some[0] for text, some in self._tokens.items() if len(text) == 1}
-        self.with_items = self._matching(rb'(?s).*\[.*["\d\]}el]\s*,.*')
-        self._unquoted, self._digits = self._matching(rb'[^"]*'), self._matching(rb" ?\d+")
+        self.with_items = spellings.matching(rb'(?s).*\[.*["\d\]}el]\s*,.*')
+        self._unquoted, self._digits = map(spellings.matching, (rb'[^"]*', rb" ?\d+"))
 
     def plain(self, array: _Array) -> Mask:
         """Tokens that only lengthen its item, and cannot make it another spelling of one."""
         if array.quoted:
             return self._unquoted
         whole = not any(map(_NOT_ONLY_DIGITS.search, (array.item, *array.texts)))
-        return self._digits if whole else mask_of((), self._vocab)
+        return self._digits if whole else mask_of((), self.spellings.vocab)
 
     def repeating(self, arrays: Arrays) -> Mask:
         """Tokens with which an item goes on as an earlier one did."""
         rests = {t[len(a.item) :] for a in arrays for t in a.texts if t.startswith(a.item)}
         starts = {rest[:n] for rest in rests for n in range(1, min(len(rest), self._longest) + 1)}
         texts = (space + start for start in starts for space in (b"", b" "))
-        return mask_of((t for text in texts for t in self._tokens.get(text, ())), self._vocab)
-
-    def takes(self, parser: LLMatcher, text: bytes) -> bool:
-        return bool(parser.validate_tokens(self._spelt(text)) == len(text))
-
-    def forced(self, parser: LLMatcher, text: bytes) -> bytes:
-        """What must follow the text."""
-        parser = parser.deep_copy()
-        taken = parser.try_consume_tokens(self._spelt(text))
-        return parser.compute_ff_bytes() if taken == len(text) else b""
-
-    def _spelt(self, text: bytes) -> list[int]:
-        return [self._bytes[byte] for byte in text if byte in self._bytes]
-
-    def _matching(self, pattern: bytes) -> Mask:
-        matches = map(re.compile(pattern).fullmatch, self.texts)
-        return mask_of((token for token, found in enumerate(matches) if found), self._vocab)
+        tokens = (token for text in texts for token in self._tokens.get(text, ()))
+        return mask_of(tokens, self.spellings.vocab)
 
 
 class Sets:
     """Where a text stands. It never changes, and its parser is only copied."""
 
-    def __init__(self, spellings: Spellings, parser: LLMatcher, arrays: Arrays = ()) -> None:
-        self._spellings, self._marked, self._arrays = spellings, parser, arrays
+    def __init__(self, suspects: Suspects, parser: LLMatcher, arrays: Arrays = ()) -> None:
+        self._suspects, self._spellings = suspects, suspects.spellings
+        self._marked, self._arrays = parser, arrays
 
     def follow(self, parser: LLMatcher, tokens: Sequence[int]) -> tuple[int, "Sets"]:
         """Has the parser take tokens, up to one that repeats an item or leaves no other way."""
@@ -143,14 +125,14 @@ class Sets:
             if not marked.try_consume_tokens([token]):
                 raise ValueError('the grammar is too complex to follow beside its "uniqueItems"')
             arrays, taken = after, taken + 1
-        return taken, Sets(self._spellings, marked, arrays)
+        return taken, Sets(self._suspects, marked, arrays)
 
     def allowed(self, parser: LLMatcher, mask: Mask) -> Mask:
         """Those of the mask that `follow` takes."""
-        spellings, arrays = self._spellings, self._arrays
-        doubtful = mask & spellings.with_items
+        suspects, spellings, arrays = self._suspects, self._spellings, self._arrays
+        doubtful = mask & suspects.with_items
         if arrays:
-            doubtful = mask & (~spellings.plain(arrays[-1]) | spellings.repeating(arrays))
+            doubtful = mask & (~suspects.plain(arrays[-1]) | suspects.repeating(arrays))
         if not doubtful.any():
             return mask
         search = _Search(spellings, parser, self._marked)
@@ -184,7 +166,7 @@ class _Search:
         return arrays
 
     def _begins_set(self, before: bytes) -> bool:
-        """Free text would take both marks."""
+        """Free text would take both marks. Once that takes the `[`, llguidance reads no JSON."""
         takes, marked = self._spellings.takes, self._marked
         return takes(marked, before + _MARK) and not takes(marked, before + _NO_MARK)
 

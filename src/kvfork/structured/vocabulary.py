@@ -10,13 +10,16 @@ from itertools import takewhile
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
 
+from kvfork.structured.escapes import Escapes
 from kvfork.structured.masks import Mask, mask_of
 from kvfork.structured.numbers import Numbers
-from kvfork.structured.sets import Spellings
+from kvfork.structured.sets import Suspects
+from kvfork.structured.spellings import Spellings
 from kvfork.text.tokenizer import Tokenizer
 
 # The parser's EOS is a token that no model has, since each request has stop tokens of its own.
 _END = "<|end of the grammar|>"
+_SPECIAL = b"\xff"  # Among forced bytes, it begins a special token.
 
 
 class Vocabulary:
@@ -40,7 +43,9 @@ class Vocabulary:
         # The model's vocabulary may be padded past the tokenizer's, or stop short of it.
         self._known = mask_of(range(min(tokenizer.vocab, end)), tokenizer.vocab)
         self._size = min(tokenizer.vocab, end)
-        self.numbers = Numbers(self.tokenizer, self._size)
+        self._spellings = Spellings(self.tokenizer, self._size, 32 * len(self._known))
+        self.numbers = Numbers(self.tokenizer, self._spellings.texts)
+        self.escapes = Escapes(self._spellings)
         self._special = {
             token.content: number
             for number, token in backend.get_added_tokens_decoder().items()
@@ -50,15 +55,31 @@ class Vocabulary:
         self._names = re.compile(f"({'|'.join(map(re.escape, names)) or '(?!)'})")
 
     @cached_property
-    def spellings(self) -> Spellings:
-        return Spellings(self.tokenizer, self._size, 32 * len(self._known))
+    def suspects(self) -> Suspects:
+        return Suspects(self._spellings)
 
-    def mask(self, parser: LLMatcher, number: bytes | None) -> Mask:
-        """The tokens that it can go on with. `number` is as in `Matcher`."""
+    def mask(self, parser: LLMatcher, forced: bytes, tail: bytes | None) -> Mask:
+        """The tokens that it can go on with. `tail` is as in `Matcher`."""
         mask = np.frombuffer(parser.compute_bitmask(), np.uint32, len(self._known)) & self._known
-        if number is not None and (forbidden := self.numbers.forbidden(number, parser)):
+        if text := forced.partition(_SPECIAL)[0]:
+            mask = self._towards(text, parser, mask)
+        if tail is None:
+            return mask
+        if forbidden := self.numbers.forbidden(tail, parser):
             mask &= ~mask_of(forbidden, 32 * len(mask))
-        return mask
+        return self.escapes.allowed(parser, tail, mask)
+
+    def _towards(self, text: bytes, parser: LLMatcher, mask: Mask) -> Mask:
+        """llguidance has the tokenizer cut forced text, and trusts that the tokens spell it.
+
+        They do not if it names a special token, is normalised, or has space that a token strips.
+        """
+        spellings, cut = self._spellings, self.leading_known(self.tokenizer.tokenize_bytes(text))
+        pieces = [spellings.texts[token] for token in cut]
+        if b"".join(pieces) == text and parser.validate_tokens([_one_of(mask)]):
+            return mask
+        begins = any(piece and text.startswith(piece) for piece in pieces[:1])
+        return mask_of(cut[:1] if begins else spellings.spelt(text[:1]), spellings.vocab)
 
     def leading_known(self, tokens: Sequence[int]) -> list[int]:
         """Those before the first that the tokenizer lacks."""
@@ -82,6 +103,11 @@ class Vocabulary:
             for piece in self.split(text)
         ]
         return " ".join(pieces) or '""'
+
+
+def _one_of(mask: Mask) -> int:
+    word = int((mask > 0).argmax())
+    return 32 * word + max(0, int(mask[word]).bit_length() - 1)
 
 
 def _string(text: str) -> str:

@@ -72,10 +72,7 @@ def _further(
             value = both(value, sum(matched, ()) if matched else others.rest)
         if not (keys and logic.cases(value)):
             continue
-        # Beside names even "any key" is a pattern, or llguidance lets it be one of them, escaped.
-        if not (patterns or names) and any(
-            replace(key, spare=False) == Case("string") for key in keys
-        ):
+        if not patterns and any(replace(key, spare=False) == Case("string") for key in keys):
             yield None, value
             continue
         # llguidance would hold a named property to the schema of a pattern that it matches.

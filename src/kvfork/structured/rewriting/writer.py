@@ -38,10 +38,10 @@ class _Option:
     spare: bool = False
 
 
-def rewritten(schema: Any, budget: Budget) -> Schema:
-    """It changes `schema`, which must be fresh from a parser."""
+def rewritten(schema: Any, budget: Budget, whole: bool) -> Schema:
+    """It changes `schema`, which must be fresh from a parser. If `whole`, a gap refuses it."""
     try:
-        return _Writer(schema, budget).write()
+        return _Writer(schema, budget).write(whole)
     except RecursionError:
         raise ValueError(
             'the schema nests too deeply, or a "$ref" requires itself without end'
@@ -62,8 +62,10 @@ class _Writer:
             anything = [] if value else [_Option(lambda _: [True])]
             self._options.append(anything + [one for c in cases for one in self._options_of(c)])
 
-    def write(self) -> Schema:
+    def write(self, whole: bool) -> Schema:
         self._drop_endless()
+        if whole and (gap := next((o.gap for some in self._options for o in some if o.gap), "")):
+            raise ValueError(gap)
         gaps = self._drop_gaps()
         self._drop_endless()
         if not self._options[0]:

@@ -53,17 +53,16 @@ class Gemma(FunctionGemma):
 
 def _value(lark: Lark, member: Member, quote: str) -> str:
     """What this spelling cannot hold to its schema is written in JSON, which is read as well."""
-    rules = member.rules
     if member.any_string:
         string = f"{lark.text(quote)} {lark.up_to(quote)}"
         return lark.either([string, *(['"null"'] if member.nullable else [])])
     if member.strings and not any(quote in string + quote[:-1] for string in member.strings):
         strings = lark.either(map(lark.spelt, member.strings))
         return f"{lark.text(quote)} {strings} {lark.text(quote)}"
-    if rules.keys() == {"type", "items"} and rules["type"] == "array":
-        item = lark.either([_value(lark, Member("", rules["items"], member.root), quote)])
+    if items := member.items:
+        item = lark.either([_value(lark, items, quote)])
         return f'"[" ({item} ("," {item})*)? "]"'
-    if (members := members_of(rules, member.root)) is None:
+    if not member.rules or (members := members_of(member.given, member.root)) is None:
         return lark.json(member.schema)
     members.sort(key=lambda one: one.name.lower())  # As the template shows them.
     pairs = [(f"{lark.text(f'{m.name}:')} {_value(lark, m, quote)}", m.required) for m in members]

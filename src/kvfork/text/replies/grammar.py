@@ -26,7 +26,7 @@ def compile_reply(
     spelling: Spelling,
     compile_: Callable[[StructuredOutputsParams], Compiled],
 ) -> Compiled:
-    """A tool whose schema cannot be enforced is refused if that was asked for, and else is free."""
+    """A tool that nobody asked to enforce is free, unless its whole schema can be."""
     write = partial(reply_grammar, form, stage, use, grammar, spelling)
     with suppress(ValueError):
         return compile_(write())
@@ -35,14 +35,18 @@ def compile_reply(
         some = replace(use, tools={tool.name: tool for tool in tools})
         compile_(reply_grammar(form, stage, some, None, spelling))
 
-    held = [tool for tool in use.tools.values() if use.required or tool.strict]
+    held = [tool for tool in use.tools.values() if _is_held(tool, use)]
     for tool, error in _failures(held, attempt):
         raise ValueError(f"tools: {tool.name}: {error}")
-    others = [tool for tool in use.tools.values() if not (use.required or tool.strict)]
+    others = [tool for tool in use.tools.values() if not _is_held(tool, use)]
     failing = islice(_failures(others, attempt), MAX_FREE_TOOLS)
     with suppress(ValueError):
         return compile_(write(free={tool.name for tool, _ in failing}))
     return compile_(write(free={tool.name for tool in others}))  # Together they are past a limit.
+
+
+def _is_held(tool: Tool, use: ToolUse) -> bool:
+    return use.required or tool.strict
 
 
 def _failures(
@@ -76,6 +80,7 @@ def reply_grammar(
     calls = []
     for tool in use.tools.values():
         schema = {"type": "object"} if tool.name in free else arguments_schema(tool)
+        lark.whole = not _is_held(tool, use)
         calls.append(form.call_rule(lark, tool.name, schema))
     call = lark.either(calls) if calls else None
     text = lark.grammar(form.reply_rule(lark, stage, use, call, answer))

@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"\s\x1c-\x1f"  # Within a class: all that Python's `strip` takes.
+# A schema with this keyword is refused, rather than lose an alternative that cannot be enforced.
+WHOLE = "x-kvfork-whole"
 
 
 class Spelling(Protocol):
@@ -24,6 +26,7 @@ class Lark:
         self.text = spelling.literal
         self.spelt = spelling.spelt  # For a value, which keeps its text even if a token has that.
         self._is_token = spelling.has_special
+        self.whole = False  # Whether the next schemas have to be `WHOLE`.
         self._rules: list[str] = []
 
     def grammar(self, start: str) -> str:
@@ -33,6 +36,7 @@ class Lark:
         return self._rule(" | ".join(alternatives))
 
     def json(self, schema: Any) -> str:
+        schema = schema | {WHOLE: True} if self.whole and isinstance(schema, dict) else schema
         return self._rule(f"%json {json.dumps(schema)}")
 
     def spelt_before(self, value: str, marker: str) -> str:

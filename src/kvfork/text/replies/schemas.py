@@ -13,7 +13,8 @@ _NAMES = {str: "string", bool: "boolean", int: "integer", float: "number", type(
 _DEFINITIONS = ("$defs", "definitions")
 _NOTES = ("title", "description", "default", "examples", "nullable", "$schema", *_DEFINITIONS)
 _FIELDS = {"type", "properties", "required", "additionalProperties"}
-_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)')
+# With one of these, a member's references may lead elsewhere once it stands alone.
+_OTHER_REFERENCE = re.compile(r'"\$ref": "(?!#/(\$defs|definitions)/)|"\$id": "')
 # With one of these formats a string is any string, so a family can write it in its own way.
 _FREE_FORMATS = ("binary", "directory-path", "file-path", "password", "path")
 _NULL, _STRING = {"type": "null"}, {"type": "string"}
@@ -49,11 +50,18 @@ class Member:
 
     @property
     def impossible(self) -> bool:
-        return self.given is False or self.rules == {"not": {}}
+        return self.given is False or self.rules == {"not": {}} or self.rules.get("enum") == []
 
     @property
     def any_string(self) -> bool:
         return self.rules == _STRING or self.nullable
+
+    @property
+    def items(self) -> "Member | None":
+        """If it is a list of any length, of one kind of item."""
+        items = Member("", self.rules.get("items"), self.root)
+        is_list = self.rules == {"type": "array", "items": items.given}
+        return items if is_list and isinstance(items.given, dict) and not items.impossible else None
 
     @property
     def strings(self) -> list[str]:

@@ -44,6 +44,7 @@ class Tagged(ReplyFormat):
         schema = arguments_schema(tool) if calls.exact else tool.parameters
         members = (calls.exact and members_of(schema, schema)) or ()
         in_json = {one.name for one in members if not (one.any_string or one.strings)}
+        listed = {one.name for one in members if one.strings}
         while (yield from text.skip_spaced(self.key.open)):
             key = yield from text.run(_KEY)
             yield from text.expect(self.key.close)
@@ -52,7 +53,7 @@ class Tagged(ReplyFormat):
             if key in in_json:
                 yield from self._json_value(text, calls.write)
                 continue
-            bare = _Bare(types_of(schema, key), calls.write)
+            bare = _Bare({"string"} if key in listed else types_of(schema, key), calls.write)
             if calls.exact:
                 yield from raw_string(self.value.close, text, bare.add)
             else:
