@@ -17,6 +17,7 @@ PROMPT = prompt_of(63)  # It forks inside its second span, and its samples go on
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=3, top_k=2, ignore_eos=True, top_logprobs=2)
 BACKENDS = "triton", "triton-graphs"
 CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *DISTINCT]]
+PREEMPTED = {"qwen2", "gemma3", "gemma4", "lfm2", "qwen3_5"}  # One for each kind of cache.
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -41,6 +42,8 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     assert llm.stats().tokens_merged
     sample = result.outputs[3]
     assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
+    if name not in PREEMPTED:
+        return
 
     # The native backend quickly finds a pool in which a sample is preempted.
     for num_blocks in range(3, 64):
