@@ -1,3 +1,4 @@
+import pytest
 from snippets import run_page
 
 
@@ -14,3 +15,16 @@ def test_the_official_clients_in_the_docs_for_agents(serve):
     shared = names["plan"].usage.total_tokens
     assert names["forks"][1].usage.input_tokens_details.cached_tokens >= shared - 1
     assert names["message"].content[0].type == "text"
+
+
+@pytest.mark.slow
+def test_the_frameworks_in_the_docs_for_agents(serve, smol, monkeypatch, tmp_path):
+    monkeypatch.setenv("LITELLM_LOCAL_MODEL_COST_MAP", "true")  # Or DSPy downloads a price list.
+    monkeypatch.chdir(tmp_path)  # Inspect writes its logs here.
+    for framework in "agents", "dspy", "inspect_ai":
+        pytest.importorskip(framework)
+    port = serve({"model": smol}).port
+    names = run_page("agents", {":8000": f":{port}", '"smol"': '"tiny"'})
+    assert (names["run"].last_agent.name, names["run"].final_output) == ("forecaster", "4 mm")
+    assert [type(text) for text in names["texts"]] == [str]
+    assert names["log"].status == "success"

@@ -199,6 +199,15 @@ def test_a_number_can_always_go_on(digits):
         assert follow(limits.compiler.compile(Grammar(json=NUMBER)), tokens)[1].accepting
 
 
+@pytest.mark.parametrize("step", [2, 5, 7, 1000, 0.25])
+def test_a_multiple_that_repeats_a_digit_still_has_an_end(step):
+    limits = limits_of("plain")
+    start = limits.compiler.compile(Grammar(json=NUMBER | {"multipleOf": step}))
+    tokens, matcher = follow(start, spelt(limits.tokenizer, "3" * 400))
+    tokens += walk(matcher, random.Random(0), [[]], [[]], leave=1)
+    assert json.loads(limits.tokenizer.decode(tokens)) % step == 0
+
+
 def test_a_number_is_never_read_as_its_exclusive_bound():
     grammar = Grammar(json=NUMBER | {"exclusiveMinimum": 0.5, "exclusiveMaximum": 1})
     numbers = ["0.99", "0." + "9" * 15, "0." + "9" * 17, "0.5" + "0" * 17 + "1"]

@@ -16,6 +16,9 @@ def tighten_numbers(node: dict[str, Any]) -> None:
     for keyword in _COUNTS:
         if isinstance(count := node.get(keyword), float) and count.is_integer():
             node[keyword] = int(count)
+    if "multipleOf" in node:  # Or its digits could run on to where no float is, and find no end.
+        node.setdefault("minimum", -_EXACT)
+        node.setdefault("maximum", _EXACT)
     for keyword, outwards in _BOUNDS.items():
         if isinstance(bound := node.get(keyword), int | float) and bound * outwards > _EXACT:
             node[keyword] = _EXACT * outwards
