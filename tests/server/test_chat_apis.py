@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from chat_apis import ARGUMENTS, CUSTOM, FLAT, KEY, respond, whole
-from formats import HI, PING, WEATHER, tokenizer_of
+from chat_apis import ARGUMENTS, CUSTOM, FLAT, KEY, reply_of, respond, whole
+from formats import HI, PING, WEATHER, script, tokenizer_of
 from tiny import save_tiny
 
 from kvfork import SamplingParams
@@ -76,6 +76,19 @@ def test_a_seeded_conversation_gives_the_same_tokens_everywhere(
         assert reply["prompt_token_ids"] == result.prompt_token_ids
         assert reply["token_ids"] == result.outputs[0].token_ids
     assert third["usage"]["cache_read_input_tokens"] > len(result.prompt_token_ids) - 17
+
+
+@pytest.mark.parametrize(("seed", "distinct"), [(None, 6), (0, 1)])
+def test_only_a_seed_repeats_a_calls_id(family_server, monkeypatch, seed, distinct):
+    served, ids = family_server("qwen3"), set()
+    script(monkeypatch, served.llm.tokenizer, reply_of("qwen3"))
+    for _ in range(2):
+        [choice] = chat(served, tools=[WEATHER], seed=seed)["choices"]
+        ids.add(choice["message"]["tool_calls"][0]["id"])
+        ids.add(respond(served, tools=FLAT[:1], seed=seed)["output"][1]["call_id"])
+        asked = {"messages": HI, "tools": CUSTOM, "max_tokens": 200, "seed": seed}
+        ids.add(whole(served, "/v1/messages", asked)["content"][1]["id"])
+    assert len(ids) == distinct
 
 
 def test_fields_that_change_no_result_are_taken(family_server):

@@ -21,6 +21,7 @@ class Verdict(BaseModel):
 
 def both_ways(served, **fields):
     """The message, which the client's stream must build too."""
+    fields = {"seed": 0} | fields
     message, found = whole(served, PATH, ASKED | fields), events(served, PATH, ASKED | fields)
     assert [one["type"] for one in (found[0], found[-1])] == ["message_start", "message_stop"]
     with served.anthropic.messages.stream(**ASKED, extra_body=fields) as stream:
@@ -111,6 +112,23 @@ def test_blocks_become_messages(family_server):
         '{"name": "weather", "arguments": {}}\n</tool_call><end>'
         "tool:Error: Two.<end>user:One.<end>assistant:Well,"
     )
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_the_clients_tool_runner(family_server, stream):
+    served, votes = family_server("plain"), []
+
+    @anthropic.beta_tool
+    def vote(yes: bool) -> str:
+        """Votes."""
+        votes.append(yes)
+        return "counted"
+
+    forced = {"tools": [vote], "tool_choice": {"type": "tool", "name": "vote"}, "stream": stream}
+    served.anthropic.beta.messages.tool_runner(
+        **ASKED, **forced, max_iterations=2, extra_body={"seed": 0}
+    ).until_done()
+    assert list(map(type, votes)) == [bool, bool]
 
 
 def test_the_clients_helpers(family_server, monkeypatch):

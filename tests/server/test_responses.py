@@ -1,6 +1,7 @@
 """The Responses API, through the official client and against its types."""
 
 import json
+import math
 from typing import Literal
 
 import openai
@@ -59,10 +60,8 @@ def test_text_with_logprobs_and_usage(served, alone):
 
 @pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "gpt-oss"])
 def test_reasoning_and_then_an_answer_or_a_call(family_server, monkeypatch, name):
-    served, asked = (
-        family_server(name),
-        {"tools": FLAT, "include": ["message.output_text.logprobs"], "seed": 0},
-    )
+    served = family_server(name)
+    asked = {"tools": FLAT, "include": ["message.output_text.logprobs"], "seed": 0}
     script(monkeypatch, served.llm.tokenizer, reply_of(name, "It rains."))
     response = respond(served, **asked)
     assert gist(streamed(served, **asked)[0]) == gist(response)
@@ -73,7 +72,8 @@ def test_reasoning_and_then_an_answer_or_a_call(family_server, monkeypatch, name
     assert 7 <= usage["output_tokens_details"]["reasoning_tokens"] <= usage["output_tokens"] - 10
 
     script(monkeypatch, served.llm.tokenizer, reply_of(name))
-    response, (again, found) = respond(served, tools=FLAT), streamed(served, tools=FLAT)
+    del asked["include"]
+    response, (again, found) = respond(served, **asked), streamed(served, **asked)
     assert gist(again) == gist(response)
     call = response["output"][1]
     assert (call["name"], json.loads(call["arguments"])) == ("weather", ARGUMENTS)
@@ -158,6 +158,8 @@ REFUSED = [
     ({"n": 2}, "n", "not supported"),
     ({"text": {"format": {"type": "json_schema"}}}, "text.format", "schema"),
     ({"text": {"format": {"type": "json_schema", "schema": {"type": 3}}}}, "text.format", "type"),
+    ({"tools": [{"name": "f", "parameters": {"default": math.inf}}]}, "tools", "Out of range"),
+    ({"text": {"format": {"type": "json_schema", "name": math.nan}}}, "text", "Out of range"),
     ({"top_logprobs": 21}, "top_logprobs", "limit"),
 ]
 

@@ -79,6 +79,7 @@ def test_a_calls_result_follows_its_tokens(family_server, monkeypatch, name):
     assert cached(forked) >= len(tokens_of(first)) - 1
     sent = respond(served, [*HI, *first["output"], result], **asked)
     references = [{"type": "item_reference", "id": item["id"]} for item in first["output"]]
+    del references[0]["type"]
     referred = respond(served, [*HI, *references, result], **asked)
     assert sent["prompt_token_ids"] == referred["prompt_token_ids"]
     assert served.llm.tokenizer.decode(forked["prompt_token_ids"]).endswith("rain<end>assistant:")

@@ -45,7 +45,7 @@ def test_a_tool_loop_streamed_and_not(family_server, monkeypatch, name):
     broken = family.call.replace("weather", "climate")
     replies = family.call, family.answer % "Sun 🌞", broken, family.answer % ""
     script(monkeypatch, tokenizer, *(thought + reply for reply in replies))
-    fields = {"messages": HI, "tools": TOOLS, "n": 4}
+    fields = {"messages": HI, "tools": TOOLS, "n": 4, "seed": 0}
 
     whole = ChatCompletion.model_validate_json(served.fetch("/v1/chat/completions", fields)[1])
     rebuilt = streamed(served, **fields)

@@ -36,6 +36,7 @@ class ChatPrompt:
     # A branch's tokens may end within the reply: these last ones, with this text and its markers.
     said_tokens: int = 0
     said: str = ""
+    nonce: str = ""  # Sets its calls' ids apart from those of the same prompt's other replies.
 
     @cached_property
     def hidden_markers(self) -> dict[int, str]:
@@ -106,6 +107,7 @@ class Reader:
         return "".join([*pieces, new.text[at:]])
 
     def _identify(self, number: int, name: str) -> str:
-        """No random id, so that a seed gives the same message again."""
-        source = json.dumps([self._prompt.digest, self._sample, number, name])
+        """Not random, so that a seed gives the same message again."""
+        prompt = self._prompt
+        source = json.dumps([prompt.digest + prompt.nonce, self._sample, number, name])
         return hashlib.sha256(source.encode()).hexdigest()[:_ID_LENGTH]

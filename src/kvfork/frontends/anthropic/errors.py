@@ -19,4 +19,7 @@ def error_body(error: ApiError) -> Json:
     # Agents look for these words, to know that they must shorten the conversation.
     cue = "prompt is too long: " if error.code == "context_length_exceeded" else ""
     kind = _TYPES.get(error.status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": f"{cue}{error}"}}
+    cause: Json = {"type": kind, "message": f"{cue}{error}"}
+    if error.param == "thread":  # The client's tool runner asks for one, and then does without.
+        cause["details"] = {"error_code": "thread_unsupported_request"}
+    return {"type": "error", "error": cause}

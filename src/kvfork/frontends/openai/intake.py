@@ -1,6 +1,7 @@
 """From a request's body to the engine's jobs, or to the reason why not."""
 
 import json
+import secrets
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
@@ -129,7 +130,9 @@ class Intake:
         # A client that asks for nothing that needs it goes on finding `<think>` in the content.
         always = self.settings.parse_reasoning or chat.form.reasoning != THINK
         parsed = always or request.parsed or params.structured_outputs
-        prompt = prompt._replace(chat=replace(chat, stops_anywhere=not parsed))
+        # Agents take a call whose id they have seen for one that they have run.
+        nonce = secrets.token_hex() if params.seed is None else ""
+        prompt = prompt._replace(chat=replace(chat, stops_anywhere=not parsed, nonce=nonce))
         with self._blaming(None, _constraining(body, params, "tools" in request.options)):
             samples = kept.job(jobs, prompt, params) if kept else jobs.sample(prompt, params)
         scores = _scores(jobs, tokens, params, body.prompt_logprobs)

@@ -47,9 +47,10 @@ def _cause(request: Request, error: Exception) -> ApiError:
         return ApiError(499, "the client hung up")
     if isinstance(error, RequestValidationError):
         return _invalid(error)
-    if isinstance(error, HTTPException) and error.status_code == 404:
-        routes = ", ".join(request.app.state.routes)
-        return ApiError(404, f"there is no such route, only these: {routes}", code="unknown_url")
+    if isinstance(error, HTTPException) and error.status_code in (404, 405):
+        asked, routes = request.scope["path"][:100], ", ".join(request.app.state.routes)
+        message = f"there is no route {request.method} {asked}, only these: {routes}"
+        return ApiError(error.status_code, message, code="unknown_url")
     if isinstance(error, HTTPException):
         return ApiError(error.status_code, error.detail)
     return ApiError(500, "the server failed; its log has the cause")

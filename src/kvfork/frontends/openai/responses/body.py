@@ -1,5 +1,6 @@
 """The body of a Responses request. A field that is not listed here is refused by name."""
 
+import json
 from collections.abc import Callable, Sequence
 from typing import Annotated, Any, Literal
 
@@ -75,6 +76,13 @@ class ResponsesBody(Drawing, Envelope):
     @classmethod
     def _count(cls, items: Any) -> Any:
         return check_count(items, "content", "output", "summary")
+
+    @field_validator("tools", "tool_choice", "text", mode="before")
+    @classmethod
+    def _check_echo(cls, given: Any) -> Any:
+        """The response repeats these, and has to be JSON."""
+        json.dumps(given, allow_nan=False)
+        return given
 
     @field_validator("tools")
     @classmethod

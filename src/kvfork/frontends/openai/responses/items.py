@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
+from pydantic import BeforeValidator
+
 from kvfork.frontends.openai.chat_request import add_message, calling
 from kvfork.frontends.openai.messages import TextPart, text_of
 from kvfork.frontends.openai.objects import Many, Object, by_type
@@ -71,6 +73,12 @@ class ItemReference(Object):
     id: str
 
 
+def _typed(item: Any) -> Any:
+    """An id alone is a reference."""
+    given = {name for name in item if item[name] is not None} if isinstance(item, dict) else ()
+    return item | {"type": "item_reference"} if given == {"id"} else item
+
+
 _ITEMS: dict[str, type[_Item]] = {
     "message": MessageItem,
     "function_call": FunctionCall,
@@ -80,6 +88,7 @@ _ITEMS: dict[str, type[_Item]] = {
 Item = Annotated[
     MessageItem | FunctionCall | FunctionCallOutput | ReasoningItem | ItemReference,
     by_type("an item", {**_ITEMS, "item_reference": ItemReference}, "message"),
+    BeforeValidator(_typed),  # Pydantic runs the last one first.
 ]
 
 
