@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from any_drafts import AnyDrafts
 from formats import HI, NOTATIONS, PING, TOOLS, VOCAB, WEATHER, functions, script, tokenizer_of
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -98,3 +99,18 @@ def test_only_chats_stop_so_and_only_in_free_content(make_llm, chat_model, monke
     held = replace(params, structured_outputs=StructuredOutputsParams(regex=r"\d+"))
     assert chat("456", held).message["content"] == "456"
     assert chat("5 or 45.", replace(params, min_tokens=16)).message["content"] == "5 or 4"
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+def test_drafts_stop_a_chat_where_it_would_have(make_llm, chat_model, monkeypatch, overlap):
+    AnyDrafts(monkeypatch)
+    options = {"tokenizer": tokenizer_of("qwen3"), "overlap": overlap}
+    plain, drafting = (make_llm(chat_model, **options, speculate=it) for it in (False, "auto"))
+    allowed = plain.tokenizer.encode("<think></think>ab \n", add_special_tokens=False)
+    params = SamplingParams(
+        n=16, seed=0, temperature=9, max_tokens=40, stop=["b\n", "  "], allowed_token_ids=allowed
+    )
+    [result] = plain.chat(HI, params)
+    assert drafting.chat(HI, params) == [result]
+    assert drafting.stats().tokens_accepted
+    assert sum(output.stop_reason in params.stop for output in result.outputs) > 8
