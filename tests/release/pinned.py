@@ -23,12 +23,13 @@ def each_pinned(name, releases=RELEASES):
 
 
 def assert_keeps(new, old, tolerance=TOLERANCE, where="result"):
-    """`new`, as JSON, has all that `old` has. Its objects may have gained keys."""
+    """`new`, as JSON, has all that `old` has. Its objects may have gained keys, or a message."""
     if isinstance(old, dict):
         new = json.loads(json.dumps(new))
         for key, value in old.items():
             assert key in new, f"{where} has lost {key!r}"
-            assert_keeps(new[key], value, tolerance, f"{where}[{key!r}]")
+            if (key, value) != ("message", None):
+                assert_keeps(new[key], value, tolerance, f"{where}[{key!r}]")
     elif isinstance(old, list):
         assert len(new) == len(old), where
         for index, pair in enumerate(zip(new, old, strict=True)):
