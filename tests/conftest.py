@@ -1,6 +1,7 @@
 import gc
 
 import pytest
+from grids import left_out
 from steps import Steps
 from tiny import check_pool, runner_of, save_tiny
 
@@ -13,11 +14,20 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SLOW = ("compat/test_trl.py", "gpu/", "native/", "transformers_interop/", "release/test_routes.py")
 
 
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--all-cases", action="store_true", help="run every case of each grid")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.nodeid.removeprefix("tests/").startswith(SLOW):
             item.add_marker("slow")
+    yield
+    if not (config.option.all_cases or config.option.keyword):
+        dropped = left_out(items)
+        config.hook.pytest_deselected(items=list(dropped))
+        items[:] = [item for item in items if item not in dropped]
 
 
 def pytest_collection_finish():

@@ -69,6 +69,7 @@ def omissions(part, path=()):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["biased", "mistral", "ministral3", *BEYOND_LLAMA])
+@pytest.mark.grid(4)
 def test_whatever_is_dropped_from_a_spec_shows(name):
     """Or the tests above would pass on a decoder that ignored it."""
     platform = choose_platform("cpu", "torch", 1)

@@ -94,6 +94,7 @@ class Forks:
 
 
 @pytest.mark.parametrize("name", ["mistral", "ministral3", *BEYOND_LLAMA])
+@pytest.mark.grid(21)
 def test_no_bit_depends_on_batch_chunk_segment_block_size_or_threads(isa, name):
     seeds = count()
     for dtype in DTYPES:

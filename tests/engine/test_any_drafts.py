@@ -19,6 +19,7 @@ FAMILIES = {kind: name for name, (kind, _) in CASES.items() if name not in RECOM
 
 
 @pytest.mark.parametrize(("seed", "name"), list(enumerate(FAMILIES.values())))
+@pytest.mark.grid("odd", "gemma3", "gpt_oss", "qwen3_5", "lfm2", "glm4_moe")
 def test_no_output_delta_or_figure_of_memory_changes(make_llm, monkeypatch, name, seed):
     AnyDrafts(monkeypatch, seed)
     options = {"block_size": [1, 4, 16][seed % 3], "merge": seed % 2 == 0}

@@ -12,6 +12,7 @@ PROMPTS = [prompt_of(21), prompt_of(5)]
 @pytest.mark.parametrize("length_penalty", [0, 1, 2])
 @pytest.mark.parametrize("width", [2, 3, 5, 8, 16])
 @pytest.mark.slow
+@pytest.mark.grid(15)
 def test_beams_and_scores_are_transformers(
     make_llm, tiny_model, backend, width, length_penalty, early_stopping
 ):

@@ -76,6 +76,7 @@ def test_peak_blocks_of_a_long_prompt(make_llm, tmp_path, share, peak):
     ],
 )
 @pytest.mark.slow
+@pytest.mark.grid(10)
 def test_a_small_pool_changes_no_sample(make_llm, backend, options, length, n, new, num_blocks):
     params = fixed(n, new, repetition_penalty=1.3, frequency_penalty=0.5, presence_penalty=0.5)
     small = make_llm(backend=backend, num_blocks=num_blocks, **options)

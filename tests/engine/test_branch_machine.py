@@ -112,6 +112,7 @@ class Trees(RuleBasedStateMachine):
 
 @pytest.mark.parametrize("block_size", [1, 3, 16])
 @pytest.mark.slow
+@pytest.mark.grid(3)
 def test_random_trees(make_llm, tiny_model, backend, block_size):
     def small(**options):
         return make_llm(
@@ -124,6 +125,7 @@ def test_random_trees(make_llm, tiny_model, backend, block_size):
 # What GLM and Olmo 3 do otherwise is no concern of the cache.
 @pytest.mark.parametrize("name", ["mistral", *sorted({*DISTINCT} - {"glm4_moe", "olmo3"})])
 @pytest.mark.slow
+@pytest.mark.grid("gemma3", "lfm2", "qwen3_5")
 def test_random_trees_of_each_family(make_llm, name):
     """With room for two to five recurrent states."""
     engines = cycle([("native", 3), ("torch", 16), ("native", 16), ("native", 1)])

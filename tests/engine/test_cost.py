@@ -110,6 +110,7 @@ def test_forks_and_steps_cost_the_same_after_any_prefix(make_llm, long_model, pa
 @pytest.mark.parametrize("overlap", [False, True])
 @pytest.mark.parametrize("length", [20, 4000])
 @pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
+@pytest.mark.grid(4)
 def test_a_row_that_only_decodes_costs_at_most_six_calls_a_token(
     make_llm, tmp_path, name, length, overlap
 ):

@@ -24,6 +24,7 @@ def params(n=4, **more):
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16", "float32"])
 @pytest.mark.slow
+@pytest.mark.grid(4)
 def test_nothing_else_changes_a_bit(make_llm, model, isa, dtype):
     def engine(**options):
         return make_llm(model, backend=f"native-{isa}", dtype=dtype, **options)

@@ -40,6 +40,7 @@ def assert_as(llm, lora, model):
 
 
 @pytest.mark.parametrize("name", ["odd", "biased", *BEYOND_LLAMA, "gpt2", "olmo2"])
+@pytest.mark.grid(12)
 def test_each_family_beside_its_base(make_llm, tmp_path, name):
     folder = save_tiny(tmp_path, name) if name in ("gpt2", "olmo2") else saved(name)
     models = {"a": with_lora(folder, 1, r=3), None: reference(folder), "b": with_lora(folder, 2)}

@@ -15,6 +15,7 @@ KINDS = pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
 
 @KINDS
 @pytest.mark.parametrize("seed", range(6))
+@pytest.mark.grid(6)
 def test_ends_forks_cancellations_and_preemptions_in_flight_change_no_bit(make_llm, name, seed):
     options = {"block_size": [1, 4, 16][seed % 3], "merge": seed % 2 == 0}
 

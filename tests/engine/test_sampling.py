@@ -62,6 +62,7 @@ def test_greedy_and_its_neighbours(make_llm, tiny_model, backend, params, mode):
     ids=str,
 )
 @pytest.mark.slow
+@pytest.mark.grid(6)
 def test_first_tokens_follow_transformers_processors(make_llm, tiny_model, backend, params):
     warpers = {
         "temperature": hf.TemperatureLogitsWarper,

@@ -95,6 +95,7 @@ def others(value):
 
 
 @KINDS
+@pytest.mark.grid("llama3", "olmo2")
 def test_a_change_to_any_one_setting_is_refused_or_changes_no_result(make_llm, model, path):
     save(llm := make_llm(model, num_blocks=32), path)
     expected, refused = outcome(llm, path), 0

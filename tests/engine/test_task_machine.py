@@ -118,6 +118,7 @@ class Trees:
     ],
 )
 @pytest.mark.slow
+@pytest.mark.grid("16", "gemma3", "lfm2")
 def test_random_trees_from_several_tasks(make_llm, backend, block_size, name, overlap):
     model = saved(name)
 

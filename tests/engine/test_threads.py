@@ -142,6 +142,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 @pytest.mark.slow
+@pytest.mark.grid("stream", "extend", "fork", "append", "rewind")
 def test_ctrl_c_at_any_line_undoes_the_call(make_llm, name):
     llm, left = make_llm(num_blocks=8), 0
 

@@ -36,6 +36,7 @@ def test_any_tree_of_additions_and_cuts_reads_as_plain_lists(seed):
 
 
 @pytest.mark.slow
+@pytest.mark.grid("native")
 def test_the_repetition_penalty_counts_every_part_of_a_long_branch(make_llm, backend, tmp_path):
     model = save_tiny(tmp_path, max_position_embeddings=4096)
     llm = make_llm(model, backend=backend)

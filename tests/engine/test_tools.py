@@ -66,6 +66,7 @@ def finished(result):
 
 
 @family_with_tokens
+@pytest.mark.grid(3)
 def test_a_required_call_fits_its_schema(make_llm, chat_model, name):
     llm = make_llm(chat_model, tokenizer=tokenizer_of(name))
     [result] = llm.chat(HI, hurried(llm, n=24), tools=CONSTRAINED, tool_choice="required")

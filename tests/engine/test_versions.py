@@ -328,6 +328,7 @@ async def rollouts(llm, seed, drawn, scored):
 # KVFORK_SEEDS runs more of them.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("KVFORK_SEEDS", 6))))
 @pytest.mark.parametrize("running", ["recompute", "keep", "abort"])
+@pytest.mark.grid(6)
 def test_updates_every_few_steps(make_llm, monkeypatch, steps, running, seed):
     name = ["llama2", "gemma3", "lfm2"][(seed + seed // 6) % 3]
     AnyDrafts(monkeypatch, seed, most=3)

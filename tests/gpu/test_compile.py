@@ -14,8 +14,8 @@ KERNELS = {
     "keep_inputs", "delta_rule", "gate_heads", "sample",
 }  # fmt: skip
 # This family has every kernel but those of a LoRA, and the rarer ones.
-CASES = [f"{capability}:bfloat16:qwen3_5_moe_text" for capability in (80, 100, 89, 90)]
-CASES += ["90:bfloat16:rarer", "90:bfloat16:llama"]
+WHOLE = {one: f"{one}:bfloat16:qwen3_5_moe_text" for one in (80, 89, 90, 100)}
+OTHERS = ["90:bfloat16:rarer", "90:bfloat16:llama"]
 INT8 = "90:bfloat16:llama:int8"
 PACKED = ["90:bfloat16:gate_up", "90:bfloat16:fp8_gate_up", "80:float16:ordered_experts"]
 
@@ -36,18 +36,19 @@ def compiled_with_no_fault(script, cases):
 
 def test_the_docs_name_a_case_that_is_run():
     named = {words[2] for words in commands("python tests/gpu/compile_kernels.py")}
-    assert named - {"all"} <= {*CASES, INT8}
+    assert named - {"all"} <= {*WHOLE.values(), *OTHERS, INT8}
 
 
-@pytest.mark.parametrize("cases", [[*CASES[:2], INT8], CASES[2:]], ids=" ".join)
-def test_the_kernels_compile_with_no_fault(cases):
-    kernels = compiled_with_no_fault("compile_kernels.py", cases)
-    for case in cases[:2]:
-        assert {kernel["name"] for kernel in kernels if kernel["case"] == case} == KERNELS
-    of_int8 = {kernel["name"] for kernel in kernels if kernel["case"] == INT8}
-    assert of_int8 == ({"rotate", "attend"} if INT8 in cases else set())
-    others = {"shrink", "norm_jointly", "scale_heads", "score"} if CASES[-1] in cases else set()
-    assert {kernel["name"] for kernel in kernels} - KERNELS == others
+@pytest.mark.parametrize("capability", WHOLE)
+@pytest.mark.grid("90")
+def test_the_kernels_compile_with_no_fault(capability):
+    more = [*OTHERS, INT8] if capability == 90 else []
+    kernels = compiled_with_no_fault("compile_kernels.py", [WHOLE[capability], *more])
+    assert {one["name"] for one in kernels if one["case"] == WHOLE[capability]} == KERNELS
+    if more:
+        assert {one["name"] for one in kernels if one["case"] == INT8} == {"rotate", "attend"}
+        rarer = {"shrink", "norm_jointly", "scale_heads", "score"}
+        assert {one["name"] for one in kernels} - KERNELS == rarer
 
 
 def test_packed_products_compile_with_no_fault():

@@ -17,12 +17,12 @@ PROMPT = prompt_of(63)  # It forks inside its second span, and its samples go on
 PARAMS = SamplingParams(n=3, seed=5, max_tokens=3, top_k=2, ignore_eos=True, top_logprobs=2)
 BACKENDS = "triton", "triton-graphs"
 CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *DISTINCT]]
-PREEMPTED = {"qwen2", "gemma3", "gemma4", "lfm2", "qwen3_5"}  # One for each kind of cache.
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("short_spans", "poisoned_memory")
 @pytest.mark.parametrize(("name", "dtype"), [*CASES, ("qwen2", "bfloat16")])
+@pytest.mark.grid("qwen2", "gemma4_moe", "gpt_oss", "lfm2", "qwen3_5")
 def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     """The interpreter is slow, so each engine differs from the first in many ways at once."""
 
@@ -42,8 +42,6 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     assert llm.stats().tokens_merged
     sample = result.outputs[3]
     assert llm.logprobs(llm.branch(PROMPT), [sample.token_ids]) == [sample.token_logprobs]
-    if name not in PREEMPTED:
-        return
 
     # The native backend quickly finds a pool in which a sample is preempted.
     for num_blocks in range(3, 64):
@@ -67,6 +65,7 @@ def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
 @pytest.mark.parametrize(
     ("name", "backend"), [("gemma3", "triton"), ("lfm2", "triton-graphs"), ("qwen3_5", "triton")]
 )
+@pytest.mark.grid("gemma3", "lfm2")
 def test_drafts_change_no_bit(make_llm, monkeypatch, device, name, backend):
     AnyDrafts(monkeypatch, right=0.6, most=5)
     params = replace(PARAMS, n=2, max_tokens=6, frequency_penalty=1)

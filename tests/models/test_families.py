@@ -39,6 +39,7 @@ def assert_no_worse_than_transformers(llm, model, prompts, dtype):
 
 
 @pytest.mark.slow
+@pytest.mark.grid("torch")
 def test_smollm2_in_float32(make_llm, smol, backend):
     llm, chat = (
         make_llm(smol, backend=backend, dtype="float32"),
@@ -55,6 +56,7 @@ def test_smollm2_in_float32(make_llm, smol, backend):
 
 
 @pytest.mark.slow
+@pytest.mark.grid("native")
 def test_smollm2_at_its_own_dtype(make_llm, smol, backend):
     llm = make_llm(smol, backend=backend)
     assert_no_worse_than_transformers(llm, smol, ["A brick can be used to"], torch.bfloat16)

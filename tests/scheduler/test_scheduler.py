@@ -40,6 +40,7 @@ def least_blocks(tokens, block_size, sizes):
 
 
 @seeded()
+@pytest.mark.grid(90)
 def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
     rng = random.Random(seed)
     policy = {**policy, "sizes": sizes_of(kind, random.Random(seed))}
@@ -73,6 +74,7 @@ def test_requests_that_fit_finish_as_in_a_large_pool(seed, policy, kind):
 
 
 @seeded(451, 1134)
+@pytest.mark.grid(90)
 def test_random_trees_read_their_own_cache(seed, policy, kind):
     rng = random.Random(seed)
     size = rng.choice([1, 3, 4, 16])

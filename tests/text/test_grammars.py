@@ -122,6 +122,7 @@ def constrained(name, choice="required", grammar=None):
 
 @pytest.mark.parametrize("mode", ["required", "auto", "or a grammar"])
 @pytest.mark.parametrize("name", NOTATIONS)
+@pytest.mark.grid(21)
 def test_any_text_that_the_grammar_allows_is_read_as_calls_that_fit(name, mode):
     grammar = Grammar(regex=r"=(?s:.*)") if mode == "or a grammar" else None
     prompt, start = constrained(name, "required" if mode == "required" else "auto", grammar)

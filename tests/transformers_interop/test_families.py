@@ -31,6 +31,7 @@ def train(model):
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.grid(10)
 def test_new_weights(make_llm, model):
     torch.manual_seed(0)
     llm = make_llm(model)
