@@ -1,6 +1,7 @@
 """Of a costly grid of cases, a run takes only some, unless it is given `--all-cases`.
 
 `@pytest.mark.grid(6)` takes six that differ in as many values as they can, and always the same six.
+With 0, it suits a single test too.
 `@pytest.mark.grid("a", "b")` takes those whose id has one of these between its dashes.
 """
 
@@ -22,7 +23,7 @@ def _taken(cases, wanted):
     if isinstance(wanted[0], str):
         named = {one for one in cases if {*wanted} & {*one.callspec.id.split("-")}}
         return named or set(cases)  # Others were asked for by their ids.
-    rest = sorted(cases, key=lambda one: crc32(one.callspec.id.encode()))
+    rest = sorted(cases, key=lambda one: crc32(one.name.encode()))
     taken, seen = set(), defaultdict(int)
     for _ in range(min(wanted[0], len(rest))):
         rarest = min(rest, key=lambda one: sum(seen[value] for value in _values(one)))

@@ -94,6 +94,7 @@ def test_plan(words, capsys):
 
 
 @each("kvfork serve")
+@pytest.mark.grid(1)
 def test_serve(words):
     command = [sys.executable, "-m", *words, "--port=0"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:

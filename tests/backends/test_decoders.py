@@ -17,6 +17,7 @@ TOLERANCE = 1e-3
 
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.grid(58)
 def test_a_fork_tree_matches_transformers_in_a_poisoned_cache(backend, name):
     tree = Tree(choose_platform("cpu", backend, 1), name)
     tree.poison()

@@ -22,7 +22,7 @@ def params(n=4, new=24):
 @EACH
 @pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
 @pytest.mark.slow
-@pytest.mark.grid(14)
+@pytest.mark.grid(8)
 def test_nothing_else_changes_a_bit(make_llm, name, dtype):
     def engine(**options):
         return make_llm(saved(name), dtype=dtype, **options)

@@ -22,7 +22,7 @@ CASES = [(name, "float32") for name in ["llama2", "qwen3", "ministral3", *DISTIN
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.usefixtures("short_spans", "poisoned_memory")
 @pytest.mark.parametrize(("name", "dtype"), [*CASES, ("qwen2", "bfloat16")])
-@pytest.mark.grid("qwen2", "gemma4_moe", "gpt_oss", "lfm2", "qwen3_5")
+@pytest.mark.grid("qwen2", "gemma4_moe", "lfm2", "qwen3_5")
 def test_nothing_else_changes_a_bit(make_llm, device, name, dtype):
     """The interpreter is slow, so each engine differs from the first in many ways at once."""
 

@@ -4,6 +4,7 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import pytest
 from snippets import commands
 
 ROOT = Path(__file__).parents[2]
@@ -20,6 +21,7 @@ class LLM:
 """
 
 
+@pytest.mark.grid(0)
 def test_the_gpu_script_runs_from_a_plain_copy_of_the_tree(tmp_path):
     """Without `site`, Python finds the dependencies but not this checkout's editable install."""
     for folder in "src", "tests", "benchmarks":

@@ -89,6 +89,7 @@ def rounded(floats, fp8):
         ("gptq", "qwen3_next"),
     ],
 )
+@pytest.mark.grid(14)
 def test_each_runs_as_its_dequantised_weights(make_llm, saved, kind, family, monkeypatch, caplog):
     monkeypatch.setattr("kvfork.loading.quantised.module.REPACKED_VALUES", 40_000)
     folder, floats = saved(kind, family)

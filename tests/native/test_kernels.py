@@ -3,7 +3,7 @@
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from itertools import repeat
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -36,24 +36,29 @@ if "avx2" in instruction_sets()[1:]:  # It sums integers its own way.
     BUILDS["avx2"] = ("c++", [*SANITIZE, *AVX2, "-DONLY_INTEGERS"], [])
 
 
-def build_and_run(name, folder):
+def build_and_run(name, folder, emulate):
     compiler, flags, runner = BUILDS[name]
-    if not all(map(shutil.which, [compiler, *runner])):
+    if not shutil.which(compiler):
         return None
     common = ["-std=c++17", "-O1", "-ffp-contract=off", "-pthread", "-Wno-psabi"]
     paths = [f"-I{HERE.parents[1] / 'csrc'}", HERE / "kernels.cpp", "-o", folder / name]
+    if runner and not emulate:  # Building and emulating it take a minute.
+        subprocess.run([compiler, *common, *flags, *paths[:2], "-fsyntax-only"], check=True)
+        return None
     subprocess.run([compiler, *common, *flags, *paths], check=True)
     return subprocess.run([*runner, folder / name], capture_output=True, text=True)
 
 
-def test_kernels(tmp_path):
+def test_kernels(tmp_path, pytestconfig):
+    emulate = pytestconfig.option.all_cases and shutil.which("qemu-aarch64")
+    each = partial(build_and_run, folder=tmp_path, emulate=emulate)
     with ThreadPoolExecutor(2) as pool:
-        runs = dict(zip(BUILDS, pool.map(build_and_run, BUILDS, repeat(tmp_path)), strict=True))
+        runs = dict(zip(BUILDS, pool.map(each, BUILDS), strict=True))
     for name, run in runs.items():
         assert not run or run.stdout.startswith("passed"), name + run.stdout + run.stderr
         assert not run or run.returncode == 0, name + run.stderr
     # Integer products give the same bits wherever there is a fused multiply-add.
     fused = [run for name, run in runs.items() if run and name not in ("plain", "avx512-emulated")]
     assert len({run.stdout for run in fused}) <= 1
-    if missing := [BUILDS[name][0] for name, run in runs.items() if not run]:
-        pytest.skip(f"the others passed, but one needs {missing[0]} and qemu")
+    if not shutil.which(BUILDS["arm64"][0]) or (pytestconfig.option.all_cases and not emulate):
+        pytest.skip("the others passed, but Arm's needs aarch64-linux-gnu-g++ and qemu")

@@ -65,6 +65,7 @@ def test_a_wrapper_refuses_what_does_not_fit(make_llm):
 
 
 @pytest.mark.parametrize("options", [{"do_sample": True}, {"num_beams": 3}])
+@pytest.mark.grid(28)
 def test_the_drop_in(model, options):
     # In transformers, padding reaches LFM2's convolutions through their biases.
     rows = 1 if "lfm2" in model.config.model_type else 2
