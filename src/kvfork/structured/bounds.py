@@ -8,7 +8,7 @@ from typing import Any
 _EXACT = 2**53 - 1  # The compiler holds numbers as float64.
 _COUNTS = ("maxItems", "maxLength", "maxProperties", "minItems", "minLength", "minProperties")
 _BOUNDS = {"minimum": -1, "exclusiveMinimum": -1, "maximum": 1, "exclusiveMaximum": 1}
-_EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
+EXCLUSIVE = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 _NEAR_ZERO = 1e-18  # The compiler writes a bound out in digits, so not the very next float.
 
 
@@ -25,11 +25,15 @@ def tighten_numbers(node: dict[str, Any]) -> None:
     for keyword in ("const", "enum", "multipleOf", *_BOUNDS):
         if _is_inexact(node.get(keyword)):
             raise ValueError(f'the schema\'s "{keyword}" cannot be enforced from 2**53 on')
-    # In floats 0.6 is no multiple of 0.1, and that is how validators reckon.
-    if isinstance(step := node.get("multipleOf"), float) and Fraction(step) != Fraction(str(step)):
+    if isinstance(step := node.get("multipleOf"), float) and not is_exact_step(step):
         raise ValueError(
             f'the schema\'s "multipleOf" cannot be enforced for {step}, which is inexact in binary'
         )
+
+
+def is_exact_step(step: float) -> bool:
+    """In floats 0.6 is no multiple of 0.1, and that is how validators reckon."""
+    return Fraction(step) == Fraction(str(step))
 
 
 def _is_inexact(value: object) -> bool:
@@ -50,7 +54,7 @@ def exclude_whole_bounds(nodes: Collection[dict[str, Any]]) -> None:
                 key = math.trunc(end), -outwards
                 nearest[key] = min(abs(end), nearest.get(key, math.inf))
     for node in nodes:
-        for exclusive, inclusive in _EXCLUSIVE.items():
+        for exclusive, inclusive in EXCLUSIVE.items():
             keyword = inclusive if node.get(exclusive) is True else exclusive
             bound, outwards = node.get(keyword), _BOUNDS[keyword]
             if type(bound) in (int, float) and (key := (node[keyword], outwards)) in nearest:

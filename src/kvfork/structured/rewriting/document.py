@@ -5,6 +5,7 @@ from copy import deepcopy
 from typing import Any
 from urllib.parse import urldefrag, urljoin
 
+from kvfork.structured.bounds import EXCLUSIVE
 from kvfork.structured.schema import Schema, pointed_at
 
 KINDS = ("null", "boolean", "number", "string", "array", "object")
@@ -16,7 +17,6 @@ _ONE = (
 _LISTS = ("allOf", "anyOf", "oneOf", "prefixItems")
 _MAPS = ("dependentSchemas", "patternProperties", "properties")
 _COUNTED = ("Contains", "Items", "Length", "Properties")
-_BOUNDS = {"exclusiveMinimum": "minimum", "exclusiveMaximum": "maximum"}
 _NO_ID = "file:///schema"  # Only a base for relative references to be joined to.
 
 
@@ -40,7 +40,7 @@ _CHECKS: dict[str, Callable[[Any], bool]] = {
     **dict.fromkeys(_ONE, _is_schema),
     **dict.fromkeys(_LISTS, lambda value: isinstance(value, list) and all(map(_is_schema, value))),
     **dict.fromkeys(_MAPS, _map_of(_is_schema)),
-    **dict.fromkeys([*_BOUNDS, *_BOUNDS.values()], _is_number),
+    **dict.fromkeys([*EXCLUSIVE, *EXCLUSIVE.values()], _is_number),
     **dict.fromkeys(["$ref", "format", "pattern"], lambda value: isinstance(value, str)),
     **dict.fromkeys(
         [end + what for end in ("min", "max") for what in _COUNTED],
@@ -115,7 +115,7 @@ def _modernise(node: Schema) -> None:
         node["prefixItems"], node["items"] = node["items"], node.get("additionalItems")
         if node["items"] is None:
             del node["items"]
-    for exclusive, inclusive in _BOUNDS.items():
+    for exclusive, inclusive in EXCLUSIVE.items():
         if isinstance(node.get(exclusive), bool) and node.pop(exclusive) and inclusive in node:
             node[exclusive] = node.pop(inclusive)
     if isinstance(node.get("type"), str):

@@ -6,6 +6,7 @@ from fractions import Fraction
 from itertools import pairwise
 from typing import Any
 
+from kvfork.structured.bounds import is_exact_step
 from kvfork.structured.rewriting.case import Case
 from kvfork.structured.rewriting.regexes import one_of
 from kvfork.structured.schema import Schema
@@ -72,7 +73,7 @@ def breaks(case: Case, node: Schema) -> Iterator[Case]:
 def no_multiple(case: Case, step: float, keyword: str) -> list[Case]:
     if ("multipleOf", step) in case.rules or (step == 1 and INTEGER in case.rules):
         return []
-    if case.values is None or Fraction(step) != Fraction(str(step)):
+    if case.values is None or not is_exact_step(step):
         return [case.negating(keyword)]
     return among(case, [value for value in case.values if Fraction(value) % Fraction(step)])
 
