@@ -1,0 +1,116 @@
+"""Where a text gives its final answer. No pattern here takes more than linear time."""
+
+import re
+
+from kvfork.grading.numbers import DECIMAL
+
+_NUMBER = (
+    rf"(?:(?<![\w)])[-\N{{MINUS SIGN}}])?(?:\\?\$)?(?<!\w)(?<!\d\.)(?!(?<=\.)\.)"
+    rf"{DECIMAL}(?:/\d+)?(?:\\?%)?"
+)
+# A dollar sign opens maths only as it does in Markdown, so "$5 and $6" are two prices.
+_LATEX = (
+    r"\$\$(?P<a>[^$]{1,1000})\$\$|\\\[(?P<b>(?s:.){1,1000}?)\\\]|\\\((?P<c>.{1,1000}?)\\\)"
+    r"|(?<![\\\d])\$(?P<d>(?!\s)(?:\\.|[^\\$\n]){1,1000})(?<![\s(])\$(?!\d)"
+    r"|(?P<e>-?\\[dt]?frac\{\d{1,99}\}\{\d{1,99}\})"
+)
+_MATHS = re.compile(rf"(?=[-\N{{MINUS SIGN}}$\\.\d])(?:{_LATEX}|(?P<f>{_NUMBER}))", re.ASCII)
+_BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
+_UNBRACED = re.compile(r"\\boxed +([^\s${}]+)")
+_HASHES = re.compile(r"(?<!#)####(?!#)(.*)")
+_ONLY_NUMBER = re.compile(rf"{_NUMBER}\.?", re.ASCII)
+_ANNOUNCED = re.compile(r"[Aa]nswer(?:\*\*)?(?: is\b:?|:)[\s*]*")
+_GOES_ON = re.compile(r" ?[-+*/=^x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}] ?[$(\d]|\. +\S")
+_COMMAND = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w{0,2}\{[^{}]*\}|\\[a-zA-Z]+")
+_WORD, _LETTER = re.compile(r"[^\W\d_]{2}"), re.compile(r"[^\W\d_]")
+
+
+def marked_answer(text: str) -> str | None:
+    """What is in the last box, as in MATH, or after `####` in the last line, as in GSM8K."""
+    if boxed := _boxed(text):
+        return boxed
+    match = _HASHES.search(text.rstrip().rpartition("\n")[2])
+    return match[1].strip() or None if match else None
+
+
+def final_answer(text: str) -> str | None:
+    """Of a model's solution to a problem in maths."""
+    return _boxed(text) or _after_hashes(text) or _announced(text) or _bare(text) or _last(text)
+
+
+def reference_answer(text: str) -> str:
+    """Of a data set's solution, or its bare answer, which may be a word or any LaTeX."""
+    if marked := marked_answer(text):
+        return marked
+    text = text.strip()
+    if (whole := _MATHS.fullmatch(text)) and whole.lastgroup:
+        return whole[whole.lastgroup].strip()
+    is_prose = len(re.findall(r"\b[^\W\d_]{2,} ", _COMMAND.sub("", text))) >= 2
+    return (is_prose and final_answer(text)) or text
+
+
+def _boxed(text: str) -> str | None:
+    if "\\boxed" not in text and "\\fbox" not in text:
+        return None
+    opened: list[int | None] = []
+    last = (0, 0)
+    for match in _BRACE.finditer(text):
+        if match[0] == "}":
+            if opened and (start := opened.pop()) and match.start() > start > last[0]:
+                last = start, match.start()
+        elif match[0].endswith("{") and match[0] != "\\{":
+            opened.append(None if match[0] == "{" else match.end())
+    return text[slice(*last)].strip() or next(reversed(_UNBRACED.findall(text)), None)
+
+
+def _after_hashes(text: str) -> str | None:
+    """Only a number, since `####` also begins a heading in Markdown."""
+    lines = _HASHES.findall(text) if "####" in text else []
+    numbers = (line for line in map(str.strip, reversed(lines)) if _ONLY_NUMBER.fullmatch(line))
+    return next(numbers, "").removesuffix(".") or None
+
+
+def _announced(text: str) -> str | None:
+    """What follows the last "answer is" or "answer:" at once, unless that begins a solution."""
+    if "nswer" not in text or not (ends := [match.end() for match in _ANNOUNCED.finditer(text)]):
+        return None
+    rest = text[ends[-1] :]
+    if bare := _bare(rest.partition("\n")[0]):
+        return bare
+    first = _MATHS.match(rest)
+    if not first:
+        return None
+    goes_on = _GOES_ON.match(rest, first.end())
+    is_list_item = "\n" in text[text.rindex("nswer", 0, ends[-1]) : ends[-1]]
+    if goes_on and (is_list_item or not goes_on[0].startswith(".")):
+        return None
+    return _content(first)
+
+
+def _bare(text: str) -> str | None:
+    """A line of maths with no word in it."""
+    text = text.strip().removesuffix(".").strip("*").removesuffix(".")
+    if "\n" in text or _WORD.search(_COMMAND.sub("", text)) or not any(map(str.isalnum, text)):
+        return None
+    if text.count("{") != text.count("}"):
+        return None
+    whole = _MATHS.fullmatch(text)
+    return _content(whole) if whole else _result(text)
+
+
+def _last(text: str) -> str | None:
+    last = None
+    for last in _MATHS.finditer(text):  # noqa: B007
+        pass
+    return _content(last) if last else None
+
+
+def _content(match: re.Match[str]) -> str | None:
+    return _result(match[match.lastgroup or 0])
+
+
+def _result(maths: str) -> str | None:
+    """A sum that is worked out stands for its result. An equation with a variable stays whole."""
+    left, _, right = maths.rpartition("=")
+    is_worked = left and not _LETTER.search(_COMMAND.sub("", left).replace(" x ", ""))
+    return (right if is_worked else maths).strip().rstrip(".,") or None
