@@ -1,1 +1,1 @@
-"""Reading tables of rows, and replacing a file all at once."""
+"""Reading tables of rows, writing pages, and replacing a file all at once."""

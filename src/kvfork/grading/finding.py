@@ -49,6 +49,15 @@ def reference_answer(text: str) -> str:
     return (is_prose and final_answer(text)) or text
 
 
+def last_match(pattern: re.Pattern[str], text: str) -> str | None:
+    """Or of that match, the first group that took part."""
+    for match in reversed(list(pattern.finditer(text))):
+        groups = [group for group in match.groups() if group is not None]
+        if answer := (groups or [match[0]])[0].strip():
+            return answer
+    return None
+
+
 def _boxed(text: str) -> str | None:
     if "\\boxed" not in text and "\\fbox" not in text:
         return None

@@ -1,18 +1,13 @@
 """The plan as one HTML file that needs nothing else."""
 
-import io
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib.resources import files
 from pathlib import Path
 
-import jinja2
-from matplotlib import rc_context
 from matplotlib.axes import Axes
-from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 
-from kvfork.files.replacement import Replacement
+from kvfork.files.pages import chart_svg, write_page
 from kvfork.planner import summary
 from kvfork.planner.curves import Curve, Curves
 from kvfork.planner.summary import GIB, Plan
@@ -34,11 +29,9 @@ class _Chart:
 
 
 def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
-    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    template = environment.from_string(
-        files(__package__).joinpath("report.html").read_text("utf-8")
-    )
-    page = template.render(
+    write_page(
+        path,
+        "kvfork.planner",
         format_version=summary.FORMAT_VERSION,
         title=title,
         answer=summary.answer(plan),
@@ -53,10 +46,6 @@ def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
         tables=[(summary.caption(plan, r.settings), summary.table(plan, r)) for r in plan.runs],
         notes=summary.notes(plan),
     )
-    with Replacement(path) as new:
-        new.path.write_text(page, "utf-8", errors="backslashreplace")
-        new.seal()
-        new.commit()
 
 
 def _memory_over_time(plan: Plan) -> _Chart:
@@ -75,7 +64,7 @@ def _memory_over_time(plan: Plan) -> _Chart:
             axes.axhline(limit, label="pool", color="#666", linestyle=":")
         axes.set_xlim(0, span / ms)
 
-    svg = _svg(draw, f"time ({unit})", "live cache (GiB)", width=11)
+    svg = chart_svg(draw, f"time ({unit})", "live cache (GiB)", width=11)
     return _Chart("Memory over time", svg, f"{summary.caption(plan, settings)}.")
 
 
@@ -104,7 +93,7 @@ def _savings(curve: Curve, values: Sequence[int], label: str) -> str:
         axes.set_xticks([], minor=True)
         axes.set_ylim(top=100)
 
-    return _svg(draw, label, "peak saved (% of unshared)")
+    return chart_svg(draw, label, "peak saved (% of unshared)")
 
 
 def _preemptions(plan: Plan, curve: Curve) -> _Chart:
@@ -123,7 +112,9 @@ def _preemptions(plan: Plan, curve: Curve) -> _Chart:
         for policy, metrics in curve.runs[0].policies.items()
     )
     caption = f"In the smallest pool, the p99 wait is {waits}. {_source(plan, curve)}"
-    return _Chart("Preemptions against memory", _svg(draw, "pool (GiB)", "preemptions"), caption)
+    return _Chart(
+        "Preemptions against memory", chart_svg(draw, "pool (GiB)", "preemptions"), caption
+    )
 
 
 def _source(plan: Plan, curve: Curve) -> str:
@@ -135,23 +126,3 @@ def _source(plan: Plan, curve: Curve) -> str:
 def _line(axes: Axes, policy: str, x: Sequence[float], y: Sequence[float]) -> None:
     color, dashes = _LINES[policy]
     axes.plot(x, y, "o", label=policy, color=color, linestyle=dashes, markersize=4, clip_on=False)
-
-
-def _svg(draw: Callable[[Axes], None], x_label: str, y_label: str, width: float = 3.6) -> str:
-    """No text of the user's goes into a chart, so the page may take the markup as it is."""
-    with rc_context({"font.size": 9, "svg.fonttype": "none", "svg.hashsalt": x_label}):
-        figure = Figure(figsize=(width, 2.9), layout="constrained")
-        axes = figure.subplots()
-        draw(axes)
-        axes.set(xlabel=x_label, ylabel=y_label)
-        axes.set_ylim(bottom=min(0.0, axes.dataLim.ymin))
-        axes.spines[["top", "right"]].set_visible(False)
-        axes.grid(axis="y", color="#e6e6e6")
-        axes.set_axisbelow(True)
-        axes.legend(
-            loc="lower left", bbox_to_anchor=(0, 1), ncols=4, frameon=False, columnspacing=1
-        )
-        out = io.StringIO()
-        metadata = dict.fromkeys(("Creator", "Date", "Format", "Type"))
-        figure.savefig(out, format="svg", metadata=metadata)
-    return "<svg" + out.getvalue().partition("<svg")[2]

@@ -10,6 +10,7 @@ from kvfork.files.tabular.record import Record
 
 MAGIC = b"PAR1"
 _ROWS_AT_A_TIME = 256
+_VALUES_AT_A_TIME = 1 << 18  # A row of samples may hold millions.
 
 
 def read_parquet(path: Path) -> Iterator[Record]:
@@ -20,10 +21,20 @@ def read_parquet(path: Path) -> Iterator[Record]:
 
     try:
         with pyarrow.parquet.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            rows = (row for part in file.iter_batches(_ROWS_AT_A_TIME) for row in _rows(part))
+            parts = file.iter_batches(_rows_at_a_time(file.metadata))
+            rows = (row for part in parts for row in _rows(part))
             yield from starmap(Record, enumerate(rows, 1))
     except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
         raise ValueError(f"cannot read it as Parquet: {error}") from None
+
+
+def _rows_at_a_time(metadata: Any) -> int:
+    if not metadata.num_row_groups:
+        return _ROWS_AT_A_TIME
+    group = metadata.row_group(0)
+    values: int = sum(group.column(index).num_values for index in range(group.num_columns))
+    fitting: int = _VALUES_AT_A_TIME * group.num_rows // max(values, 1)
+    return max(1, min(_ROWS_AT_A_TIME, fitting))
 
 
 def _rows(batch: Any) -> list[dict[str, Any]]:

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from typing import NoReturn
 
 from kvfork.arguments.names import suggestion
-from kvfork.frontends.cli import batch, plan, sample, serve, simulate
+from kvfork.frontends.cli import batch, grade, plan, sample, serve, simulate
 from kvfork.frontends.cli.terminal import printable
 
 COMMANDS = {
@@ -16,6 +16,7 @@ COMMANDS = {
     "simulate": simulate,
     "plan": plan,
     "batch": batch,
+    "grade": grade,
     "serve": serve,
 }
 
