@@ -21,7 +21,8 @@ pytestmark = pytest.mark.slow
 
 TESTED = (
     "scripts/kvfork sample", "kvfork batch", "kvfork plan", "kvfork serve", "python examples/",
-    "pip install", "scripts/test", "benchmarks/run",
+    "scripts/kvfork batch", "scripts/kvfork grade", "kvfork grade", "pip install", "scripts/test",
+    "benchmarks/run",
 )  # fmt: skip
 ELSEWHERE = (
     ".ci/run", ".venv/bin/",  # They are CI's own steps.
@@ -53,7 +54,7 @@ def each(start):
 @pytest.fixture(autouse=True)
 def with_the_files_that_they_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    for name in "questions.jsonl", "in.jsonl", "problems.jsonl":
+    for name in "questions.jsonl", "in.jsonl", "problems.jsonl", "test.jsonl":
         Path(name).write_text('{"question": "1 + 1?", "answer": "#### 2"}\n')
     Path("azure_code.csv").write_text(
         "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-01 10:00:00.5,300,20\n"
@@ -84,6 +85,15 @@ def test_batch(words, tiny_model):
     else:
         assert main(arguments) == 0
     assert len(json.loads(Path(words[3]).read_text())["outputs"]) == 8
+
+
+def test_from_gsm8k_to_the_curves(tiny_model, capsys):
+    [batch] = commands("scripts/kvfork batch")
+    assert main([*batch[1:], "--model", tiny_model, "--max-tokens=4", "--num-blocks=64"]) == 0
+    for words in commands("scripts/kvfork grade") + commands("kvfork grade"):
+        assert main(words[1:]) == 0
+        assert "maj@k" in capsys.readouterr().out
+    assert "<svg" in Path("grades.html").read_text("utf-8")
 
 
 @each("kvfork plan")

@@ -38,6 +38,7 @@ class Problems:
         self.path = path
         self.field = answer_field
         self.rows = self.errors = self.unanswered = 0  # The last have no reference.
+        self.lists = 0  # Rows whose reference has several items.
         self.job: dict[str, Any] = {}  # The first row's.
         self.mixed = self.torn = False
         self._rank = rank
@@ -90,7 +91,9 @@ class Problems:
         except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise ValueError(f"line {record.line} is not as a job writes it: {cause}") from None
-        if not (reference := _reference(_lookup(fields, self.field), self.field, row)).strip():
+        value = _lookup(fields, self.field)
+        self.lists += isinstance(value, list) and len(value) > 1
+        if not (reference := _reference(value, self.field, row)).strip():
             self.unanswered += 1
             if self.unanswered <= _PATIENCE:
                 self._names.update(_names(fields))
@@ -172,22 +175,20 @@ def _names(fields: dict[str, Any]) -> Iterator[str]:
 
 def _reference(value: Any, field: str, row: int) -> str:
     match value:
-        case None | []:
+        case _ if value in (None, [], {}):
             return ""
         case str():
             return value
-        case bool() | int():
-            return json.dumps(value)
         case float():  # Neither 18.0 nor 1e-07 is how a model writes it.
             return f"{Decimal(repr(value)).normalize():f}" if math.isfinite(value) else ""
         case [only]:
             return _reference(only, field, row)
-        case dict() if value:
+        case dict():
             raise ValueError(
                 f"in row {row}, {field!r} is an object: name a field of it, "
                 f"as in {field}.{next(iter(value))}"
             )
-    raise ValueError(f"in row {row}, {field!r} must be one answer, not {value!r:.100}")
+    return json.dumps(value, ensure_ascii=False)
 
 
 def _question(fields: dict[str, Any], prompt_field: object) -> str:

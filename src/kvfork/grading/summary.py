@@ -95,6 +95,11 @@ def warnings(grades: Grades, source: Problems) -> list[str]:
             source.torn or source.path.suffix == ".unfinished",
             f"the job is unfinished, and only its first {source.rows:,} rows are here",
         ),
+        (
+            source.lists,
+            f"rows whose {source.field!r} is a list have its JSON as their one reference, "
+            f"not a choice of its items: {source.lists:,}",
+        ),
         (source.mixed, "the rows are of several jobs, and each counts as a problem of its own"),
         (timeouts, f"comparisons that timed out or crashed count as unequal: {timeouts:,}"),
         (not grades.curve("best@k"), "there is no best@k, since some samples have no logprob"),
