@@ -84,6 +84,9 @@ def test_plain_numbers_are_one_answer_however_spelt_and_need_no_worker():
     assert list(map(answers.canonical, spellings)) == ["1,000"] * 5 + ["0.5"] * 2
     others = ["-1000", "0", "0.0000001", "0.0000002", "25%"]
     assert list(map(Answers(comparison_of("math")).canonical, others)) == others
+    math = comparison_of("math")
+    assert all(math.same(other, r"12.5\%") for other in ("12.5", "1/8", "12.50%"))
+    assert not math.same("12.5%", "0.125%")
     assert workers() <= before
 
 
@@ -93,7 +96,6 @@ def test_maths_from_any_thread_runs_no_text_and_ends(tmp_path):
         ("1/3", "0.333333"): True,
         (r"\frac{\sqrt2}{2}", r"1/\sqrt{2}"): True,
         ("5", "x=5"): True,
-        ("0.25", r"25\%"): True,
         (r"\frac{x^2-1}{x-1}", "x+1"): True,
         ("x+1", "x+2"): False,
         ("1.4", r"\sqrt{2}"): False,

@@ -12,7 +12,7 @@ from typing import Any, Literal
 from kvfork.arguments.checks import number
 from kvfork.arguments.names import suggestion
 from kvfork.grading.finding import final_answer, marked_answer, reference_answer
-from kvfork.grading.numbers import plain_number
+from kvfork.grading.numbers import plain_number, plain_percentage
 from kvfork.grading.worker import Worker
 
 SECONDS = 5.0  # For one comparison.
@@ -123,6 +123,12 @@ class _Math(_InWorker):
         first, second = plain_number(reference), plain_number(answer)
         if first is not None and second is not None:
             return first == second
+        shares = plain_percentage(reference), plain_percentage(answer)
+        if None not in shares:
+            return shares[0] == shares[1]
+        for percent, plain in zip(shares, (second, first), strict=True):
+            if percent is not None and plain is not None:
+                return plain in (percent, percent / 100)
         if reference.split() == answer.split():
             return True
         return self._may_be_same(reference, answer) and self._same(reference, answer) is True
@@ -142,7 +148,7 @@ class _Math(_InWorker):
         """The numbers that it may equal, if that is known. One that timed out equals none."""
         if (plain := plain_number(answer)) is not None:
             return (float(plain),)
-        if (percent := plain_number(answer.rstrip("\\%"))) is not None:
+        if (percent := plain_percentage(answer)) is not None:
             return float(percent), float(percent) / 100
         value = self._value(answer)
         return () if value is _GAVE_UP else None if value is None else (value,)

@@ -27,3 +27,8 @@ def plain_number(answer: str) -> Fraction | None:
     if not bottom or top * 10**_PLACES % bottom:
         return None
     return Fraction(-top if sign == "-" else top, bottom)
+
+
+def plain_percentage(answer: str) -> Fraction | None:
+    """The 25 of "25%"."""
+    return plain_number(answer[:-1].removesuffix("\\")) if answer.endswith("%") else None

@@ -20,9 +20,9 @@ def write_report(
 ) -> None:
     passes, votes = grades.curve("pass@k"), grades.curve("maj@k")
     k = max(passes)
-    headline = f"One sample is right {passes[1].value:.1%} of the time"
+    headline = f"pass@1 is {passes[1].value:.1%}"
     if k > 1:
-        headline += f", a vote of {k} {votes[k].value:.1%}, and any of {k} {passes[k].value:.1%}"
+        headline += f", maj@{k} is {votes[k].value:.1%}, and pass@{k} is {passes[k].value:.1%}"
     write_page(
         path,
         "kvfork.grading",
