@@ -198,17 +198,20 @@ const T* row_of(const Array<const T, -1, -1>& table, double row, int width) {
   return table.data() + size_t(row) * table.shape(1);
 }
 
-// `records` has a row for each token to sample, and `columns` names its fields.
+// `records` has a row for each token to sample, and `columns` names its fields. `out` is laid out
+// as `Backend.sample` says, with `listed` likely tokens.
 void sample(Samplers& samplers, const Array<const float, -1, -1>& logits,
             const Array<const double, -1, -1>& records, const nb::dict& columns,
             const Array<const float, -1, -1>& biases, const Array<const int32_t, -1, -1>& masks,
             const Array<const int32_t, -1, -1>& counts,
             const std::optional<Array<const float, -1, -1>>& processed,
-            const Array<double, -1, -1, 2>& out) {
+            int listed, const Array<double, -1, -1, 2>& out) {
   const int vocab = length(logits, 1), words = ceil_div(vocab, 32), count = length(records);
   require(!processed || (length(*processed) == count && length(*processed, 1) == vocab),
           "the logits do not match the vocabulary");
-  require(length(out) == count && length(out, 1), "the results do not match the records");
+  const bool measured = length(out, 1) == listed + 3;
+  require(length(out) == count && listed >= 0 && (measured || length(out, 1) == listed + 1),
+          "the results do not match the records");
   std::vector<SamplingMetadata> all(count);
   const auto read = [&](const char* name, auto member, auto convert) {
     const int column = nb::cast<int>(columns[name]);
@@ -230,6 +233,7 @@ void sample(Samplers& samplers, const Array<const float, -1, -1>& logits,
   read("token", &M::token,
        [&](double x) { return x < 0 ? std::nullopt : std::optional(whole(x)); });
   read("min_p_first", &M::min_p_first, whole);
+  read("measures", &M::measures, whole);
   read("repetition_penalty", &M::repetition_penalty, real);
   read("presence_penalty", &M::presence_penalty, real);
   read("frequency_penalty", &M::frequency_penalty, real);
@@ -243,11 +247,15 @@ void sample(Samplers& samplers, const Array<const float, -1, -1>& logits,
   nb::gil_scoped_release unlocked;
   const auto sampled = samplers.sample(logits.data(), length(logits), vocab, all);
   for (int i = 0; i < count; i++) {
-    const auto& [token, logprob, top] = sampled[i];
+    const auto& [token, logprob, top, sampling_logprob, entropy, confidence] = sampled[i];
     out(i, 0, 0) = token, out(i, 0, 1) = logprob;
-    for (size_t k = 0; k + 1 < out.shape(1); k++) {
+    for (size_t k = 0; k < size_t(listed); k++) {
       out(i, k + 1, 0) = k < top.size() ? top[k].first : 0;
       out(i, k + 1, 1) = k < top.size() ? top[k].second : -INFINITY;
+    }
+    if (measured) {
+      out(i, listed + 1, 0) = sampling_logprob, out(i, listed + 1, 1) = entropy;
+      out(i, listed + 2, 0) = confidence, out(i, listed + 2, 1) = 0;
     }
   }
 }
@@ -261,7 +269,7 @@ KVFORK_MODULE(KVFORK_NAME) {
   nb::class_<Samplers>(m, "Samplers")
       .def(nb::init<Threads&, int>(), nb::keep_alive<1, 2>())
       .def("sample", &sample, "logits"_a, "records"_a, "columns"_a, "biases"_a, "masks"_a,
-           "counts"_a, "processed"_a.none(), "out"_a);
+           "counts"_a, "processed"_a.none(), "listed"_a, "out"_a);
   bind_cache(m);
   bind_attention(m);
   bind_decoder(m);

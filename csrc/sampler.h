@@ -14,6 +14,10 @@
 
 namespace kvfork {
 
+// What else to find out about a token: `Measure` in sampling/metadata.py.
+enum Measure { kSamplingLogprob = 1, kEntropy = 2, kConfidence = 4 };
+constexpr int kConfidenceTokens = 20;
+
 // How to sample one token: see sampling/metadata.py. The arrays are padded to whole words of a
 // mask.
 struct SamplingMetadata {
@@ -26,6 +30,7 @@ struct SamplingMetadata {
   bool raw;                  // Report logprobs of the model, not of what was sampled from.
   std::optional<int> token;  // Score this token instead of sampling one.
   bool min_p_first = false;  // Top-p then takes its share of what min-p has left.
+  int measures = 0;
   float repetition_penalty = 1;
   double presence_penalty = 0, frequency_penalty = 0;
   const float* processed = nullptr;  // Logits to edit and sample from, in place of the row's.
@@ -39,6 +44,7 @@ struct SampledToken {
   int token;
   float logprob;  // NaN if the logits were not numbers.
   std::vector<std::pair<int, float>> top;
+  float sampling_logprob = 0, entropy = 0, confidence = 0;
 };
 
 class alignas(64) Sampler {
@@ -58,27 +64,30 @@ class alignas(64) Sampler {
     std::fill(std::copy(row + whole, row + vocab_, logits_ + whole), logits_ + padded_, -INFINITY);
     if (!take(row)) return out;
     float raw_top = 0, raw_log_sum = 0;
-    if (how.raw) {
+    if (how.raw || how.measures) {
+      const double sum = how.measures & kEntropy ? weigh_all<true>(1) : weigh_all<false>(1);
       raw_top = top_;
-      raw_log_sum = float(std::log(weigh_all<false>(1)));
-      list_top(how.top_logprobs, 1, raw_log_sum, -INFINITY, out);
+      raw_log_sum = float(std::log(sum));
+      if (how.raw) list_top(how.top_logprobs, 1, raw_log_sum, -INFINITY, out);
+      if (how.measures & kEntropy) out.entropy = raw_log_sum + float(weighted_gaps() / sum);
+      if (how.measures & kConfidence) out.confidence = raw_log_sum + mean_gap(kConfidenceTokens);
     }
-    if (!(how.raw && how.token)) {
+    const bool normalised = !how.raw || how.measures & kSamplingLogprob;
+    if (normalised || !how.token) {
       if (!apply(how)) return out;
       // Greedy logprobs are those of the edited logits, since a point mass would say nothing.
       const bool greedy = how.temperature == 0;
       const float scale = greedy ? 1 : std::min(1 / how.temperature, 1e30f);
       const float floor = greedy ? -INFINITY : find_floor(how, scale);
-      const double sum = greedy && how.raw ? 1 : weigh(scale, floor);
+      const double sum = greedy && !normalised ? 1 : weigh(scale, floor);
       if (!how.token) out.token = greedy ? find_best() : invert(how.uniform * sum);
-      if (!how.raw) {
+      if (normalised) {
         const float log_sum = float(std::log(sum)), logit = logits_[out.token];
-        out.logprob = logit >= floor ? (logit - top_) * scale - log_sum : -INFINITY;
-        list_top(how.top_logprobs, scale, log_sum, floor, out);
-        return out;
+        out.sampling_logprob = logit >= floor ? (logit - top_) * scale - log_sum : -INFINITY;
+        if (!how.raw) list_top(how.top_logprobs, scale, log_sum, floor, out);
       }
     }
-    out.logprob = (row[out.token] - raw_top) - raw_log_sum;
+    out.logprob = how.raw ? (row[out.token] - raw_top) - raw_log_sum : out.sampling_logprob;
     return out;
   }
 
@@ -176,6 +185,28 @@ class alignas(64) Sampler {
       total += sum_of(sum);
     }
     return total;
+  }
+
+  // The sum of each stored weight times its logit's gap to the top.
+  double weighted_gaps() const {
+    constexpr float kWidest = 128;  // Nothing there has weight, and infinity would give a NaN.
+    double total = 0;
+    for (int first = 0; first < padded_; first += kGroup) {
+      Vec sum{};
+      for (int i = first; i < first + kGroup; i += kLanes)
+        sum -= load(weights_ + i) * max(load(logits_ + i) - top_, splat(-kWidest));
+      total += sum_of(sum);
+    }
+    return total;
+  }
+
+  // The mean gap to the top of the best `count` logits.
+  float mean_gap(int count) {
+    count = select(std::min(count, vocab_));
+    std::sort(candidates_.begin(), candidates_.begin() + count);
+    double total = 0;
+    for (int i = 0; i < count; i++) total += top_ - candidates_[i].logit;
+    return float(total / count);
   }
 
   // Weighs the tokens whose logits are at least `floor`, and returns the sum.

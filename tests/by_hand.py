@@ -29,10 +29,12 @@ def run(runner, batch, metadata=(), copies=(), **reads):
 
 
 def sample(backend, logits, metadata, uniforms=0.0, histories=None):
-    """For each: its token, its logprob and the likeliest tokens."""
+    """For each: its token, its logprob and the likeliest tokens; and measures, if any asks."""
     runner = Runner(type("Model", (), {"vocab": logits.shape[1]}), backend)
     records = runner.slots.update(sampling_of(metadata, histories))
     records["uniform"] = uniforms
     result = backend.sample(logits.to(backend.device), records, runner.slots)
-    tokens, logprobs, tops = runner.collect(runner._send(records, [result], {}, None, []))
+    tokens, logprobs, tops, measures = runner.collect(runner._send(records, [result], {}, None, []))
+    if any(one.measures for one in metadata):
+        return list(zip(tokens, logprobs, tops, measures, strict=True))
     return list(zip(tokens, logprobs, [list(top.items()) for top in tops], strict=True))

@@ -22,6 +22,8 @@ def some_params(rng, n):
         {"min_tokens": 9, "presence_penalty": -2}, {"allowed_token_ids": [7, 8, 100]},
         {"structured_outputs": StructuredOutputsParams(regex="[a-f]{3,9}"), "presence_penalty": 1},
         {"logits_processors": [halve], "frequency_penalty": 1},
+        {"min_confidence": 4.0, "confidence_window": 3, "top_k": 2},
+        {"logprobs_mode": "both", "return_entropy": True, "top_k": 3},
     ]))  # fmt: skip
 
 

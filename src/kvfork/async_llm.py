@@ -2,8 +2,7 @@
 
 import asyncio
 import os
-import re
-from collections.abc import AsyncGenerator, Callable, Hashable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
@@ -16,8 +15,11 @@ from kvfork.client import awaiting, calls, inputs
 from kvfork.client.extend import ExtendCall, forces_calls
 from kvfork.client.open_reply import Replies
 from kvfork.client.saving.calls import Loading, SaveCall
+from kvfork.client.streams import AsyncStream
 from kvfork.files.replacement import Replacement
-from kvfork.outputs import Answering, Delta, Output, Result, Vote
+from kvfork.grading.comparison import Compare
+from kvfork.grading.voting import Answer, Answering, Weight
+from kvfork.outputs import Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.tokenizer import Prompt
 
@@ -58,14 +60,16 @@ class AsyncLLM(BaseLLM):
         return await awaiting.run(self.client, call, progress)
 
     @advising
-    def stream(
-        self, prompt: AnyPrompt, params: SamplingParams | None = None
-    ) -> AsyncGenerator[Delta, None]:
+    def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> AsyncStream:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
         call = partial(calls.stream, self.client.limits, tokenized(self.client, prompt), params)
-        if inputs.has_grammars(params):
-            return awaiting.constrained_deltas(self.client, call)
-        return awaiting.deltas(self.client, call())
+
+        def deltas(stopped: set[int]) -> AsyncGenerator[Delta, None]:
+            if inputs.has_grammars(params):
+                return awaiting.constrained_deltas(self.client, partial(call, stopped))
+            return awaiting.deltas(self.client, call(stopped))
+
+        return AsyncStream(params, deltas)
 
     @advising
     async def beam_search(
@@ -86,16 +90,19 @@ class AsyncLLM(BaseLLM):
     async def vote(
         self,
         prompts: Prompts,
-        answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
+        answer: Answer = None,
         params: Params = None,
         confidence: float = 0.95,
         *,
+        compare: Compare | None = None,
+        weight: Weight = None,
         cut_off: bool = False,
         merge: bool = True,
         progress: bool = False,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        batch, answering = tokenized_each(self.client, prompts), Answering.of(answer, cut_off)
+        batch = tokenized_each(self.client, prompts)
+        answering = Answering.of(answer, cut_off, compare, weight)
         make = partial(calls.vote, self.client.limits, batch, answering, params, confidence, merge)
         call = await awaiting.make(params, make)
         return await awaiting.run(self.client, call, progress)

@@ -1,8 +1,7 @@
 """The sampling engine's public face."""
 
 import os
-import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -15,7 +14,10 @@ from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.open_reply import Replies
 from kvfork.client.saving.calls import Loading, SaveCall
-from kvfork.outputs import Answering, Delta, Output, Result, Vote
+from kvfork.client.streams import Stream
+from kvfork.grading.comparison import Compare
+from kvfork.grading.voting import Answer, Answering, Weight
+from kvfork.outputs import Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.text.tokenizer import Prompt
 
@@ -52,10 +54,10 @@ class LLM(BaseLLM):
         return blocking.run(self.client, call, progress)
 
     @advising
-    def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> Iterator[Delta]:
+    def stream(self, prompt: AnyPrompt, params: SamplingParams | None = None) -> Stream:
         """Yield each sample's tokens as they are drawn. Dropping the iterator stops them."""
-        call = calls.stream(self.client.limits, tokenized(self.client, prompt), params)
-        return blocking.deltas(self.client, call)
+        call = partial(calls.stream, self.client.limits, tokenized(self.client, prompt), params)
+        return Stream(params, lambda stopped: blocking.deltas(self.client, call(stopped)))
 
     @advising
     def beam_search(
@@ -73,16 +75,19 @@ class LLM(BaseLLM):
     def vote(
         self,
         prompts: Prompts,
-        answer: str | re.Pattern[str] | Callable[[Output], Hashable | None],
+        answer: Answer = None,
         params: Params = None,
         confidence: float = 0.95,
         *,
+        compare: Compare | None = None,
+        weight: Weight = None,
         cut_off: bool = False,
         merge: bool = True,
         progress: bool = True,
     ) -> list[Vote]:
         """Draw up to n samples of each prompt, until one answer leads with that confidence."""
-        batch, answering = tokenized_each(self.client, prompts), Answering.of(answer, cut_off)
+        batch = tokenized_each(self.client, prompts)
+        answering = Answering.of(answer, cut_off, compare, weight)
         call = calls.vote(self.client.limits, batch, answering, params, confidence, merge)
         return blocking.run(self.client, call, progress)
 

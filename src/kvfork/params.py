@@ -19,6 +19,7 @@ MAX_SAMPLES = 16_384
 MAX_BEAM_WIDTH = 1024
 MAX_TOP_LOGPROBS = 1024
 MAX_BIAS = 1e9
+CONFIDENCE_WINDOW = 2048  # DeepConf's.
 MAX_LORA_NAME = 1024
 MAX_GRAMMAR_CHARACTERS = 200_000
 MAX_SCHEMA_DEPTH = 100  # Of JSON objects and arrays.
@@ -89,7 +90,10 @@ class SamplingParams(AdvisingParams):
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     top_logprobs: int = 0
-    logprobs_mode: Literal["raw", "sampling"] = "raw"
+    logprobs_mode: Literal["raw", "sampling", "both"] = "raw"
+    return_entropy: bool = False
+    min_confidence: float | None = None
+    confidence_window: int = CONFIDENCE_WINDOW
     structured_outputs: StructuredOutputsParams | None = None
     allowed_token_ids: Sequence[int] | None = None
     logits_processors: Sequence[LogitsProcessor] = field(default_factory=list)
@@ -101,9 +105,9 @@ class SamplingParams(AdvisingParams):
     routed_experts_prompt_start: int = 0
 
     def __post_init__(self) -> None:
-        if self.logprobs_mode not in ("raw", "sampling"):
+        if self.logprobs_mode not in ("raw", "sampling", "both"):
             raise ValueError(
-                f'logprobs_mode must be "raw" or "sampling", not {self.logprobs_mode!r}'
+                f'logprobs_mode must be "raw", "sampling" or "both", not {self.logprobs_mode!r}'
             )
         if self.top_k == -1:
             raise ValueError("top_k must be at least 0, which keeps every token as vLLM's -1 does")
@@ -112,6 +116,7 @@ class SamplingParams(AdvisingParams):
         best_of = optional("best_of", self.best_of, 1, MAX_SAMPLES)
         min_tokens = integer("min_tokens", self.min_tokens, 0)
         most_listed = None if isinstance(self, VllmParams) else MAX_TOP_LOGPROBS
+        least = self.min_confidence
         if best_of and best_of < n:
             raise ValueError(f"best_of is {best_of}, but must be at least n, which is {n}")
         if max_tokens and min_tokens > max_tokens:
@@ -137,6 +142,9 @@ class SamplingParams(AdvisingParams):
             frequency_penalty=number("frequency_penalty", self.frequency_penalty, -2, 2),
             logit_bias=_biases(self.logit_bias),
             top_logprobs=integer("top_logprobs", self.top_logprobs, 0, most_listed),
+            return_entropy=flag("return_entropy", self.return_entropy),
+            min_confidence=None if least is None else number("min_confidence", least, 0, 1e6),
+            confidence_window=integer("confidence_window", self.confidence_window, 1),
             structured_outputs=optional_grammar("structured_outputs", self.structured_outputs),
             allowed_token_ids=_allowed(self.allowed_token_ids),
             logits_processors=_processors(self.logits_processors),

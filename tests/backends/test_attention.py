@@ -6,6 +6,7 @@ import pytest
 import torch
 from attention_cases import batch_of, check_random_tree, shape_of
 from by_hand import batch_from, sample, sampling_of
+from measure_cases import check_measures
 from tables import runs_of
 
 from kvfork.backends.base import AttentionParams
@@ -131,6 +132,14 @@ def test_the_samplers_agree_on_a_large_vocabulary(isa, seed):
     assert [logprob for _, logprob, _ in sampled] == pytest.approx(expected, abs=1e-3)
     drawn = [token for token, _, _ in sample(portable, logits, metadata, uniforms)]
     assert [token for token, _, _ in sampled] == pytest.approx(drawn, abs=20)
+
+
+def test_each_native_sampler_measures(isa):
+    check_measures(partial(sample, NativeBackend(SHAPE, isa)), 50_003)
+
+
+def test_the_torch_sampler_measures():
+    check_measures(partial(sample, TorchBackend(SHAPE, torch.device("cpu"))), 200_003)
 
 
 @pytest.mark.parametrize("top_p", [1, 0.9999999])

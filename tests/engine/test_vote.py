@@ -7,11 +7,12 @@ from math import comb
 
 import pytest
 import torch
+from any_drafts import AnyDrafts
 from families import saved
 from tiny import EOS, prompt_of
 
 from kvfork import AsyncLLM, SamplingParams
-from kvfork.sampling.ballot import Ballot
+from kvfork.sampling.ballot import Ballot, WeightedBallot
 
 PROMPTS = [prompt_of(30, seed) for seed in range(6)]
 PARAMS = SamplingParams(n=40, seed=1, max_tokens=6, logit_bias={5: 30, 6: 29, EOS: 28.5})
@@ -92,6 +93,89 @@ def test_the_prompt_is_computed_once_for_all_rounds(make_llm, name):
     assert llm.stats().tokens_computed == 30 + drawn
 
 
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "lfm2"])
+@pytest.mark.parametrize("ahead", [64, 5])
+def test_no_prefix_is_computed_twice_across_rounds(make_llm, monkeypatch, name, ahead):
+    monkeypatch.setattr("kvfork.engine.jobs.vote.AHEAD", ahead)
+    llm = make_llm(saved(name), prefix_cache=False)
+    # The vote is tied until sample 8, and then closes where a round ends.
+    [vote] = llm.vote(PROMPTS[0], lambda one: one.index < 8 and one.index % 2, PARAMS)
+    drawn, stats = [output.token_ids for output in vote.result.outputs], llm.stats()
+    distinct = len({tuple(one[:stop]) for one in drawn for stop in range(1, len(one))})
+    apart = sum(len(one) - 1 for one in drawn)
+    assert 8 < len(drawn) < 40
+    assert stats.tokens_computed - 30 + stats.tokens_merged == apart > distinct
+    assert stats.tokens_computed - 30 == distinct or ahead < len(drawn)
+    assert vote.result.outputs == llm.generate(PROMPTS[0], PARAMS)[0].outputs[: len(drawn)]
+
+
+@pytest.mark.parametrize("name", ["llama2", "gemma3", "qwen3_5"])
+@pytest.mark.parametrize("seed", range(40))
+@pytest.mark.grid(3)
+def test_drawing_ahead_changes_no_vote_in_any_engine(make_llm, monkeypatch, name, seed):
+    rng = random.Random(seed)
+    AnyDrafts(monkeypatch, seed)
+    monkeypatch.setattr("kvfork.engine.jobs.vote.AHEAD", rng.choice([2, 64]))
+    more = rng.choice([{}, {"frequency_penalty": 1}, {"stop": ["\x05\x05"]}, {"top_k": 2}])
+    params = replace(PARAMS, n=20, max_tokens=12, **more)
+    expected = make_llm(saved(name)).vote(PROMPTS[:3], first_token, params, merge=False)
+    flags = {one: rng.random() < 0.5 for one in ("overlap", "speculate", "prefix_cache")}
+    sizes = {"num_blocks": rng.choice([12, 20, 200]), "max_batch_tokens": rng.choice([3, 64])}
+    llm = make_llm(saved(name), block_size=4, share=seed % 5 != 4, **flags, **sizes)
+    for vote, other in zip(llm.vote(PROMPTS[:3], first_token, params), expected, strict=True):
+        assert (vote.result.outputs, vote.counts) == (other.result.outputs, other.counts)
+    assert llm.stats().bytes_used == 0
+
+
+@pytest.mark.parametrize("scale", [1e-200, 0.3, 1e200])
+def test_equal_weights_decide_as_whole_votes_do(scale):
+    rng = random.Random(0)
+    for confidence in (0.875, 0.95, 0.999):
+        plain, weighted = Ballot(500, confidence), WeightedBallot(500, confidence)
+        while not plain.closed:
+            plain.add(answer := rng.choices("abc", [5, 4, 3])[0])
+            weighted.add(answer, scale)
+            assert weighted.confidence == pytest.approx(plain.confidence, abs=1e-10)
+            assert weighted.closed == plain.closed
+
+
+def test_unequal_weights_count_as_their_effective_number():
+    ballot = WeightedBallot(9, 1)
+    for answer, weight in ("c", 1), ("b", 2), ("b", 1), ("a", 9):
+        ballot.add(answer, weight)
+    votes = 12**2 / (81 + 4 + 1)
+    assert ballot.confidence == pytest.approx(beta_mass_above_a_half(votes * 0.75, votes * 0.25))
+
+
+def test_weights_can_overturn_a_majority(make_llm):
+    llm, params = make_llm(), replace(PARAMS, n=9, confidence_window=2)
+
+    def third(output):
+        return output.index % 3 == 0
+
+    [vote] = llm.vote(PROMPTS[0], third, params, 1, weight=lambda o: torch.tensor(1 + 2 * third(o)))
+    assert (vote.answer, vote.counts) == (True, {True: 9, False: 6})
+    [vote] = llm.vote(PROMPTS[0], third, params, 1, weight="confidence")
+    outputs = llm.generate(PROMPTS[0], replace(params, min_confidence=0))[0].outputs
+    assert vote.counts[True] == sum(output.confidence for output in outputs[::3]) > 0
+    assert vote.result.vote(third, weight="confidence") == vote.counts
+    with pytest.raises(ValueError, match="needs samples with a min_confidence"):
+        llm.generate(PROMPTS[0], params)[0].vote(third, weight="confidence")
+
+
+def test_a_comparison_joins_the_spellings_of_one_answer(make_llm):
+    spellings, params = ["7", "1,000", "7.0", "1000", "1000.00"], replace(PARAMS, n=5)
+    [vote] = make_llm().vote(PROMPTS[0], lambda o: spellings[o.index], params, compare="math")
+    assert (vote.answer, vote.counts) == ("1,000", {"1,000": 3, "7": 2})
+    said = [
+        replace(one, text=f"2 and 3 make {spellings[one.index]}.", finish_reason="stop")
+        for one in vote.result.outputs
+    ]
+    result = replace(vote.result, outputs=said)
+    assert result.vote(compare="math") == vote.counts
+    assert result.vote(r"make (\S+)", compare=lambda a, b: a[0] == b[0]) == {"1,000.": 3, "7.": 2}
+
+
 def test_a_unanimous_vote_draws_four_samples(make_llm):
     llm, chat = make_llm(), [{"role": "user", "content": "abc"}]
     greedy = SamplingParams(n=40, temperature=0, max_tokens=8, ignore_eos=True)
@@ -132,6 +216,10 @@ def test_an_answer_function_that_fails_ends_its_call_cleanly(make_llm):
         ({"confidence": 95}, "confidence"),
         ({"answer": "("}, "regular expression"),
         ({"answer": 3}, "pattern or a function"),
+        ({"answer": None}, "needs a pattern"),
+        ({"compare": "maths"}, "did you mean 'math'"),
+        ({"weight": "logprob"}, "weight"),
+        ({"answer": id, "weight": lambda _: -1, "params": PARAMS}, "weight must be at least 0"),
         ({"params": SamplingParams(n=2, best_of=4)}, "best_of"),
     ],
 )

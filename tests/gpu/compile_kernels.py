@@ -97,7 +97,8 @@ def steps(family, dtype, quantised, note):
             model.forward(replace(batch, adapters=holders))
         model.logits(0, rows)
         logits = torch.zeros(1, VOCAB)
-        backend.sample(logits, PADDING, slots, logits if family == "llama" else None)
+        (records := PADDING.copy())["measures"] = 7 * (family == "llama")
+        backend.sample(logits, records, slots, logits if family == "llama" else None)
         backend.operators.activate(*[torch.zeros(rows, 256, dtype=dtype)] * 2, Activation("gelu"))
         note(rows)
 

@@ -10,6 +10,7 @@ import torch
 from attention_cases import shape_of
 from decoder_cases import Line, Tree, pieces_of
 from families import BEYOND_LLAMA, saved
+from measure_cases import check_measures
 from tiny import assert_exact, prompt_of
 
 from kvfork import SamplingParams
@@ -88,6 +89,10 @@ def test_a_batch_of_unlike_samples_matches_the_native_sampler(sample, device, le
         assert found[2] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in top]
 
 
+def test_both_logprobs_entropy_and_confidence(sample):
+    check_measures(sample, 700)
+
+
 @pytest.mark.parametrize(("uniform", "token"), [(0, 300), (1 - 2**-53, 600)])
 def test_the_ends_of_the_range_draw_tokens_that_have_weight(sample, uniform, token):
     logits = torch.full((1, 1000), -math.inf)
@@ -107,9 +112,10 @@ def test_a_step_is_queued_without_reading_anything_back(name):
     chunks.append((Line([5] * 9, [3, 4, 5]), 0, 1))
     batch = tree.batch(chunks, [(1, 0, 1), (1, 0, 2), (4, 3, 3), (5, 3, 4)])
     metadata, _, histories = mixed_metadata(50, 3, tree.spec.vocab)
+    metadata[0] = metadata[0]._replace(measures=7)
     step = Step([(Kind.FULL, 1, 2)], batch, by_hand.sampling_of(metadata, histories))
     results = tree.runner.launch(step).results
-    assert [(result.shape, result.is_meta) for result in results] == [((50, 21, 2), True)]
+    assert [(result.shape, result.is_meta) for result in results] == [((50, 23, 2), True)]
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="it needs a GPU")

@@ -82,12 +82,14 @@ def test_windows_and_states_replay_in_steps_that_mix_prompts_and_decoding(
     assert sum(map(len, replays)) >= 2 * llm.stats().steps - 2  # Some steps sample nothing.
 
 
-def test_penalties_and_top_logprobs_are_in_the_graph(make_llm, device, replays):
+def test_penalties_top_logprobs_and_entropies_are_in_the_graph(make_llm, device, replays):
     more = {
         "repetition_penalty": 1.5,
         "frequency_penalty": 1,
         "logit_bias": {7: 9},
         "min_tokens": 2,
+        "return_entropy": True,
+        "min_confidence": 0,
     }
     asked = replace(
         params(2, 5), top_logprobs=3, logprobs_mode="sampling", ignore_eos=False, **more
@@ -96,6 +98,8 @@ def test_penalties_and_top_logprobs_are_in_the_graph(make_llm, device, replays):
     [found], [expected] = (one.generate([[5, 6]], asked) for one in (llm, make_llm()))
     for output, other in zip(found.outputs, expected.outputs, strict=True):
         assert output.token_ids == other.token_ids
+        assert output.token_entropies == pytest.approx(other.token_entropies, abs=1e-3)
+        assert output.confidence == pytest.approx(other.confidence, abs=1e-3)
         for top, others in zip(output.top_logprobs, other.top_logprobs, strict=True):
             assert top == pytest.approx(others, abs=1e-3)
     assert sum(map(len, replays)) == 2 * llm.stats().steps

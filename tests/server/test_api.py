@@ -166,7 +166,9 @@ def test_echo_gives_the_text_and_its_offsets(served):
 def giving(token, logprob, top, collect=Runner.collect):
     def instead(*arguments):
         tokens = [token or own for own in collect(*arguments).tokens]
-        return SamplerOutput(tokens, [logprob] * len(tokens), [top] * len(tokens))
+        return SamplerOutput(
+            tokens, [logprob] * len(tokens), [top] * len(tokens), [[]] * len(tokens)
+        )
 
     return instead
 

@@ -68,6 +68,10 @@ class Backend(Protocol):
     ) -> Array:
         """For each record, pairs of a token and its logprob: the sampled one, then the likeliest.
 
+        If any record asks for `Measures`, two more pairs end with those and a zero.
+
+            [token, logprob] [likeliest, logprob] ... [sampling logprob, entropy] [confidence, 0]
+
         It has the slots keep the tokens. `processed` has logits for each record, which are edited
         and sampled from in place of its row's.
         """

@@ -16,7 +16,7 @@ from kvfork.backends.batch import Ints, Reading, SamplerInput, Step
 from kvfork.backends.devices import selected, upload, use_threads
 from kvfork.backends.records import Records
 from kvfork.backends.slots import Array
-from kvfork.sampling.metadata import RankedTop
+from kvfork.sampling.metadata import MEASURE_PAIRS, Measures, RankedTop
 from kvfork.scheduler.kinds import Copy, Kind
 
 # Logits are made this many rows at a time: a whole step's would take hundreds of megabytes.
@@ -30,6 +30,7 @@ class SamplerOutput(NamedTuple):
     tokens: list[int]
     logprobs: list[float]
     tops: list[dict[int, float]]
+    measures: list[Measures]
 
 
 @dataclass(frozen=True)
@@ -74,19 +75,23 @@ class Runner:
         if launched.arrived:
             launched.arrived.synchronize()
         tokens, logprobs, tops = list[int](), list[float](), list[dict[int, float]]()
+        measures = list[Measures]()
         for result in map(np.asarray, launched.results):
-            count = result.shape[0]
-            if result.shape[1] == 1:
-                tops += [{}] * count
+            count, pairs, _ = result.shape
+            records = launched.records[len(tokens) :][:count]
+            if pairs > MEASURE_PAIRS and records["measures"].any():
+                pairs -= MEASURE_PAIRS
+                measures += result[:, pairs:].reshape(count, -1)[:, :-1].tolist()
             else:
-                tops += self._tops(result[:, 1:], launched.records[len(tokens) :][:count])
+                measures += [[]] * count
+            tops += [{}] * count if pairs == 1 else self._tops(result[:, 1:pairs], records)
             tokens += result[:, 0, 0].astype(np.int64).tolist()
             logprobs += result[:, 0, 1].tolist()
         if launched.ranks:
             asking, ranks = np.flatnonzero(launched.records["ranked"]), torch.cat(launched.ranks)
             for at, rank in zip(asking.tolist(), ranks.tolist(), strict=True):
                 tops[at] = RankedTop(tops[at], rank)
-        return SamplerOutput(tokens, logprobs, tops)
+        return SamplerOutput(tokens, logprobs, tops, measures)
 
     def sample(
         self, sampling: SamplerInput, logits: list[Tensor], processed: list[Tensor]

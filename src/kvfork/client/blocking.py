@@ -31,7 +31,7 @@ def run(client: Client, call: ResultCall[T], progress: bool = False) -> T:
         raise
 
 
-def deltas(client: Client, call: Call) -> Iterator[Delta]:
+def deltas(client: Client, call: Call) -> Generator[Delta, None, None]:
     """Steps are run as the deltas are read, or for other calls."""
     events: SimpleQueue[list[Call]] = SimpleQueue()
     call.backpressure = True

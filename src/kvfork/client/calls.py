@@ -1,7 +1,7 @@
 """From the arguments of a public method to a call that the engine can run."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any, Generic, TypeVar, cast
@@ -20,7 +20,8 @@ from kvfork.engine.jobs.beam import BeamJob
 from kvfork.engine.jobs.read import ReadJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
-from kvfork.outputs import Answering, Result, Vote
+from kvfork.grading.voting import Answering
+from kvfork.outputs import Result, Vote
 from kvfork.params import (
     MOST_VOTES,
     BeamSearchParams,
@@ -61,11 +62,11 @@ def chat(
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
-def stream(limits: Limits, prompt: TokenPrompt, params: Any) -> Call:
+def stream(limits: Limits, prompt: TokenPrompt, params: Any, stopped: Container[int] = ()) -> Call:
     [params] = inputs.one_each(params, 1, SamplingParams)
     if samples_drawn(params) > params.n:
         raise ValueError("best_of cannot be streamed: the best are known only at the end")
-    return Call([Jobs(limits, stream=True).sample(prompt, params)])
+    return Call([Jobs(limits, stream=True, stopped=stopped).sample(prompt, params)])
 
 
 def beam_search(
@@ -86,6 +87,8 @@ def vote(
 ) -> ResultCall[list[Vote]]:
     params = SamplingParams(n=MOST_VOTES) if params is None else params
     each = inputs.one_each(params, len(prompts), SamplingParams)
+    distinct = {id(one): answer.measuring(one) for one in each}
+    each = [distinct[id(one)] for one in each]
     limits = replace(limits, merge=flag("merge", merge))
     maker = Jobs(limits, vote=(answer, check_confidence(confidence)))
     jobs = cast(list[VoteJob], inputs.each("prompt", maker.sample, prompts, each))

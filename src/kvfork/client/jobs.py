@@ -1,5 +1,6 @@
 """Makes the jobs that sample and score, for the library, the server and batch files alike."""
 
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 from kvfork.engine.jobs.kept import KeptJob as KeptJob
@@ -8,7 +9,7 @@ from kvfork.engine.jobs.score import ScoreJob as ScoreJob
 from kvfork.engine.jobs.vote import VoteJob as VoteJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
-from kvfork.outputs import Answering
+from kvfork.grading.voting import Answering
 from kvfork.params import SamplingParams
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.seeds import Numbering
@@ -22,6 +23,7 @@ class Jobs:
     limits: Limits
     numbering: Numbering = field(default_factory=Numbering)
     stream: bool = False
+    stopped: Container[int] = ()  # As in `SampleGroup`.
     vote: tuple[Answering, float] | None = None  # How samples answer, and the confidence wanted.
     known: dict[int, ResolvedParams] = field(default_factory=dict)  # By `id` of their params.
 
@@ -34,7 +36,9 @@ class Jobs:
         self, prompt: list[int] | ChatPrompt | TokenPrompt, params: SamplingParams
     ) -> SampleJob:
         given = self.limits, TokenPrompt.of(prompt), self.resolve(params), self.numbering
-        return VoteJob(*given, *self.vote) if self.vote else SampleJob(*given, stream=self.stream)
+        if self.vote:
+            return VoteJob(*given, *self.vote)
+        return SampleJob(*given, stream=self.stream, stopped=self.stopped)
 
     def kept(self, prompt: TokenPrompt, params: SamplingParams) -> KeptJob:
         resolved = self.resolve(params)

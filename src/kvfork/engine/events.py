@@ -19,7 +19,8 @@ def checked(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
 
 
 def listed(sampled: SamplerOutput, some: slice) -> list[SampledToken]:
-    return list(zip(sampled.tokens[some], sampled.logprobs[some], sampled.tops[some], strict=True))
+    tokens, logprobs, tops, measures = sampled
+    return list(zip(tokens[some], logprobs[some], tops[some], measures[some], strict=True))
 
 
 def settle(job: Job, sequence: TokenSequence, sample: Sample) -> list[Action]:

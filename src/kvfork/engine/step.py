@@ -130,7 +130,7 @@ class InFlight:
 
     def collect(self, runner: Runner, slots: Slots) -> list[Event]:
         """Waits for the device and gives samples their tokens. Only events are left for later."""
-        tokens, logprobs, tops = sampled = runner.collect(self._launched)
+        tokens, logprobs, tops, measures = sampled = runner.collect(self._launched)
         if self._routed:
             self._note_routes()
         events: list[Event] = [(job, partial(fail, error)) for job, error in self._failures]
@@ -143,6 +143,8 @@ class InFlight:
                 sample.logprobs += [logprob]
                 if sample.lists_top:
                     sample.top_logprobs += [tops[at]]
+                if sample.measured:
+                    sample.measures += [measures[at]]
                 ends = position == sample.last_position or token in sample.stop_tokens
                 if ends or sample.checks_every_token or logprob != logprob:
                     job: Job = sequence.request  # type: ignore[assignment]

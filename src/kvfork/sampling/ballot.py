@@ -3,10 +3,11 @@
 The rule is the Beta criterion of Adaptive-Consistency (Aggarwal et al., 2023).
 """
 
+import math
 from collections import Counter
 from collections.abc import Hashable
 from operator import truediv
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Lead(NamedTuple):
@@ -40,31 +41,50 @@ class Lead(NamedTuple):
         return part * of >= wanted * whole
 
 
+class WeightedLead(NamedTuple):
+    """As `Lead`, for numbers of votes that need not be whole."""
+
+    first: float = 0
+    second: float = 0
+
+    def widened(self) -> "WeightedLead":
+        return WeightedLead(self.first + 1, self.second)
+
+    def chance(self) -> tuple[float, int]:
+        """The mass below a half is a hypergeometric series, whose terms all fall."""
+        a, b = self.first + 1, self.second + 1
+        log_beta = math.lgamma(a) + math.lgamma(b) - math.lgamma(a + b)
+        term, below, k = math.exp(-(a + b) * math.log(2) - log_beta) / a, 0.0, 0
+        while below + term > below:
+            below, term, k = below + term, term * (a + b + k) / (a + 1 + k) / 2, k + 1
+        return 1 - below, 1
+
+    def reaches(self, confidence: float) -> bool:
+        return self.chance()[0] >= confidence - 1e-12  # Equal weights close as whole votes do.
+
+
 class Ballot:
     def __init__(self, most: int, confidence: float) -> None:
-        self.counts = Counter[Hashable]()
+        self.counts: Counter[Any] = Counter()
         self.cast = 0  # Also by samples with no answer.
         self._most = most
         self._wanted = float(confidence)
-        self._lead = Lead()
+        self._lead: Any = Lead()
 
     @property
     def confidence(self) -> float:
-        return truediv(*self._lead.chance()) if self.counts else 0.0
+        return float(truediv(*self._lead.chance())) if self.counts else 0.0
 
     @property
     def closed(self) -> bool:
         decided = self._wanted < 1 and bool(self.counts) and self._lead.reaches(self._wanted)
         return decided or self.cast == self._most
 
-    def add(self, answer: Hashable | None) -> None:
+    def add(self, answer: Hashable | None, weight: Any = 1) -> None:
         self.cast += 1
         if answer is not None:
-            self.counts[answer] = votes = self.counts[answer] + 1
-            if votes > self._lead.first:
-                self._lead = self._lead.widened()
-            elif votes > self._lead.second:
-                self._lead = self._lead.narrowed()
+            self.counts[answer] += weight
+            self._follow(answer, weight)
 
     def next_round(self) -> int:
         """The fewest further samples that could close it. A long vote takes longer strides."""
@@ -74,3 +94,30 @@ class Ballot:
         while count < left and not lead.reaches(self._wanted):
             lead, count = lead.widened(), count + 1
         return min(max(count, self.cast // 4), left)
+
+    def _follow(self, answer: Hashable, weight: float) -> None:
+        if self.counts[answer] > self._lead.first:
+            self._lead = self._lead.widened()
+        elif self.counts[answer] > self._lead.second:
+            self._lead = self._lead.narrowed()
+
+
+class WeightedBallot(Ballot):
+    """The two leaders share out their votes' effective number (Kish's) in proportion to weight.
+
+    So the weights' scale does not matter, and one heavy vote counts as little more than one.
+    """
+
+    def __init__(self, most: int, confidence: float) -> None:
+        super().__init__(most, confidence)
+        self._lead = WeightedLead()
+        self._norms: dict[Hashable, float] = {}  # Of each answer's weights.
+        self._leaders: list[Hashable] = []
+
+    def _follow(self, answer: Hashable, weight: float) -> None:
+        self._norms[answer] = math.hypot(self._norms.get(answer, 0), weight)
+        others = [one for one in self._leaders if one != answer]
+        self._leaders = sorted([*others, answer], key=lambda one: -self.counts[one])[:2]
+        norm = math.hypot(*[self._norms[one] for one in self._leaders])
+        shares = [self.counts[one] / norm for one in self._leaders]
+        self._lead = WeightedLead(*[share * sum(shares) for share in shares])

@@ -1,12 +1,28 @@
 """How a token is to be sampled, as jobs say it and as the samplers read it."""
 
 import math
+from enum import IntFlag
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from kvfork.structured.masks import Mask
+
+
+class Measure(IntFlag):
+    """What a sampler can find out about a token beside its logprob, in the order of `Measures`."""
+
+    SAMPLING_LOGPROB = 1
+    ENTROPY = 2
+    CONFIDENCE = 4
+
+
+# The logprob under what was sampled from; the entropy of the raw distribution; and the mean raw
+# logprob of the `CONFIDENCE_TOKENS` likeliest, negated. What was not asked for may be anything.
+Measures = list[float]
+CONFIDENCE_TOKENS = 20  # As in DeepConf, and in `csrc/sampler.h`.
+MEASURE_PAIRS = 2  # That they fill in a sampler's result.
 
 
 class SamplingMetadata(NamedTuple):
@@ -26,6 +42,7 @@ class SamplingMetadata(NamedTuple):
     raw: bool = True  # Report the model's logprobs, not those of what was sampled from.
     token: int = -1  # Score this token instead of sampling one.
     ranked: bool = False  # Find its rank too. The runner does that, for any sampler.
+    measures: int = 0  # Of `Measure`.
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
@@ -57,7 +74,8 @@ COLUMNS = {name: int(field[1]) // 8 for name, field in (RECORD.fields or {}).ite
 WIDTH = RECORD.itemsize // 8
 
 # The token, its logprob (NaN if the logits were not numbers), and the likeliest tokens with theirs.
-SampledToken = tuple[int, float, dict[int, float]]
+ScoredToken = tuple[int, float, dict[int, float]]
+SampledToken = tuple[int, float, dict[int, float], Measures]
 
 
 class RankedTop(dict[int, float]):

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from kvfork.params import SamplingParams, VllmParams
-from kvfork.sampling.metadata import SamplingMetadata
+from kvfork.sampling.metadata import Measure, SamplingMetadata
 from kvfork.structured.masks import Mask, mask_of
 from kvfork.structured.matcher import GrammarError, Matcher
 from kvfork.text.stops import StopStrings
@@ -69,7 +69,10 @@ def resolve(
         min_p=params.min_p,
         min_p_first=isinstance(params, VllmParams),
         top_logprobs=min(params.top_logprobs, tokenizer.vocab),
-        raw=params.logprobs_mode == "raw",
+        raw=params.logprobs_mode != "sampling",
+        measures=Measure.SAMPLING_LOGPROB * (params.logprobs_mode == "both")
+        | Measure.ENTROPY * params.return_entropy
+        | Measure.CONFIDENCE * (params.min_confidence is not None),
         repetition_penalty=params.repetition_penalty,
         presence_penalty=params.presence_penalty,
         frequency_penalty=params.frequency_penalty,

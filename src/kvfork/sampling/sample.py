@@ -1,5 +1,7 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
+import math
+from collections.abc import Container
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
@@ -8,7 +10,8 @@ from typing import Any
 from kvfork.outputs import Delta, FinishReason, Output
 from kvfork.params import VllmParams
 from kvfork.sampling import seeds
-from kvfork.sampling.metadata import NOT_FINITE, SampledToken, SamplingMetadata
+from kvfork.sampling.confidence import Confidence
+from kvfork.sampling.metadata import NOT_FINITE, Measures, SampledToken, SamplingMetadata
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.structured.masks import Mask, has, mask_of_prompt
 from kvfork.structured.matcher import GrammarError, Matcher
@@ -33,6 +36,8 @@ class SampleGroup:
     constraint: Matcher | None = None
     streamed: bool = False
     reply_stops: ReplyStops | None = None  # Where stop strings count only in a reply's content.
+    # The indices of streamed samples that are wanted no more. The reader's thread adds to it.
+    stopped: Container[int] = ()
 
     def __post_init__(self) -> None:
         if self.max_tokens and (matcher := self.constraint or self.grammar):
@@ -76,10 +81,10 @@ class Sample:
     """Whoever adds a token calls `settle`, if that can matter: see `checks_every_token`."""
 
     __slots__ = (
-        "_ahead", "_detokenizer", "_key", "_pieces", "_silent", "_stops",
+        "_ahead", "_confidence", "_detokenizer", "_key", "_pieces", "_silent", "_stops",
         "_streamed", "_versions", "checks_every_token", "finish_reason", "group", "index",
-        "last_position", "lists_top", "logprobs", "matcher", "resolved", "routes", "slot",
-        "stop_reason", "stop_tokens", "tokens", "top_logprobs",
+        "last_position", "lists_top", "logprobs", "matcher", "measured", "measures", "resolved",
+        "routes", "slot", "stop_reason", "stop_tokens", "tokens", "top_logprobs",
     )  # fmt: skip
 
     def __init__(self, group: SampleGroup, path: seeds.Path, index: int, version: int = 0) -> None:
@@ -90,6 +95,9 @@ class Sample:
         self.tokens: list[int] = []
         self.logprobs: list[float] = []
         self.top_logprobs: list[dict[int, float]] = []
+        self.measured, self.measures = bool(resolved.metadata.measures), list[Measures]()
+        prunes = resolved.params.min_confidence is not None
+        self._confidence = Confidence(resolved.params.confidence_window) if prunes else None
         self.routes: Routes = []  # Its sequence's, by the time that it ends.
         self._versions = {0: version}  # Of the weights, by the first token that each drew.
         self.finish_reason: FinishReason | None = None
@@ -100,7 +108,7 @@ class Sample:
         # Otherwise its text is decoded at the end, all at once.
         self._detokenizer = group.detokenizer.copy() if group.streamed or self._stops else None
         # Each token must be settled, and not just a stop token or that at the last position.
-        self.checks_every_token = bool(self._detokenizer or self.matcher)
+        self.checks_every_token = bool(self._detokenizer or self.matcher or prunes)
         self._key = seeds.stream_key(path, resolved.params.seed)
         self._silent = False  # Its last token is no part of its text.
         self._pieces: list[str] = []  # Of its text: one for each token, which may be empty.
@@ -130,11 +138,13 @@ class Sample:
         return len(ahead)
 
     def accept(self, sampled: SampledToken) -> None:
-        token, logprob, top = sampled
+        token, logprob, top, measures = sampled
         self.tokens += [token]
         self.logprobs += [logprob]
         if self.lists_top:
             self.top_logprobs += [top]
+        if self.measured:
+            self.measures += [measures]
         self.settle()
 
     def settle(self) -> None:
@@ -142,6 +152,7 @@ class Sample:
         token, resolved, params = self.tokens[-1], self.resolved, self.resolved.params
         if self.logprobs[-1] != self.logprobs[-1]:
             raise FloatingPointError(NOT_FINITE)
+        confidence = self._confidence.add(self.measures[-1][2]) if self._confidence else math.inf
         if self._advance(token) if self.matcher else token in resolved.stop_tokens:
             self.finish_reason, self.stop_reason = "stop", resolved.stop_reasons.get(token)
             shown = self.stop_reason is not None or isinstance(params, VllmParams)
@@ -150,6 +161,10 @@ class Sample:
             self.finish_reason = "stop"
         elif len(self.tokens) == self.group.max_tokens:
             self.finish_reason = "length"
+        elif self.index in self.group.stopped:
+            self.finish_reason = "abort"
+        elif confidence < (params.min_confidence or 0) and len(self.tokens) >= params.min_tokens:
+            self.finish_reason = "pruned"
         if self.finish_reason:
             self._ahead = []
         if self._detokenizer:
@@ -183,6 +198,7 @@ class Sample:
             routed_experts=self._routed_experts() if self.finish_reason else None,
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            **self._measured(first),
         )
 
     def output(self) -> Output:
@@ -199,7 +215,19 @@ class Sample:
             routed_experts=self._routed_experts(),
             finish_reason=self.finish_reason,
             stop_reason=self.stop_reason,
+            **self._measured(0),
         )
+
+    def _measured(self, first: int) -> dict[str, Any]:
+        """The fields that were asked for, from a token on."""
+        params, measures, fields = self.resolved.params, self.measures[first:], dict[str, Any]()
+        if params.logprobs_mode == "both":
+            fields["sampling_logprobs"] = [logprob for logprob, _, _ in measures]
+        if params.return_entropy:
+            fields["token_entropies"] = [entropy for _, entropy, _ in measures]
+        if self._confidence and self.tokens:
+            fields["confidence"] = self._confidence.lowest
+        return fields
 
     def _token_versions(self, first: int) -> list[int]:
         versions, stop = list[int](), len(self.tokens)

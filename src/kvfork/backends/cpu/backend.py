@@ -14,7 +14,7 @@ from kvfork.backends.layout import CacheShape
 from kvfork.backends.machine import default_threads
 from kvfork.backends.records import Records, check_records
 from kvfork.backends.slots import SlotTables
-from kvfork.sampling.metadata import COLUMNS, table_of
+from kvfork.sampling.metadata import COLUMNS, MEASURE_PAIRS, table_of
 from kvfork.scheduler.kinds import Copy, Kind
 
 PANEL = 16  # `kPanel`: `csrc/cache.h` pads each head to a multiple of it.
@@ -112,10 +112,11 @@ class NativeBackend:
         slots: SlotTables,
         processed: torch.Tensor | None = None,
     ) -> np.ndarray:
-        out = np.empty((records.size, 1 + int(max(records["top_logprobs"].tolist())), 2))
+        top, measured = int(max(records["top_logprobs"].tolist())), records["measures"].any()
+        out = np.empty((records.size, 1 + top + MEASURE_PAIRS * measured, 2))
         self._samplers.sample(
             logits.contiguous().numpy(), table_of(records), COLUMNS, slots.biases, slots.masks,
-            slots.counts, None if processed is None else as_floats(processed), out,
+            slots.counts, None if processed is None else as_floats(processed), top, out,
         )  # fmt: skip
         if (counting := slots.counts.shape[0] > 1) or slots.keeps_tokens:
             own, tokens, counts = np.array([records["slot"], out[:, 0, 0], records["counts"]], int)

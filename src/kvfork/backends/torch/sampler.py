@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from kvfork.backends.devices import upload
 from kvfork.backends.slots import SlotTables
-from kvfork.sampling.metadata import ARRAYS, COLUMNS, table_of
+from kvfork.sampling.metadata import ARRAYS, COLUMNS, CONFIDENCE_TOKENS, table_of
 
 CPU_LOGITS = 1 << 19  # Worked on at a time, so that they stay in the processor's cache.
 GROUP = 256  # A token is found by its group first, which spares a running sum of the vocabulary.
@@ -40,6 +40,7 @@ def sample(
     """As `Backend.sample`."""
     most = max(1, CPU_LOGITS // logits.shape[1]) if logits.is_cpu else len(records)
     edits, top, results = edits_in(records), int(records["top_logprobs"].max()), []
+    measured = bool(records["measures"].any())
     for at in range(0, len(records), most):
         some, own = (
             records[at : at + most],
@@ -48,7 +49,8 @@ def sample(
         table = upload(table_of(some), logits.device)
         rows = logits.index_select(0, indices(table, "row")).float()
         edited = edit(rows if own is None else own, table, slots, edits)
-        results.append(keep(_sample(rows, edited, some, table, top), table, slots, edits))
+        result = _sample(rows, edited, some, table, top, measured)
+        results.append(keep(result, table, slots, edits))
     return torch.cat(results)
 
 
@@ -90,7 +92,7 @@ def keep(result: Tensor, table: Tensor, slots: SlotTables, edits: frozenset[str]
 
 
 def _sample(
-    logits: Tensor, edited: Tensor, records: np.ndarray, table: Tensor, count: int
+    logits: Tensor, edited: Tensor, records: np.ndarray, table: Tensor, count: int, measured: bool
 ) -> Tensor:
     field = partial(column, table)
     top, best = edited.max(1, keepdim=True)
@@ -105,13 +107,24 @@ def _sample(
             field("temperature") > 0, _invert(scores.exp(), field("uniform")), best
         )
     tokens = torch.where(field("token") >= 0, field("token").long(), tokens)
+    measures = [_measures(logits, scores, tokens)] if measured else []
     if not records["raw"].all():
         logits = torch.where(field("raw").bool(), logits, scores)
     logprobs = logits.log_softmax(1)
     if count:
         tokens = torch.cat([tokens, logprobs.topk(count).indices], 1)
     found = logprobs.gather(1, tokens).masked_fill_(~sound, math.nan)
-    return torch.stack([tokens.double(), found.double()], 2)
+    return torch.cat([torch.stack([tokens.double(), found.double()], 2), *measures], 1)
+
+
+def _measures(logits: Tensor, scores: Tensor, tokens: Tensor) -> Tensor:
+    raw = logits.log_softmax(1)
+    sampling = scores.log_softmax(1).gather(1, tokens)[:, 0]
+    entropy = torch.special.entr(raw.exp()).sum(1)
+    likeliest = raw.topk(min(CONFIDENCE_TOKENS, raw.shape[1])).values
+    confidence = -likeliest.nan_to_num(neginf=math.nan).nanmean(1)
+    measures = torch.stack([sampling, entropy, confidence, torch.zeros_like(entropy)], 1)
+    return measures.double().view(len(measures), -1, 2)
 
 
 def _narrow(scores: Tensor, floor: Tensor, records: np.ndarray) -> Tensor:

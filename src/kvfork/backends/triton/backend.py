@@ -109,7 +109,8 @@ class TritonBackend(TensorCache):
     ) -> Tensor:
         table, top = upload(table_of(records), self.device), int(records["top_logprobs"].max())
         rows = logits.index_select(0, sampler.indices(table, "row"))
-        return sampling.sample(rows, table, slots, top, sampler.edits_in(records), processed)
+        measured, edits = bool(records["measures"].any()), sampler.edits_in(records)
+        return sampling.sample(rows, table, slots, top, measured, edits, processed)
 
     def _rotate(
         self,

@@ -26,7 +26,7 @@ from kvfork.backends.triton import recurrent, sampling
 from kvfork.backends.triton.backend import Pattern, TritonBackend
 from kvfork.backends.triton.staging import Staged, same_tiling
 from kvfork.models.spec import ModelSpec
-from kvfork.sampling.metadata import PADDING, table_of
+from kvfork.sampling.metadata import MEASURE_PAIRS, PADDING, table_of
 
 PADDED_ROWS = (1, 8, 16, 32, 64, 128, 192, *range(256, 1024, 128), *range(1024, 2049, 256))
 PADDED_TOP_LOGPROBS = (0, 8, 32, 128)
@@ -198,22 +198,25 @@ class GraphRunner(Runner):
         slots, edits, replays = self.slots, sampler.edits_in(records), self.model.graphs.replays
         # Tables move only as they grow, so their sizes say which ones a graph has captured.
         read = (slots.tokens, slots.counts, slots.biases, slots.masks) if edits else (slots.tokens,)
-        if (key := (rows, top, edits, *map(len, read))) not in replays:
-            replays[key] = self._capture(rows, min(top, self.model.vocab), edits)
+        measured = bool(records["measures"].any())
+        if (key := (rows, top, measured, edits, *map(len, read))) not in replays:
+            replays[key] = self._capture(rows, min(top, self.model.vocab), measured, edits)
         table, out, replay = replays[key]
         padded = np.concatenate([table_of(records), table_of(PADDING).repeat(rows - count, 0)])
         table.copy_(upload(padded, table.device))
         replay()
         return [out[:count].clone()]
 
-    def _capture(self, rows: int, top: int, edits: frozenset[str]) -> tuple[Tensor, Tensor, Replay]:
+    def _capture(
+        self, rows: int, top: int, measured: bool, edits: frozenset[str]
+    ) -> tuple[Tensor, Tensor, Replay]:
         model, slots = self.model, self.slots
         table = upload(table_of(PADDING).repeat(rows, 0), self.backend.device)
-        out = table.new_zeros((rows, 1 + top, 2))
+        out = table.new_zeros((rows, 1 + top + MEASURE_PAIRS * measured, 2))
 
         def sample() -> None:
             for some, part in zip(*(x.split(GPU_LOGIT_ROWS) for x in (table, out)), strict=True):
                 states = model.final.index_select(0, sampler.indices(some, "row"))
-                part.copy_(sampling.sample(model.head(states), some, slots, top, edits))
+                part.copy_(sampling.sample(model.head(states), some, slots, top, measured, edits))
 
         return table, out, model.graphs.capture(sample)

@@ -7,6 +7,7 @@ from kvfork.backends.slots import SlotTables
 from kvfork.backends.torch import sampler
 from kvfork.backends.triton import sampling_kernel
 from kvfork.backends.triton.launching import options
+from kvfork.sampling.metadata import MEASURE_PAIRS
 
 LOGIT_TILE = 8192
 
@@ -16,6 +17,7 @@ def sample(
     table: Tensor,
     slots: SlotTables,
     top: int,
+    measured: bool,
     edits: frozenset[str],
     processed: Tensor | None = None,
 ) -> Tensor:
@@ -23,10 +25,11 @@ def sample(
     (count, vocab), logits, edited = logits.shape, logits.float(), processed
     if edits:
         edited = sampler.edit(logits if edited is None else edited, table, slots, edits)
-    out, tile = table.new_zeros((count, 1 + top, 2)), min(LOGIT_TILE, next_power_of_2(vocab))
+    out = table.new_zeros((count, 1 + top + MEASURE_PAIRS * measured, 2))
+    tile = min(LOGIT_TILE, next_power_of_2(vocab))
     edited = None if edited is None else edited.float().contiguous()
     sampling_kernel.sample[(count,)](
-        out, logits.contiguous(), edited, table, top, vocab, tile,
+        out, logits.contiguous(), edited, table, top, measured, vocab, tile,
         next_power_of_2(cdiv(vocab, tile)), **options(cdiv(tile, 512)),
     )  # fmt: skip
     return sampler.keep(out, table, slots, edits)

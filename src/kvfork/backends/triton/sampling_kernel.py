@@ -16,6 +16,11 @@ _FIELDS = "temperature scale floor top_k top_p min_p_first top_logprobs token ra
 TEMPERATURE, SCALE, FLOOR, TOP_K, TOP_P, MIN_P_FIRST, TOP_LOGPROBS, TOKEN, RAW, UNIFORM = (
     tl.constexpr(metadata.COLUMNS[name]) for name in _FIELDS.split()
 )
+MEASURES = tl.constexpr(metadata.COLUMNS["measures"])
+ENTROPY = tl.constexpr(int(metadata.Measure.ENTROPY))
+CONFIDENCE = tl.constexpr(int(metadata.Measure.CONFIDENCE))
+CONFIDENCE_TOKENS = tl.constexpr(metadata.CONFIDENCE_TOKENS)
+MEASURE_PAIRS = tl.constexpr(metadata.MEASURE_PAIRS)
 # The weight of the likeliest token. Eight million of those fit 63 bits.
 ONE = tl.constexpr(2.0**40)
 
@@ -99,9 +104,19 @@ def _invert(row, top, scale, floor, sums, uniform, vocab: tl.constexpr, tile: tl
 
 
 @inline
+def _log_weight(weights):
+    return tl.log(sum_of(weights, 0).to(tl.float32) * (1 / ONE))
+
+
+@inline
+def _logprob(score, floor, log_weight):
+    return tl.where(score >= floor, score - log_weight, -INFINITY).to(tl.float64)
+
+
+@inline
 def _store(out, token, score, floor, log_weight):
     tl.store(out, token.to(tl.float64))
-    tl.store(out + 1, tl.where(score >= floor, score - log_weight, -INFINITY).to(tl.float64))
+    tl.store(out + 1, _logprob(score, floor, log_weight))
 
 
 @inline
@@ -109,12 +124,16 @@ def _list(
     out, count, row, top, scale, floor, log_weight, vocab: tl.constexpr, tile: tl.constexpr,
     tiles: tl.constexpr,
 ):  # fmt: skip
-    """The likeliest tokens, and of equals the lower id first. Each has one tile read again."""
+    """The likeliest tokens, and of equals the lower id first. Each has one tile read again.
+
+    Returns the mean of their finite scores. `out` may be None.
+    """
     every, bests = tl.arange(0, tiles), tl.full([tiles], -INFINITY, tl.float32)
     for first in range(0, vocab, tile):
         best = max_of(_scores(row, first, top, scale, vocab, tile), 0)
         bests = tl.where(every == first // tile, best, bests)
     score, token = tl.full([], INFINITY, tl.float32), tl.full([], 0, tl.int32)
+    total, finite = tl.full([], 0.0, tl.float32), tl.full([], 0.0, tl.float32)
     for done in range(0, count):
         best = max_of(bests, 0)
         nth = min_of(tl.where(bests == best, every, tiles), 0)
@@ -124,16 +143,40 @@ def _list(
         score, token = best, min_of(tl.where((scores == best) & unlisted, at, vocab), 0)
         left = (scores < score) | ((scores == score) & (at > token))
         bests = tl.where(every == nth, max_of(tl.where(left, scores, -INFINITY), 0), bests)
-        _store(out + 2 * done, token, score, floor, log_weight)
+        total += tl.where(score > -INFINITY, score, 0.0)
+        finite += tl.where(score > -INFINITY, 1.0, 0.0)
+        if out is not None:
+            _store(out + 2 * done, token, score, floor, log_weight)
+    return total / finite
+
+
+@inline
+def _measure(out, wanted, row, top, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr):
+    """The entropy of the raw logits, and after it their confidence."""
+    weights, gaps = tl.full([tile], 0, tl.int64), tl.full([tile], 0, tl.int64)
+    for first in range(0, vocab, tile):
+        # Nothing below this has weight, and infinity times that would be a NaN.
+        scores = tl.maximum(_scores(row, first, top, 1.0, vocab, tile), -64.0)
+        shares = tl.exp(scores) * ONE
+        weights += shares.to(tl.int64)
+        gaps -= (shares * scores).to(tl.int64)
+    log_weight = _log_weight(weights)
+    mean_gap = sum_of(gaps, 0).to(tl.float32) / sum_of(weights, 0).to(tl.float32)
+    tl.store(out, (log_weight + mean_gap).to(tl.float64))
+    if (wanted & CONFIDENCE) != 0:
+        mean = _list(None, CONFIDENCE_TOKENS, row, top, 1.0, 0.0, 0.0, vocab, tile, tiles)
+        tl.store(out + 1, (log_weight - mean).to(tl.float64))
 
 
 @triton.jit(do_not_specialize=["listed"])
 def sample(
-    out, logits, edited, table, listed, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr
-):
-    """`edited` may be None. `out` has room for a token and `listed` likely ones."""
+    out, logits, edited, table, listed, measured: tl.constexpr, vocab: tl.constexpr,
+    tile: tl.constexpr, tiles: tl.constexpr,
+):  # fmt: skip
+    """`edited` may be None. `out` is as `Backend.sample` says, with `listed` likely tokens."""
     index = tl.program_id(0).to(tl.int64)
-    record, out = table + index * WIDTH, out + index * 2 * (1 + listed)
+    pairs = 1 + listed + (MEASURE_PAIRS if measured else 0)
+    record, out = table + index * WIDTH, out + index * 2 * pairs
     scale, floor = tl.load(record + SCALE).to(tl.float32), tl.load(record + FLOOR).to(tl.float32)
     top_k, top_p = tl.load(record + TOP_K), tl.load(record + TOP_P)
     raw_row = logits + index * vocab
@@ -162,11 +205,17 @@ def sample(
             token = tl.load(record + TOKEN).to(tl.int32)
         elif tl.load(record + TEMPERATURE) > 0:
             token = _invert(row, top, scale, floor, sums, tl.load(record + UNIFORM), vocab, tile)
+        if measured:
+            measures, wanted = out + 2 * (1 + listed), tl.load(record + MEASURES).to(tl.int32)
+            score = (tl.load(row + token) - top) * scale
+            tl.store(measures, _logprob(score, floor, _log_weight(sums)))
+            if (wanted & (ENTROPY | CONFIDENCE)) != 0:
+                _measure(measures + 1, wanted, raw_row, raw_top, vocab, tile, tiles)
         if tl.load(record + RAW) != 0:
             if (scale != 1) | (floor > lowest) | (edited is not None):
                 sums = _sums(raw_row, raw_top, 1.0, lowest, vocab, tile, tiles)
             row, top, scale, floor = raw_row, raw_top, tl.full([], 1.0, tl.float32), lowest
-        log_weight = tl.log(sum_of(sums, 0).to(tl.float32) * (1 / ONE))
+        log_weight = _log_weight(sums)
         _store(out, token, (tl.load(row + token) - top) * scale, floor, log_weight)
         count = tl.minimum(tl.load(record + TOP_LOGPROBS).to(tl.int32), listed)
         if count > 0:

@@ -21,7 +21,7 @@ def check_drafts(
     drafted: list[Drafted], sampled: SamplerOutput, slots: Slots
 ) -> tuple[Counted, list[Event]]:
     """How many drafts each has accepted, unless an event is to find that out."""
-    (tokens, logprobs, tops), accepted, events = sampled, Counted(), list[Event]()
+    (tokens, logprobs, tops, measures), accepted, events = sampled, Counted(), list[Event]()
     for sequence, sample, first, draft in drafted:
         if sequence.sample is not sample:  # It has ended or been cancelled meanwhile.
             continue
@@ -45,6 +45,8 @@ def check_drafts(
         sample.logprobs += logprobs[drawn]
         if sample.lists_top:
             sample.top_logprobs += tops[drawn]
+        if sample.measured:
+            sample.measures += measures[drawn]
         accepted += [(sequence, last - first)]
         ends = sequence.length > sample.last_position or tokens[last] in sample.stop_tokens
         if ends or logprobs[last] != logprobs[last]:

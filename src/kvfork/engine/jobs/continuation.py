@@ -121,15 +121,19 @@ class ContinuationJob(Job):
             for token in sequence.draft[:kept]:
                 sequence.push(token)
             sequence.draft = ()
-            actions += Accept(sequence, kept), Merged(kept * (len(samples) - 1))
+            actions += Accept(sequence, kept), Merged(kept * self._spared(samples))
         return actions + self._split(sequence, samples) + self._after_event()
 
     def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         """They have each sampled a token after the sequence's."""
         return [
-            Merged(len(samples) - 1),
+            Merged(self._spared(samples)),
             *self._assign_sequences(sequence, *self._grouped(samples)),
         ]
+
+    def _spared(self, samples: list[Sample]) -> int:
+        """The rows that they would take apart, but for the one that they share."""
+        return len(samples) - 1
 
     def _grouped(self, samples: list[Sample]) -> tuple[list[Sample], list[list[Sample]]]:
         """Those that need no sequence, and a group for each sequence."""

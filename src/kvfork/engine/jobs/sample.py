@@ -1,7 +1,7 @@
 """n samples of one prompt."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 from statistics import fmean
 
@@ -35,6 +35,7 @@ class SampleJob(ContinuationJob):
         numbering: seeds.Numbering,
         *,
         stream: bool = False,
+        stopped: Container[int] = (),
     ) -> None:
         params = self._params = resolved.params
         super().__init__(samples_drawn(params), merge=limits.merge)
@@ -48,8 +49,9 @@ class SampleJob(ContinuationJob):
         self.chat = chat and replace(chat, skip_special_tokens=params.skip_special_tokens)
         room = limits.room(prompt.tokens.length, params.max_tokens, params.min_tokens)
         stops = ReplyStops.of(self.chat, params.stop) if self.chat and params.stop else None
+        constraint = prompt.matcher_for(params)
         self._group = SampleGroup(
-            resolved, prompt.tokens, room, grammar, prompt.matcher_for(params), stream, stops
+            resolved, prompt.tokens, room, grammar, constraint, stream, stops, stopped
         )
         self._path = seeds.root_path(self._token_ids)
         self._numbers = numbering.take(self._path, params.seed, self.width)
@@ -85,7 +87,7 @@ class SampleJob(ContinuationJob):
     def result(self) -> Result:
         outputs, n = [self._output(sample) for sample in self._samples], self._params.n
         if self._params.best_of is not None:
-            outputs.sort(key=lambda output: -fmean(output.token_logprobs or [-math.inf]))
+            outputs.sort(key=_rank)
             outputs = [replace(output, index=index) for index, output in enumerate(outputs[:n])]
         return self._result(outputs, len(self._samples))
 
@@ -141,3 +143,8 @@ class SampleJob(ContinuationJob):
     def _count(self, sequence: TokenSequence, sample: Sample) -> RecordUsage:
         footprint = self._footprints[sample.index] = Footprint(self._usage)
         return RecordUsage(sequence, self._group.before.length + len(sample.tokens) - 1, footprint)
+
+
+def _rank(output: Output) -> tuple[bool, float]:
+    """Under `best_of`. The mean of a pruned sample is that of a mere beginning."""
+    return output.finish_reason == "pruned", -fmean(output.token_logprobs or [-math.inf])

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from kvfork.engine.job import Action, Fork, Job, Release
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
-from kvfork.sampling.metadata import SampledToken, SamplingMetadata
+from kvfork.sampling.metadata import SampledToken, SamplingMetadata, ScoredToken
 
 
 class _Stretch(NamedTuple):
@@ -30,7 +30,7 @@ class ScoreJob(Job):
         ranked: bool = False,
     ) -> None:
         super().__init__()
-        self.scores: list[list[SampledToken]] = [[] for _ in continuations]
+        self.scores: list[list[ScoredToken]] = [[] for _ in continuations]
         self.done = not any(continuations)
         self._prompt = prompt
         self._continuations = continuations
@@ -59,7 +59,7 @@ class ScoreJob(Job):
     def accept(self, sequence: TokenSequence, tokens: list[SampledToken]) -> list[Action]:
         for token, members in zip(tokens, self._asked[sequence].popleft(), strict=True):
             for member in members:
-                self.scores[member].append(token)
+                self.scores[member].append(token[:3])
         if self._asked[sequence] or sequence.first_output < sequence.length:
             return []
         del self._asked[sequence]

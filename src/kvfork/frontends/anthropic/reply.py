@@ -11,7 +11,7 @@ from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import ScoredToken
 
 _DELTAS = {
     "reasoning": ("thinking_delta", "thinking"),
@@ -49,7 +49,7 @@ class MessagesReply(BlockReply):
         content = _content(block)
         yield {"type": "content_block_start", "index": block.index, "content_block": content}
 
-    def _grown(self, block: Block, text: str, scored: list[SampledToken]) -> Iterator[Json]:
+    def _grown(self, block: Block, text: str, scored: list[ScoredToken]) -> Iterator[Json]:
         kind, field = _DELTAS[block.kind]
         yield _delta(block, {"type": kind, field: text})
 

@@ -21,8 +21,8 @@ from kvfork.frontends.openai.intake import Intake
 from kvfork.frontends.openai.replies import Reply
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
+from kvfork.grading.voting import Answering
 from kvfork.llm import LLM
-from kvfork.outputs import Answering
 from kvfork.params import MAX_SAMPLES, samples_drawn
 from kvfork.sampling.seeds import Numbering
 from kvfork.structured.matcher import GrammarError

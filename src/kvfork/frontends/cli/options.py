@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvfork.outputs import compile_pattern
+from kvfork.grading.voting import compile_pattern
 from kvfork.params import MOST_VOTES, SamplingParams, StructuredOutputsParams, check_confidence
 
 T = TypeVar("T")
@@ -117,7 +117,10 @@ def add_sampling_options(parser: argparse.ArgumentParser, max_tokens: int) -> No
     add("--include-stop-str-in-output", action="store_true", help="keep what stopped the text")
     add("--ignore-eos", action="store_true", help="go on past the end-of-sequence token")
     add("--top-logprobs", type=int, help="likeliest tokens to report at each position")
-    add("--logprobs-mode", help="raw (the model's) or sampling (of what was drawn from)")
+    add("--logprobs-mode", help="raw (the model's), sampling (of what was drawn from) or both")
+    add("--return-entropy", action="store_true", help="report the entropy at each token")
+    add("--min-confidence", type=float, help="prune a sample once its confidence falls below this")
+    add("--confidence-window", type=int, help="tokens in the mean of confidence (default 2048)")
     add("--allowed-token-ids", type=integers, metavar="ID,...", help="draw only these tokens")
     add("--skip-special-tokens", action=argparse.BooleanOptionalAction, help="in text (default)")
     add("--prediction", metavar="TEXT", help="what samples may well repeat; changes no result")

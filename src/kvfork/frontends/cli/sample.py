@@ -13,7 +13,8 @@ import kvfork
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.streaming import show
 from kvfork.frontends.cli.terminal import printable
-from kvfork.outputs import Delta, Output, Result, tally
+from kvfork.grading.voting import Answering
+from kvfork.outputs import Delta, Output, Result
 from kvfork.params import BeamSearchParams, SamplingParams
 
 FORMAT_VERSION = 1
@@ -101,7 +102,7 @@ def _report(outputs: list[Output], llm: "kvfork.LLM", seconds: float) -> dict[st
 
 
 def _votes(args: argparse.Namespace, outputs: list[Output]) -> dict[str, Any]:
-    votes = tally(outputs, args.vote, args.cut_off)
+    votes = Answering.of(args.vote, args.cut_off).tally(outputs)
     return {"votes": votes, "cut_off": votes.cut_off}
 
 

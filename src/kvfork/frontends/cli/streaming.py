@@ -29,7 +29,8 @@ def show(deltas: Iterable[Delta], json_head: dict[str, int] | None) -> list[Outp
 
 def _joined(deltas: list[Delta]) -> Output:
     whole = {field.name: getattr(deltas[-1], field.name) for field in fields(Delta)}
-    for name in ("token_ids", "token_logprobs", "top_logprobs"):
-        whole[name] = [one for delta in deltas for one in getattr(delta, name)]
+    for name, last in whole.items():
+        if isinstance(last, list):
+            whole[name] = [one for delta in deltas for one in getattr(delta, name) or ()]
     whole["text"] = "".join(delta.text for delta in deltas)
     return Output(**whole)

@@ -13,7 +13,7 @@ from kvfork.frontends.openai.protocol import Envelope
 from kvfork.frontends.openai.replies import Json, Reply, event
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, FinishReason, Output
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import ScoredToken
 from kvfork.text.incremental import Detokenizer
 from kvfork.text.reader import Reader
 from kvfork.text.replies.events import (
@@ -35,7 +35,7 @@ class Block:
     index: int
     call: CallBegun | None = None
     pieces: list[str] = field(default_factory=list)  # Of its text, or of a call's arguments.
-    scored: list[SampledToken] = field(default_factory=list)  # Of a text, if they are wanted.
+    scored: list[ScoredToken] = field(default_factory=list)  # Of a text, if they are wanted.
     arguments: Json | None = None  # Of a call that is well formed.
     open: bool = True
     cut_off: bool = False  # Or a malformed call.
@@ -57,7 +57,7 @@ class BlockReply(Reply):
         self._reader = Reader(self._prompt)
         self._blocks: list[Block] = []
         self._tokens: list[int] = []
-        self._unspoken: list[SampledToken] = []  # Since the last event.
+        self._unspoken: list[ScoredToken] = []  # Since the last event.
         self._finish_reason: FinishReason | None = None
         self._stop_reason: str | int | None = None
 
@@ -73,7 +73,7 @@ class BlockReply(Reply):
     def _opened(self, block: Block) -> Iterable[Json]:
         raise NotImplementedError
 
-    def _grown(self, block: Block, text: str, scored: list[SampledToken]) -> Iterable[Json]:
+    def _grown(self, block: Block, text: str, scored: list[ScoredToken]) -> Iterable[Json]:
         raise NotImplementedError
 
     def _closed(self, block: Block) -> Iterable[Json]:

@@ -10,8 +10,8 @@ from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.protocol import Body
 from kvfork.frontends.openai.replies import Json, Reply, event
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.outputs import Delta, Output
-from kvfork.sampling.metadata import RankedTop, SampledToken
+from kvfork.outputs import MEASURED_FIELDS, Delta, Output
+from kvfork.sampling.metadata import RankedTop, ScoredToken
 
 # JSON has no infinity, and this is the API's own figure for "very unlikely".
 LOWEST_LOGPROB = -9999.0
@@ -80,6 +80,9 @@ class ChoicesReply(Reply):
                 choice["weight_versions"] = provenance.spans(self._versions.pop(index))
         if self.call.params.return_routed_experts and new.finish_reason:
             choice["routed_experts"] = provenance.as_npy(new.routed_experts)
+        for name in MEASURED_FIELDS:
+            if (value := getattr(new, name)) is not None:
+                choice[name] = value
         return choice
 
     def _label(self, token: int) -> str:
@@ -140,12 +143,12 @@ class OnePromptReply(ChoicesReply):
         return fields | self._prompt_logprobs(self.call.parts[0])
 
 
-def scored_tokens(new: Output | Delta) -> list[SampledToken]:
+def scored_tokens(new: Output | Delta) -> list[ScoredToken]:
     tops = [*new.top_logprobs] or [{}] * len(new.token_ids)
     return list(zip(new.token_ids, new.token_logprobs, tops, strict=True))
 
 
-def logprob_entries(scored: list[SampledToken], spelling: Spelling, as_ids: bool) -> list[Json]:
+def logprob_entries(scored: list[ScoredToken], spelling: Spelling, as_ids: bool) -> list[Json]:
     """As a chat has them."""
 
     def entry(token: int, logprob: float) -> Json:
@@ -165,12 +168,12 @@ def _label(token: int, spelling: Spelling, as_id: bool) -> str:
     return f"token_id:{token}" if as_id else spelling.label(token)
 
 
-def cut(scored: list[SampledToken], count: int) -> list[SampledToken]:
+def cut(scored: list[ScoredToken], count: int) -> list[ScoredToken]:
     """With no more than `count` top logprobs each."""
     return [(token, logprob, dict(islice(top.items(), count))) for token, logprob, top in scored]
 
 
-def ranked(scored: SampledToken, count: int) -> list[tuple[int, float, int | None]]:
+def ranked(scored: ScoredToken, count: int) -> list[tuple[int, float, int | None]]:
     """The chosen token, then the `count` likeliest. A drawn one that is not listed has no rank."""
     chosen, logprob, top = scored
     unlisted = top.rank if isinstance(top, RankedTop) else None

@@ -7,7 +7,7 @@ from kvfork.frontends.openai.protocol import Body
 from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.outputs import Delta, Output
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import ScoredToken
 
 
 class CompletionReply(ChoicesReply):
@@ -42,7 +42,7 @@ class CompletionReply(ChoicesReply):
         logprobs = {name: before.get(name, []) + values for name, values in logprobs.items()}
         return content | {"logprobs": logprobs}
 
-    def _logprobs(self, scored: list[SampledToken], offsets: list[int]) -> Json:
+    def _logprobs(self, scored: list[ScoredToken], offsets: list[int]) -> Json:
         return {
             "tokens": [self._label(token) for token, _, _ in scored],
             "token_logprobs": [max(logprob, LOWEST_LOGPROB) for _, logprob, _ in scored],
@@ -50,7 +50,7 @@ class CompletionReply(ChoicesReply):
             "text_offset": offsets,
         }
 
-    def _echo_logprobs(self, part: Part, scores: list[SampledToken]) -> Json:
+    def _echo_logprobs(self, part: Part, scores: list[ScoredToken]) -> Json:
         """Of the prompt, whose first token has no logprob. All its choices repeat them."""
         scored = [(part.tokens[0], 0.0, {}), *scores]
         offsets = Offsets(self._spelling).of_prompt(part.tokens, part.echo or "")
@@ -58,7 +58,7 @@ class CompletionReply(ChoicesReply):
         logprobs["token_logprobs"][0] = logprobs["top_logprobs"][0] = None
         return logprobs
 
-    def _alternatives(self, scored: SampledToken) -> dict[str, float]:
+    def _alternatives(self, scored: ScoredToken) -> dict[str, float]:
         """The likeliest tokens, and always the chosen one, which keeps its spelling."""
         chosen, chosen_logprob, top = scored
         owners, labelled = {self._label(chosen): chosen}, {}

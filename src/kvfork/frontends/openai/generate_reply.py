@@ -6,7 +6,7 @@ from kvfork.frontends.openai.call import Part
 from kvfork.frontends.openai.choices import OnePromptReply, ranked, scored_tokens
 from kvfork.frontends.openai.replies import Json
 from kvfork.outputs import Delta, Output
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import ScoredToken
 
 
 class GenerateReply(OnePromptReply):
@@ -28,7 +28,7 @@ class GenerateReply(OnePromptReply):
         }
 
 
-def _entry(scored: SampledToken, count: int) -> Json:
+def _entry(scored: ScoredToken, count: int) -> Json:
     listed = [
         {"token_id": token, "logprob": logprob, "rank": rank}
         for token, logprob, rank in ranked(scored, count)
@@ -36,6 +36,6 @@ def _entry(scored: SampledToken, count: int) -> Json:
     return listed[0] | {"top_logprobs": listed}
 
 
-def _mask(scored: SampledToken) -> list[int]:
+def _mask(scored: ScoredToken) -> list[int]:
     chosen, _, top = scored
     return sorted({chosen, *(token for token, logprob in top.items() if logprob > -math.inf)})

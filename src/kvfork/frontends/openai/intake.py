@@ -33,7 +33,7 @@ _AS_GIVEN = {
     "n", "temperature", "seed", "stop", "presence_penalty", "frequency_penalty", "min_p",
     "ignore_eos", "min_tokens", "repetition_penalty", "stop_token_ids",
     "include_stop_str_in_output", "skip_special_tokens", "allowed_token_ids",
-    "routed_experts_prompt_start",
+    "routed_experts_prompt_start", "return_entropy", "min_confidence", "confidence_window",
 }  # fmt: skip
 
 
@@ -198,7 +198,7 @@ class Intake:
                 structured_outputs=grammar_of(body.response_format, body.structured_outputs),
                 prediction=body.prediction.text() if body.prediction else None,
                 cache_salt=self.scope(sender, body.user, body.safety_identifier, body.cache_salt),
-                logprobs_mode=LOGPROBS_MODES[settings.logprobs_mode],
+                logprobs_mode=body.logprobs_mode or LOGPROBS_MODES[settings.logprobs_mode],
                 lora=None if body.model == self.model else body.model,
                 return_routed_experts=(
                     settings.enable_return_routed_experts if routes is None else routes
@@ -226,6 +226,8 @@ def _scores(
 
 
 def _mask_size(body: Body) -> int:
+    if body.logprobs_mode not in (None, "sampling"):
+        raise ApiError(400, 'a sampling mask needs logprobs_mode "sampling"', "logprobs_mode")
     if not body.temperature:
         raise ApiError(400, "a sampling mask needs a temperature above 0", "temperature")
     most = MAX_TOP_LOGPROBS - MASK_TIES

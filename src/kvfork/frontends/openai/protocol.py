@@ -9,6 +9,7 @@ from transformers import PreTrainedTokenizerBase
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.messages import Message, TextPart
 from kvfork.frontends.openai.objects import Many, Object, check_count
+from kvfork.params import CONFIDENCE_WINDOW
 from kvfork.text.tools import MAX_TOOLS, Json
 
 MAX_STOPS = 64
@@ -67,7 +68,14 @@ class Sampling(Drawing):
     prompt_logprobs: int | None = Field(None, ge=0)
     routed_experts_prompt_start: int = Field(0, ge=0)
 
-    return_routed_experts: bool | None = None  # By default as the server was started.
+    # By default as the server was started.
+    return_routed_experts: bool | None = None
+    logprobs_mode: Literal["raw", "sampling", "both"] | None = None
+
+    # As `SamplingParams` takes them.
+    return_entropy: bool = False
+    min_confidence: float | None = Field(None, ge=0, le=1e6)
+    confidence_window: int = Field(CONFIDENCE_WINDOW, ge=1)
 
 
 class Envelope(Object):

@@ -13,7 +13,7 @@ from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.replies import Json
 from kvfork.frontends.openai.responses.body import ResponsesBody
 from kvfork.frontends.openai.spelling import Spelling
-from kvfork.sampling.metadata import SampledToken
+from kvfork.sampling.metadata import ScoredToken
 
 _PREFIXES = {"reasoning": "rs", "text": "msg", "call": "fc"}
 _EVENTS = {
@@ -82,7 +82,7 @@ class ResponsesReply(BlockReply):
         if not block.call:
             yield self._within(block, "response.content_part.added", part=self._content(block))
 
-    def _grown(self, block: Block, text: str, scored: list[SampledToken]) -> Iterator[Json]:
+    def _grown(self, block: Block, text: str, scored: list[ScoredToken]) -> Iterator[Json]:
         more = self._logprobs(block, scored)
         yield self._within(block, f"{_EVENTS[block.kind]}.delta", delta=text, **more)
 
@@ -137,7 +137,7 @@ class ResponsesReply(BlockReply):
         logprobs = self._logprobs(block, block.scored)
         return {"type": "output_text", "text": block.text, "annotations": [], **logprobs}
 
-    def _logprobs(self, block: Block, scored: list[SampledToken]) -> Json:
+    def _logprobs(self, block: Block, scored: list[ScoredToken]) -> Json:
         if block.kind != "text":
             return {}
         return {"logprobs": logprob_entries(scored, self._spelling, self.call.tokens_as_ids)}
