@@ -16,6 +16,13 @@ from kvfork.frontends.batch.rows import read_rows
 PROMPTS = ['a, "b"; c', "two\nlines é"]
 
 
+@pytest.fixture
+def no_room_to_grow(monkeypatch):
+    """So that rows' samples are numbered on, as those of the library's equal prompts are."""
+    monkeypatch.setattr("kvfork.frontends.batch.job.MAX_SAMPLES", 2)
+
+
+@pytest.mark.usefixtures("no_room_to_grow")
 def test_rows_get_the_librarys_samples(batch, jsonl, make_llm, tiny_model):
     messages = [{"role": "user", "content": "hi"}]
     rows = [{"prompt": "hi", "id": 7}, {"messages": messages}, {"Question": "hi", "tags": [None]}]
@@ -37,6 +44,7 @@ def test_rows_get_the_librarys_samples(batch, jsonl, make_llm, tiny_model):
     assert "tokens a second" in err
 
 
+@pytest.mark.usefixtures("no_room_to_grow")
 def test_raw_text_and_token_ids(batch, jsonl, make_llm):
     llm = make_llm()
     source = jsonl([{"q": "hi"}, {"q": llm.tokenizer.encode("hi")}])

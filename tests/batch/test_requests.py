@@ -110,3 +110,10 @@ def test_a_batch_file_takes_responses_requests(batch, jsonl, flags):
     assert functions(lines[2]["outputs"][0]["message"]) == [("pick", {"a": "x"})]
     _, lines, _ = batch(source, "--n=2", out="two.jsonl")
     assert "--n does not apply" in lines[0]["error"]
+
+
+def test_the_default_max_tokens_need_not_fit_if_no_row_takes_it(batch, jsonl):
+    bodies = [{"prompt": "a", "max_tokens": 2}, {"messages": HI, "max_completion_tokens": 2}]
+    source = jsonl({"custom_id": str(body), "body": body} for body in bodies)
+    status, lines, _ = batch(source, "--max-tokens=600")
+    assert (status, [len(line["outputs"][0]["token_ids"]) for line in lines]) == (0, [2, 2])

@@ -11,7 +11,7 @@ from checkpoints import configure, rewrite
 from tiny import save_tiny, tiny_tokenizer
 
 from kvfork.frontends.batch.cluster import cut, lay_out
-from kvfork.frontends.batch.journal import open_journal
+from kvfork.frontends.batch.output import open_journal
 from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.cli import main
 

@@ -54,6 +54,7 @@ def plan(pool):
     return json.loads(output_of("plan", str(DATA / "trace.jsonl"), *flags))
 
 
-def batch(model, source, target):
+def batch(model, source, target, *more):
     flags = ["--n=2", "--max-tokens=5", "--temperature=0.8", "--logit-bias=5=2", "--stop=q"]
-    return main(["batch", str(DATA / source), str(target), f"--model={model}", *flags, *ENGINE])
+    flags += [*ENGINE, *more]
+    return main(["batch", str(DATA / source), str(target), f"--model={model}", *flags])

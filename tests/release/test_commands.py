@@ -44,10 +44,14 @@ def test_a_plan_for_a_tight_pool_has_every_figure_and_is_no_worse(release):
     assert_keeps(new, old | {"notes": new["notes"]}, tolerance=0)
 
 
+def job_of(release, kind, model):
+    written = (DATA / release / f"job.{kind}.jsonl").read_text()
+    return written.replace(json.dumps(commands.MODEL), json.dumps(model))
+
+
 @pytest.mark.parametrize("kind", ["jsonl", "csv", "parquet"])
 def test_a_half_done_job_resumes(release_model, tmp_path, release, kind):
-    written = (DATA / release / f"job.{kind}.jsonl").read_text()
-    lines = written.replace(json.dumps(commands.MODEL), json.dumps(release_model)).splitlines(True)
+    lines = job_of(release, kind, release_model).splitlines(True)
     half = len(lines) // 2
     kept, torn = "".join(lines[:half]), lines[half][:-40]
     target = tmp_path / "job.jsonl"
@@ -61,3 +65,25 @@ def test_a_half_done_job_resumes(release_model, tmp_path, release, kind):
         new, old = json.loads(new), json.loads(old)
         assert (new["job"], new["input"]) == (old["job"], old["input"])
         assert_keeps(new, old | ({"error": new["error"]} if "error" in old else {}))
+
+
+def test_a_job_grows_if_the_model_draws_its_samples_again(release_model, tmp_path, release, capsys):
+    written, target = job_of(release, "jsonl", release_model), tmp_path / "job.jsonl"
+    target.write_text(another := written.replace('"token_logprobs": [-', '"token_logprobs": [-1'))
+    assert commands.batch(release_model, "prompts.jsonl", target, "--n=3") == 1
+    assert ("draws row 0 otherwise" in capsys.readouterr().err, target.read_text()) == (
+        True,
+        another,
+    )
+
+    target.write_text(written)
+    assert commands.batch(release_model, "prompts.jsonl", target, "--n=3") == 3
+    for new, old in zip(target.read_text().splitlines(), written.splitlines(), strict=True):
+        new, old = json.loads(new).get("outputs", []), json.loads(old).get("outputs", [])
+        assert (new[:2], [one["index"] for one in new]) == (old, [0, 1, 2] if old else [])
+
+
+def test_a_job_that_was_torn_in_its_first_line_begins_again(release_model, tmp_path):
+    (target := tmp_path / "job.jsonl").write_text(job_of("d6d826a", "csv", release_model)[:500])
+    assert "\n" not in target.read_text()
+    assert commands.batch(release_model, "prompts.csv", target) == 3

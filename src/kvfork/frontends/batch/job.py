@@ -1,14 +1,17 @@
 """What a job is, and what comes of each of its rows."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from datetime import datetime
 from hashlib import sha256
-from typing import Any
+from typing import Any, Literal, Self
 
 from kvfork.frontends.batch.rows import PromptRow
-from kvfork.outputs import Result, Vote
-from kvfork.params import SamplingParams
+from kvfork.frontends.batch.template import PromptTemplate
+from kvfork.outputs import Answering, Result, Vote
+from kvfork.params import MAX_SAMPLES, SamplingParams, samples_drawn
+
+_PAST_PACKED = 1 << 62
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,38 @@ class BatchJob:
     openai: bool = False  # Rows are answered in OpenAI's form.
     cut_off: bool = False  # A sample that was cut off votes too.
     date: datetime = field(default_factory=datetime.now)  # Of its first run.
+    system: str | None = None
+    template: PromptTemplate | None = None
+    own_limits: bool = False  # No row needs `params.max_tokens`.
+    # The numbers of a row's samples, from which their random numbers come:
+    #   spaced  from row * MAX_SAMPLES, whatever n is, so that a job can grow
+    #   packed  from row * n, in a file that an earlier release began
+    #   mixed   such a file has grown: what it gains is spaced, above all that it had
+    numbering: Literal["spaced", "packed", "mixed"] = "spaced"
+
+    def first_number(self, row: PromptRow) -> int:
+        """Of the samples that it is to draw. They depend on no other row."""
+        if body := row.request.get("body"):
+            # With a seed of its own, a request gets what the server would give it.
+            return row.kept + (row.index * MAX_SAMPLES if body.get("seed") is None else 0)
+        if self.numbering == "packed":
+            return row.index * samples_drawn(self.params)
+        return row.kept + row.index * MAX_SAMPLES + _PAST_PACKED * (self.numbering == "mixed")
+
+    def as_begun(self, settings: Mapping[str, Any] | None) -> Self:
+        """With the numbering of a file that has these settings."""
+        found = settings.get("numbering", "packed") if settings else None
+        return replace(self, numbering=found) if found in ("packed", "mixed") else self
+
+    def with_n(self, n: int) -> Self:
+        return replace(self, params=replace(self.params, n=n))
+
+    def grown_to(self, n: int) -> Self:
+        packed = self.numbering == "packed"
+        return replace(self.with_n(n), numbering="mixed" if packed else self.numbering)
+
+    def answering(self) -> Answering | None:
+        return None if self.vote is None else Answering.of(self.vote, self.cut_off)
 
     def settings(self) -> dict[str, Any]:
         """What the samples depend on. Defaults are left out, so new options do not change it."""
@@ -46,6 +81,14 @@ class BatchJob:
             changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
         if grammar := self.params.structured_outputs:
             changed["structured_outputs"] = sha256(grammar.key.encode()).hexdigest()[:16]
+        for name, text in (
+            ("system", self.system),
+            ("prompt_template", self.template.text if self.template else None),
+        ):
+            if text is not None:
+                changed[name] = sha256(text.encode()).hexdigest()[:16]
+        if self.numbering != "packed" and not self.openai:  # Requests have only one numbering.
+            changed["numbering"] = self.numbering
         return {"model": self.engine["model"], **changed}
 
 
@@ -61,3 +104,5 @@ class RowOutcome:
     digests: Mapping[str, str] = field(default_factory=dict)  # Of the model that ran it.
     tokens_drafted: int = 0
     tokens_accepted: int = 0
+    started: bool = False  # So an error is that of a sample.
+    earlier: Sequence[dict[str, Any]] = ()  # The outputs of its line at a smaller n.

@@ -7,14 +7,10 @@ of whole lines is the row to go on from.
 import json
 import os
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from datetime import datetime
 from pathlib import Path
 from typing import Any, BinaryIO
-
-from kvfork.files.replacement import Replacement, try_lock
-from kvfork.files.tabular.parquet import MAGIC
 
 FORMAT_VERSION = 1
 _SYNC_SECONDS = 5  # The most work that a power cut takes back.
@@ -45,7 +41,8 @@ class Tally:
         for name in {**job, **self._job}:
             if job.get(name) != self._job.get(name):
                 old, new = (one.get(name, "the default") for one in (job, self._job))
-                raise self.refusal(f"it was made with other settings: {name} was {old}, not {new}")
+                cause = f"it was made with other settings: {name} was {old}, not {new}"
+                raise self.refusal(cause + ", and n can only grow" * (name == "n"))
         if row != self.rows:
             raise self.refusal(f"line {self.rows + 1} holds row {row}, not row {self.rows}")
         self.check_model(digests)
@@ -101,71 +98,21 @@ class Journal(Tally):
         self._file.seek(0)
         for text in self._file:
             if text.endswith(b"\n"):
-                self.count(_parsed(text))
+                self.count(parsed(text))
                 continue
             # Cut off only what this very job began to write. A crash may pad it with zeros.
             head, torn = json.dumps(self._head()).encode()[:-1], text.rstrip(b"\0")
+            if not self.rows and parsed(torn) is None:  # An earlier release may have begun it.
+                head = head.partition(b', "numbering": ')[0]
             if torn[: len(head)] != head[: len(torn)]:
-                self.count(_parsed(text))
+                self.count(parsed(text))
                 self._unended = True  # It is whole, but spelled otherwise.
             else:
                 self._torn = len(text)
         self._file.seek(0, os.SEEK_END)
 
 
-def is_parquet(path: Path) -> bool:
-    return path.suffix.lower() == ".parquet"
-
-
-def finished_parquet(path: Path, job: Mapping[str, Any], rows: int) -> Tally | None:
-    """Of an output that is Parquet already, and so must have all of the job's `rows`."""
-    if not (is_parquet(path) and path.is_file()):
-        return None
-    with path.open("rb") as file:
-        if file.read(len(MAGIC)) != MAGIC:
-            return None
-    from kvfork.frontends.batch.parquet import read_heads
-
-    tally = Tally(path, job)
-    for head in read_heads(path):
-        tally.count(head)
-    if tally.rows != rows:
-        raise tally.refusal(f"it has {tally.rows:,} rows, not {rows:,}")
-    return tally
-
-
-@contextmanager
-def open_journal(output: Path, job: Mapping[str, Any]) -> Iterator[Journal]:
-    """Parquet cannot grow, so its lines lie beside it until the block ends without an error."""
-    if output.exists() and not output.is_file():
-        raise ValueError(f"{output} is not a regular file, which a job needs in order to resume")
-    # A release that wrote no Parquet may have left its lines under that name.
-    beside = is_parquet(output) and not output.exists()
-    path = output.with_name(f"{output.name}.unfinished") if beside else output
-    with path.open("a+b") as file:
-        if try_lock(file) is False:
-            raise ValueError(f"another job is writing to {output}")
-        yield (journal := Journal(file, path, job))
-        journal.mend()
-        os.fsync(file.fileno())
-        if is_parquet(output):
-            _convert(file, output)
-    if beside:
-        path.unlink(missing_ok=True)
-
-
-def _convert(lines: BinaryIO, output: Path) -> None:
-    from kvfork.frontends.batch.parquet import write_parquet
-
-    lines.seek(0)
-    with Replacement(output) as new:
-        with new.path.open("wb") as file:
-            write_parquet(lines, file)
-        new.seal()
-        new.commit()
-
-
-def _parsed(text: bytes) -> Any:
+def parsed(text: bytes) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError):

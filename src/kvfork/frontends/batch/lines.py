@@ -10,9 +10,10 @@ Json = dict[str, Any]
 
 def own_form(outcome: RowOutcome) -> Json:
     line = {"input": outcome.row.fields}
-    if not outcome.result:
+    if not (outcome.result or outcome.earlier):
         return line | {"error": outcome.error}
-    line["outputs"] = list(map(_output, outcome.result.outputs))
+    drawn = outcome.result.outputs if outcome.result else []
+    line["outputs"] = [*outcome.earlier, *map(_output, drawn)]
     if vote := outcome.vote:
         line["vote"] = {name: value for name, value in vars(vote).items() if name != "result"}
     return line

@@ -16,14 +16,15 @@ from kvfork.frontends.batch.digests import digests_of
 from kvfork.frontends.batch.job import BatchJob, RowOutcome
 from kvfork.frontends.batch.requests import reply_for
 from kvfork.frontends.batch.rows import PromptRow
+from kvfork.frontends.batch.system import with_system
 from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.intake import Intake
 from kvfork.frontends.openai.replies import Reply
 from kvfork.frontends.openai.settings import ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
 from kvfork.llm import LLM
-from kvfork.outputs import Answering
-from kvfork.params import MAX_SAMPLES, samples_drawn
+from kvfork.outputs import Result
+from kvfork.params import MAX_SAMPLES, SamplingParams
 from kvfork.sampling.seeds import Numbering
 from kvfork.structured.matcher import GrammarError
 from kvfork.text.reader import ChatPrompt, chat_prompt
@@ -44,31 +45,37 @@ class _Rows:
         self.dated = dated is not None
         self.batch = batch
         self._limits = replace(limits, tokenizer=dated or limits.tokenizer)
+        self._params = {0: batch.params}  # By the samples that a row keeps.
         self._resolved = {id(batch.params): self._limits.resolve(batch.params)}
 
+    def check(self) -> None:
+        """Settings that no row could meet fail here."""
+        batch, tokenizer = self.batch, self._limits.tokenizer
+        params = replace(batch.params, max_tokens=None) if batch.own_limits else batch.params
+        row = PromptRow(0, {}, [0])
+        self._jobs(row).sample(row.prompt, params)
+        if batch.system is not None:
+            if not (tokenizer.hf and tokenizer.hf.chat_template):
+                raise ValueError("--system needs a chat template, and the model has none")
+            _prompt(tokenizer, batch, replace(row, prompt=with_system("Hello", batch.system)))
+
     def job(self, row: PromptRow) -> SampleJob:
-        request, params = row.request, self.batch.params
+        request, params = row.request, self._params_of(row)
         if grammar := grammar_of(request.get("response_format"), request.get("structured_outputs")):
             params = replace(params, structured_outputs=grammar)
-        # Samples are numbered on from row to row, so they depend on no other row.
-        numbering = Numbering(row.index * samples_drawn(params))
-        return self._jobs(numbering).sample(
-            _prompt(self._limits.tokenizer, self.batch, row), params
-        )
+        return self._jobs(row).sample(_prompt(self._limits.tokenizer, self.batch, row), params)
 
     def reply(self, row: PromptRow) -> Reply:
         body = row.request["body"]
-        # With a seed of its own, a request gets what the server would give it.
-        numbering = Numbering(row.index * MAX_SAMPLES if body.get("seed") is None else 0)
         settings = ServerSettings(max_n=MAX_SAMPLES, shared_cache=True)
         intake = Intake(
             self._limits,
             self._spelling,
             settings,
             self.batch.engine["model"],
-            self._jobs(numbering),
+            self._jobs(row),
         )
-        reply = reply_for(intake, self.batch.params, row.request.get("url"), body)
+        reply = reply_for(intake, self._params_of(row), row.request.get("url"), body)
         [first, *others] = reply.call.parts
         plain = first.samples and not (others or first.scores) and first.echo is None
         if not (plain or self.batch.openai):
@@ -82,10 +89,17 @@ class _Rows:
     def _spelling(self) -> Spelling:
         return Spelling(self._limits.tokenizer)
 
-    def _jobs(self, numbering: Numbering) -> Jobs:
-        batch, vote = self.batch, None
-        if batch.vote is not None:
-            vote = Answering.of(batch.vote, batch.cut_off), batch.confidence or 1
+    def _params_of(self, row: PromptRow) -> SamplingParams:
+        if row.kept not in self._params:
+            params = replace(self.batch.params, n=self.batch.params.n - row.kept)
+            self._resolved[id(params)] = self._limits.resolve(params)
+            self._params[row.kept] = params
+        return self._params[row.kept]
+
+    def _jobs(self, row: PromptRow) -> Jobs:
+        batch, answering = self.batch, self.batch.answering()
+        vote = (answering, batch.confidence or 1) if answering else None
+        numbering = Numbering(batch.first_number(row))
         return Jobs(self._limits, numbering, vote=vote, known=self._resolved.copy())
 
 
@@ -97,7 +111,7 @@ class _RowCall(Call):
         self._reply: Reply | None = None
         jobs: Sequence[Job] = ()
         try:
-            if row.error:
+            if row.error or row.kept == rows.batch.params.n:
                 pass
             elif "body" in row.request:
                 reply = rows.reply(row)
@@ -114,6 +128,7 @@ class _RowCall(Call):
     def outcome(self) -> RowOutcome:
         outcome = replace(
             self._outcome,
+            started=bool(self.jobs),
             tokens_drafted=sum(job.tokens_drafted for job in self.jobs),
             tokens_accepted=sum(job.tokens_accepted for job in self.jobs),
         )
@@ -126,8 +141,19 @@ class _RowCall(Call):
         for job in self.jobs:
             if isinstance(job, SampleJob):
                 vote = job.vote() if isinstance(job, VoteJob) else None
-                return replace(outcome, result=job.result(), vote=vote)
+                return replace(outcome, result=_result(job, outcome.row.kept), vote=vote)
         return outcome
+
+
+def _result(job: SampleJob, first: int) -> Result:
+    """With indices from `first`."""
+    result = job.result()
+    if not first:
+        return result
+    outputs = [replace(output, index=first + output.index) for output in result.outputs]
+    if chat := job.chat:  # The id of a tool call depends on the index.
+        outputs = [replace(output, message=chat.message(output)) for output in outputs]
+    return replace(result, outputs=outputs)
 
 
 def run_rows(
@@ -135,7 +161,7 @@ def run_rows(
 ) -> Generator[RowOutcome, None, None]:
     """Yield outcomes in the rows' order. New rows join as room comes free, so steps stay full."""
     maker = _Rows(llm.client, batch)
-    maker.job(PromptRow(0, {}, [0]))  # Settings that no row could meet fail here.
+    maker.check()
     calls = (_RowCall(maker, row) for row in rows)
     with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
         yield from map(_RowCall.outcome, ended)

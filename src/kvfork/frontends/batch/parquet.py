@@ -9,6 +9,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 _GROUP_BYTES = 16 << 20  # Of lines, for a group of rows.
+_ROWS_READ = 64  # At a time. Each may have thousands of tokens.
+_HEAD = ("format_version", "row", "job", "date", "error", "digests")
+_JSON_COLUMNS = ("job", "digests", "input", "vote")
 _OUTPUT = pa.struct({
     "index": pa.int32(), "text": pa.string(), "token_ids": pa.list_(pa.int32()),
     "token_logprobs": pa.list_(pa.float64()),
@@ -34,17 +37,31 @@ def write_parquet(lines: Iterable[bytes], file: BinaryIO) -> None:
         writer.write_table(pa.Table.from_pylist(rows, _SCHEMA))
 
 
-def read_heads(path: Path) -> Iterator[dict[str, Any]]:
-    """What says of each row whose it is, and whether it failed."""
+def read_lines(path: Path, *, whole: bool) -> Iterator[dict[str, Any]]:
+    """Unless `whole`, only what says of each row whose it is, and whether it failed."""
     try:
         with pq.ParquetFile(path) as file:
-            columns = {"format_version", "row", "job", "error", "digests"}
-            for some in file.iter_batches(columns=list(columns & set(file.schema_arrow.names))):
-                for row in some.to_pylist():
-                    digests = json.loads(row.get("digests") or "{}")
-                    yield row | {"job": json.loads(row["job"]), "digests": digests}
-    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError):
+            columns = [name for name in file.schema_arrow.names if whole or name in _HEAD]
+            for some in file.iter_batches(_ROWS_READ, columns=columns):
+                yield from map(_line, some.to_pylist())
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError) as error:
+        if whole:
+            raise ValueError(f"cannot read the samples in {path}: {error}") from None
         yield {}
+
+
+def _line(row: dict[str, Any]) -> dict[str, Any]:
+    """One of which `_row` makes this row again."""
+    line = _from_json(row, *_JSON_COLUMNS)
+    for index, output in enumerate(line.get("outputs", ())):
+        tops = list(map(dict, output["top_logprobs"]))
+        line["outputs"][index] = _from_json(output, "message") | {"top_logprobs": tops}
+    return line
+
+
+def _from_json(fields: dict[str, Any], *names: str) -> dict[str, Any]:
+    given = {name: value for name, value in fields.items() if value is not None}
+    return given | {name: json.loads(given[name]) for name in names if name in given}
 
 
 def _row(line: dict[str, Any]) -> dict[str, Any]:
@@ -54,10 +71,10 @@ def _row(line: dict[str, Any]) -> dict[str, Any]:
             [(int(token), logprob) for token, logprob in top.items()]
             for top in output["top_logprobs"]
         ]
-        if (reason := output["stop_reason"]) is not None:
+        if (reason := output.get("stop_reason")) is not None:
             output["stop_reason"] = _text(str(reason))
     error = {"error": _text(line["error"])} if "error" in line else {}
-    return line | _as_json(line, "job", "digests", "input", "vote") | error
+    return line | _as_json(line, *_JSON_COLUMNS) | error
 
 
 def _as_json(fields: dict[str, Any], *names: str) -> dict[str, str]:

@@ -14,8 +14,11 @@ from kvfork.files.tabular import Header, NoHeaderError, Record, read_records, te
 from kvfork.frontends.batch.echo import echoed
 from kvfork.frontends.batch.fields import as_data, request_fields
 from kvfork.frontends.batch.sharegpt import from_sharegpt, is_sharegpt
+from kvfork.frontends.batch.system import body_with_system, with_system
+from kvfork.frontends.batch.template import PromptTemplate
 
 PROMPT_FIELDS = ("messages", "prompt", "question", "conversations")
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 
 
 @dataclass(frozen=True)
@@ -26,6 +29,7 @@ class PromptRow:
     error: str | None = None
     request: dict[str, Any] = field(default_factory=dict)
     line: int | None = None
+    kept: int = 0  # In a job that grows: how many of its first samples are not to be drawn.
 
 
 @dataclass(frozen=True)
@@ -33,31 +37,45 @@ class InputSummary:
     rows: int
     digest: str  # Of the records, so the same for a file saved again with other line ends.
     ambiguity: str | None  # Why its answers could not be told apart.
+    own_limits: bool  # Each row says how many tokens it may draw.
 
 
-def read_rows(path: Path, prompt_field: str | None) -> Iterator[PromptRow]:
-    names = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
-    for index, record in enumerate(_records(path, names)):
+def read_rows(
+    path: Path,
+    prompt_field: str | None,
+    template: PromptTemplate | None = None,
+    system: str | None = None,
+) -> Iterator[PromptRow]:
+    usual = PROMPT_FIELDS if prompt_field is None else (prompt_field,)
+    names = template.names if template else usual
+    for index, record in enumerate(_records(path, names, templated=template is not None)):
         try:
             if record.error:
                 raise ValueError(record.error)
             if request := _openai_request(_folded(record), names):
+                if template:
+                    raise ValueError("--prompt-template does not apply to an OpenAI request")
+                if system is not None:
+                    request["body"] = body_with_system(request["body"], system)
                 yield PromptRow(index, record.fields, request=request, line=record.line)
                 continue
-            prompt, request = _prompt(record, names), request_fields(_folded(record))
-            yield PromptRow(index, record.fields, prompt, request=request)
+            prompt = _filled(record, template) if template else _prompt(record, names)
+            prompt = prompt if system is None else with_system(prompt, system)
+            yield PromptRow(index, record.fields, prompt, request=request_fields(_folded(record)))
         except ValueError as error:
             known = {} if record.error else {"custom_id": _folded(record).get("custom_id")}
             yield PromptRow(index, record.fields, None, str(error), known, record.line)
 
 
-def check_input(path: Path, prompt_field: str | None) -> InputSummary:
+def check_input(path: Path, read: Iterable[PromptRow]) -> InputSummary:
     """Read the input once through, so that a wrong file is refused before any work is done."""
     if path.exists() and not path.is_file():
         raise ValueError(f"{path} is not a regular file, and a job reads its input twice")
     digest, rows, usable, first_error = hashlib.sha256(), 0, False, None
-    firsts, ambiguity = dict[str, str](), None
-    for row in read_rows(path, prompt_field):
+    firsts, ambiguity, own_limits = dict[str, str](), None, True
+    for row in read:
+        if not (row.error or any(map(row.request.get("body", {}).get, _LIMITS))):
+            own_limits = False
         if (custom_id := row.request.get("custom_id")) is not None:
             here = f"row {row.index}" + (f" (line {row.line})" if row.line else "")
             if (first := firsts.setdefault(repr(custom_id), here)) != here and not ambiguity:
@@ -68,10 +86,10 @@ def check_input(path: Path, prompt_field: str | None) -> InputSummary:
         raise ValueError(f"{path} has no rows")
     if not usable:
         raise ValueError(f"{path} has no row with a prompt; in the first, {first_error}")
-    return InputSummary(rows, digest.hexdigest()[:16], ambiguity)
+    return InputSummary(rows, digest.hexdigest()[:16], ambiguity, own_limits)
 
 
-def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:
+def _records(path: Path, names: tuple[str, ...], *, templated: bool) -> Iterator[Record]:
     def is_header(header: Header) -> bool:
         columns = [_fold(name) for name in header.names]
         if set(columns).isdisjoint(map(_fold, names)) and not {"custom_id", "body"} <= {*columns}:
@@ -85,6 +103,11 @@ def _records(path: Path, names: tuple[str, ...]) -> Iterator[Record]:
         # By name, so that a broken first line of JSON is a row with an error, and not a title.
         yield from map(echoed, read_records(path, is_header, text_format_of(path)))
     except NoHeaderError as error:
+        if templated:
+            raise ValueError(
+                f"--prompt-template has {{{names[0]}}}, but {path} has no such column"
+                f"{_near(names, error.cells)}; {error}"
+            ) from None
         raise ValueError(
             f"{path} has no column named {' or '.join(map(repr, names))}; {error}. "
             f"Name the column with --prompt-field{_near(names, error.cells)}"
@@ -132,6 +155,18 @@ def _prompt(record: Record, names: tuple[str, ...]) -> Any:
             kind = type(value).__name__
             raise ValueError(f"{name!r} must be text, token ids or messages, not {kind}")
     raise ValueError(f"{present[0]!r} is empty")
+
+
+def _filled(record: Record, template: PromptTemplate) -> str:
+    fields, values = _folded(record), {}
+    for name in template.names:
+        if (found := name if name in fields else _fold(name)) not in fields:
+            raise ValueError(
+                f"--prompt-template has {{{name}}}, but the fields are {list(record.fields)[:20]}"
+                f"{suggestion(name, record.fields)}. For the text itself, write {{{{{name}}}}}"
+            )
+        values[name] = fields[found]
+    return _text("prompt", template.fill(values))
 
 
 def _holds_json(name: str, value: str, names: tuple[str, ...]) -> bool:

@@ -1,27 +1,21 @@
-"""Draw n samples for each row of a file. Run it again to resume."""
+"""Draw n samples for each row of a file. Run it again to resume, or with a larger n to grow."""
 
 import argparse
 import sys
 import time
 from collections import Counter
 from collections.abc import Generator, Iterator
-from contextlib import closing
-from dataclasses import replace
-from itertools import islice
+from functools import partial
 from pathlib import Path
 
 import kvfork
 from kvfork.arguments.checks import integer
 from kvfork.frontends.batch.job import BatchJob, RowOutcome
-from kvfork.frontends.batch.journal import (
-    Journal,
-    Tally,
-    finished_parquet,
-    is_parquet,
-    open_journal,
-)
-from kvfork.frontends.batch.lines import openai_form, own_form
-from kvfork.frontends.batch.rows import PROMPT_FIELDS, PromptRow, check_input, read_rows
+from kvfork.frontends.batch.journal import Tally
+from kvfork.frontends.batch.output import is_parquet
+from kvfork.frontends.batch.rows import PROMPT_FIELDS, PromptRow
+from kvfork.frontends.batch.run import Run
+from kvfork.frontends.batch.template import PromptTemplate
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.terminal import printable
 from kvfork.params import DEFAULT_MODEL, SamplingParams
@@ -40,7 +34,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
         default="kvfork",
         help="openai answers an OpenAI batch file as that service does",
     )
-    add("--prompt-field", metavar="NAME", help=f"default: {', or else '.join(PROMPT_FIELDS)}")
+    either = parser.add_mutually_exclusive_group().add_argument
+    either("--prompt-field", metavar="NAME", help=f"default: {', or else '.join(PROMPT_FIELDS)}")
+    either("--prompt-template", metavar="TEXT", help="such as 'Solve {question}', or its file")
+    add("--system", metavar="TEXT", help="a system message for each row that has none")
     add("--raw", action="store_true", help="do not apply the chat template to text")
     add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
     add("--workers", type=int, metavar="K", help="engines on Ray (default: one a GPU or machine)")
@@ -66,9 +63,9 @@ def run(args: argparse.Namespace) -> int:
         raise ValueError("--output-format openai is JSON Lines, and has no place for a --vote")
     if is_parquet(args.output):
         options.need_extra("parquet", "pyarrow")
-    source = check_input(args.input, args.prompt_field)
-    if source.ambiguity and not (args.output.is_file() and args.output.stat().st_size):
-        raise ValueError(source.ambiguity)  # A job that has begun may still end.
+    if args.system is not None and args.raw:
+        raise ValueError("--system needs a chat template, so it does not go with --raw")
+    template = None if args.prompt_template is None else PromptTemplate.of(args.prompt_template)
     _make_portable(args)
     job = BatchJob(
         options.engine_arguments(args),
@@ -79,49 +76,13 @@ def run(args: argparse.Namespace) -> int:
         args.confidence,
         openai,
         args.cut_off,
+        system=args.system,
+        template=template,
     )
-
-    identity, totals = {"input_digest": source.digest, **job.settings()}, Counter[str]()
-    start, tally = time.perf_counter(), finished_parquet(args.output, identity, source.rows)
-    before = source.rows
-    if tally:
-        _check_model(tally, args, job)
-    else:
-        with open_journal(args.output, identity) as tally:
-            if (before := tally.rows) < source.rows:
-                totals = _fill(tally, args, replace(job, date=tally.date), source.rows)
-            else:
-                _check_model(tally, args, job)
-    print(_summary(tally, before, totals, time.perf_counter() - start), file=sys.stderr)
+    work = Run(job, args.input, args.output, partial(_outcomes, args), printable)
+    start, tally = time.perf_counter(), work.finish()
+    print(_summary(tally, work.totals, time.perf_counter() - start), file=sys.stderr)
     return SOME_ROWS_FAILED if tally.failed else 0
-
-
-def _check_model(tally: Tally, args: argparse.Namespace, job: BatchJob) -> None:
-    """Of a job with no row left, whose rows would pass for those of the model that is there."""
-    if tally.digests:
-        [outcome] = _outcomes(args, job, iter([PromptRow(0, None, error="it is not run")]))
-        tally.check_model(outcome.digests)
-
-
-def _fill(journal: Journal, args: argparse.Namespace, job: BatchJob, total: int) -> Counter[str]:
-    from tqdm import tqdm
-
-    rows = islice(read_rows(args.input, args.prompt_field), journal.rows, total)
-    form, totals = openai_form if job.openai else own_form, Counter[str]()
-    with (
-        tqdm(total=total, initial=journal.rows, unit="row", disable=None) as bar,
-        closing(_outcomes(args, job, rows)) as outcomes,
-    ):
-        for outcome in outcomes:
-            assert outcome.row.index == journal.rows
-            journal.append(form(outcome), outcome.digests, dated=outcome.dated)
-            bar.update()
-            _count(totals, outcome)
-            if outcome.error and journal.failed == 1:
-                bar.write(printable(f"row {outcome.row.index}: {outcome.error}"), sys.stderr)
-    if journal.rows < total:
-        raise ValueError(f"{args.input} changed while it was being read")
-    return totals
 
 
 def _make_portable(args: argparse.Namespace) -> None:
@@ -151,18 +112,10 @@ def _outcomes(
             yield from run_rows(llm, job, rows)
 
 
-def _count(totals: Counter[str], outcome: RowOutcome) -> None:
-    totals["cut_off"] += outcome.vote.cut_off if outcome.vote else 0
-    totals.update(drafted=outcome.tokens_drafted, accepted=outcome.tokens_accepted)
-    if result := outcome.result:
-        totals["tokens"] += sum(len(output.token_ids) for output in result.outputs)
-        totals["physical"] += result.memory["total_physical_blocks"]
-        totals["logical"] += result.memory["total_logical_blocks"]
-
-
-def _summary(journal: Tally, before: int, totals: Counter[str], seconds: float) -> str:
+def _summary(journal: Tally, totals: Counter[str], seconds: float) -> str:
     notes = [f"{journal.rows:,} done"]
-    notes += [f"{before:,} of them before this run"] if before else []
+    notes += [f"{totals['before']:,} of them before this run"] if totals["before"] else []
+    notes += [f"grown from n = {totals['grown_from']:,}"] if totals["grown_from"] else []
     notes += [f'{journal.failed:,} with an "error"'] if journal.failed else []
     lines = [f"rows     {', '.join(notes)}"]
     if totals["cut_off"]:
