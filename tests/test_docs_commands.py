@@ -15,6 +15,7 @@ from snippets import ROOT, commands
 from transformers import LlamaConfig
 
 from kvfork.frontends.batch.cluster import LOCAL, _connect
+from kvfork.frontends.batch.local import run_rows
 from kvfork.frontends.cli import main
 
 pytestmark = pytest.mark.slow
@@ -72,7 +73,19 @@ def test_sample(words, capsys):
 
 
 @each("kvfork batch")
-def test_batch(words, tiny_model):
+def test_batch(words, tiny_model, make_llm, monkeypatch):
+    def run_here(job, rows, address, workers):  # tests/batch has a real cluster.
+        assert (address, workers) == (("auto", None) if "auto" in words else (LOCAL, 2))
+        return run_rows(make_llm(), job, rows)
+
+    monkeypatch.setattr("kvfork.frontends.batch.cluster.run_on_ray", run_here)
+    assert main([*words[1:], "--model", tiny_model, "--max-tokens=4", "--num-blocks=64"]) == 0
+    assert len(json.loads(Path(words[3]).read_text())["outputs"]) == 8
+
+
+@each("kvfork batch in.jsonl out.jsonl --n 8 --ray")
+@pytest.mark.grid(0)
+def test_batch_on_ray(words, tiny_model):
     arguments = [*words[1:], "--model", tiny_model, "--max-tokens=4", "--num-blocks=64"]
     if "auto" in words:
         with _connect(LOCAL, 1) as ray:
@@ -88,7 +101,7 @@ def test_batch(words, tiny_model):
 
 @each("kvfork plan")
 def test_plan(words, capsys):
-    assert main(words[1:]) == 0
+    assert main([*words[1:], *["--requests=20"] * ("--requests" in words)]) == 0
     assert "cow+prefix" in capsys.readouterr().out
     assert Path("plan.html").exists() == ("--report" in words)
 

@@ -10,7 +10,7 @@ import pytest
 from checkpoints import configure, rewrite
 from tiny import save_tiny, tiny_tokenizer
 
-from kvfork.frontends.batch.cluster import cut, lay_out
+from kvfork.frontends.batch.cluster import LOCAL, _connect, cut, lay_out
 from kvfork.frontends.batch.output import open_journal
 from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.cli import main
@@ -70,14 +70,18 @@ def midway(flags, jsonl, batch, tmp_path):
     expected = (tmp_path / "out.jsonl").read_bytes()
 
     @contextlib.contextmanager
-    def start(*more):
+    def start(*more, grows=False):
+        written = out.with_name(f"{out.name}.growing") if grows else out
+        if grows:  # From a job that is a third done.
+            batch(source, *settings, "--n=2", out=out.name)
+            out.write_bytes(out.read_bytes()[: out.stat().st_size // 3])
         command = [sys.executable, "-m", "kvfork", "batch", source, out, *flags, *settings, *more]
         with subprocess.Popen(command) as process:
             try:
-                while not (out.exists() and b"\n" in out.read_bytes()):
+                while not (written.exists() and b"\n" in written.read_bytes()):
                     assert process.poll() is None
                     time.sleep(0.005)
-                assert out.stat().st_size < len(expected) // 2
+                assert written.stat().st_size < len(expected) // 2
                 yield process
             finally:
                 process.kill()
@@ -96,13 +100,17 @@ def test_a_killed_job_resumes(midway):
 
 
 @pytest.mark.slow
-def test_ray_gives_the_same_file_though_a_worker_is_killed(midway):
-    with midway("--ray", "--workers=2") as process:
-        family = psutil.Process(process.pid).children(recursive=True)
-        actors = [child for child in family if _title(child).startswith("ray::Actor")]
-        assert len(actors) == 2
-        actors[0].kill()
-        assert process.wait(240) == 0
+def test_ray_gives_the_same_file_though_a_worker_is_killed(midway, monkeypatch):
+    """A cluster is costly, so this one is started, found and given a job that grows."""
+    with _connect(LOCAL, 2) as ray:
+        # So that it finds this cluster, and no other on the machine.
+        monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+        with midway("--ray=auto", "--workers=2", grows=True) as process:
+            family = psutil.Process().children(recursive=True)
+            actors = [child for child in family if _title(child).startswith("ray::Actor")]
+            assert len(actors) == 2
+            actors[0].kill()
+            assert process.wait(240) == 0
 
 
 def _title(process):
