@@ -8,8 +8,11 @@ import pyarrow.parquet as pq
 import pytest
 from formats import HI, PING
 
+from kvfork import SamplingParams
 from kvfork.engine.jobs.sample import SampleJob
+from kvfork.frontends.batch.job import BatchJob
 from kvfork.frontends.batch.journal import Journal
+from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.cli import main
 
 ROWS = [{"prompt": "a"}, {"prompt": ""}, {"prompt": "a"}, {"prompt": "b"}]
@@ -61,6 +64,13 @@ def test_a_row_is_numbered_as_a_request_in_its_place_is(batch, jsonl):
     plain = batch(jsonl([{"messages": HI}] * 2))[1]
     asked = batch(jsonl(requests({}, {"n": 2})), out="asked.jsonl")[1]
     assert plain[0]["outputs"] != plain[1]["outputs"] == asked[1]["outputs"]
+
+
+def test_an_earlier_releases_rows_gain_no_sample_that_another_row_has():
+    old = BatchJob({}, SamplingParams(n=2), None, False).as_begun({"n": 2})
+    firsts = [old.first_number(PromptRow(row, {})) for row in range(3)]
+    firsts += [old.grown_to(4).first_number(PromptRow(row, {}, kept=2)) for row in range(3)]
+    assert len({first + index for first in firsts for index in range(2)}) == 12
 
 
 def test_an_unfinished_job_is_stopped_as_it_grows(batch, jsonl, tmp_path, drawn, monkeypatch):

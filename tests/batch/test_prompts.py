@@ -40,6 +40,7 @@ def test_a_row_that_cannot_fill_it_says_why(jsonl):
         ("Solve {blank}", "'blank' is empty"),
     ):
         assert cause in read(jsonl([ROW]), template)[0]
+    assert read(jsonl([ROW | {"question": ""}]), "{q}{question}") == ["'question' is empty"]
     assert "OpenAI request" in read(jsonl([{"custom_id": "a", "body": {}}]), "{q}")[0]
 
 

@@ -166,6 +166,8 @@ def _filled(record: Record, template: PromptTemplate) -> str:
                 f"{suggestion(name, record.fields)}. For the text itself, write {{{{{name}}}}}"
             )
         values[name] = fields[found]
+        if _fold(name) in PROMPT_FIELDS and not str(values[name]).strip():
+            raise ValueError(f"{name!r} is empty")  # Others may be optional, as a hint is.
     return _text("prompt", template.fill(values))
 
 
