@@ -22,6 +22,8 @@ def test_a_call_that_worked_means_the_same(names, name, old):
         assert new is None
         return
     old = [[*one[:2], CHANGED_DEFAULTS.get((name, one[0]), one[2])] for one in old]
+    required = {one[0] for one in old if one[2] is None}  # These may gain a default.
+    new = [[*one[:2], None] if one[0] in required else one for one in new]
     positional = [parameter for parameter in old if parameter[1] in POSITIONAL]
     assert new[: len(positional)] == positional
     assert [parameter for parameter in old if parameter not in new] == []
