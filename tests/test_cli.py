@@ -144,6 +144,9 @@ def test_a_system_message_and_streaming(run, make_llm, tiny_model):
 def test_a_vote_stops_when_it_is_sure(run, tiny_model):
     flags = ["--model", tiny_model, "--choice=a", "--vote=a", "--confidence=0.95", "--json"]
     assert json.loads(run("sample", "hi", *flags)[1])["votes"] == {"a": 4}
+    weighted = ["--model", tiny_model, "--choice=a", "--compare=exact", "--weight=confidence"]
+    for more in ["--confidence=0.95"], ["--n=4", "--stream"]:
+        assert "4 of 4 samples answered" in run("sample", "hi", *weighted, *more)[1]
 
 
 def test_a_misspelling_gets_its_near_match(run, tiny_model):

@@ -27,11 +27,8 @@ OUTCOMES = {
     "README": lambda result, kids, **_: (len(result.outputs), len(kids)) == (8, 4),
     "api": lambda result, **_: len({output.text for output in result.outputs}) == 8,
     "async": lambda printed, **_: printed.count(" Also,") >= 8 * 3,
-    "branches": lambda kids, result, vote, results, **_: (
-        kids[0].text.endswith("Wait,")
-        and result.outputs[0].text
-        and vote.counts
-        and len(results[0].outputs) == 4
+    "branches": lambda kids, result, results, **_: (
+        kids[0].text.endswith("Wait,") and result.outputs[0].text and len(results[0].outputs) == 4
     ),
     "drafts": lambda stats, **_: stats.tokens_accepted > 5,
     "planner": lambda printed, **_: 0 < int(printed) <= 6 + 3 * 3,
@@ -39,6 +36,7 @@ OUTCOMES = {
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids
     ),
     "tools": lambda messages, results, **_: (messages[-1]["content"], len(results)) == ("rain", 2),
+    "votes": lambda vote, weighted, least, **_: vote.counts and weighted.counts.total() > least,
 }
 
 

@@ -7,9 +7,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-@pytest.mark.parametrize(
-    "name", ["self_consistency.py", "tree_search.py", "mcts.py", "pass_at_k.py"]
-)
+@pytest.mark.parametrize("name", ["smc.py", "tree_search.py", "mcts.py"])
 def test_an_example_runs(name, tiny_model, tmp_path, monkeypatch, capsys):
     problems = tmp_path / "problems.jsonl"
     problems.write_text('{"question": "1 + 1?", "answer": "Add them.\\n#### 2"}\n')

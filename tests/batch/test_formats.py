@@ -10,7 +10,7 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from kvfork import SamplingParams, plan
+from kvfork import SamplingParams, StructuredOutputsParams, plan
 from kvfork.frontends.batch.rows import read_rows
 from kvfork.frontends.cli import main
 
@@ -169,6 +169,18 @@ def test_a_template_prints_the_jobs_first_date(batch, jsonl, tmp_path, make_llm)
         second = batch(source, *flags)[1][1]
         assert second["outputs"][0]["token_logprobs"] == expected.outputs[0].token_logprobs
     assert "date" not in batch(source, out="plain.jsonl")[1][0]
+
+
+def test_a_vote_is_weighted_and_compared_as_the_librarys_is(batch, jsonl, make_llm):
+    flags = ["--compare=math", "--weight=confidence", "--regex=0?[12]", "--n=9"]
+    [line] = batch(jsonl([{"messages": HI}]), *flags)[1]
+    digits = StructuredOutputsParams(regex="0?[12]")
+    params = SamplingParams(n=9, seed=0, max_tokens=6, structured_outputs=digits)
+    [vote] = make_llm().vote(HI, None, params, 1, compare="math", weight="confidence")
+    assert line["vote"]["counts"] == vote.counts
+    assert len(vote.counts) == 2 < len({one["text"] for one in line["outputs"]})
+    assert vote.counts.total() == pytest.approx(sum(one["confidence"] for one in line["outputs"]))
+    assert "token_entropies" not in line["outputs"][0]
 
 
 def test_votes(batch, jsonl, make_llm):

@@ -97,6 +97,7 @@ def test_an_unfinished_job_is_stopped_as_it_grows(batch, jsonl, tmp_path, drawn,
 
 def test_parquet_grows_and_keeps_its_date(jsonl, flags, tmp_path, drawn, today):
     flags += [*VOTE, "--top-logprobs=2", "--stop-token-ids=110,170", "--max-tokens=20"]
+    flags += ["--weight=confidence", "--compare=exact", "--return-entropy", "--logprobs-mode=both"]
     flags.append("--chat-template={{ strftime_now('%Y') }}{{ messages[0].content }}")
     source, out, fresh = jsonl(ROWS), tmp_path / "out.parquet", tmp_path / "fresh.parquet"
     main(["batch", str(source), str(fresh), *flags, "--n=5"])

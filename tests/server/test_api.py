@@ -55,6 +55,21 @@ def test_both_routes_give_the_librarys_samples(served, alone, fields, params):
     assert {c.message.role for c in choices} == {"assistant"}
 
 
+def test_a_choice_has_what_was_measured_and_may_be_pruned(served, alone):
+    fields = {"seed": 5, "max_tokens": 9, "temperature": 0.5, "logprobs_mode": "both"}
+    fields |= {"return_entropy": True, "min_confidence": 99, "confidence_window": 3}
+    [output] = alone.chat(HI, SamplingParams(**fields, ignore_eos=True))[0].outputs
+    [choice] = served.chat(**fields).choices
+    for name in ("sampling_logprobs", "token_entropies", "confidence", "finish_reason"):
+        assert getattr(choice, name) == getattr(output, name)
+    chunks = [one.choices[0] for one in served.chat(**fields, stream=True)][1:]
+    assert [x for one in chunks for x in one.token_entropies] == output.token_entropies
+    assert chunks[-1].finish_reason == "pruned"
+    assert "token_entropies" not in served.chat().choices[0].model_extra
+    status, message = served.refusal("/v1/responses", {"input": "hi", "min_confidence": 1})
+    assert (status, "min_confidence" in message) == (400, True)
+
+
 def test_usage_counts_the_prompt_once_and_every_sample(served):
     prompt = prompt_of(40, seed=1)
     first, again = (served.complete(prompt, n=4, max_tokens=5).usage for _ in range(2))

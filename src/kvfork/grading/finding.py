@@ -125,3 +125,10 @@ def _result(maths: str) -> str | None:
     left, _, right = maths.rpartition("=")
     is_worked = left and not _LETTER.search(_COMMAND.sub("", left).replace(" x ", ""))
     return (right if is_worked else maths).strip().rstrip(".,") or None
+
+
+def compile_pattern(pattern: str | re.Pattern[str], name: str = "vote pattern") -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"{name} {pattern!r} is no regular expression: {error}") from None

@@ -8,6 +8,7 @@ from typing import Any, Literal, Protocol, Self, SupportsFloat
 
 from kvfork.arguments.checks import flag, number
 from kvfork.grading.comparison import Answers, Compare, Comparison, comparison_of
+from kvfork.grading.finding import compile_pattern, last_match
 from kvfork.params import SamplingParams
 
 # The functions are given an `Output`.
@@ -127,18 +128,3 @@ class Answering:
         if output.confidence is None:
             raise ValueError('weight="confidence" needs samples with a min_confidence, such as 0')
         return output.confidence
-
-
-def last_match(regex: re.Pattern[str], text: str) -> str | None:
-    answers = [
-        next((group for group in match.groups() if group is not None), match[0]).strip()
-        for match in regex.finditer(text)
-    ]
-    return next(filter(None, reversed(answers)), None)
-
-
-def compile_pattern(pattern: str | re.Pattern[str]) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"vote pattern {pattern!r} is no regular expression: {error}") from None

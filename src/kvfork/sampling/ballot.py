@@ -9,6 +9,9 @@ from collections.abc import Hashable
 from operator import truediv
 from typing import Any, NamedTuple
 
+from kvfork.grading.voting import Answering
+from kvfork.outputs import Output, Result, Vote
+
 
 class Lead(NamedTuple):
     """The votes of the two commonest answers, and the chance that the first is the likelier.
@@ -71,6 +74,10 @@ class Ballot:
         self._wanted = float(confidence)
         self._lead: Any = Lead()
 
+    @staticmethod
+    def of(answering: Answering, most: int, confidence: float) -> "Ballot":
+        return (WeightedBallot if answering.weight else Ballot)(most, confidence)
+
     @property
     def confidence(self) -> float:
         return float(truediv(*self._lead.chance())) if self.counts else 0.0
@@ -85,6 +92,17 @@ class Ballot:
         if answer is not None:
             self.counts[answer] += weight
             self._follow(answer, weight)
+
+    def vote(self, answering: Answering, outputs: list[Output], result: Result) -> Vote:
+        """`outputs` are those that it has had."""
+        counts = answering.counts(self.counts, outputs)
+        return Vote(
+            answer=next(iter(counts), None),
+            counts=counts,
+            confidence=self.confidence,
+            result=result,
+            cut_off=counts.cut_off,
+        )
 
     def next_round(self) -> int:
         """The fewest further samples that could close it. A long vote takes longer strides."""

@@ -11,7 +11,7 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.grading.voting import Answering
 from kvfork.outputs import Output, Result, Vote
 from kvfork.sampling import seeds
-from kvfork.sampling.ballot import Ballot, WeightedBallot
+from kvfork.sampling.ballot import Ballot
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample
 
@@ -40,8 +40,7 @@ class VoteJob(SampleJob):
             raise ValueError("best_of does not go with a vote, in which every sample counts")
         super().__init__(limits, prompt, resolved, numbering)
         self._answering, self._read = answering, answering.reader()
-        kind = WeightedBallot if answering.weight else Ballot
-        self._ballot = kind(resolved.params.n, confidence)
+        self._ballot = Ballot.of(answering, resolved.params.n, confidence)
         self.width = self._ballot.next_round()
         # A user's processors are not run for samples that may never be read.
         self._ahead = AHEAD if limits.merge and not resolved.params.logits_processors else 0
@@ -63,14 +62,7 @@ class VoteJob(SampleJob):
         return self._result(self._outputs, len(self._outputs))
 
     def vote(self) -> Vote:
-        counts = self._answering.counts(self._ballot.counts, self._outputs)
-        return Vote(
-            answer=next(iter(counts), None),
-            counts=counts,
-            confidence=self._ballot.confidence,
-            result=self.result(),
-            cut_off=counts.cut_off,
-        )
+        return self._ballot.vote(self._answering, self._outputs, self.result())
 
     def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         if self._forked:

@@ -10,7 +10,8 @@ from kvfork.frontends.batch.job import BatchJob, RowOutcome
 from kvfork.frontends.batch.journal import Tally
 from kvfork.frontends.batch.lines import Json
 from kvfork.frontends.batch.rows import PromptRow
-from kvfork.outputs import Counts, Output, Vote
+from kvfork.grading.voting import Answering
+from kvfork.outputs import Output, Vote
 from kvfork.sampling.ballot import Ballot
 
 Draw = Callable[[BatchJob, Iterator[PromptRow]], Generator[RowOutcome, None, None]]
@@ -44,6 +45,7 @@ def grow(
         replace(row, kept=_kept(job, old_job, row, line))
         for row, line in zip(rows, ahead, strict=False)
     )
+    answering = job.answering()
     with closing(draw(job, wanted)) as outcomes:
         for outcome, line in zip(outcomes, behind, strict=False):
             old.check_model(outcome.digests)
@@ -52,7 +54,7 @@ def grow(
                 raise old.refusal(f"row {row.index} would lose its samples: {outcome.error}")
             if row.kept and not outcome.error:
                 outcome = replace(outcome, earlier=outputs)
-                outcome = replace(outcome, vote=_vote(job, outcome))
+                outcome = replace(outcome, vote=_vote(answering, outcome) if answering else None)
             yield outcome
 
 
@@ -93,21 +95,12 @@ def _kept(job: BatchJob, old_job: BatchJob, row: PromptRow, line: Json) -> int:
     return 0 if job.confidence is not None or body.get("best_of") is not None else has
 
 
-def _vote(job: BatchJob, outcome: RowOutcome) -> Vote | None:
+def _vote(answering: Answering, outcome: RowOutcome) -> Vote:
     """Over the earlier samples and the new, as a `VoteJob` would have counted them all."""
-    if not (answering := job.answering()):
-        return None
     names = {field.name for field in fields(Output)}
     outputs = [Output(**{name: one[name] for name in names & {*one}}) for one in outcome.earlier]
     outputs += outcome.result.outputs if outcome.result else []
-    ballot = Ballot(len(outputs), 1)
-    for output in outputs:
-        ballot.add(answering(output))
-    counts = Counts(dict(ballot.counts.most_common()))
-    return Vote(
-        answer=next(iter(counts), None),
-        counts=counts,
-        confidence=ballot.confidence,
-        result=outcome.result,  # type: ignore[arg-type]  # A line leaves it out.
-        cut_off=sum(map(answering.passes_over, outputs)),
-    )
+    ballot = Ballot.of(answering, len(outputs), 1)
+    for answer, weight in map(answering.reader(), outputs):
+        ballot.add(answer, weight)
+    return ballot.vote(answering, outputs, outcome.result)  # type: ignore[arg-type]  # Not written.

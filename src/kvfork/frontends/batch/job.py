@@ -8,6 +8,7 @@ from typing import Any, Literal, Self
 
 from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.batch.template import PromptTemplate
+from kvfork.grading.comparison import Compare
 from kvfork.grading.voting import Answering
 from kvfork.outputs import Result, Vote
 from kvfork.params import MAX_SAMPLES, SamplingParams, samples_drawn
@@ -26,6 +27,8 @@ class BatchJob:
     openai: bool = False  # Rows are answered in OpenAI's form.
     cut_off: bool = False  # A sample that was cut off votes too.
     date: datetime = field(default_factory=datetime.now)  # Of its first run.
+    compare: Compare | None = None
+    weight: Literal["confidence"] | None = None
     system: str | None = None
     template: PromptTemplate | None = None
     own_limits: bool = False  # No row needs `params.max_tokens`.
@@ -57,7 +60,10 @@ class BatchJob:
         return replace(self.with_n(n), numbering="mixed" if packed else self.numbering)
 
     def answering(self) -> Answering | None:
-        return None if self.vote is None else Answering.of(self.vote, self.cut_off)
+        """It may start a process, so one serves all rows."""
+        if self.vote is None and self.compare is None:
+            return None
+        return Answering.of(self.vote, self.cut_off, self.compare, self.weight)
 
     def settings(self) -> dict[str, Any]:
         """What the samples depend on. Defaults are left out, so new options do not change it."""
@@ -69,7 +75,12 @@ class BatchJob:
         for name in ("tokenizer", "revision", "max_model_len", "quantization"):
             if name in self.engine:
                 changed[name] = self.engine[name]
-        for name, value in (("vote", self.vote), ("confidence", self.confidence)):
+        for name, value in (
+            ("vote", self.vote),
+            ("confidence", self.confidence),
+            ("compare", self.compare and str(self.compare)),
+            ("weight", self.weight),
+        ):
             if value is not None:
                 changed[name] = value
         if self.cut_off:

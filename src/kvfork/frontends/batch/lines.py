@@ -3,7 +3,7 @@
 from typing import Any
 
 from kvfork.frontends.batch.job import RowOutcome
-from kvfork.outputs import Output
+from kvfork.outputs import MEASURED_FIELDS, Output
 
 Json = dict[str, Any]
 
@@ -33,4 +33,7 @@ def _output(output: Output) -> Json:
     fields = {name: value for name, value in vars(output).items() if name != "score"}
     if not output.message:
         del fields["message"]
+    for name in MEASURED_FIELDS:
+        if fields[name] is None:
+            del fields[name]
     return fields | {"cumulative_logprob": output.cumulative_logprob}

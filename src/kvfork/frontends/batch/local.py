@@ -43,7 +43,7 @@ class _Rows:
         limits, self.digests = client.limits, digests_of(client)
         dated = limits.tokenizer.dated(batch.date)
         self.dated = dated is not None
-        self.batch = batch
+        self.batch, self._answering = batch, batch.answering()
         self._limits = replace(limits, tokenizer=dated or limits.tokenizer)
         self._params = {0: batch.params}  # By the samples that a row keeps.
         self._resolved = {id(batch.params): self._limits.resolve(batch.params)}
@@ -97,7 +97,7 @@ class _Rows:
         return self._params[row.kept]
 
     def _jobs(self, row: PromptRow) -> Jobs:
-        batch, answering = self.batch, self.batch.answering()
+        batch, answering = self.batch, self._answering
         vote = (answering, batch.confidence or 1) if answering else None
         numbering = Numbering(batch.first_number(row))
         return Jobs(self._limits, numbering, vote=vote, known=self._resolved.copy())

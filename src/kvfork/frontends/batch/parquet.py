@@ -17,7 +17,8 @@ _OUTPUT = pa.struct({
     "token_logprobs": pa.list_(pa.float64()),
     "top_logprobs": pa.list_(pa.map_(pa.int32(), pa.float64())),
     "cumulative_logprob": pa.float64(), "finish_reason": pa.string(), "stop_reason": pa.string(),
-    "message": pa.string(),
+    "message": pa.string(), "sampling_logprobs": pa.list_(pa.float64()),
+    "token_entropies": pa.list_(pa.float64()), "confidence": pa.float64(),
 })  # fmt: skip
 _SCHEMA = pa.schema({
     "format_version": pa.int32(), "row": pa.int64(), "job": pa.string(), "date": pa.string(),

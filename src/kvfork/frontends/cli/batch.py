@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     if "threads" in args:
         integer("threads", args.threads, 1)
     openai = args.output_format == "openai"
-    if openai and (is_parquet(args.output) or args.vote is not None):
+    if openai and (is_parquet(args.output) or options.votes(args)):
         raise ValueError("--output-format openai is JSON Lines, and has no place for a --vote")
     if is_parquet(args.output):
         options.need_extra("parquet", "pyarrow")
@@ -76,6 +76,8 @@ def run(args: argparse.Namespace) -> int:
         args.confidence,
         openai,
         args.cut_off,
+        compare=args.compare,
+        weight=args.weight,
         system=args.system,
         template=template,
     )

@@ -8,7 +8,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
-from kvfork.grading.voting import compile_pattern
+from kvfork.grading.comparison import compare_from_text, comparison_of
+from kvfork.grading.finding import compile_pattern
 from kvfork.params import MOST_VOTES, SamplingParams, StructuredOutputsParams, check_confidence
 
 T = TypeVar("T")
@@ -72,6 +73,12 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
 def add_vote_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--vote", metavar="REGEX", help="tally each sample's last match")
     parser.add_argument(
+        "--compare",
+        metavar="HOW",
+        help="join equal answers: math, exact, module:f or file.py:f. Alone, it finds them too",
+    )
+    parser.add_argument("--weight", choices=["confidence"], help="weigh each sample's vote")
+    parser.add_argument(
         "--cut-off", action="store_true", help="let a sample that --max-tokens ended vote too"
     )
     parser.add_argument(
@@ -82,15 +89,23 @@ def add_vote_options(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def votes(args: argparse.Namespace) -> bool:
+    return args.vote is not None or args.compare is not None
+
+
 def check_vote(args: argparse.Namespace) -> None:
     """Before any model is loaded."""
     if args.vote is not None:
         compile_pattern(args.vote)
-    elif args.cut_off:
-        raise ValueError("--cut-off needs --vote")
+    if args.compare is not None:
+        args.compare = compare_from_text(args.compare)
+        comparison_of(args.compare)  # A user's function is imported.
+    for name in ("cut_off", "confidence", "weight"):
+        if not (votes(args) or vars(args)[name] is None or vars(args)[name] is False):
+            raise ValueError(f"--{name.replace('_', '-')} needs --vote or --compare")
+    if args.weight:
+        vars(args).setdefault("min_confidence", 0.0)
     if args.confidence is not None:
-        if args.vote is None:
-            raise ValueError("--confidence needs --vote")
         check_confidence(args.confidence)
         vars(args).setdefault("n", MOST_VOTES)
         vars(args).setdefault("merge", True)

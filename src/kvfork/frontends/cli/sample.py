@@ -5,7 +5,7 @@ import json
 import sys
 import time
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from textwrap import indent
 from typing import Any
 
@@ -42,6 +42,8 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--confidence does not go with --beam-width")
     if args.stream and (args.confidence is not None or "beam_width" in args):
         raise ValueError("--stream does not go with --confidence or --beam-width")
+    if args.weight and "beam_width" in args:
+        raise ValueError("--weight does not go with --beam-width")
     options.check_vote(args)
     params, sureness = _params(args), {}
     prompt = sys.stdin.read() if args.prompt == "-" else args.prompt
@@ -63,14 +65,13 @@ def run(args: argparse.Namespace) -> None:
             _stream(args, llm.stream(given, params), llm)
             return
         elif args.confidence is not None:
-            [vote] = llm.vote(
-                [given], args.vote, params, args.confidence, cut_off=args.cut_off, merge=args.merge
-            )
+            rules = {name: vars(args)[name] for name in ("compare", "weight", "cut_off", "merge")}
+            [vote] = llm.vote([given], args.vote, params, args.confidence, **rules)
             result, sureness = vote.result, {"confidence": vote.confidence}
         else:
             [result] = llm.generate([given], params)
         report = _report(result.outputs, llm, time.perf_counter() - start)
-    if args.vote is not None:
+    if options.votes(args):
         report |= _votes(args, result.outputs) | sureness
     if args.json:
         outputs = [asdict(o) | {"cumulative_logprob": o.cumulative_logprob} for o in result.outputs]
@@ -83,7 +84,7 @@ def _stream(args: argparse.Namespace, deltas: Iterable[Delta], llm: "kvfork.LLM"
     head, start = {"format_version": FORMAT_VERSION}, time.perf_counter()
     outputs = show(deltas, head if args.json else None)
     report = _report(outputs, llm, time.perf_counter() - start)
-    if args.vote is not None:
+    if options.votes(args):
         report |= _votes(args, outputs)
     lines = [*_vote_lines(report, len(outputs)), *_speed_lines(report)]
     print(json.dumps(report) if args.json else printable("\n".join(lines)))
@@ -102,8 +103,10 @@ def _report(outputs: list[Output], llm: "kvfork.LLM", seconds: float) -> dict[st
 
 
 def _votes(args: argparse.Namespace, outputs: list[Output]) -> dict[str, Any]:
-    votes = Answering.of(args.vote, args.cut_off).tally(outputs)
-    return {"votes": votes, "cut_off": votes.cut_off}
+    answering = Answering.of(args.vote, args.cut_off, args.compare, args.weight)
+    votes = answering.tally(outputs)
+    answered = replace(answering, weight=None).tally(outputs) if args.weight else votes
+    return {"votes": votes, "cut_off": votes.cut_off, "answered": answered.total()}
 
 
 def _params(args: argparse.Namespace) -> SamplingParams | BeamSearchParams:
@@ -136,12 +139,12 @@ def _lines(result: Result, report: dict[str, Any]) -> list[str]:
 def _vote_lines(report: dict[str, Any], samples: int) -> list[str]:
     if (votes := report.get("votes")) is None:
         return []
-    head = f"votes    {votes.total()} of {samples} samples answered"
+    head = f"votes    {report['answered']} of {samples} samples answered"
     if report["cut_off"]:
         head += f"; {report['cut_off']} {options.CUT_OFF}"
     if votes and "confidence" in report:
         head += f"; the first leads with confidence {report['confidence']:.3f}"
-    return [head, *(f"{count:>7}  {answer}" for answer, count in votes.items()), ""]
+    return [head, *(f"{round(count, 2):>7}  {answer}" for answer, count in votes.items()), ""]
 
 
 def _speed_lines(report: dict[str, Any]) -> list[str]:
