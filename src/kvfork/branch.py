@@ -12,6 +12,7 @@ from kvfork.client import inputs
 from kvfork.client.client import Client
 from kvfork.client.forest import BranchState, Node
 from kvfork.client.open_reply import Replies, beside_a_grammar
+from kvfork.client.rewards import Unplanted
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.params import (
     MAX_SAMPLES,
@@ -200,6 +201,30 @@ def reading(client: Client, prompts: Any) -> Iterator[list[Node]]:
             return _node_of(client, prompt)
 
         yield inputs.each("branch", node_of, _listed(prompts))
+
+
+def judged(client: Client, prompts: Any) -> list[Node | Unplanted]:
+    """What a reward model is given, which may be another model's branches too."""
+    client.check_open()
+    client.limits.need_classifier()
+    tokenizer = client.tokenizer
+
+    def one(prompt: Any) -> Node | Unplanted:
+        if isinstance(prompt, Branch) and prompt._client is client:
+            return prompt._live()
+        salt = None
+        if isinstance(prompt, Branch):
+            tokens = prompt._live().state.tokens
+            ids, salt = tokens.ids().tolist(), tokens.salt
+            client.vocabulary.check(prompt._client.tokenizer, ids)
+        elif is_conversation(prompt):
+            ids = tokenizer.encode_chat(prompt, {})
+        else:
+            ids = tokenizer.encode_whole(prompt)
+        client.limits.check_length(len(ids))
+        return Unplanted(ids, salt)
+
+    return inputs.each("branch", one, _listed(prompts))
 
 
 def tokenized(client: Client, prompt: Any) -> TokenPrompt:

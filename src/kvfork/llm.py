@@ -10,10 +10,19 @@ from torch import Tensor
 
 from kvfork.arguments.names import advising
 from kvfork.base_llm import AnyPrompt, BaseLLM, Conversation, Params, Prompts
-from kvfork.branch import Branch, Conversations, nodes_of, reading, tokenized, tokenized_each
+from kvfork.branch import (
+    Branch,
+    Conversations,
+    judged,
+    nodes_of,
+    reading,
+    tokenized,
+    tokenized_each,
+)
 from kvfork.client import blocking, calls, inputs
 from kvfork.client.extend import ExtendCall
 from kvfork.client.open_reply import Replies
+from kvfork.client.rewards import RewardsCall
 from kvfork.client.saving.calls import Loading, SaveCall
 from kvfork.outputs import Answering, Delta, Output, Result, Vote
 from kvfork.params import BeamSearchParams, SamplingParams
@@ -126,6 +135,10 @@ class LLM(BaseLLM):
         """Of each branch's last token, after the final norm: float32, branches x hidden size."""
         with reading(self.client, branches) as nodes:
             return blocking.run(self.client, calls.hidden_states(nodes))
+
+    def rewards(self, branches: Prompts) -> Tensor:
+        """The classification head's logits at each branch's end: float32, branches x labels."""
+        return blocking.run(self.client, RewardsCall(self.client, judged(self.client, branches)))
 
     def save(self, branches: Branch | Sequence[Branch], path: str | os.PathLike[str]) -> None:
         """Write branches to a file with their cache. What they lack of it is computed first."""

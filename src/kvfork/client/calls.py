@@ -128,6 +128,7 @@ def next_logits(nodes: list[Node]) -> ResultCall[list[Tensor]]:
 
 
 def next_logprobs(limits: Limits, nodes: list[Node]) -> ResultCall[Tensor]:
+    limits.need_logits()
     call = _read(nodes, "logits", limits.tokenizer.vocab)
     return ResultCall(call.jobs, lambda: call.result().log_softmax(1))
 

@@ -15,6 +15,7 @@ from kvfork.loading.loader import LoadedModel
 from kvfork.loading.sources.updates import open_lora, open_weights
 from kvfork.loading.weights.update import WeightUpdate
 from kvfork.outputs import Stats
+from kvfork.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
 
@@ -24,6 +25,7 @@ class Client:
 
     def __init__(self, model: LoadedModel) -> None:
         self.limits, self.tokenizer = model.limits, model.limits.tokenizer
+        self.vocabulary = Vocabulary(self.tokenizer)
         self.resident = model.resident  # Only the engine's thread may use it.
         self.arithmetic = model.arithmetic
         self.settings = model.settings

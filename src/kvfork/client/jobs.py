@@ -48,6 +48,7 @@ class Jobs:
         top_logprobs: int = 0,
         ranked: bool = False,
     ) -> ScoreJob:
+        self.limits.need_logits()
         self.limits.check_length(prompt.tokens.length, max(map(len, continuations), default=0))
         top_logprobs = min(top_logprobs, self.limits.tokenizer.vocab)
         return ScoreJob(

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
+from kvfork.models.classifier import ClassifierSpec
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.sampling.resolved import ResolvedParams, resolve
 from kvfork.sampling.seeds import MAX_SEED_DIGITS
@@ -28,6 +29,7 @@ class Limits:
     merge: bool = False  # Samples that have drawn the same tokens run as one.
     suppressed: frozenset[int] = frozenset()  # The model's files say that these are never drawn.
     routes: bool = False  # The model can tell which experts a token chose.
+    classifier: ClassifierSpec | None = None  # A model that has one gives no logits.
 
     @cached_property
     def unsuppressed(self) -> Mask | None:
@@ -39,6 +41,21 @@ class Limits:
     @property
     def max_length(self) -> int:
         return min(self.context, self.pool_tokens)
+
+    def need_logits(self) -> None:
+        if self.classifier:
+            raise ValueError(
+                "the model has a classification head, and gives no logits of tokens to sample or "
+                "score: use rewards, or a server's /classify"
+            )
+
+    def need_classifier(self) -> ClassifierSpec:
+        if not self.classifier:
+            raise ValueError(
+                "the model has no classification head: rewards need a model such as "
+                "...ForSequenceClassification"
+            )
+        return self.classifier
 
     def check_length(self, tokens: int, new: int = 0) -> None:
         if (total := tokens + new) <= self.max_length:
@@ -64,6 +81,7 @@ class Limits:
         return frozenset([*params.stop_token_ids, *eos])
 
     def resolve(self, params: SamplingParams) -> ResolvedParams:
+        self.need_logits()
         if abs(params.seed or 0) >= _SEED_LIMIT:
             raise ValueError(f"seed has more than the limit of {MAX_SEED_DIGITS:,} digits")
         self._check_ids("logit_bias", params.logit_bias or ())

@@ -14,6 +14,7 @@ import torch
 from transformers import PreTrainedTokenizerBase
 
 from kvfork.backends.choice import choose_platform, faster_than, with_one_tile
+from kvfork.backends.classifier import Classifier
 from kvfork.backends.devices import use_threads
 from kvfork.backends.layout import CacheShape
 from kvfork.backends.platform import Platform
@@ -50,6 +51,7 @@ from kvfork.loading.weights.settings import Settings
 from kvfork.loading.weights.tokenizer import read_tokenizer, usable
 from kvfork.loading.weights.update import WeightChecker
 from kvfork.models.cache import caches_of
+from kvfork.models.classifier import ClassifierSpec, classifier_of
 from kvfork.models.families import spec_of_loaded
 from kvfork.models.pieces import Piece
 from kvfork.models.quantization import has_fp8_activations, stored_formats
@@ -113,6 +115,7 @@ class _Opened(NamedTuple):
     fingerprint: Fingerprint
     model: object  # All but its weights that bears on its cache.
     live: Any  # The `LiveModel` that they came from, if any.
+    classifier: Classifier | None
 
 
 def load(model: object, options: LoadOptions) -> LoadedModel:
@@ -128,6 +131,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
     stored = quantisation_of(source.config)
     method = "gguf" if source.spec else stored.method if stored else None
     options = replace(options, quantization=checked_quantization(options.quantization, method))
+    head = classifier_of(source.architecture, source.config.to_dict())
     hf, eos = _tokenizer(model, source, options), source.eos_token_ids()
     if hf is not None and hf.eos_token_id is not None:
         eos |= {hf.eos_token_id}  # Fine-tuning often changes only the tokenizer's.
@@ -137,9 +141,9 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         spec, not_native = None, str(error)
     options = replace(options, owns_model=not isinstance(model, torch.nn.Module))
     if spec:
-        opened = _load_native(source, spec, platform, options)
+        opened = _load_native(source, spec, head, platform, options)
     else:
-        opened = _load_fallback(source, not_native, platform, options)
+        opened = _load_fallback(source, not_native, head, platform, options)
     runner = opened.runner
     step = step_limits(platform.device, options.max_batch_tokens, options.max_num_seqs)
     # By default drafts must change no bit, and the fallback's products are PyTorch's.
@@ -149,7 +153,8 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         runner, *step, share=options.share, prefix_cache=options.prefix_cache,
         drafter=Drafter(runner, timed=timed) if drafts else None,
     )  # fmt: skip
-    tokenizer, cache = Tokenizer(hf, runner.model.vocab, opened.context), engine.scheduler.cache
+    tokenizer = Tokenizer(hf, runner.model.vocab, opened.context, judges=head is not None)
+    cache = engine.scheduler.cache
     size = partial(pool_bytes, platform, runner.backend.shape)
     limits = Limits(
         tokenizer,
@@ -161,6 +166,7 @@ def load(model: object, options: LoadOptions) -> LoadedModel:
         options.merge,
         source.suppressed_token_ids(),
         bool(spec and spec.routing[0]),
+        opened.classifier.spec if opened.classifier else None,
     )
     implementation, arithmetic = "tuned" if spec else "transformers", _arithmetic(opened)
     resident = _resident(opened, engine)
@@ -177,7 +183,7 @@ def _resident(opened: _Opened, engine: Engine) -> Resident:
         adapter, sent = targets.check(opened.live.adapter), sent.changed(opened.live)[1]
         engine.adapters.set_own(opened.runner.model, targets.place(adapter))
     altered = opened.live is not None and opened.live.alters_base
-    return Resident(opened.checker, opened.fingerprint, adapter, sent, altered)
+    return Resident(opened.checker, opened.fingerprint, adapter, sent, altered, opened.classifier)
 
 
 def _tokenizer(
@@ -205,9 +211,13 @@ def _native_spec(source: WeightSource) -> ModelSpec | None:
 
 
 def _load_native(
-    source: WeightSource, spec: ModelSpec, platform: Platform, options: LoadOptions
+    source: WeightSource,
+    spec: ModelSpec,
+    head: ClassifierSpec | None,
+    platform: Platform,
+    options: LoadOptions,
 ) -> _Opened:
-    spec = replace(spec, context=_context(options, spec.context))
+    spec = replace(head.on(spec) if head else spec, context=_context(options, spec.context))
     # By the config first, so that nothing is fetched in vain.
     least = stored.smallest(spec) if (stored := quantisation_of(source.config)) else spec
     running = spec_with_precision(least, options.quantization, options.dtype)
@@ -224,12 +234,14 @@ def _load_native(
     given, weights = weights.spec, with_precision(weights, options.quantization, options.dtype)
     spec, dtype = weights.spec, _dtype(options, weights.dtype)
     check_fits(spec, dtype, platform, given)
+    classifier = Classifier(head, platform.device) if head else None
+    pieces = classifier.taking(weights.pieces) if classifier else weights.pieces
 
     block = CacheShape(caches_of(spec), 1, options.block_size, dtype, options.kv_dtype == "int8")
     shape = _size_pool(block, platform, options, spec.vocab, platform.weight_bytes(spec, dtype))
     if options.backend == "auto" and faster_than(platform, options.threads):
         trusted = platform.open_native(spec, small := pool_for_trial(block))
-        trusted.model.load(weights.pieces)
+        trusted.model.load(pieces)
 
         def check(one: Platform) -> None:
             tried = one.open_native(spec, small, trusted.model)
@@ -241,7 +253,7 @@ def _load_native(
         runner = platform.open_native(spec, shape, trusted.model)
     else:
         runner = platform.open_native(spec, shape)
-        runner.model.load(weights.pieces)
+        runner.model.load(pieces)
 
     checker = WeightChecker(
         spec.shapes(),
@@ -253,15 +265,19 @@ def _load_native(
         weights.fixed,
         _takes_adapters(options, dtype),
     )
-    return _Opened(
-        runner, checker, spec.context, fingerprint, replace(spec, context=0), weights.live
-    )
+    described = replace(spec, context=0)
+    return _Opened(runner, checker, spec.context, fingerprint, described, weights.live, classifier)
 
 
 def _load_fallback(
-    source: WeightSource, not_native: str | None, platform: Platform, options: LoadOptions
+    source: WeightSource,
+    not_native: str | None,
+    head: ClassifierSpec | None,
+    platform: Platform,
+    options: LoadOptions,
 ) -> _Opened:
     # These import transformers' modelling code, and a native model starts faster without it.
+    from kvfork.loading.fallback.classifier import classifier_in
     from kvfork.loading.fallback.lora import adaptable_modules
     from kvfork.loading.fallback.model import FallbackModel, verify
     from kvfork.loading.fallback.names import SavedNames
@@ -270,7 +286,7 @@ def _load_fallback(
     from kvfork.loading.fallback.support import check_config, refusing, supported_class
 
     with refusing(source.config.model_type, not_native):
-        model_class = supported_class(source.config, source.model_class)
+        model_class = supported_class(source.config, source.architecture, source.model_class)
     if options.quantization:
         raise ValueError(
             f"quantization is for the native families, and this {source.config.model_type} model "
@@ -292,6 +308,7 @@ def _load_fallback(
         check_config(live.config, model_class)  # The class may have read the config its own way.
         network = Network(live, platform.device, dtype)
         verify(network, platform)
+        classifier = classifier_in(live, network, head) if head else None
     platform = _fastest(platform, options, partial(verify, network))
 
     block = CacheShape(network.caches(), 1, options.block_size, dtype, options.kv_dtype == "int8")
@@ -309,7 +326,7 @@ def _load_fallback(
         deque(constants.taking(Piece(name, one) for name, one in live.constants.items()), 0)
     described = live.model_class, settings, constants.digest()
     context = _context(options, network.context)
-    return _Opened(runner, checker, context, fingerprint, described, live)
+    return _Opened(runner, checker, context, fingerprint, described, live, classifier)
 
 
 def _fastest(

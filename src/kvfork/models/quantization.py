@@ -41,7 +41,7 @@ def quantised(spec: ModelSpec, quantization: str) -> ModelSpec:
     if quantization == "int4":
         chosen |= dict.fromkeys(_sensitive(spec), "int5")
     elif quantization == "fp8":  # As small, and the logits are spared activations in FP8.
-        chosen |= dict.fromkeys((spec.embedding.weight, spec.head.weight), "int8")
+        chosen |= {one.weight: "int8" for one in (spec.embedding, spec.head) if one}
 
     def change(weight: Weight) -> Weight:
         form = chosen.get(weight, QUANTIZATIONS[quantization])

@@ -5,7 +5,7 @@ Each weight carries the name that its family gave it. To a backend a name is onl
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields, is_dataclass, replace
+from dataclasses import dataclass, field, fields, is_dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
 
@@ -284,7 +284,7 @@ class ModelSpec:
     embedding: LinearSpec  # A row for each token, as in the head.
     layers: tuple[LayerSpec, ...]
     norm: NormSpec
-    head: LinearSpec
+    head: LinearSpec | None  # None if it has a `classifier` instead.
     tied: bool  # The head's weight is the embedding's, so it is not stored.
     context: int
     embedding_scale: float = 1.0
@@ -292,6 +292,8 @@ class ModelSpec:
     layer_inputs: LayerInputsSpec | None = None
     unused: tuple[str, ...] = ()  # Patterns found in the names of other tensors that may be there.
     logit_scale: float = 1.0  # It comes before their cap.
+    # No backend runs it: see classifier.py. Nor is it in the repr, by which saved caches are known.
+    classifier: tuple[LinearSpec, ...] = field(default=(), repr=False)
 
     @property
     def vocab(self) -> int:
@@ -314,9 +316,9 @@ class ModelSpec:
     @cached_property
     def weights(self) -> dict[str, tuple[Weight, ...]]:
         """What each stored tensor holds, by its name."""
-        found: dict[str, dict[Weight, None]] = {}
+        found, ties = dict[str, dict[Weight, None]](), self.ties()
         for weight in weights_in(self):
-            if not (self.tied and weight == self.head.weight):
+            if weight.name not in ties:
                 found.setdefault(weight.name, {})[weight] = None
         return {name: tuple(parts) for name, parts in found.items()}
 
@@ -325,7 +327,9 @@ class ModelSpec:
 
     def ties(self) -> dict[str, str]:
         """Other names of tensors in `shapes`."""
-        return {self.head.weight.name: self.embedding.weight.name} if self.tied else {}
+        if not (self.head and self.tied):
+            return {}
+        return {self.head.weight.name: self.embedding.weight.name}
 
 
 def same_shape(one: Shape, other: Shape) -> bool:
@@ -338,8 +342,8 @@ def weights_in(part: object) -> Iterator[Weight]:
     if isinstance(part, Weight):
         yield from (part, part.order) if part.order else (part,)
     elif is_dataclass(part):
-        for field in fields(part):
-            yield from weights_in(getattr(part, field.name))
+        for one in fields(part):
+            yield from weights_in(getattr(part, one.name))
     elif isinstance(part, tuple):
         for one in part:
             yield from weights_in(one)

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from kvfork.loading.gguf.paths import choose, is_gguf, on_hub
 from kvfork.models.cache import Precision
+from kvfork.models.classifier import architecture_of, classifier_of
 from kvfork.models.families import spec_of
 from kvfork.models.spec import ModelSpec
 from kvfork.planner.cache_size import FP8, PRECISIONS, CacheSize, size_of_spec
@@ -37,8 +38,13 @@ def cache_size(
     if not isinstance(config, dict):
         raise ValueError(f"{path} is not a config.json: it holds no JSON object")
     try:
-        spec = spec_of(config)
-    except (ValueError, TypeError):  # The engine would not run it from a spec either.
+        spec, head = spec_of(config), classifier_of(architecture_of(config), config)
+        spec = head.on(spec) if spec and head else spec
+    except (
+        ValueError,
+        TypeError,
+        AttributeError,
+    ):  # Nor would the engine run it from a spec.
         spec = None
     known = weights_of_config(config, spec, quantization)
     try:

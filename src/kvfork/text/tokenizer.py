@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from tokenizers.decoders import ByteLevel
@@ -20,6 +20,7 @@ from kvfork.text.template import with_date
 from kvfork.text.tools import Json, filled_in
 
 Prompt = str | Sequence[int]
+Side = Literal["left", "right"] | None
 
 _CHARACTERS_PER_TOKEN = 8  # More than most text has, so that most is tokenised only once.
 _FEW_TOKENS = 12
@@ -38,15 +39,27 @@ def is_conversation(value: object) -> bool:
     return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
 
 
+def _after(bos: list[int], tokens: list[int]) -> list[int]:
+    """A text may spell out its own."""
+    return tokens if not tokens or tokens[: len(bos)] == bos else bos + tokens
+
+
 class Tokenizer:
     """A model's tokenizer, `hf`, with checks. A model may have none, and then takes only ids."""
 
     def __init__(
-        self, hf: PreTrainedTokenizerBase | None, vocab: int, context: int | None = None
+        self,
+        hf: PreTrainedTokenizerBase | None,
+        vocab: int,
+        context: int | None = None,
+        *,
+        judges: bool = False,
     ) -> None:
+        """A model that `judges` replies writes none, so no turn is opened for it after one."""
         self.hf = hf
         self.vocab = vocab
         self._context = context
+        self._judges = judges
         added = hf.added_tokens_decoder if hf is not None else {}
         self.special_tokens = {t.content: i for i, t in added.items() if t.special and i < vocab}
         self.special_ids = frozenset(self.special_tokens.values())
@@ -54,7 +67,7 @@ class Tokenizer:
     def dated(self, date: datetime) -> "Tokenizer | None":
         """One whose template takes this for the time. None if it never asks."""
         hf = with_date(self.hf, date) if self.hf is not None else None
-        return None if hf is None else Tokenizer(hf, self.vocab, self._context)
+        return None if hf is None else Tokenizer(hf, self.vocab, self._context, judges=self._judges)
 
     def encode(self, prompt: Prompt, *, start: bool) -> list[int]:
         """The `start` of a sequence gets the tokenizer's BOS, and must not be empty."""
@@ -71,6 +84,24 @@ class Tokenizer:
         if start and not tokens:
             raise ValueError("the prompt is empty")
         return self.check(tokens)
+
+    def encode_whole(
+        self, prompt: Prompt, *, special: bool = True, most: int | None = None, side: Side = None
+    ) -> list[int]:
+        """Of a prompt that nothing follows, so `special` tokens go after its text too.
+
+        Beyond the `most` tokens, that `side` is cut off. With none, the end is, but for those.
+        """
+        before, after = self._around if special and isinstance(prompt, str) else ([], [])
+        if isinstance(prompt, str):
+            tokens = self._tokenize(prompt) if most is None else self._edge(prompt, most, side)
+            prompt = _after(before, tokens)
+        tokens = self.encode(prompt, start=True)
+        if most is None:
+            return tokens + after
+        if side or most <= len(after):
+            return (tokens + after)[-most:] if side == "left" else (tokens + after)[:most]
+        return tokens[: most - len(after)] + after
 
     def encode_beginning(self, text: str) -> list[int]:
         """Of text that follows other text, and may be far longer than the context."""
@@ -93,7 +124,9 @@ class Tokenizer:
         """
         check_messages(messages)
         hf, form = self._need_hf(), self.reply_format(options)
-        arguments = {"add_generation_prompt": not options.get("continue_final_message"), **options}
+        judged = self._judges and messages[-1]["role"] == "assistant"
+        opens = not (judged or options.get("continue_final_message"))
+        arguments = {"add_generation_prompt": opens, **options}
 
         tools = options.get("tools")
 
@@ -143,12 +176,12 @@ class Tokenizer:
         decoder = getattr(getattr(self.hf, "backend_tokenizer", None), "decoder", None)
         return not isinstance(decoder, ByteLevel)
 
-    def _tokenize(self, text: str) -> list[int]:
+    def _tokenize(self, text: str, *, bounded: bool = True) -> list[int]:
         text.encode()  # Names a lone surrogate, which the tokenizer only calls a bad type.
         if not text:
             return []
         encode = partial(self._need_hf().encode, add_special_tokens=False, verbose=False)
-        if self._context:
+        if self._context and bounded:
             # Megabytes of text take seconds and gigabytes to tokenise, only to be refused. What
             # follows a beginning can change its last few tokens, but not halve their number.
             size = _CHARACTERS_PER_TOKEN * self._context
@@ -161,15 +194,27 @@ class Tokenizer:
                 size *= 2
         return list(encode(text))
 
+    def _edge(self, text: str, most: int, side: Side) -> list[int]:
+        """Of enough of a text for its `most` tokens, once that `side` is cut off."""
+        size = _CHARACTERS_PER_TOKEN * (most + _FEW_TOKENS)
+        while True:
+            part = text[-size:] if side == "left" else text[:size]
+            tokens = self._tokenize(part, bounded=False)
+            if size >= len(text) or len(tokens) > 2 * most + _FEW_TOKENS:
+                return tokens
+            size *= 2
+
     def _tokenize_start(self, text: str) -> list[int]:
+        """An EOS that the tokenizer puts after a text would end the prompt."""
         tokens = self._tokenize(text)
-        return tokens if not tokens or tokens[: len(self._bos)] == self._bos else self._bos + tokens
+        return tokens and _after(self._around[0], tokens)
 
     @cached_property
-    def _bos(self) -> list[int]:
-        """What the tokenizer puts before a text. An EOS that it puts after would end the prompt."""
+    def _around(self) -> tuple[list[int], list[int]]:
+        """What the tokenizer puts before a text, and after it."""
         bare, whole = self._tokenize("a"), list(self._need_hf().encode("a"))
-        return next((whole[:at] for at in range(len(whole)) if whole[at:][: len(bare)] == bare), [])
+        starts = (at for at in range(len(whole)) if whole[at:][: len(bare)] == bare)
+        return next(((whole[:at], whole[at + len(bare) :]) for at in starts), ([], []))
 
     def _tokenize_more(self, text: str) -> list[int]:
         """SentencePiece puts a space before any text; here a line break takes it instead."""

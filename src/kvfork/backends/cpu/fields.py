@@ -33,6 +33,9 @@ def spec_fields(part: object, numbers: Mapping[Weight, int]) -> Any:
         found["type"] = type(part).__name__
     elif isinstance(part, ModelSpec):
         del found["context"], found["unused"]  # No arithmetic depends on them.
+        del found["classifier"]
+        if not part.head:  # The kernels want one, and a tied head takes no memory.
+            found |= {"head": found["embedding"], "tied": True}
         found["has_formats"] = any(weight.format for weight in numbers)
     return found
 

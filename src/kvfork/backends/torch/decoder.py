@@ -1,6 +1,7 @@
 """Runs a spec in PyTorch operators."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -91,7 +92,10 @@ class TorchDecoder:
         self.weights: Weights = donor.weights if isinstance(donor, TorchDecoder) else own
         weights = self.weights
         self._embedding = weights.embedding(spec.embedding)
-        self._head = weights.linear(spec.embedding if spec.tied else spec.head, logits=True)
+        # With no head, only the trial of a backend asks for logits, and any matrix serves that.
+        self._head = replace(self._embedding, logits=True)
+        if spec.head:
+            self._head = weights.linear(spec.embedding if spec.tied else spec.head, logits=True)
         self._inputs = LayerInputs(spec.layer_inputs, weights) if spec.layer_inputs else None
         self._layers = [Layer(layer, index, weights) for index, layer in enumerate(spec.layers)]
         self._norm = weights.norm(spec.norm)

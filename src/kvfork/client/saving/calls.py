@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from kvfork.arguments.checks import integer
+from kvfork.backends.batch import Reading
 from kvfork.client.calls import ResultCall
 from kvfork.client.client import Client
 from kvfork.client.forest import Node, descendants_first
@@ -32,7 +33,8 @@ class SaveCall(ResultCall[None]):
         branches = [SavedBranch(node.state, node.place, node.forks) for node in nodes]
         prompts = [node.as_prompt(one.state) for node, one in zip(nodes, branches, strict=True)]
         distinct = {prompts[at].tokens: prompts[at] for at in descendants_first(nodes)}
-        super().__init__([FillJob(prompt) for prompt in distinct.values()], lambda: None)
+        reading: Reading = "hidden" if client.limits.classifier else "logits"
+        super().__init__([FillJob(prompt, reading) for prompt in distinct.values()], lambda: None)
         arrays = self._arrays = encode(branches)
         metadata = self._metadata = {
             "settings": json.dumps(vars(client.settings)),

@@ -16,15 +16,23 @@ from kvfork.compat.vllm.params import (
     TextPrompt,
     TokensPrompt,
 )
+from kvfork.compat.vllm.pooling import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    PoolingParams,
+)
 
 __all__ = [
     "LLM",
     "BeamSearchOutput",
     "BeamSearchParams",
     "BeamSearchSequence",
+    "ClassificationOutput",
+    "ClassificationRequestOutput",
     "CompletionOutput",
     "LoRARequest",
     "Logprob",
+    "PoolingParams",
     "RequestOutput",
     "SamplingParams",
     "StructuredOutputsParams",

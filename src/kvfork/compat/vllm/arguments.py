@@ -57,6 +57,7 @@ _UNSUPPORTED: Mapping[str, tuple[object, ...]] = {
         "whitespace_pattern",
     ], ({}, [], "")),
 }  # fmt: skip
+_CLASSIFYING = {"convert": ("classify",), "runner": ("pooling",), "task": ("classify",)}
 _INSTEAD = {
     "guided_decoding": "use structured_outputs",
     "guided_options_request": "use structured_outputs",
@@ -64,6 +65,12 @@ _INSTEAD = {
     "logits_processors": "give them to SamplingParams",
     "use_beam_search": "use llm.beam_search",
 }
+
+
+def asks_to_classify(given: dict[str, Any]) -> list[str]:
+    """Takes out the arguments that say so. Here it is the checkpoint that decides."""
+    asking = [name for name, values in _CLASSIFYING.items() if given.get(name) in values]
+    return [f"{name}={given.pop(name)!r}" for name in asking]
 
 
 def pool_within(given: Mapping[str, Any], own: Mapping[str, Any]) -> int | None:

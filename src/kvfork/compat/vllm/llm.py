@@ -8,14 +8,22 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import count
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 from transformers import AutoTokenizer, GenerationConfig, PreTrainedTokenizerBase
 
 import kvfork
+from kvfork.client import blocking
 from kvfork.client.inputs import conversations, each, one_each
-from kvfork.compat.vllm.arguments import CALL_TUNING, ENGINE_TUNING, pass_over, pool_within
+from kvfork.client.rewards import RewardsCall, Unplanted, activated
+from kvfork.compat.vllm.arguments import (
+    CALL_TUNING,
+    ENGINE_TUNING,
+    asks_to_classify,
+    pass_over,
+    pool_within,
+)
 from kvfork.compat.vllm.bad_words import BadWords
 from kvfork.compat.vllm.logprobs import LEAST_LISTED, Ranker
 from kvfork.compat.vllm.lora import Loras, name_of
@@ -32,8 +40,15 @@ from kvfork.compat.vllm.params import (
     listed,
     own_params,
 )
+from kvfork.compat.vllm.pooling import (
+    ClassificationOutput,
+    ClassificationRequestOutput,
+    PoolingParams,
+    WholeTokenizing,
+)
 from kvfork.compat.vllm.prompts import Prompt, Tokenizing
 from kvfork.loading.generation_config import sampling_defaults
+from kvfork.text.tokens import salt_of
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
@@ -68,6 +83,7 @@ class LLM:
     ) -> None:
         own = {name: others.pop(name) for name in others.keys() & _OWN if others[name] is not None}
         others = {name: value for name, value in others.items() if name not in _OWN}
+        classifying = asks_to_classify(others)
         pass_over("LLM", others, ENGINE_TUNING, [*_OWN, *inspect.signature(LLM).parameters])
         if logprobs_mode not in _MODES:
             raise ValueError(f"logprobs_mode must be {' or '.join(_MODES)}, not {logprobs_mode!r}")
@@ -103,6 +119,9 @@ class LLM:
             max_model_len=None if max_model_len == -1 else max_model_len,
             **usual | own,
         )
+        if classifying and not self.engine.client.limits.classifier:
+            self.engine.close()
+            raise ValueError(f"LLM({classifying[0]}) needs a model with a classification head")
         self._loras, self._routed = Loras(self.engine), bool(enable_return_routed_experts)
         self._mode: Any = _MODES[logprobs_mode]
         self._seeds, self._ids = random.Random(seed), count()
@@ -218,6 +237,38 @@ class LLM:
             BeamSearchOutput([sequence(prompt, one) for one in result.outputs])
             for prompt, result in zip(ready, results, strict=True)
         ]
+
+    def classify(
+        self,
+        prompts: Any,
+        *,
+        pooling_params: PoolingParams | Sequence[PoolingParams] | None = None,
+        use_tqdm: Any = True,
+        lora_request: Any = None,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[ClassificationRequestOutput]:
+        client = self.engine.client
+        spec = client.limits.need_classifier()
+        tokenizing = WholeTokenizing(client.limits, **tokenization_kwargs or {})
+        ready = self._adapted(tokenizing.prompts(prompts), lora_request)
+        params = one_each(pooling_params, len(ready), PoolingParams)
+        own = [Unplanted(p.tokens, salt_of(p.cache_salt), name_of(p.lora_request)) for p in ready]
+        logits = blocking.run(client, RewardsCall(client, own))
+        rows = zip(ready, params, logits.tolist(), activated(spec, logits).tolist(), strict=True)
+        return [
+            ClassificationRequestOutput(
+                str(next(self._ids)),
+                ClassificationOutput(raw if one.use_activation is False else probs),
+                prompt.tokens,
+            )
+            for prompt, one, raw, probs in rows
+        ]
+
+    def reward(self, *_: Any, **__: Any) -> NoReturn:
+        raise ValueError(
+            "kvfork does not support LLM.reward, which has a row for each token: use classify, or "
+            "llm.engine.rewards with a prompt for each position that is wanted"
+        )
 
     def sleep(self, level: int = 1, mode: str = "abort", reset_connector: bool = True) -> None:
         """Gives the cache's memory back. The weights stay, at any level."""

@@ -56,6 +56,7 @@ class BeamJob(Job):
     """A beam pauses once it has its logits, so the beams need not fit the pool together."""
 
     def __init__(self, limits: Limits, prompt: TokenPrompt, params: BeamSearchParams) -> None:
+        limits.need_logits()
         self._prompt = prompt.scoped(params.cache_salt, params.lora)
         ids = prompt.tokens.ids().tolist()
         super().__init__(params.beam_width)

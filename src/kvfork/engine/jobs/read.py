@@ -36,9 +36,6 @@ class ReadJob(Job):
 class FillJob(ReadJob):
     """Computes a branch's tokens, unless it has their cache."""
 
-    def __init__(self, prompt: TokenPrompt) -> None:
-        super().__init__(prompt, "logits")
-
     def start(self) -> list[Action]:
         tokens, parent = self._prompt.tokens, self._prompt.parent
         assert parent

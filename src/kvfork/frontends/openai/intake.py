@@ -167,6 +167,8 @@ class Intake:
         self, body: Body, sender: str, prompts: int, max_tokens: int | None, top_logprobs: int
     ) -> SamplingParams:
         self.check_model(body.model)
+        with self._blaming("model"):
+            self.limits.need_logits()
         if unset := self.defaults.keys() - body.model_fields_set:
             body = body.model_copy(update={name: self.defaults[name] for name in unset})
         settings, best_of = self.settings, body.best_of or body.n

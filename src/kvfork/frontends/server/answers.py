@@ -4,7 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import AsyncIterator, Callable, Collection, Iterable
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.concurrency import run_in_threadpool
@@ -12,8 +12,9 @@ from fastapi.responses import StreamingResponse
 
 from kvfork.async_llm import AsyncLLM
 from kvfork.client import awaiting
+from kvfork.client.calls import ResultCall
 from kvfork.engine.adapters import UnknownAdapterError
-from kvfork.engine.call import CallCancelledError
+from kvfork.engine.call import Call, CallCancelledError
 from kvfork.engine.engine import MissingWeightsError
 from kvfork.engine.job import Job
 from kvfork.frontends.openai.call import ApiCall, Part
@@ -21,6 +22,8 @@ from kvfork.frontends.openai.errors import ApiError
 from kvfork.frontends.openai.replies import Reply
 from kvfork.outputs import Delta
 from kvfork.structured.matcher import GrammarError
+
+T = TypeVar("T")
 
 # For the OpenAPI document.
 REFUSALS: dict[int | str, Any] = {"4XX": {"description": "An error object, which names the cause"}}
@@ -41,9 +44,7 @@ class Answers:
         self, request: Request, make: Callable[[Callable[[], bool]], Reply]
     ) -> Response:
         """`make` runs on another thread. It gets a function that says if the client has gone."""
-        watcher = asyncio.create_task(_until_hang_up(request))
-        self._watchers.add(watcher)
-        watcher.add_done_callback(self._watchers.discard)
+        watcher = self._watch(request)
         reply = await run_in_threadpool(make, watcher.done)
         call = reply.call
         awaiting.submit(self._client, call)
@@ -60,12 +61,30 @@ class Answers:
         headers = {"Content-Length": str(size)}
         return StreamingResponse(_writes(pieces, slow=False), 200, headers, "application/json")
 
+    async def result(
+        self, request: Request, make: Callable[[Callable[[], bool]], ResultCall[T]]
+    ) -> T:
+        """Likewise, of a call that draws no samples."""
+        watcher = self._watch(request)
+        call = await run_in_threadpool(make, watcher.done)
+        awaiting.submit(self._client, call)
+        watcher.add_done_callback(lambda _: self._client.cancel(call))
+        while not await _next_event(call):
+            pass
+        return call.result()
+
     def calls_named(self, names: Collection[str]) -> list[ApiCall]:
         return [reply.call for reply in self._replies if any(one in names for one in reply.names)]
 
     def cancel_all(self) -> None:
         for watcher in self._watchers:
             watcher.cancel()
+
+    def _watch(self, request: Request) -> asyncio.Task[None]:
+        watcher = asyncio.create_task(_until_hang_up(request))
+        self._watchers.add(watcher)
+        watcher.add_done_callback(self._watchers.discard)
+        return watcher
 
     def _close(self, reply: Reply) -> None:
         self._client.cancel(reply.call)
@@ -74,19 +93,7 @@ class Answers:
 
     async def _next_event(self, call: ApiCall) -> bool:
         try:
-            return await awaiting.next_event(call)
-        except CallCancelledError:
-            raise ApiError(499, "the client hung up") from None
-        except GrammarError as error:
-            raise ApiError(400, str(error)) from None
-        except MissingWeightsError as error:
-            raise ApiError(503, str(error)) from None
-        except UnknownAdapterError as error:
-            raise ApiError(404, str(error), "model", "model_not_found") from None
-        except Exception as error:
-            logging.getLogger("kvfork.server").exception("a step failed")
-            cause = str(error) or type(error).__name__
-            raise ApiError(500, f"the engine failed: {cause}") from None
+            return await _next_event(call)
         finally:
             if call.arrived and any(part.samples and part.samples.answered for part in call.parts):
                 self._on_first_token(time.monotonic() - call.arrived)
@@ -116,6 +123,23 @@ class Answers:
                 yield text
         async for text in _writes(reply.last_chunks(), slow=any(p.scores for p in call.parts)):
             yield text
+
+
+async def _next_event(call: Call) -> bool:
+    try:
+        return await awaiting.next_event(call)
+    except CallCancelledError:
+        raise ApiError(499, "the client hung up") from None
+    except GrammarError as error:
+        raise ApiError(400, str(error)) from None
+    except MissingWeightsError as error:
+        raise ApiError(503, str(error)) from None
+    except UnknownAdapterError as error:
+        raise ApiError(404, str(error), "model", "model_not_found") from None
+    except Exception as error:
+        logging.getLogger("kvfork.server").exception("a step failed")
+        cause = str(error) or type(error).__name__
+        raise ApiError(500, f"the engine failed: {cause}") from None
 
 
 async def _until_hang_up(request: Request) -> None:

@@ -37,6 +37,7 @@ from kvfork.frontends.server import tokenizing
 from kvfork.frontends.server.admin.controls import Controls
 from kvfork.frontends.server.admin.routes import admin_router
 from kvfork.frontends.server.answers import ANSWERS, REFUSALS, Answers
+from kvfork.frontends.server.classify import classify_router
 from kvfork.frontends.server.defaults import chosen_defaults
 from kvfork.frontends.server.errors import respond
 from kvfork.frontends.server.gate import Gate
@@ -89,6 +90,7 @@ def create_app(llm: AsyncLLM, model: str, settings: ServerSettings) -> FastAPI:
     routers = [
         _sampling_router(intake, answers),
         responses_router(client, intake, answers, store),
+        classify_router(client, intake, answers),
         models_router(client, intake),
         _status_router(client, registry),
         admin,

@@ -9,12 +9,12 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from kvfork.backends.torch.lora import AdaptedRows, AdapterStore, LowRanks
-from kvfork.loading.weights.lora import matrix_shape
+from kvfork.loading.weights.lora import head_of, matrix_shape
 
 
 def adaptable_modules(model: PreTrainedModel) -> dict[str, tuple[nn.Module, tuple[int, int]]]:
     """By the name of its weight, with its outputs and inputs."""
-    head = model.get_output_embeddings()
+    head = head_of(model)
     return {
         f"{name}.weight": (module, shape)
         for name, module in model.named_modules()

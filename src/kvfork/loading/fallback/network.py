@@ -13,12 +13,16 @@ from kvfork.loading.fallback.probe import AttentionProbe, LongCache, context_of
 from kvfork.loading.weights.checks import check_tensor
 from kvfork.loading.weights.live import LiveModel
 from kvfork.models.cache import KeysValues
+from kvfork.models.classifier import classifies
 
 TRIAL_TOKENS = 8
 
 
 class Network:
-    """A private copy of a model, which takes a step's tokens as one row with their positions."""
+    """A private copy of a model, which takes a step's tokens as one row with their positions.
+
+    Of a classifier only the body runs, and its final states stand in for logits.
+    """
 
     def __init__(self, live: LiveModel, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
@@ -28,14 +32,23 @@ class Network:
         self.module = _copy(live, device, self.dtype)
         decoder = self.module.get_decoder()  # In some models that is the name of the head.
         self._body = decoder if isinstance(decoder, PreTrainedModel) else self.module.base_model
-        self._arguments = inspect.signature(self.module.forward).parameters
+        self._runs, self._output = self.module, "logits"
+        if classifies(live.architecture):
+            self._runs = self._body = self.module.base_model
+            self._output = "last_hidden_state"
+        self._arguments = inspect.signature(self._runs.forward).parameters
         vocab = len(self.module.get_input_embeddings().weight)
         self.trial_tokens = torch.arange(3, 3 + 2 * TRIAL_TOKENS, device=device).view(2, -1) % vocab
         with torch.inference_mode(), torch.autocast(device.type, enabled=False):
-            self.trial_logits = self.module(
-                input_ids=self.trial_tokens, use_cache=False
-            ).logits.float()
-        self.vocab = min(self.trial_logits.shape[2], vocab)
+            trial = self._runs(input_ids=self.trial_tokens, use_cache=False)
+            self.trial_logits = getattr(trial, self._output).float()
+            # What a classifier's own head makes of the first sequence.
+            self.trial_labels = (
+                None
+                if self._runs is self.module
+                else self.module(input_ids=self.trial_tokens[:1], use_cache=False).logits.float()
+            )
+        self.vocab = min(self.trial_logits.shape[2], vocab) if self._runs is self.module else vocab
         attention.use_attention(self.module, attention.NAME)
         probe = self._probe()
         self.layers = probe.layers
@@ -61,7 +74,7 @@ class Network:
             torch.autocast(self.device.type, enabled=False),
             self._body.register_forward_hook(lambda _, __, out: states.append(out[0][0])),
         ):
-            logits: Tensor = self.module(
+            output = self._runs(
                 input_ids=tokens[None],
                 position_ids=positions[None],
                 # With no mask, transformers would look for packed sequences in the positions.
@@ -70,7 +83,8 @@ class Network:
                 return_dict=True,
                 **({"logits_to_keep": rows} if chooses else {}),
                 **more,
-            ).logits[0, :, : self.vocab]
+            )
+        logits: Tensor = getattr(output, self._output)[0, :, : self.vocab]
         found = states and self._body is not self.module
         return logits if chooses else logits[rows], states[-1][rows] if found else None
 

@@ -5,10 +5,11 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import PreTrainedConfig
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_MASKED_LM_MAPPING, PreTrainedConfig
 
 from kvfork.loading.fallback.probe import ropes_of
 from kvfork.loading.weights.live import class_for
+from kvfork.models.classifier import classifies
 
 _LAYER_TYPES = ("attention", "full_attention", "sliding_attention")
 _RECURRENT = ("state_size", "mamba_d_state", "lru_width", "rescale_every", "chunkwise_kernel")
@@ -31,9 +32,18 @@ def refusing(model_type: str, not_native: str | None) -> Iterator[None]:
         raise ValueError(f"model_type {model_type!r} is not supported: {cause}") from error
 
 
-def supported_class(config: PreTrainedConfig, model_class: Any) -> Any:
+def supported_class(config: PreTrainedConfig, architecture: str, model_class: Any) -> Any:
     """`model_class`, or transformers' own for the config if that is None."""
-    model_class = model_class or class_for(config)
+    masked, causal = (
+        type(config) in one for one in (MODEL_FOR_MASKED_LM_MAPPING, MODEL_FOR_CAUSAL_LM_MAPPING)
+    )
+    # BERT and its like are listed as both, and a setting chooses.
+    encodes = masked and not (causal and getattr(config, "is_decoder", False))
+    if classifies(architecture) and encodes and not config.is_encoder_decoder:
+        raise ValueError(
+            f"{architecture} is an encoder: each token sees later ones, so no cache can be shared"
+        )
+    model_class = model_class or class_for(config, architecture)
     check_config(config, model_class)
     return model_class
 

@@ -33,6 +33,7 @@ _SAMPLING = {
 
 
 class GgufFile:
+    architecture = ""
     model_class: type | None = None
 
     def __init__(self, name: str, revision: str | None, hub: Hub = DEFAULT_HUB) -> None:

@@ -100,6 +100,7 @@ class _Binder:
 
     def model(self, spec: ModelSpec) -> None:
         self._linear("token_embd", spec.embedding)
+        assert spec.head, "no GGUF file is read as a classifier"
         if spec.tied:
             embedding = self.found[spec.embedding.weight]
             self.found[spec.head.weight] = replace(embedding, name="output.weight")

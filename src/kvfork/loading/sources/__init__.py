@@ -20,6 +20,7 @@ class WeightSource(Protocol):
     """Opening one reads no weights, so a model that cannot run is refused before they are read."""
 
     config: PreTrainedConfig
+    architecture: str  # The name of a class with its kind of head, or nothing.
     model_class: type | None  # The class that the weights came in. Files have none.
     spec: ModelSpec | None  # Only if no config gives it.
 

@@ -1,9 +1,10 @@
 """A model as transformers saves it: a config, a tokenizer, and weights in one file or several."""
 
 import glob
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import TYPE_CHECKING, Any
 
+import torch
 from transformers import AutoConfig, PreTrainedConfig, PreTrainedTokenizerBase
 
 from kvfork.loading.gguf.paths import models_among
@@ -24,6 +25,7 @@ from kvfork.loading.weights.repository import (
 from kvfork.loading.weights.safetensors import SAFETENSORS
 from kvfork.loading.weights.tokenizer import read_tokenizer
 from kvfork.loading.weights.update import WeightParts
+from kvfork.models.classifier import architecture_of
 from kvfork.models.lora import Adapter
 from kvfork.models.schemes import Quantisation
 from kvfork.models.spec import ModelSpec
@@ -52,6 +54,7 @@ class Checkpoint:
             self.config: PreTrainedConfig = AutoConfig.from_pretrained(
                 repository.folder, trust_remote_code=False
             )
+        self.architecture = architecture_of(vars(self.config))
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return read_tokenizer(self._repository)
@@ -86,19 +89,24 @@ class Checkpoint:
         check_unquantised(self.config, "new weights", "give them in 16 or 32 bits")
         return WeightParts(self._tensors(lambda name: True), adapter, True, self.config)
 
-    def build(self, model_class: Any) -> Any:
-        """As transformers loads it, which knows each architecture's older tensor names."""
+    def build(self, model_class: Any, replaced: Collection[str] = (), **settings: Any) -> Any:
+        """As transformers loads it, which knows each architecture's older tensor names.
+
+        The caller brings the tensors that are `replaced`, so the files need not have them.
+        """
         check_unquantised(
             self.config,
             "the transformers fallback, or under a saved adapter",
             "use a checkpoint in 16 or 32 bits, or load_lora on a native family",
         )
         tensors = dict(self._tensors(lambda name: True))
-        with reading(f"the weights of {self._repository}"):
+        # It draws random numbers for what is missing.
+        with reading(f"the weights of {self._repository}"), torch.random.fork_rng([]):
+            config = model_class.config_class.from_pretrained(self._repository.folder, **settings)
             # Given the folder, it would apply a PEFT adapter there and report only on that.
             model, report = model_class.from_pretrained(
                 None,
-                config=model_class.config_class.from_pretrained(self._repository.folder),
+                config=config,
                 state_dict=tensors,
                 dtype="auto",
                 attn_implementation="eager",
@@ -106,10 +114,10 @@ class Checkpoint:
                 output_loading_info=True,
             )
         # transformers has filled these with random numbers.
-        if report["missing_keys"]:
-            raise ValueError(f"the checkpoint has no tensor {min(report['missing_keys'])}")
-        if report["mismatched_keys"]:
-            name, stored, wanted = min(report["mismatched_keys"])
+        if missing := [name for name in report["missing_keys"] if name not in replaced]:
+            raise ValueError(f"the checkpoint has no tensor {min(missing)}")
+        if misshapen := [one for one in report["mismatched_keys"] if one[0] not in replaced]:
+            name, stored, wanted = min(misshapen)
             raise ValueError(f"{name} has shape {tuple(stored)}; the config says {tuple(wanted)}")
         return model
 

@@ -14,6 +14,7 @@ from kvfork.loading.weights.base import SpecWeights
 from kvfork.loading.weights.mapped import MappedTensors
 from kvfork.loading.weights.repository import CONFIG, PEFT_CONFIG, Repository, read_json, reading
 from kvfork.loading.weights.tokenizer import read_tokenizer
+from kvfork.models.classifier import SEQUENCE, TOKEN, classifies
 from kvfork.models.families import WRAPPERS
 from kvfork.models.spec import ModelSpec
 
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 _EMBEDDING = re.compile(
     r"\.(embed_tokens|lm_head|wte|embed_in|embed_out)(\.base_layer|\.token_adapter)*\.weight$"
 )
+_HEAD = re.compile(r"base_model\.model\.((?:score|classifier)\.(weight|bias))")
+_TASKS = {"SEQ_CLS": SEQUENCE, "TOKEN_CLS": TOKEN}
 # The older names in a wrapper, not all of which PEFT converts.
 _RENAMED = {
     "language_model.model.": "model.language_model.",
@@ -51,6 +54,11 @@ class PeftCheckpoint:
         text = self.config.get_text_config(decoder=True)
         self._grown = self._vocabulary_beyond(text.vocab_size)
         text.vocab_size = self._grown or text.vocab_size
+        self._head = self._saved_head()
+        self.architecture = self._architecture()
+        for name, labels in self._head.items():
+            if name.endswith("weight") and labels != self.config.num_labels:
+                self.config.num_labels = labels  # No file of an adapter's names them.
 
     def tokenizer(self) -> PreTrainedTokenizerBase | None:
         return self._base.tokenizer() if self._own_tokenizer is None else self._own_tokenizer
@@ -72,7 +80,7 @@ class PeftCheckpoint:
 
         # Some wrappers have a class for the text model alone too, with other names in it.
         wrapped = any("language_model." in name for name in self._tensors())
-        return self.for_fallback(class_for(self.config, wrapped=wrapped))
+        return self.for_fallback(class_for(self.config, self.architecture, wrapped=wrapped))
 
     def for_fallback(self, model_class: Any) -> "LiveModel":
         # Not transformers' `load_adapter`, which drops DoRA's magnitudes.
@@ -80,7 +88,8 @@ class PeftCheckpoint:
 
         from kvfork.loading.weights.live import LiveModel
 
-        base = self._base.build(model_class)
+        labels = {name: getattr(self.config, name) for name in ("id2label", "label2id")}
+        base = self._base.build(model_class, self._head, **labels)
         with reading(f"the PEFT adapter of {self._repository}"), torch.random.fork_rng([]):
             if self._grown:
                 torch.default_generator.manual_seed(0)  # For rows that the adapter does not bring.
@@ -93,6 +102,19 @@ class PeftCheckpoint:
                 strict_adapter_check="error",
             )
         return LiveModel(model)
+
+    def _saved_head(self) -> dict[str, int]:
+        """The tensors of a classification head in `modules_to_save`, with their outputs."""
+        tensors = self._tensors()
+        found = {name: _HEAD.fullmatch(name) for name in tensors}
+        return {match[1]: len(tensors[name]) for name, match in found.items() if match}
+
+    def _architecture(self) -> str:
+        """With no task, PEFT notes the class that it was given."""
+        settings = read_json(self._repository.folder / PEFT_CONFIG)
+        noted = str((settings.get("auto_mapping") or {}).get("base_model_class"))
+        names = _TASKS.get(str(settings.get("task_type")), ""), noted, self._base.architecture
+        return next(filter(classifies, names), SEQUENCE if self._head else "")
 
     def _key_mapping(self, model_type: str) -> dict[str, str]:
         if not all(name.startswith("base_model.") for name in self._tensors()):

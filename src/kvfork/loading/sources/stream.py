@@ -31,8 +31,8 @@ def stream(
     """Every name and shape is checked before it returns."""
     quantised = QuantisedMatrices(names, tensors, quantisation)
     found, extra = names.match(quantised.names)
-    embedding, head = spec.embedding.weight, spec.head.weight
-    if spec.tied and head.name in found:
+    embedding, head = spec.embedding.weight, spec.head.weight if spec.head else None
+    if head and spec.tied and head.name in found:
         # As in transformers: either may stand for both, and a head that differs is not tied.
         pair = found.setdefault(embedding.name, found[head.name]), found[head.name]
         floats = [name for name in pair if name not in quantised]
@@ -55,8 +55,8 @@ def stream(
     dtype = next((tensors[one].dtype for one in telling if isinstance(one, str)), torch.bfloat16)
     orders: dict[bytes, tuple[Weight, Tensor]] = {}
     spec = map_weights(spec, lambda weight: _as_stored(weight, sources.get(weight.name), orders))
-    if spec.tied:
-        own = replace(spec.embedding.weight, name=head.name)
+    if spec.head and spec.tied:
+        own = replace(spec.embedding.weight, name=spec.head.weight.name)
         spec = replace(spec, head=replace(spec.head, weight=own))
     if spec.embedding.weight.order:
         raise ValueError(f"{embedding.name} has its columns reordered, which is not supported")

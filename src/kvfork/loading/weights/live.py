@@ -11,6 +11,8 @@ from torch import Tensor, nn
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
+    MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
     GenerationMixin,
     PreTrainedConfig,
     PreTrainedModel,
@@ -18,14 +20,19 @@ from transformers import (
 
 from kvfork.loading.weights.base import SpecWeights, eos_in
 from kvfork.loading.weights.checks import check_tensor, check_unquantised, whole
-from kvfork.loading.weights.lora import CHECKPOINTED, matrix_shape
+from kvfork.loading.weights.lora import CHECKPOINTED, head_of, matrix_shape
 from kvfork.loading.weights.names import Names
+from kvfork.models.classifier import SEQUENCE, TOKEN, classifies
 from kvfork.models.families import WRAPPERS
 from kvfork.models.lora import Adapter
 from kvfork.models.pieces import Piece
 from kvfork.models.spec import ModelSpec
 
 _KNOWN_PACKAGES = ("torch", "transformers", "peft")
+_CLASSIFIERS = {
+    SEQUENCE: MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING,
+    TOKEN: MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING,
+}
 _HARMLESS = re.compile(
     r"^(transformers|torch\.distributed\.fsdp)\b|:make_inputs_require_grad"
     r"|^trl\..*:cast_(forward_to_fp32|outputs_to_original_dtype)$"
@@ -42,13 +49,14 @@ class LiveModel(Mapping[str, Tensor]):
         self.model: Any = _unwrap(model)
         self.config = self.model.config
         self.model_class: Any = _class_of(self.model)
+        self.architecture = _architecture_of(self.model)
         self.adapter = Adapter()
         self.spec: ModelSpec | None = None
         self.stored: dict[str, Tensor] = {}  # As the model holds them, without adapters.
         self.constants: dict[str, Tensor] = {}  # Buffers that no checkpoint has.
         self._adapted: dict[str, tuple[nn.Module, str]] = {}
         self.alters_base = False  # Its tensors hold a part of what an adapter does.
-        self._head = self.model.get_output_embeddings()
+        self._head = head_of(self.model)
         self._check_unchanged()
         self._collect(self.model, "")
         if any(tensor.is_meta for tensor in self.stored.values()):
@@ -102,10 +110,11 @@ class LiveModel(Mapping[str, Tensor]):
         return None
 
     def eos_token_ids(self) -> frozenset[int]:
-        return eos_in(self.model.generation_config.eos_token_id, self.config)
+        return eos_in(self.generation_config().get("eos_token_id"), self.config)
 
     def generation_config(self) -> dict[str, Any]:
-        return dict(vars(self.model.generation_config))
+        config = getattr(self.model, "generation_config", None)
+        return {} if config is None else dict(vars(config))
 
     def suppressed_token_ids(self) -> frozenset[int]:
         return frozenset()
@@ -114,8 +123,9 @@ class LiveModel(Mapping[str, Tensor]):
         found, extra = Names(spec).match(self)
         if extra:  # Its forward pass may use it.
             raise ValueError(f"the model has a tensor {extra[0]} that its config does not")
-        head, embedding = (found.get(one.weight.name, "") for one in (spec.head, spec.embedding))
-        spec = replace(spec, tied=self.ties().get(head) == embedding)
+        if spec.head:
+            head, embedding = (found.get(x.weight.name, "") for x in (spec.head, spec.embedding))
+            spec = replace(spec, tied=self.ties().get(head) == embedding)
         for name, shape in spec.shapes().items():
             if name not in found:
                 raise ValueError(f"the model has no tensor {name}")
@@ -181,8 +191,13 @@ def lora_of(model: object) -> Adapter:
     return adapter_of(plain)
 
 
-def class_for(config: PreTrainedConfig, *, wrapped: bool = False) -> Any:
-    """transformers' class that generates text. `wrapped` prefers the one with all its towers."""
+def class_for(config: PreTrainedConfig, architecture: str, *, wrapped: bool = False) -> Any:
+    """transformers' class with that kind of head. `wrapped` prefers one with all its towers."""
+    if classifies(architecture):
+        for kind, heads in _CLASSIFIERS.items():
+            if architecture.endswith(kind) and type(config) in heads:
+                return heads[type(config)]
+        raise ValueError(f"transformers has no class like {architecture} for it")
     mappings = [MODEL_FOR_CAUSAL_LM_MAPPING]
     if config.model_type in WRAPPERS:
         mappings.insert(0 if wrapped else 1, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING)
@@ -208,11 +223,22 @@ def _unwrap(model: object) -> PreTrainedModel:
         if (base := base_model(model)) is not model and "_orig_mod" in base._modules:
             return _unwrap(base)
         model = base
-    if not (isinstance(model, PreTrainedModel) and isinstance(model, GenerationMixin)):
+    headed = isinstance(model, GenerationMixin) or _architecture_of(model)
+    if not (isinstance(model, PreTrainedModel) and headed):
         raise TypeError(
-            f"model must be a transformers model that generates text, not {type(model).__name__}"
+            "model must be a transformers model that generates text or has a classification head, "
+            f"not {type(model).__name__}"
         )
     return model
+
+
+def _architecture_of(model: object) -> str:
+    """The most general of its classes that names a classification head, or nothing.
+
+    Its config may still name the class of the checkpoint that it began from.
+    """
+    names = [one.__name__ for one in type(model).__mro__ if issubclass(one, PreTrainedModel)]
+    return next(filter(classifies, reversed(names)), "")
 
 
 def _class_of(module: nn.Module) -> type:

@@ -48,6 +48,12 @@ def check_low_rank(settings: Mapping[str, Any]) -> None:
         raise NotLowRankError(f"init_lora_weights={begun!r}")
 
 
+def head_of(model: Any) -> Any:
+    """What gives a transformers model's logits, of tokens or of labels. It takes no LoRA."""
+    heads = (model._modules.get(name) for name in ("score", "classifier"))
+    return next(filter(None, heads), None) or model.get_output_embeddings()
+
+
 def matrix_shape(name: str, module: Any) -> tuple[int, int] | None:
     """The outputs and inputs of a linear layer that every token meets."""
     if ".experts." in name:

@@ -60,7 +60,7 @@ class Names:
         }
         transposed = (name for name, parts in spec.weights.items() if parts[0].transposed)
         packed = (part for name in transposed for part in Mxfp4.names(name))
-        names = *spec.shapes(), spec.head.weight.name, *self._one_by_one, *packed
+        names = *spec.shapes(), *spec.ties(), *self._one_by_one, *packed
         self._own = {_PREFIX.sub("", name): name for name in names}
 
     def own(self, stored: str) -> str | None:

@@ -15,6 +15,7 @@ from kvfork.loading.weights.lora import (
     CHECKPOINTED,
     NotLowRankError,
     check_low_rank,
+    head_of,
     matrix_shape,
 )
 from kvfork.models.lora import MAX_LORA_RANK, Adapter, Factors
@@ -87,7 +88,7 @@ def low_rank(name: str, layer: Any) -> Factors | None:
 
 def adapter_of(model: Any) -> Adapter:
     """All that PEFT has added to a transformers model, whose own weights are not looked at."""
-    adapter, head, used = Adapter(), model.get_output_embeddings(), set[str]()
+    adapter, head, used = Adapter(), head_of(model), set[str]()
     for name, module in model.named_modules():
         if isinstance(module, BaseTunerLayer) and (module.merged or acts(module)):
             used.update(_active(module))

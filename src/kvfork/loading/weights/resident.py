@@ -1,5 +1,6 @@
 """What is known of the weights that an engine holds. Only the engine's thread may use it."""
 
+from kvfork.backends.classifier import Classifier
 from kvfork.engine import updates
 from kvfork.engine.engine import Engine
 from kvfork.engine.updates import Running
@@ -17,7 +18,9 @@ class Resident:
         adapter: CheckedAdapter,
         sent: Sent,
         altered: bool,
+        classifier: Classifier | None,
     ) -> None:
+        self.classifier = classifier
         self.fingerprint = fingerprint
         self._checker = checker
         self._adapter = adapter.copied(NO_ADAPTER)  # The model's own.
@@ -46,6 +49,7 @@ class Resident:
             adapter = self._adapter.without({place.name for place in update.sources})
         self._sent, self._altered = Sent(), altered or self._altered  # In case it is cut short.
         pieces, placed = self.fingerprint.taking(update.pieces()), self._checker.lora.place(adapter)
+        pieces = self.classifier.taking(pieces) if self.classifier else pieces
         version = updates.load_weights(
             engine, set(update.places()), pieces, placed, version, running
         )

@@ -191,6 +191,6 @@ class WeightChecker:
 
 
 def _arithmetic(spec: ModelSpec) -> ModelSpec:
-    """Without what its tensors are called and kept in."""
-    bare = replace(spec, context=0, tied=False, unused=())
+    """Without what its tensors are called and kept in, or its head, which those show."""
+    bare = replace(spec, context=0, head=None, tied=False, classifier=(), unused=())
     return map_weights(bare, lambda weight: replace(weight, name="", format=None, order=None))
