@@ -11,13 +11,18 @@ BUILT_IN = [
 ]
 
 
-def parse_arguments(description: str | None) -> tuple[argparse.Namespace, list[tuple[str, str]]]:
+def parse_arguments(
+    description: str | None, **required: str
+) -> tuple[argparse.Namespace, list[tuple[str, str]]]:
+    """`required` are further flags, with their help."""
     parser = argparse.ArgumentParser(description=description)
     parser.add_argument("problems", nargs="?", type=Path, help="JSON Lines in GSM8K's form")
     parser.add_argument("--limit", type=int, default=5, help="problems to try")
     parser.add_argument("--n", type=int, default=16, help="samples or branches at a time")
     parser.add_argument("--max-tokens", type=int, default=200)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    for name, meaning in required.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", required=True, help=meaning)
     args = parser.parse_args()
     if args.problems is None:
         return args, BUILT_IN[: args.limit]

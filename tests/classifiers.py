@@ -27,7 +27,8 @@ def classifier(name="llama2", per_token=False, seed=0, **more):
     settings = SIZES | settings | {"pad_token_id": EOS, "id2label": dict(enumerate(LABELS))} | more
     auto = AutoModelForTokenClassification if per_token else AutoModelForSequenceClassification
     torch.manual_seed(seed)
-    model = auto.from_config(AutoConfig.for_model(kind, **settings), attn_implementation="eager")
+    config = AutoConfig.for_model(kind, **settings)
+    model = auto.from_config(config, attn_implementation="eager", experts_implementation="eager")
     randomise(model)
     return model.eval()
 

@@ -35,6 +35,7 @@ OUTCOMES = {
     ),
     "drafts": lambda stats, **_: stats.tokens_accepted > 5,
     "planner": lambda printed, **_: 0 < int(printed) <= 6 + 3 * 3,
+    "rewards": lambda judge, best, **_: judge.rewards(best).shape == (1, 1),
     "structured-output": lambda kids, **_: all(
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids
     ),

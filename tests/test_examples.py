@@ -3,6 +3,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from classifiers import judge
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -30,3 +31,14 @@ def test_the_agent_forks_at_its_calls(tiny_model, monkeypatch, capsys):
     assert [call.startswith("{'a': ") for call in calls] == [True, True]
     assert answers.startswith("4 answers; ")
     assert int(cached.split()[0]) > 0
+
+
+def test_a_reward_model_guides_the_steps(tiny_model, monkeypatch, capsys):
+    arguments = ["--limit=1", "--model", tiny_model, "--reward-model", judge()[1], "--n=4"]
+    monkeypatch.setattr(sys, "argv", ["step_beam_search.py", *arguments, "--max-tokens=128"])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / "step_beam_search.py"))
+    found, computed, right = capsys.readouterr().out.splitlines()
+    assert found.startswith("expected 24, ")
+    assert right.endswith(" of 1 right")
+    assert 128 < int(computed.split()[-2]) < 128 + 4 * (128 + 16)  # The prompt counts once.

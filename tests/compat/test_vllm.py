@@ -6,6 +6,7 @@ import pickle
 from dataclasses import asdict, replace
 
 import pytest
+from classifiers import judge, rewards_under
 from families import saved
 from loras import logprobs_under, with_lora
 from tiny import (
@@ -26,6 +27,7 @@ from kvfork.compat.vllm import (
     LLM,
     BeamSearchParams,
     LoRARequest,
+    PoolingParams,
     SamplingParams,
     StructuredOutputsParams,
     TokensPrompt,
@@ -311,3 +313,22 @@ def test_json_with_no_whitespace(make):
         params = SamplingParams(structured_outputs=grammar, logit_bias=space)
         text = make(**options).generate("a", params)[0].outputs[0].text
         assert (text == "[1,1,1]") == bool(options or compact)
+
+
+def test_classify(make):
+    model, folder = judge()
+    llm, prompt = make(model=folder, runner="pooling"), prompt_of(9)
+    logits = rewards_under(model, [prompt, prompt[:4]])
+    [whole] = llm.classify(TokensPrompt(prompt_token_ids=prompt))
+    assert whole.outputs.probs == pytest.approx(logits[0].softmax(0).tolist(), abs=1e-3)
+    raw, cut = PoolingParams(use_activation=False), {"truncate_prompt_tokens": 4}
+    [short] = llm.classify([prompt], pooling_params=raw, tokenization_kwargs=cut)
+    assert short.outputs.probs == pytest.approx(logits[1].tolist(), abs=1e-3)
+    assert (short.prompt_token_ids, short.outputs.num_classes) == (prompt[:4], 3)
+    for call, cause in [
+        (lambda: llm.reward("a"), r"LLM\.reward"),
+        (lambda: llm.generate("a"), "has a classification head"),
+        (lambda: make(runner="pooling"), "runner='pooling'.* needs a model with a classification"),
+    ]:
+        with pytest.raises(ValueError, match=cause):
+            call()

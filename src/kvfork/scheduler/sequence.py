@@ -119,7 +119,7 @@ class Sequence(Table):
     """
 
     __slots__ = (
-        "awaits", "builds", "cow_copies", "drafts", "in_flight", "junction", "length",
+        "awaits", "builds", "cow_copies", "drafts", "given", "in_flight", "junction", "length",
         "request", "reserved", "reserved_parts", "rewinds", "running",
     )  # fmt: skip
 
@@ -132,6 +132,7 @@ class Sequence(Table):
         self.in_flight = 0
         self.cow_copies = 0
         self.rewinds = False  # It may be asked to go back, as a branch may.
+        self.given = False  # It is a prompt of its own, even if it is not its request's first.
         self.junction = 0  # Where it last left the cached prompts, and could not resume.
 
     def forget(self) -> None:
@@ -149,6 +150,12 @@ class Sequence(Table):
     def reusable(self) -> int:
         """Tokens whose cache may come from elsewhere. The rest must run, to give logits."""
         return self.length - 1
+
+    @property
+    def prompt_length(self) -> int:
+        """Of the tokens that a later request may well begin with."""
+        assert self.request
+        return self.length if self.given else self.request.prompt_length
 
     def content(self, start: int, stop: int) -> Hashable | None:
         """What identifies the tokens of one full block, or None to keep it out of the cache."""

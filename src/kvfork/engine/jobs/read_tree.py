@@ -44,6 +44,8 @@ class ReadTreeJob(Job):
             TokenSequence(sequence.base, ids): some
             for ids, some in _stretches(members, sequence.length)
         }
+        for child in children:
+            child.given = True  # So windows and states stay where a later call may go on from it.
         self._members |= children
         self.done = not self._members
         return [Fork(sequence, list(children)), Release(sequence)]

@@ -27,7 +27,7 @@ def marks_for(
 ) -> dict[int, Mark]:
     """For a chunk, from the position before its first token to that after its last."""
     assert sequence.request
-    start, prompt = sequence.computed, sequence.request.prompt_length
+    start, prompt = sequence.computed, sequence.prompt_length
     marks: dict[int, Mark] = {}
     lasting: list[int] = []
     if sequence.rewinds:

@@ -135,7 +135,7 @@ class RecurrentCache:
             blocks
             and sequence.length - start == 1
             and start % self._interval
-            and start > sequence.request.prompt_length
+            and start > sequence.prompt_length
             and sequence.checkpoint.writable
             and not (sequence.reserved_parts or state.mark)
             and not (sequence.rewinds and sequence.in_flight)

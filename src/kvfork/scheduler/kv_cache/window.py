@@ -219,7 +219,7 @@ class WindowCache:
             assert sequence.request
             hold, request = sequence.checkpoint.hold, sequence.request
             # A sample's own tokens are seldom returned to, and would fill the pool for nothing.
-            wanted = request.prompt_length if self._prefix_cache or request.width > 1 else 0
+            wanted = sequence.prompt_length if self._prefix_cache or request.width > 1 else 0
             blocks = -(-sequence.computed // size)  # Without those of drafts.
             for at in range(sequence.num_blocks - len(hold), blocks - self._kept):
                 block = hold.popleft()
