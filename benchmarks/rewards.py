@@ -52,9 +52,8 @@ def main() -> None:
     print(f"{args.samples} x {args.tokens} tokens after {args.prompt}, {dtype}, {threads} threads")
     print(f"kvfork {seconds:.2f} s, transformers {peer:.2f} s: {peer / seconds:.1f}x")
     print(f"tokens computed: {computed:,} of {args.samples * (args.prompt + args.tokens):,}")
-    print(
-        f"largest gap: {(rewards - expected).abs().max():.1e}, in rewards of ±{expected.std():.2f}"
-    )
+    gap = (rewards - expected).abs().max()
+    print(f"largest gap: {gap:.1e}, where rewards have a spread of {expected.std():.2f}")
 
 
 if __name__ == "__main__":

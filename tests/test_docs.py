@@ -35,7 +35,6 @@ OUTCOMES = {
     ),
     "drafts": lambda stats, **_: stats.tokens_accepted > 5,
     "planner": lambda printed, **_: 0 < int(printed) <= 6 + 3 * 3,
-    "rewards": lambda judge, best, **_: judge.rewards(best).shape == (1, 1),
     "structured-output": lambda kids, **_: all(
         re.fullmatch(r"A date: 19\d\d-\d\d-\d\d.*", kid.text) for kid in kids
     ),
@@ -49,7 +48,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 def test_no_page_is_left_out():
-    others = {"contributing", "gpu", "migrating", "precision", "training", "weights"}
+    others = {"contributing", "gpu", "migrating", "precision", "rewards", "training", "weights"}
     others |= {"agents", "server"}  # In tests/server.
     assert set(filter(snippets, PAGES)) == set(OUTCOMES) | others
 
@@ -63,6 +62,12 @@ def test_a_page(page, capsys):
 def test_gpu(capsys):
     run_page("gpu", {} if torch.cuda.is_available() else {'"cuda"': '"cpu"'})
     assert capsys.readouterr().out.startswith(("triton", "native"))
+
+
+def test_rewards(tiny_model):
+    tiny = {"LLM()": "LLM(tiny)", '"HuggingFaceTB/SmolLM2-135M-Instruct"': "tiny"}
+    names = run_page("rewards", tiny, tiny=tiny_model)
+    assert names["judge"].rewards(names["best"]) == names["judge"].rewards(names["kids"]).max()
 
 
 def test_migrating(tiny_model):

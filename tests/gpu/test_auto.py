@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+from classifiers import assert_close, judge, rewards_under
 from families import saved
 from tiny import assert_exact, prompt_of, runner_of, save_tiny
 
@@ -33,6 +34,16 @@ def auto(make_llm, device, monkeypatch, short_spans):
 def test_kernels_that_pass_are_taken(auto, name, tmp_path, caplog):
     model = save_tiny(tmp_path, "olmo") if name == "adapter" else saved(name)
     assert auto(model) == ("triton-graphs", False)
+    assert "did not pass" not in caplog.text
+
+
+@pytest.mark.grid(0)
+@pytest.mark.usefixtures("auto")
+def test_a_model_that_has_no_head_for_tokens_is_tried_too(make_llm, device, caplog):
+    model, folder = judge()
+    llm = make_llm(folder, backend="auto", device=device)
+    assert_close(llm.rewards([[5, 6]]), rewards_under(model, [[5, 6]]))
+    assert llm.backend == "triton-graphs"
     assert "did not pass" not in caplog.text
 
 
