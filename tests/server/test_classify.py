@@ -92,3 +92,17 @@ def test_a_client_that_hangs_up_is_not_served_on(serve, steps):
     served.posting("cancel", connection.close)
     steps.release()
     assert served.await_metrics(requests_running=0, blocks_used=0)["tokens_computed_total"] == 16
+
+
+@pytest.mark.slow
+def test_a_request_names_a_lora_and_a_trainer_sends_a_head(serve):
+    from peft import LoraConfig, get_peft_model
+
+    served, prompts = serve({"model": judge()[1]}, admin=True), [[5, 6, 7], [5, 6, 8]]
+    lora = LoraConfig(target_modules=["v_proj"], init_lora_weights=False)
+    adapted, trained = get_peft_model(classifier(), lora).eval(), classifier(seed=1)
+    served.llm.load_lora("a", adapted)
+    found = probs_of(served, input=prompts, model="a", use_activation=False)
+    assert_close(found, rewards_under(adapted, prompts))
+    served.remote.load_weights(trained)
+    assert_close(probs_of(served, input=prompts), rewards_under(trained, prompts).softmax(1))
