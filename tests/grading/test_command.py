@@ -144,6 +144,8 @@ def test_what_weakens_the_figures_is_said(grade, text, warning, ks):
         (lines({"custom_id": "a", "response": {}}), "--cut-off", "OpenAI's format"),
         (lines({"question": "?", "answer": "1"}), "--cut-off", 'no "outputs"'),
         (lines(row(1, "1") | {"format_version": 2}), "--cut-off", "format_version 2"),
+        (GSM8K[:-2] + ",}", "--cut-off", "line 3 is not valid JSON"),
+        (lines(row(1, sample("1", reason="done"))), "--cut-off", "finish_reason is 'done'"),
         (lines(row(1, {})), "--cut-off", "it lacks 'text'"),
         (lines(row({"truth": 1}, "1")), "--cut-off", "as in answer.truth"),
     ],

@@ -14,6 +14,7 @@ from kvfork.files.tabular import Record, read_records
 Rank = Literal["mean", "sum"]
 
 _BATCH_VERSION = 1
+_CUT_OFF = ("length", "abort", "pruned")
 _PATIENCE = 100  # If none of this many first rows has the answer's field, its name is wrong.
 _PROMPT_FIELDS = ("messages", "prompt", "question", "problem")
 
@@ -117,7 +118,14 @@ class Problems:
 def _is_torn(record: Record) -> bool:
     """As a job that is running, or was killed, leaves its last line."""
     head, text = '{"format_version"', (record.text or "").rstrip("\0")
-    return text[: len(head)] == head[: len(text)]
+    try:
+        json.loads(text)
+    except json.JSONDecodeError as error:
+        goes_on = "}" in text[error.pos :] and not error.msg.startswith("Unterminated")
+        return text[: len(head)] == head[: len(text)] and not goes_on
+    except (ValueError, RecursionError):
+        return False
+    return text.startswith(head) and text != record.text  # It is whole, and zeros follow it.
 
 
 def _check_kind(line: dict[str, Any], number: int) -> None:
@@ -151,7 +159,9 @@ def _sample(output: dict[str, Any], rank: Rank) -> Sample:
     if logprob is not None:
         length = len(logprobs or output.get("token_ids") or ()) if rank == "mean" else 1
         logprob = float(logprob) / (length or 1)
-    return Sample(text, output.get("finish_reason") not in ("stop", None), logprob)
+    if (reason := output.get("finish_reason") or "stop") not in ("stop", *_CUT_OFF):
+        raise ValueError(f"a sample's finish_reason is {reason!r:.50}")
+    return Sample(text, reason in _CUT_OFF, logprob)
 
 
 def _lookup(fields: Any, name: str) -> Any:
