@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import re
 import sys
 from functools import partial
 from pathlib import Path
@@ -11,7 +10,7 @@ from pathlib import Path
 from kvfork.arguments.checks import number
 from kvfork.frontends.cli.terminal import printable
 from kvfork.grading.comparison import SECONDS, compare_from_text, comparison_of
-from kvfork.grading.finding import last_match
+from kvfork.grading.finding import compile_pattern, last_match
 
 _SETTINGS = ("answer_field", "compare", "pattern", "cut_off", "rank", "timeout")
 
@@ -56,7 +55,8 @@ def run(args: argparse.Namespace) -> None:
         _check_page(args.html, args.samples)
     seconds = number("--timeout", args.timeout, above=0)
     comparison = comparison_of(compare_from_text(args.compare), seconds)
-    find = comparison.find if args.pattern is None else partial(last_match, _compiled(args.pattern))
+    pattern = None if args.pattern is None else compile_pattern(args.pattern, "--pattern")
+    find = partial(last_match, pattern) if pattern else comparison.find
     source = Problems(args.samples, args.answer_field, args.rank)
     grades = Grades(comparison, find, args.cut_off)
     with tqdm(source, unit="row", disable=None, leave=False, delay=1) as problems:
@@ -85,10 +85,3 @@ def _check_page(page: Path, samples: Path) -> None:
         raise ValueError(f"cannot write {page}: {page.parent} is no folder that can be written to")
     if page.exists() and samples.exists() and page.samefile(samples):
         raise ValueError(f"--html would write over the samples in {samples}")
-
-
-def _compiled(pattern: str) -> re.Pattern[str]:
-    try:
-        return re.compile(pattern)
-    except (re.error, OverflowError) as error:
-        raise ValueError(f"--pattern {pattern!r} is no regular expression: {error}") from None
