@@ -87,8 +87,10 @@ def vote(
 ) -> ResultCall[list[Vote]]:
     params = SamplingParams(n=MOST_VOTES) if params is None else params
     each = inputs.one_each(params, len(prompts), SamplingParams)
-    distinct = {id(one): answer.measuring(one) for one in each}
-    each = [distinct[id(one)] for one in each]
+    if answer.weight == "confidence":  # Equal params stay one object, which is resolved once.
+        lacking = {id(one): one for one in each if one.min_confidence is None}
+        measured = {key: replace(one, min_confidence=0) for key, one in lacking.items()}
+        each = [measured.get(id(one), one) for one in each]
     limits = replace(limits, merge=flag("merge", merge))
     maker = Jobs(limits, vote=(answer, check_confidence(confidence)))
     jobs = cast(list[VoteJob], inputs.each("prompt", maker.sample, prompts, each))

@@ -3,13 +3,12 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, Literal, Protocol, Self, SupportsFloat
 
 from kvfork.arguments.checks import flag, number
 from kvfork.grading.comparison import Answers, Compare, Comparison, comparison_of
 from kvfork.grading.finding import compile_pattern, last_match
-from kvfork.params import SamplingParams
 
 # The functions are given an `Output`.
 Answer = str | re.Pattern[str] | Callable[[Any], Hashable | None] | None
@@ -75,11 +74,6 @@ class Answering:
     def quick(self) -> bool:
         """It runs no user's function and waits for no process, so the engine's thread may count."""
         return not (self.comparison or callable(self.answer) or callable(self.weight))
-
-    def measuring(self, params: SamplingParams) -> SamplingParams:
-        """Those that give its samples what it reads."""
-        lacking = self.weight == "confidence" and params.min_confidence is None
-        return replace(params, min_confidence=0) if lacking else params
 
     def reader(self) -> Callable[[Voter], tuple[Hashable | None, float]]:
         """For one prompt's samples, in order: each one's answer, or None, and its weight."""
