@@ -90,6 +90,7 @@ def test_beams_votes_and_control_characters(run, tiny_model, make_llm):
         (["hi", "--vote", "("], "vote"),
         (["hi", "--vote", "--json"], "--vote=VALUE"),
         (["hi", "--cut-off"], "needs --vote"),
+        (["hi", "--stream", "--compare=math"], "needs --vote"),
         (["hi", "--beam-width", "2", "--top-k", "3"], "--top-k does not go with"),
         (["hi", "--length-penalty", "2"], "needs --beam-width"),
     ],
@@ -145,7 +146,7 @@ def test_a_vote_stops_when_it_is_sure(run, tiny_model):
     flags = ["--model", tiny_model, "--choice=a", "--vote=a", "--confidence=0.95", "--json"]
     assert json.loads(run("sample", "hi", *flags)[1])["votes"] == {"a": 4}
     weighted = ["--model", tiny_model, "--choice=a", "--compare=exact", "--weight=confidence"]
-    for more in ["--confidence=0.95"], ["--n=4", "--stream"]:
+    for more in ["--confidence=0.95"], ["--n=4", "--stream", "--vote=a"]:
         assert "4 of 4 samples answered" in run("sample", "hi", *weighted, *more)[1]
 
 

@@ -37,7 +37,7 @@ NEUTRAL = {
     "scale": 1.0, "embedding_scale": 1.0, "projection_scale": 1.0, "offset": 0.0, "alpha": 1.0,
     "limit": float("inf"), "renormalise": False, "logit_scale": 1.0,
 }  # fmt: skip
-NEEDED = {"key", "reads", "layer_inputs", "part", "weight"}
+NEEDED = {"head", "key", "reads", "layer_inputs", "part", "weight"}
 # Scales that come just before a norm, which undoes them.
 UNDONE = {
     "gemma4": [("layer_inputs", "projection_scale")],

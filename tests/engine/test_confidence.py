@@ -142,6 +142,7 @@ def test_a_stopped_sample_is_what_was_read_though_the_engine_is_ahead(make_llm, 
         async for delta in reader.stream:
             reader.read(delta)
         reader.check(result.outputs)
+        await reader.stream.aclose()  # As `aclosing` does, though it has ended.
 
     asyncio.run(main())
     assert llm.stats().blocks_used == 0

@@ -273,7 +273,7 @@ def test_text_costs_in_proportion_to_its_length(make_llm, long_model, monkeypatc
 
         def stream():
             for token in tokens:
-                sample.accept((token, 0.0, []))
+                sample.accept((token, 0.0, {}, []))
                 pieces.append(sample.delta().text)
 
         decoded.clear()

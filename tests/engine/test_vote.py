@@ -173,6 +173,8 @@ def test_a_comparison_joins_the_spellings_of_one_answer(make_llm):
     ]
     result = replace(vote.result, outputs=said)
     assert result.vote(compare="math") == vote.counts
+    thought = replace(said[0], text=r"\boxed{5}?</think>It is 7.", message={"content": "It is 7."})
+    assert replace(result, outputs=[thought]).vote(compare="math") == {"7": 1}
     assert result.vote(r"make (\S+)", compare=lambda a, b: a[0] == b[0]) == {"1,000.": 3, "7.": 2}
 
 

@@ -24,6 +24,16 @@ FOUND = {
     "Of 3 roots, the least is $x = 5$.": "x = 5",
     r"In all: \[ 9 \times 2 = 18 \]": "18",
     r"2\sqrt{3}": r"2\sqrt{3}",
+    "Answer: 9 eggs are sold at $2, so she makes $18.": "$18",
+    "Answer:\n16 eggs are laid. She makes $18.": "$18",
+    "9 * 2 = 18\nAnswer: 18 dollars for 9 eggs": "18",
+    "ANSWER: 18\nChecked in 2 ways": "18",
+    "So the area is 25 m^2.": "25",
+    r"The answer is 3\sqrt{13} units.": r"3\sqrt{13}",
+    r"So it is 2\pi cm.": r"2\pi",
+    "The answer is 1 1/2 cups.": r"1\frac{1}{2}",
+    "It takes 1e3 steps.": "1e3",
+    "So it is \N{EN DASH}5.": "\N{EN DASH}5",
     "It is CO2, I think.": None,
     "": None,
 }
@@ -87,6 +97,9 @@ def test_plain_numbers_are_one_answer_however_spelt_and_need_no_worker():
     math = comparison_of("math")
     assert all(math.same(other, r"12.5\%") for other in ("12.5", "1/8", "12.50%"))
     assert not math.same("12.5%", "0.125%")
+    assert all(map(math.same, ["1000", "1e-07", "-5"], ["1e3", "0.0000001", "\N{EN DASH}5"]))
+    assert math.same("East", r"\text{east}")
+    assert not any(map(math.same, ["east", "no", "52_8"], ["seat", "on", "52_{9}"]))
     assert workers() <= before
 
 
@@ -96,6 +109,7 @@ def test_maths_from_any_thread_runs_no_text_and_ends(tmp_path):
         ("1/3", "0.333333"): True,
         (r"\frac{\sqrt2}{2}", r"1/\sqrt{2}"): True,
         ("5", "x=5"): True,
+        ("1.5", r"1\frac{1}{2}"): True,
         (r"\frac{x^2-1}{x-1}", "x+1"): True,
         ("x+1", "x+2"): False,
         ("1.4", r"\sqrt{2}"): False,

@@ -1,5 +1,6 @@
 """Two ranks of FSDP2 send one model. Run as a script, this file is such a rank."""
 
+import os
 import subprocess
 import sys
 
@@ -39,7 +40,8 @@ def train(url, folder, rank):
         server.load_lora("named", model)
         with pytest.raises(ValueError, match="unknown tensor name"):  # On every rank.
             server.load_weights(model.state_dict())
-    torch.distributed.destroy_process_group()
+    torch.distributed.barrier()
+    os._exit(0)  # On a busy machine, a rank may abort as it shuts down.
 
 
 if __name__ == "__main__":

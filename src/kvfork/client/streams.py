@@ -64,3 +64,6 @@ class AsyncStream(_Stoppable, AsyncGenerator[Delta, None]):
 
     async def athrow(self, *error: Any) -> Delta:
         return await self._deltas.athrow(*error)
+
+    async def aclose(self) -> None:
+        await self._deltas.aclose()

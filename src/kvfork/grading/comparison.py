@@ -131,6 +131,8 @@ class _Math(_InWorker):
                 return plain in (percent, percent / 100)
         if reference.split() == answer.split():
             return True
+        if (one := _literal(reference)) and (other := _literal(answer)):
+            return one == other
         return self._may_be_same(reference, answer) and self._same(reference, answer) is True
 
     def key(self, answer: str) -> Hashable | None:
@@ -152,6 +154,12 @@ class _Math(_InWorker):
             return float(percent), float(percent) / 100
         value = self._value(answer)
         return () if value is _GAVE_UP else None if value is None else (value,)
+
+
+def _literal(answer: str) -> str | None:
+    """A word, or a number in another base. As algebra, "east" would equal "seat", and 52_8 52_9."""
+    bare = re.sub(r"\\text(?:bf)?|[{}]", "", answer).strip().casefold()
+    return bare if re.fullmatch(r"[^\W\d_]{2,}|\d+_\d+", bare) else None
 
 
 class Answers:

@@ -2,11 +2,11 @@
 
 import re
 
-from kvfork.grading.numbers import DECIMAL
+from kvfork.grading.numbers import DECIMAL, MINUS
 
 _NUMBER = (
-    rf"(?:(?<![\w)])[-\N{{MINUS SIGN}}])?(?:\\?\$)?(?<!\w)(?<!\d\.)(?!(?<=\.)\.)"
-    rf"{DECIMAL}(?:/\d+)?(?:\\?%)?"
+    rf"(?:(?<![\w)])[-{MINUS}])?(?:\\?\$)?(?<!\w)(?<![a-zA-Z]\^)(?<!\d\.)(?!(?<=\.)\.)"
+    rf"{DECIMAL}(?:[eE][-+]?\d\d?\b| \d\d?/\d\d?\b|/\d+)?(?:\\?%)?"
 )
 # A dollar sign opens maths only as it does in Markdown, so "$5 and $6" are two prices.
 _LATEX = (
@@ -14,14 +14,15 @@ _LATEX = (
     r"|\\\[(?P<b>(?:[^\\]|\\[^][]){1,1000})\\\]"
     r"|\\\((?P<c>(?:[^\\\n]|\\[^()]){1,1000})\\\)"
     r"|(?<![\\\d])\$(?P<d>(?!\s)(?:\\.|[^\\$\n]){1,1000})(?<![\s(])\$(?!\d)"
-    r"|(?P<e>-?\\[dt]?frac\{\d{1,99}\}\{\d{1,99}\})"
+    r"|(?P<e>-?\\[dt]?frac\{\d{1,99}\}\{\d{1,99}\}|-?\d{0,9}(?:\\sqrt\{\d{1,99}\}|\\pi\b))"
 )
-_MATHS = re.compile(rf"(?=[-\N{{MINUS SIGN}}$\\.\d])(?:{_LATEX}|(?P<f>{_NUMBER}))", re.ASCII)
+_MATHS = re.compile(rf"(?=[-{MINUS}$\\.\d])(?:{_LATEX}|(?P<f>{_NUMBER}))", re.ASCII)
 _BRACE = re.compile(r"\\(?:boxed|fbox) ?\{|\\.|[{}]")
 _UNBRACED = re.compile(r"\\boxed +([^\s${}]+)")
 _HASHES = re.compile(r"(?<!#)####(?!#)(.*)")
 _ONLY_NUMBER = re.compile(rf"{_NUMBER}\.?", re.ASCII)
-_ANNOUNCED = re.compile(r"[Aa]nswer(?:\*\*)?(?: is\b:?|:)[\s*]*")
+_ANNOUNCED = re.compile(r"answer(?:\*\*)?(?:( is\b):?|:)[\s*]*", re.IGNORECASE)
+_MIXED = re.compile(r"(-?\d+) (\d+)/(\d+)")
 _GOES_ON = re.compile(r" ?[-+*/=^x\N{MULTIPLICATION SIGN}\N{DIVISION SIGN}] ?[$(\d]|\. +\S")
 _COMMAND = re.compile(r"\\(?:text|mathrm|mbox|begin|end)\w{0,2}\{[^{}]*\}|\\[a-zA-Z]+")
 _WORD, _LETTER = re.compile(r"[^\W\d_]{2}"), re.compile(r"[^\W\d_]")
@@ -83,19 +84,21 @@ def _after_hashes(text: str) -> str | None:
 
 def _announced(text: str) -> str | None:
     """What follows the last "answer is" or "answer:" at once, unless that begins a solution."""
-    if "nswer" not in text or not (ends := [match.end() for match in _ANNOUNCED.finditer(text)]):
+    if not (found := list(_ANNOUNCED.finditer(text))):
         return None
-    rest = text[ends[-1] :]
+    announcement, rest = found[-1], text[found[-1].end() :]
     if bare := _bare(rest.partition("\n")[0]):
         return bare
     first = _MATHS.match(rest)
     if not first:
         return None
     goes_on = _GOES_ON.match(rest, first.end())
-    is_list_item = "\n" in text[text.rindex("nswer", 0, ends[-1]) : ends[-1]]
+    is_list_item = "\n" in announcement[0]
     if goes_on and (is_list_item or not goes_on[0].startswith(".")):
         return None
-    return _content(first)
+    # With no sum before it, "Answer:" heads the work, as in GSM8K's prompts.
+    heads = not announcement[1] and "=" not in text[: announcement.start()]
+    return None if heads and _MATHS.search(rest, first.end()) else _content(first)
 
 
 def _bare(text: str) -> str | None:
@@ -122,6 +125,8 @@ def _content(match: re.Match[str]) -> str | None:
 
 def _result(maths: str) -> str | None:
     """A sum that is worked out stands for its result. An equation with a variable stays whole."""
+    if mixed := _MIXED.fullmatch(maths):
+        return mixed.expand(r"\1\\frac{\2}{\3}")
     left, _, right = maths.rpartition("=")
     is_worked = left and not _LETTER.search(_COMMAND.sub("", left).replace(" x ", ""))
     return (right if is_worked else maths).strip().rstrip(".,") or None

@@ -5,18 +5,20 @@ from fractions import Fraction
 from functools import lru_cache
 
 DECIMAL = r"(?:(?:[1-9]\d{0,2}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|\.\d+)"
+MINUS = "\N{MINUS SIGN}\N{EN DASH}"
 _PLACES = 6  # To which math-verify rounds a decimal.
-_LONGEST = 300  # So that it fits a float.
+_LONGEST = 200  # So that it fits a float.
 _DECORATION = re.compile(r"\\?[$€£]|\\[!,]")
 _PLAIN = re.compile(
-    rf"([-+]?)(?:({DECIMAL})|(\d+)/(\d+)|\\[dt]?frac\{{(\d+)\}}\{{(\d+)\}})\.?", re.ASCII
+    rf"([-+]?)(?:({DECIMAL}(?:[eE][-+]?\d\d?)?)|(\d+)/(\d+)|\\[dt]?frac\{{(\d+)\}}\{{(\d+)\}})\.?",
+    re.ASCII,
 )
 
 
 @lru_cache(maxsize=4096)
 def plain_number(answer: str) -> Fraction | None:
     """Equal for two answers just when they are one number. None if that takes math-verify."""
-    text = _DECORATION.sub("", answer).replace("{,}", ",").replace("\N{MINUS SIGN}", "-").strip()
+    text = re.sub(f"[{MINUS}]", "-", _DECORATION.sub("", answer)).replace("{,}", ",").strip()
     if len(text) > _LONGEST or not (match := _PLAIN.fullmatch(text)):
         return None
     sign, decimal, *parts = match.groups()

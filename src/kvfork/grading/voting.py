@@ -24,6 +24,8 @@ class Voter(Protocol):
     def finish_reason(self) -> str: ...
     @property
     def confidence(self) -> float | None: ...
+    @property
+    def message(self) -> dict[str, Any] | None: ...
 
 
 class Counts(Counter[Any]):
@@ -110,7 +112,8 @@ class Answering:
         if self.answer:
             return self.answer(output)
         assert self.comparison
-        return self.comparison.find(output.text)
+        message = output.message  # Its content has no reasoning.
+        return self.comparison.find(message["content"] or "" if message else output.text)
 
     def _weigh(self, output: Voter) -> float:
         if callable(self.weight):

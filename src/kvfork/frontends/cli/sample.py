@@ -42,6 +42,10 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--confidence does not go with --beam-width")
     if args.stream and (args.confidence is not None or "beam_width" in args):
         raise ValueError("--stream does not go with --confidence or --beam-width")
+    if args.stream and args.compare is not None and args.vote is None:
+        raise ValueError(
+            "with --stream, --compare needs --vote: a stream does not set reasoning apart"
+        )
     if args.weight and "beam_width" in args:
         raise ValueError("--weight does not go with --beam-width")
     options.check_vote(args)
