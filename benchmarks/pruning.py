@@ -17,6 +17,7 @@ import numpy as np
 from workloads import MODELS
 
 from kvfork import LLM, AsyncLLM, SamplingParams
+from kvfork.grading.comparison import Answers, comparison_of
 
 PARAMS = SamplingParams(n=16, temperature=0.7, max_tokens=400, seed=0)
 WARM_UP = 4  # Samples that are drawn whole, and set the threshold.
@@ -104,8 +105,6 @@ def report(drawn: list[list[dict]]) -> None:
 
 
 def graded(samples: list[dict], problem: dict) -> list[dict]:
-    from kvfork.grading.comparison import Answers, comparison_of
-
     answers, reference = Answers(math := comparison_of("math")), math.reference(problem["answer"])
     for one in samples:
         found = math.find(one["text"]) if one["finish_reason"] == "stop" else None
