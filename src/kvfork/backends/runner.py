@@ -78,13 +78,16 @@ class Runner:
         measures = list[Measures]()
         for result in map(np.asarray, launched.results):
             count, pairs, _ = result.shape
-            records = launched.records[len(tokens) :][:count]
-            if pairs > MEASURE_PAIRS and records["measures"].any():
+            some = slice(len(tokens), len(tokens) + count)
+            if pairs > MEASURE_PAIRS and launched.records["measures"][some].any():
                 pairs -= MEASURE_PAIRS
                 measures += result[:, pairs:].reshape(count, -1)[:, :-1].tolist()
             else:
                 measures += [[]] * count
-            tops += [{}] * count if pairs == 1 else self._tops(result[:, 1:pairs], records)
+            if pairs == 1:
+                tops += [{}] * count
+            else:
+                tops += self._tops(result[:, 1:pairs], launched.records[some])
             tokens += result[:, 0, 0].astype(np.int64).tolist()
             logprobs += result[:, 0, 1].tolist()
         if launched.ranks:

@@ -62,7 +62,7 @@ def chat(
     return ResultCall(jobs, lambda: [job.result() for job in jobs])
 
 
-def stream(limits: Limits, prompt: TokenPrompt, params: Any, stopped: Container[int] = ()) -> Call:
+def stream(limits: Limits, prompt: TokenPrompt, params: Any, stopped: Container[int]) -> Call:
     [params] = inputs.one_each(params, 1, SamplingParams)
     if samples_drawn(params) > params.n:
         raise ValueError("best_of cannot be streamed: the best are known only at the end")

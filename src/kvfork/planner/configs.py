@@ -40,11 +40,7 @@ def cache_size(
     try:
         spec, head = spec_of(config), classifier_of(architecture_of(config), config)
         spec = head.on(spec) if spec and head else spec
-    except (
-        ValueError,
-        TypeError,
-        AttributeError,
-    ):  # Nor would the engine run it from a spec.
+    except (ValueError, TypeError, AttributeError):  # Nor would the engine run it from a spec.
         spec = None
     known = weights_of_config(config, spec, quantization)
     try:

@@ -107,14 +107,15 @@ def _sample(
             field("temperature") > 0, _invert(scores.exp(), field("uniform")), best
         )
     tokens = torch.where(field("token") >= 0, field("token").long(), tokens)
-    measures = [_measures(logits, scores, tokens)] if measured else []
+    measures = _measures(logits, scores, tokens) if measured else None
     if not records["raw"].all():
         logits = torch.where(field("raw").bool(), logits, scores)
     logprobs = logits.log_softmax(1)
     if count:
         tokens = torch.cat([tokens, logprobs.topk(count).indices], 1)
     found = logprobs.gather(1, tokens).masked_fill_(~sound, math.nan)
-    return torch.cat([torch.stack([tokens.double(), found.double()], 2), *measures], 1)
+    pairs = torch.stack([tokens.double(), found.double()], 2)
+    return pairs if measures is None else torch.cat([pairs, measures], 1)
 
 
 def _measures(logits: Tensor, scores: Tensor, tokens: Tensor) -> Tensor:
