@@ -2,6 +2,7 @@
 
 import http.client
 import json
+import os
 import re
 import tempfile
 import weakref
@@ -31,7 +32,8 @@ def spooled(tmp_path, monkeypatch):
     """Lists what the server has on disk."""
     (folder := tmp_path / "spool").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(folder))
-    return lambda: list(folder.rglob("*"))
+    # `rglob` raises if the server removes a folder under it, and `walk` does not.
+    return lambda: [name for _, folders, files in os.walk(folder) for name in folders + files]
 
 
 @pytest.fixture
