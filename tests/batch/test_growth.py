@@ -12,6 +12,7 @@ from kvfork import SamplingParams
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.frontends.batch.job import BatchJob
 from kvfork.frontends.batch.journal import Journal
+from kvfork.frontends.batch.output import read_lines
 from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.cli import main
 
@@ -135,9 +136,27 @@ def test_what_cannot_grow_is_left_as_it_is(batch, jsonl, tmp_path):
         assert {*tmp_path.iterdir()} == {source, out}
 
 
-def test_a_sample_that_gets_stuck_fails_its_row_as_in_a_fresh_run(batch, jsonl):
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_sample_that_gets_stuck_fails_its_row_and_no_sample_is_lost(jsonl, flags, tmp_path, name):
     body = {"allowed_token_ids": [90, 91], "structured_outputs": {"regex": "x|yz"}}
     source = jsonl(requests(*(body | {"seed": seed} for seed in range(4))))
-    fresh, small = batch(source, "--n=6", out="fresh.jsonl")[1], batch(source, "--n=1")[1]
-    assert any("outputs" in old and "error" in new for old, new in zip(small, fresh, strict=True))
-    assert json.dumps(batch(source, "--n=6")[1]) == json.dumps(fresh)
+
+    def lines(n, out):
+        main(["batch", str(source), str(tmp_path / out), *flags, f"--n={n}"])
+        return list(read_lines(tmp_path / out))
+
+    small, _, grown = (lines(n, name) for n in (1, 6, 7))
+    had = [
+        old.get("outputs") if "error" in new else None
+        for old, new in zip(small, grown, strict=True)
+    ]
+    assert any(had)
+    assert json.dumps([line.pop("earlier_outputs", None) for line in grown]) == json.dumps(had)
+    assert grown == lines(7, f"fresh-{name}")
+
+
+@pytest.mark.parametrize("name", ["out.jsonl", "out.parquet"])
+def test_a_job_that_cannot_begin_leaves_no_file(jsonl, flags, tmp_path, name):
+    source = jsonl(ROWS)
+    assert main(["batch", str(source), str(tmp_path / name), *flags, f"--model={tmp_path}"]) == 1
+    assert [*tmp_path.iterdir()] == [source]

@@ -52,7 +52,9 @@ def grow(
             row, outputs = outcome.row, line.get("outputs", [])
             if outputs and outcome.error and not outcome.started:
                 raise old.refusal(f"row {row.index} would lose its samples: {outcome.error}")
-            if row.kept and not outcome.error:
+            if outcome.error:
+                outcome = replace(outcome, earlier=outputs or line.get("earlier_outputs", ()))
+            elif row.kept:
                 outcome = replace(outcome, earlier=outputs)
                 outcome = replace(outcome, vote=_vote(answering, outcome) if answering else None)
             yield outcome

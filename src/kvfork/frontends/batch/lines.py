@@ -10,8 +10,9 @@ Json = dict[str, Any]
 
 def own_form(outcome: RowOutcome) -> Json:
     line = {"input": outcome.row.fields}
-    if not (outcome.result or outcome.earlier):
-        return line | {"error": outcome.error}
+    if outcome.error is not None:
+        earlier = {"earlier_outputs": outcome.earlier} if outcome.earlier else {}
+        return line | {"error": outcome.error} | earlier
     drawn = outcome.result.outputs if outcome.result else []
     line["outputs"] = [*outcome.earlier, *map(_output, drawn)]
     if vote := outcome.vote:

@@ -89,14 +89,10 @@ def open_growth(
         if stored_settings(growing) == stored_settings(path):  # Killed once its Parquet was made.
             growing.unlink()
         with _locked(growing, output) as file:
-            try:
-                shutil.copymode(path, growing)
-                journal = Journal(file, growing, job)
-                journal.date = old.date
-                yield old, journal
-            finally:
-                if not os.fstat(file.fileno()).st_size:
-                    growing.unlink()
+            shutil.copymode(path, growing)
+            journal = Journal(file, growing, job)
+            journal.date = old.date
+            yield old, journal
             _finish(journal, file, output)
     if not is_parquet(output):
         growing.replace(output.resolve())
@@ -108,10 +104,17 @@ def open_growth(
 
 @contextmanager
 def _locked(path: Path, output: Path) -> Iterator[BinaryIO]:
+    """A file that this makes is not left empty by an error."""
+    new = not path.exists()
     with path.open("a+b") as file:
-        if try_lock(file) is False:
+        if try_lock(file) is False or not path.exists():  # Its holder may just have removed it.
             raise ValueError(f"another job is writing to {output}")
-        yield file
+        try:
+            yield file
+        except BaseException:
+            if new and not os.fstat(file.fileno()).st_size:
+                path.resolve().unlink(missing_ok=True)
+            raise
 
 
 def _holds_parquet(path: Path) -> bool:

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 _GROUP_BYTES = 16 << 20  # Of lines, for a group of rows.
 _ROWS_READ = 64  # At a time. Each may have thousands of tokens.
 _HEAD = ("format_version", "row", "job", "date", "error", "digests")
-_JSON_COLUMNS = ("job", "digests", "input", "vote")
+_JSON_COLUMNS = ("job", "digests", "input", "vote", "earlier_outputs")
 _OUTPUT = pa.struct({
     "index": pa.int32(), "text": pa.string(), "token_ids": pa.list_(pa.int32()),
     "token_logprobs": pa.list_(pa.float64()),
@@ -23,7 +23,7 @@ _OUTPUT = pa.struct({
 _SCHEMA = pa.schema({
     "format_version": pa.int32(), "row": pa.int64(), "job": pa.string(), "date": pa.string(),
     "input": pa.string(), "outputs": pa.list_(_OUTPUT), "vote": pa.string(), "error": pa.string(),
-    "digests": pa.string(),
+    "digests": pa.string(), "earlier_outputs": pa.string(),
 })  # fmt: skip
 
 
