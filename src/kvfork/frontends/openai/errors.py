@@ -34,6 +34,15 @@ class ApiError(Exception):
         }
 
 
+def hung_up() -> ApiError:
+    return ApiError(499, "the client hung up")
+
+
+def check_limit(param: str, what: str, size: int, limit: int) -> None:
+    if size > limit:
+        raise ApiError(400, f"{what} is {size}, and this server's limit is {limit}", param)
+
+
 @contextmanager
 def blaming(param: str | None, max_length: int, params: Container[str] = ()) -> Iterator[None]:
     """Turn the library's refusals into a 400. Those of other `params` begin with the name."""

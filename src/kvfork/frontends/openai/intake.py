@@ -15,7 +15,7 @@ from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.frontends.openai.call import ApiCall, Part
 from kvfork.frontends.openai.chat_request import ChatRequest
-from kvfork.frontends.openai.errors import ApiError, blaming
+from kvfork.frontends.openai.errors import ApiError, blaming, check_limit, hung_up
 from kvfork.frontends.openai.protocol import Body, ChatBody, CompletionBody
 from kvfork.frontends.openai.settings import LOGPROBS_MODES, ServerSettings
 from kvfork.frontends.openai.spelling import Spelling
@@ -72,7 +72,7 @@ class Intake:
         limits, parts, jobs = self.limits, [], self._jobs(body)
         for index, prompt in enumerate(prompts):
             if gone():
-                raise ApiError(499, "the client hung up")
+                raise hung_up()
             with self._blaming(field if len(prompts) == 1 else f"prompt[{index}]"):
                 tokens = limits.tokenizer.encode(prompt, start=True)
                 limits.check_length(len(tokens), body.max_tokens or 0)
@@ -172,14 +172,11 @@ class Intake:
         if unset := self.defaults.keys() - body.model_fields_set:
             body = body.model_copy(update={name: self.defaults[name] for name in unset})
         settings, best_of = self.settings, body.best_of or body.n
-        for param, what, size, limit in (
-            ("n", "n", body.n, settings.max_n),
-            ("best_of", "best_of", best_of, settings.max_n),
-            ("prompt", "the number of prompts", prompts, settings.max_prompts),
-            ("n", "the number of samples of all prompts", prompts * best_of, settings.max_samples),
-        ):
-            if size > limit:
-                raise ApiError(400, f"{what} is {size}, and this server's limit is {limit}", param)
+        check_limit("n", "n", body.n, settings.max_n)
+        check_limit("best_of", "best_of", best_of, settings.max_n)
+        check_limit("prompt", "the number of prompts", prompts, settings.max_prompts)
+        samples = prompts * best_of
+        check_limit("n", "the number of samples of all prompts", samples, settings.max_samples)
         if body.stream and best_of > body.n:
             raise ApiError(400, "best_of above n cannot be streamed", "best_of")
         if body.stream_options and not body.stream:

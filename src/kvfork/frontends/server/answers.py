@@ -18,7 +18,7 @@ from kvfork.engine.call import Call, CallCancelledError
 from kvfork.engine.engine import MissingWeightsError
 from kvfork.engine.job import Job
 from kvfork.frontends.openai.call import ApiCall, Part
-from kvfork.frontends.openai.errors import ApiError
+from kvfork.frontends.openai.errors import ApiError, hung_up
 from kvfork.frontends.openai.replies import Reply
 from kvfork.outputs import Delta
 from kvfork.structured.matcher import GrammarError
@@ -129,7 +129,7 @@ async def _next_event(call: Call) -> bool:
     try:
         return await awaiting.next_event(call)
     except CallCancelledError:
-        raise ApiError(499, "the client hung up") from None
+        raise hung_up() from None
     except GrammarError as error:
         raise ApiError(400, str(error)) from None
     except MissingWeightsError as error:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from kvfork.client.client import Client
 from kvfork.client.rewards import RewardsCall, Unplanted, activated
-from kvfork.frontends.openai.errors import ApiError, blaming
+from kvfork.frontends.openai.errors import ApiError, blaming, check_limit, hung_up
 from kvfork.frontends.openai.intake import Intake
 from kvfork.frontends.openai.messages import Message
 from kvfork.frontends.openai.objects import Many
@@ -73,7 +73,7 @@ def _prompts(
     salt = salt_of(intake.scope(sender, body.user, None, body.cache_salt))
     for param, given in _inputs(intake, body).items():
         if gone():
-            raise ApiError(499, "the client hung up")
+            raise hung_up()
         with blame(param):
             ids = limits.tokenizer.encode_whole(
                 given, special=special, most=most, side=body.truncation_side
@@ -85,7 +85,7 @@ def _prompts(
 
 def _inputs(intake: Intake, body: ClassifyBody) -> dict[str, Any]:
     """Each text or list of tokens, by the name that an error would give it."""
-    given, limit = body.input, intake.settings.max_prompts
+    given = body.input
     if (given is None) == (not body.messages):
         raise ApiError(400, "give either input or messages", "input")
     if given is None:
@@ -94,9 +94,7 @@ def _inputs(intake: Intake, body: ClassifyBody) -> dict[str, Any]:
             return {"messages": intake.limits.tokenizer.render(messages, body.options())}
     if isinstance(given, str) or not given or isinstance(given[0], int):
         return {"input": given}
-    if len(given) > limit:
-        message = f"the number of inputs is {len(given)}, and this server's limit is {limit}"
-        raise ApiError(400, message, "input")
+    check_limit("input", "the number of inputs", len(given), intake.settings.max_prompts)
     return {f"input[{index}]": one for index, one in enumerate(given)}
 
 

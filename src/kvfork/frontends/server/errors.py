@@ -11,7 +11,7 @@ from starlette.responses import Response
 from starlette.types import Scope
 
 from kvfork.frontends.anthropic.errors import error_body
-from kvfork.frontends.openai.errors import ApiError, invalid
+from kvfork.frontends.openai.errors import ApiError, hung_up, invalid
 
 _HEADERS = {
     401: {"WWW-Authenticate": "Bearer"},
@@ -44,7 +44,7 @@ def _cause(request: Request, error: Exception) -> ApiError:
         if isinstance(one, ApiError):
             return one
     if isinstance(error, ClientDisconnect):
-        return ApiError(499, "the client hung up")
+        return hung_up()
     if isinstance(error, RequestValidationError):
         return _invalid(error)
     if isinstance(error, HTTPException) and error.status_code in (404, 405):
