@@ -89,11 +89,10 @@ class BatchJob:
             changed["output_format"] = "openai"
         if (kv_dtype := self.engine.get("kv_dtype", "auto")) != "auto":
             changed["kv_dtype"] = kv_dtype
-        if template := self.engine.get("chat_template"):  # Its text, too long for every line.
-            changed["chat_template"] = sha256(template.encode()).hexdigest()[:16]
-        if grammar := self.params.structured_outputs:
-            changed["structured_outputs"] = sha256(grammar.key.encode()).hexdigest()[:16]
-        for name, text in (
+        grammar = self.params.structured_outputs
+        for name, text in (  # Too long for every line.
+            ("chat_template", self.engine.get("chat_template") or None),
+            ("structured_outputs", grammar.key if grammar else None),
             ("system", self.system),
             ("prompt_template", self.template.text if self.template else None),
         ):
