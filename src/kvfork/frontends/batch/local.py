@@ -98,7 +98,8 @@ class _Rows:
 
     def _jobs(self, row: PromptRow) -> Jobs:
         batch, answering = self.batch, self._answering
-        vote = (answering, batch.confidence or 1) if answering else None
+        # The vote of a row that grows is tallied where its earlier samples are.
+        vote = (answering, batch.confidence or 1) if answering and not row.kept else None
         numbering = Numbering(batch.first_number(row))
         return Jobs(self._limits, numbering, vote=vote, known=self._resolved.copy())
 
