@@ -220,6 +220,8 @@ class Sample:
 
     def _measured(self, first: int) -> dict[str, Any]:
         """The fields that were asked for, from a token on."""
+        if not self.measured:
+            return {}
         params, measures, fields = self.resolved.params, self.measures[first:], dict[str, Any]()
         if params.logprobs_mode == "both":
             fields["sampling_logprobs"] = [logprob for logprob, _, _ in measures]
