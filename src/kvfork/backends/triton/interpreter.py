@@ -29,6 +29,9 @@ if INTERPRETED:
     def inline(function):
         return function
 
+    def constant(value):
+        return value
+
     def rounded(x, dtype):
         """The interpreter's own conversion to bfloat16 or FP8 does not round to the nearest."""
         if dtype not in (tl.bfloat16, tl.float8e4nv) or x.dtype == dtype:
@@ -55,6 +58,8 @@ if INTERPRETED:
 
 else:
     max_of, min_of, sum_of, running_sum, inline = tl.max, tl.min, tl.sum, tl.cumsum, triton.jit
+    # Triton 3.6 does not take a part of a constant for a constant, when it is an argument.
+    constant = tl.constexpr
 
     @inline
     def rounded(x, dtype):

@@ -11,7 +11,7 @@ import triton.language as tl
 
 from kvfork.backends.torch.lora import RANK_TILE
 from kvfork.backends.triton.elementwise import read, write
-from kvfork.backends.triton.interpreter import inline, max_of, product, rounded
+from kvfork.backends.triton.interpreter import constant, inline, max_of, product, rounded
 from kvfork.backends.triton.lora_kernels import expanded
 from kvfork.backends.triton.packed_layouts import PROMOTED
 from kvfork.backends.triton.product_kernels import finish, listed_tile
@@ -61,7 +61,7 @@ def _fp8_sums(
     zeros = tl.full([lines.shape[0], x.shape[0]], 0.0, tl.float32)
     total = zeros
     if layout.scales.span == 0:
-        scales = values_of(matrix[4], lines, 0, layout.scales, _PROMOTED)
+        scales = values_of(matrix[4], lines, 0, constant(layout.scales), _PROMOTED)
     for first in range(0, inputs, tile):
         for nth in tl.static_range(tile // _PROMOTED):
             done = first + nth * _PROMOTED
@@ -69,7 +69,7 @@ def _fp8_sums(
             some = tl.trans(_columns(x, live, done, inputs, _PROMOTED, whole))
             if layout.scales.span != 0:
                 inside = tl.minimum(done, (inputs - 1) // _PROMOTED * _PROMOTED)
-                scales = values_of(matrix[4], lines, inside, layout.scales, _PROMOTED)
+                scales = values_of(matrix[4], lines, inside, constant(layout.scales), _PROMOTED)
             sums = product(weights, some, zeros)
             total = tl.fma(sums, tl.broadcast_to(scales, sums.shape), total)
     return total
@@ -142,13 +142,13 @@ def multiply_packed(
                 x = xs[part] + source.to(tl.int64) * inputs
                 if layouts[part].in_fp8:
                     sums = _fp8_sums(
-                        x, live, matrices[part], lines, layouts[part], inputs,
+                        x, live, matrices[part], lines, constant(layouts[part]), inputs,
                         max(input_tile, _PROMOTED.value),
                     )  # fmt: skip
                     sums *= tl.load(x_scales[part] + source, live, 0.0)[None, :]
                 else:
                     sums = _widened_sums(
-                        x, live, matrices[part], lines, first, end, layouts[part], inputs,
+                        x, live, matrices[part], lines, first, end, constant(layouts[part]), inputs,
                         inputs if spread else stretch, input_tile,
                     )  # fmt: skip
                 first_column, end_column = before + nth * across, before + height

@@ -6,6 +6,8 @@ from functools import cache
 from typing import NamedTuple
 
 import torch
+import triton
+from packaging.version import Version
 
 from kvfork.backends.torch.packed import Joined, Matrix, Packed
 from kvfork.backends.triton.product_tiles import Tile
@@ -18,6 +20,8 @@ PROMOTED = 128  # Tensor cores add up FP8 in few bits, so float32 takes over aft
 ENOUGH_OUTPUTS, MOST_STRETCHES = 32_768, 8
 SHORTEST_STRETCH, WIDEST_INPUT_TILE = 512, 256
 MOST_LONE_WORDS = 16  # That a row of a wide tile loads, each for one number.
+# Triton 3.6 spills thousands of bytes on 128 inputs of codes that are widened two by two.
+_PAIRS_SPILL = Version(triton.__version__).release < (3, 7)
 
 
 class Part(NamedTuple):
@@ -83,13 +87,17 @@ def narrowed(tile: Tile, parts: tuple[Part, ...], inputs: int) -> Tile:
     """With fewer inputs, for matrices that take more registers or shared memory for each."""
     most = tile.inputs
     for form, _, _ in parts:
-        if not form or form.codes.kind.startswith("IQ"):
+        if not form or form.codes.kind.startswith("IQ") or (_PAIRS_SPILL and _in_pairs(form)):
             most = min(most, 64)
         for field in form.fields.values() if form else ():
             numbers = Numbers.of(field, inputs, tile.inputs)
             if not numbers.in_words and numbers.count > MOST_LONE_WORDS:  # Odd rows or spans.
                 most = min(most, 32)
     return tile._replace(inputs=most)
+
+
+def _in_pairs(form: Format) -> bool:
+    return form.codes.kind == "uint" and form.codes.bits < 8
 
 
 def runs_in_fp8(form: Format | None, inputs: int, dtype: torch.dtype, capability: int) -> bool:
@@ -107,7 +115,7 @@ def layout_of(part: Part, inputs: int, tile: int, in_fp8: bool) -> Layout:
     if form.codes.kind == "IQ4_NL" and (table := table_of(form)) is not None:
         levels = int.from_bytes(table.to(torch.int8).numpy().tobytes(), "little")
     found = dict(form.fields)
-    if form.codes.kind == "uint" and form.codes.bits < 8:
+    if _in_pairs(form):
         # A thread's operand has neighbours two by two, so one shift serves both.
         found |= {k: Field("pair", 2 * found[k].bits, 2) for k in found.keys() & {"codes", "high"}}
     fields = {name: Numbers.of(one, inputs, tile) for name, one in found.items()}

@@ -7,7 +7,7 @@ Past a row's end, weights are finite.
 
 import triton.language as tl
 
-from kvfork.backends.triton.interpreter import inline
+from kvfork.backends.triton.interpreter import constant, inline
 
 
 @inline
@@ -157,28 +157,28 @@ def _word(levels: tl.constexpr, nth: tl.constexpr):
 def _codes(codes, high, signs, grid, rows, done, layout: tl.constexpr, tile: tl.constexpr):
     """What the codes stand for, less the format's `zero`."""
     if layout.codes.kind == "pair":
-        low = _bits(codes, rows, done, layout.codes, tile)
-        upper = low if layout.high is None else _bits(high, rows, done, layout.high, tile)
+        low = _bits(codes, rows, done, constant(layout.codes), tile)
+        upper = low if layout.high is None else _bits(high, rows, done, constant(layout.high), tile)
         found = tl.join(
             _of_pair(codes, low, upper, 0, layout), _of_pair(codes, low, upper, 1, layout)
         )
         found = tl.reshape(found, [rows.shape[0], tile])
     elif layout.codes.kind == "uint":
-        found = _raised(codes, _bits(codes, rows, done, layout.codes, tile), 8, 0, 0)
+        found = _raised(codes, _bits(codes, rows, done, constant(layout.codes), tile), 8, 0, 0)
         found -= 2.0**23 + layout.zero
     elif layout.codes.kind == "IQ4_NL":
-        found = _level(_bits(codes, rows, done, layout.codes, tile), layout.levels)
+        found = _level(_bits(codes, rows, done, constant(layout.codes), tile), layout.levels)
     elif layout.signs is not None:
-        entry = _bits(codes, rows, done, layout.codes, tile) & 255
+        entry = _bits(codes, rows, done, constant(layout.codes), tile) & 255
         if layout.high is not None:
-            upper = _bits(high, rows, done, layout.high, tile)
+            upper = _bits(high, rows, done, constant(layout.high), tile)
             entry |= (upper & (1 << layout.high.bits) - 1) << 8
         within = tl.arange(0, layout.codes.span)[None, None, :]
         found = tl.load(grid + entry[:, :, None] * layout.codes.span + within)
         found = tl.reshape(found, [rows.shape[0], tile]).to(tl.int32, bitcast=True)
-        found = _float(found ^ _bits(signs, rows, done, layout.signs, tile) << 31)
+        found = _float(found ^ _bits(signs, rows, done, constant(layout.signs), tile) << 31)
     else:
-        found = values_of(codes, rows, done, layout.codes, tile)
+        found = values_of(codes, rows, done, constant(layout.codes), tile)
     return found
 
 
@@ -186,11 +186,17 @@ def _codes(codes, high, signs, grid, rows, done, layout: tl.constexpr, tile: tl.
 def unpacked(matrix, rows, done, layout: tl.constexpr, tile: tl.constexpr):
     """In float32. `matrix` has a pointer or None for each of `FIELDS`, and then the grid."""
     found = _codes(matrix[0], matrix[1], matrix[2], matrix[8], rows, done, layout, tile)
-    steps = _nested(matrix[4], matrix[5], rows, done, layout.scales, layout.multipliers, tile)
+    steps = _nested(
+        matrix[4], matrix[5], rows, done, constant(layout.scales), constant(layout.multipliers),
+        tile,
+    )  # fmt: skip
     if layout.zeros is not None:
-        offsets = -values_of(matrix[3], rows, done, layout.zeros, tile) * steps
+        offsets = -values_of(matrix[3], rows, done, constant(layout.zeros), tile) * steps
     elif layout.offsets is not None:
-        offsets = _nested(matrix[6], matrix[7], rows, done, layout.offsets, layout.minimums, tile)
+        offsets = _nested(
+            matrix[6], matrix[7], rows, done, constant(layout.offsets), constant(layout.minimums),
+            tile,
+        )  # fmt: skip
     if layout.zeros is None and layout.offsets is None:
         found *= _repeated(steps, tile)
     else:
