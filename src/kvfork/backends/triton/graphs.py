@@ -6,7 +6,8 @@ One graph for both would have to be captured for every pair.
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -61,10 +62,10 @@ class Graphs:
         with torch.cuda.stream(self._stream):
             action()
         torch.cuda.current_stream().wait_stream(self._stream)
-        gc.collect()  # Nor does it allow the collector to destroy some older graph.
         graph, pool = torch.cuda.CUDAGraph(), self._graphs[0].pool() if self._graphs else None
         with (
             whole_device,
+            _no_collection(),
             # A capture makes tensors for the random generator, which anyone's next one updates.
             torch.inference_mode(False),
             # Other threads, a trainer's for one, may go on launching meanwhile.
@@ -74,6 +75,18 @@ class Graphs:
             action()
         self._graphs.append(graph)
         return graph.replay
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """The collector might destroy some older graph, which a capture does not allow."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
 
 
 def _padded(count: int, sizes: tuple[int, ...]) -> int | None:
