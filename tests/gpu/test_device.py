@@ -89,6 +89,20 @@ def test_a_batch_of_unlike_samples_matches_the_native_sampler(sample, device, le
         assert found[2] == [(token, pytest.approx(logprob, abs=1e-4)) for token, logprob in top]
 
 
+@pytest.mark.skipif(not instruction_sets(), reason="the native kernels are not built")
+@pytest.mark.parametrize("crowded", [0, 2, 9])
+def test_cut_offs_find_likely_tokens_that_share_a_place_in_their_tiles(device, crowded):
+    """The search for a floor starts from the likeliest token at each place."""
+    logits = torch.randn(1, 10 * sampling.LOGIT_TILE, generator=torch.Generator().manual_seed(0))
+    logits[0, 1000:1030] += 12
+    logits[0, 7 :: sampling.LOGIT_TILE][: crowded + 1] += 14
+    cuts = [{"top_k": 12}, {"top_p": 0.9}, {"top_k": 25, "top_p": 0.99}]
+    metadata = [SamplingMetadata(temperature=1, raw=False, **one) for one in cuts]
+    expected = by_hand.sample(NativeBackend(SHAPE, "plain"), logits, metadata, 0.99)
+    found = by_hand.sample(TritonBackend(SHAPE, device), logits, metadata, 0.99)
+    assert [one[:2] for one in found] == [pytest.approx(one[:2], abs=1e-4) for one in expected]
+
+
 def test_both_logprobs_entropy_and_confidence(sample):
     check_measures(sample, 700)
 

@@ -9,7 +9,7 @@ from kvfork.backends.triton import sampling_kernel
 from kvfork.backends.triton.launching import options
 from kvfork.sampling.metadata import MEASURE_PAIRS
 
-LOGIT_TILE = 8192
+LOGIT_TILE = 4096  # With more, its passes would spill registers.
 
 
 def sample(
@@ -30,6 +30,6 @@ def sample(
     edited = None if edited is None else edited.float().contiguous()
     sampling_kernel.sample[(count,)](
         out, logits.contiguous(), edited, table, top, measured, vocab, tile,
-        next_power_of_2(cdiv(vocab, tile)), **options(cdiv(tile, 512)),
+        next_power_of_2(cdiv(vocab, tile)), **options(cdiv(tile, 256)),
     )  # fmt: skip
     return sampler.keep(out, table, slots, edits)

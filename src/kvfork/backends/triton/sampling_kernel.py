@@ -23,6 +23,9 @@ CONFIDENCE_TOKENS = tl.constexpr(metadata.CONFIDENCE_TOKENS)
 MEASURE_PAIRS = tl.constexpr(metadata.MEASURE_PAIRS)
 # The weight of the likeliest token. Eight million of those fit 63 bits.
 ONE = tl.constexpr(2.0**40)
+STAGES = tl.constexpr(3)  # A pass fetches two tiles ahead.
+PEAKS = tl.constexpr(2048)  # More would take registers, and with fewer, more tokens share one.
+SINGLE_STEPS = tl.constexpr(3)  # From the peaks' floor, before bisecting is the better bet.
 
 
 @inline
@@ -33,15 +36,20 @@ def _scores(row, first, top, scale, vocab: tl.constexpr, tile: tl.constexpr):
 
 @inline
 def _largest(row, vocab: tl.constexpr, tile: tl.constexpr):
-    """The largest logit and its first token. A NaN counts as infinite."""
+    """The largest logit, its first token, and the *peaks*.
+
+    A peak is the largest logit of the tokens that are equal modulo `PEAKS`.
+    A NaN counts as infinite.
+    """
     tops, tokens = tl.full([tile], -INFINITY, tl.float32), tl.full([tile], 0, tl.int32)
-    for first in range(0, vocab, tile):
+    for first in tl.range(0, vocab, tile, num_stages=STAGES):
         logits = _scores(row, first, 0.0, 1.0, vocab, tile)
         logits = tl.where(logits == logits, logits, INFINITY)
         tokens = tl.where(logits > tops, first + tl.arange(0, tile), tokens)
         tops = tl.maximum(tops, logits)
     top = max_of(tops, 0)
-    return top, min_of(tl.where(tops == top, tokens, vocab), 0)
+    peaks = max_of(tl.reshape(tops, [tile // PEAKS, PEAKS]), 0) if tile > PEAKS else tops
+    return top, min_of(tl.where(tops == top, tokens, vocab), 0), peaks
 
 
 @inline
@@ -53,7 +61,7 @@ def _weights(scores, kept):
 def _sums(row, top, scale, floor, vocab: tl.constexpr, tile: tl.constexpr, tiles: tl.constexpr):
     """Each tile's weight, of the scores from `floor` up."""
     sums = tl.full([tiles], 0, tl.int64)
-    for first in range(0, vocab, tile):
+    for first in tl.range(0, vocab, tile, num_stages=STAGES):
         scores = _scores(row, first, top, scale, vocab, tile)
         weight = sum_of(_weights(scores, scores >= floor), 0)
         sums = tl.where(tl.arange(0, tiles) == first // tile, weight, sums)
@@ -61,28 +69,53 @@ def _sums(row, top, scale, floor, vocab: tl.constexpr, tile: tl.constexpr, tiles
 
 
 @inline
-def _cut(
-    row, top, scale, low, target, weighed: tl.constexpr, vocab: tl.constexpr, tile: tl.constexpr
-):
-    """The highest floor, from `low` up, that keeps `target` tokens, or that much weight.
+def _middle(low, high):
+    pivot = low * 0.5 + high * 0.5
+    return tl.where((low < pivot) & (pivot < high), pivot, low)
 
-    It bisects, and moves each bound on to the nearest score, so about log2(vocab) passes do.
+
+@inline
+def _split(scores, pivot, weighed: tl.constexpr):
+    """What each score adds if the floor is over `pivot`; the scores over it; and the others."""
+    over = scores > pivot
+    kept = _weights(scores, over) if weighed else over.to(tl.int32)
+    return kept, tl.where(over, scores, INFINITY), tl.where(over, -INFINITY, scores)
+
+
+@inline
+def _narrowed(low, high, kept, above, below, target):
+    """One bound moves past the pivot, to the nearest score."""
+    enough = sum_of(kept, 0).to(tl.float64) >= target
+    return tl.where(enough, min_of(above, 0), low), tl.where(enough, high, max_of(below, 0))
+
+
+@inline
+def _cut(
+    row, peaks, top, scale, least, target, weighed: tl.constexpr, vocab: tl.constexpr,
+    tile: tl.constexpr,
+):  # fmt: skip
+    """The highest floor, from `least` up, that keeps `target` tokens, or that much weight.
+
+    It bisects the `peaks` first, which takes no pass over the logits. Where few tokens stay, nearly
+    all are peaks, so the floor is that one or one of the next. Otherwise it bisects the logits too.
     """
-    high = tl.full([], 0.0, tl.float32)
+    low, high = least, tl.full([], 0.0, tl.float32)
     while low < high:
-        pivot = low * 0.5 + high * 0.5
-        pivot = tl.where((low < pivot) & (pivot < high), pivot, low)
-        kept, above = tl.full([tile], 0, tl.int64), tl.full([tile], INFINITY, tl.float32)
-        below = -above
-        for first in range(0, vocab, tile):
-            scores = _scores(row, first, top, scale, vocab, tile)
-            over = scores > pivot
-            kept += _weights(scores, over) if weighed else over.to(tl.int64)
-            above = tl.minimum(above, tl.where(over, scores, INFINITY))
-            below = tl.maximum(below, tl.where(over, -INFINITY, scores))
-        enough = sum_of(kept, 0).to(tl.float64) >= target
-        low = tl.where(enough, min_of(above, 0), low)
-        high = tl.where(enough, high, max_of(below, 0))
+        kept, above, below = _split((peaks - top) * scale, _middle(low, high), weighed)
+        low, high = _narrowed(low, high, kept, above, below, target)
+    high, steps = tl.full([], 0.0, tl.float32), tl.where(low > least, SINGLE_STEPS, 0)
+    while low < high:
+        pivot = tl.where(steps > 0, low, _middle(low, high))
+        total = tl.full([tile], 0, tl.int64 if weighed else tl.int32)
+        nearest_above = tl.full([tile], INFINITY, tl.float32)
+        nearest_below = -nearest_above
+        for first in tl.range(0, vocab, tile, num_stages=STAGES):
+            its = _split(_scores(row, first, top, scale, vocab, tile), pivot, weighed)
+            total += its[0]
+            nearest_above = tl.minimum(nearest_above, its[1])
+            nearest_below = tl.maximum(nearest_below, its[2])
+        low, high = _narrowed(low, high, total, nearest_above, nearest_below, target)
+        steps -= 1
     return low
 
 
@@ -180,24 +213,25 @@ def sample(
     scale, floor = tl.load(record + SCALE).to(tl.float32), tl.load(record + FLOOR).to(tl.float32)
     top_k, top_p = tl.load(record + TOP_K), tl.load(record + TOP_P)
     raw_row = logits + index * vocab
-    raw_top, token = _largest(raw_row, vocab, tile)
+    raw_top, token, peaks = _largest(raw_row, vocab, tile)
     if edited is None:
         row, top = raw_row, raw_top
     else:
         row = edited + index * vocab
-        top, token = _largest(row, vocab, tile)
+        top, token, peaks = _largest(row, vocab, tile)
 
     if (tl.abs(top) < INFINITY) & (tl.abs(raw_top) < INFINITY):
         lowest = tl.full([], -INFINITY, tl.float32)
         cut = lowest
         if top_k > 0:
-            cut = _cut(row, top, scale, cut, top_k, False, vocab, tile)
+            cut = _cut(row, peaks, top, scale, cut, top_k, False, vocab, tile)
         if tl.load(record + MIN_P_FIRST) != 0:
             cut = tl.maximum(cut, floor)
         if top_p < 1:
             whole = sum_of(_sums(row, top, scale, cut, vocab, tile, tiles), 0).to(tl.float64)
             # The likeliest token always stays.
-            cut = _cut(row, top, scale, cut, tl.maximum(top_p * whole, ONE), True, vocab, tile)
+            wanted_weight = tl.maximum(top_p * whole, ONE)
+            cut = _cut(row, peaks, top, scale, cut, wanted_weight, True, vocab, tile)
         floor = tl.maximum(floor, cut)
 
         sums = _sums(row, top, scale, floor, vocab, tile, tiles)
