@@ -14,7 +14,7 @@ from kvfork.planner.cache_size import PRECISIONS, CacheSize
 from kvfork.planner.cells import TIME_UNITS
 from kvfork.planner.configs import cache_size
 from kvfork.planner.curves import make_curves
-from kvfork.planner.replay import POLICIES, ReplaySettings
+from kvfork.planner.metrics import POLICIES, ReplaySettings
 from kvfork.planner.runs import run_all
 from kvfork.planner.summary import Plan, as_dict, as_text
 from kvfork.planner.traces import Trace, TraceSchema, read_trace
@@ -22,6 +22,7 @@ from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, Traffic, at_rate, de
 from kvfork.scheduler.kinds import CacheBytes
 
 MAX_RUNS = 1000
+MAX_WORKERS = 1024
 
 _T = TypeVar("_T")
 
@@ -44,6 +45,7 @@ def plan(
     block_size: int | Iterable[int] = 16,
     kv_memory: int | str | Iterable[int | str] | None = None,
     num_blocks: int | Iterable[int] | None = None,
+    workers: int | Iterable[int] = 1,
     kv_dtype: str = "bfloat16",
     quantization: str | None = None,
     tensor_parallel_size: int = 1,
@@ -70,8 +72,9 @@ def plan(
 
     `trace` is a CSV, JSON Lines or Parquet file, or a list of dicts with the same columns. Without
     one, `prompt_length`, `output_length` and `requests` describe the traffic. `model` is a hub id,
-    a folder, a config.json or a GGUF file. Lists for `n`, `block_size`, `kv_memory`, `num_blocks`
-    and `step_ms` give a run for each combination. The others are the flags of `kvfork plan`.
+    a folder, a config.json or a GGUF file. Lists for `n`, `block_size`, `kv_memory`, `num_blocks`,
+    `workers` and `step_ms` give a run for each combination. `kv_memory` and `num_blocks` are of one
+    worker. The others are the flags of `kvfork plan`.
 
     Returns the dict that `kvfork plan --json` prints; `str` of it is the command's table.
     """
@@ -82,13 +85,15 @@ def plan(
     batch = integer("max_batch_tokens", max_batch_tokens, 1)
     seats = optional("max_num_seqs", max_num_seqs, 1)
     rate = None if request_rate is None else number("request_rate", request_rate, 1e-9)
+    counts = _each("workers", workers, lambda name, value: integer(name, value, 1, MAX_WORKERS))
     sweep = [
-        ReplaySettings(samples, size, blocks, step, batch, seats)
+        ReplaySettings(samples, size, blocks, step, batch, seats, replicas)
         for samples, size in product(
             _each("n", n, lambda name, value: integer(name, value, 1, MAX_SAMPLES)),
             _each("block_size", block_size, lambda name, v: integer(name, v, 1, MAX_LENGTH)),
         )
         for blocks in _pools(kv_memory, num_blocks, cache.of_blocks(size))
+        for replicas in counts
         for step in _each("step_ms", step_ms, lambda name, v: number(name, v, 0.001, 3.6e6))
     ]
     if len(sweep) > MAX_RUNS:

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from dataclasses import dataclass, replace
 from itertools import chain
 
-from kvfork.planner.replay import POLICIES, ReplaySettings
+from kvfork.planner.metrics import POLICIES, ReplaySettings
 from kvfork.planner.runs import PlanRun, run_all
 from kvfork.planner.summary import Plan
 from kvfork.planner.traffic import Traffic

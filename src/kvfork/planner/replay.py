@@ -1,58 +1,19 @@
-"""One replay: the engine's loop around the engine's scheduler, with no model in it."""
+"""One replay: requests arrive on a clock, and the router hands them to workers."""
 
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
+from itertools import accumulate
 
 from kvfork.planner.cache_size import CacheSize
+from kvfork.planner.metrics import Imbalance, Percentiles, ReplayMetrics, ReplaySettings
 from kvfork.planner.traffic import TraceRequest, Traffic
+from kvfork.planner.worker import Job, Worker
 from kvfork.scheduler.closed_form import blocks_for
-from kvfork.scheduler.schedule import Schedule
-from kvfork.scheduler.scheduler import Scheduler
-from kvfork.scheduler.sequence import Caller, Request, Sequence
+from kvfork.scheduler.router import Router
 
-POLICIES = ("unshared", "cow", "cow+prefix")
 MAX_BLOCKS = 2**26  # Each costs the planner's own process about 100 bytes, and 400 when cached.
-_UNLIMITED = 2**62
-_BACKLOG = 4096  # Requests in the queue, beyond which arrivals wait outside. A server has 1,024.
+_BACKLOG = 4096  # Requests queued for a worker, beyond which arrivals wait. A server has 1,024.
 _TIMELINE_POINTS = 1024
-
-
-@dataclass(frozen=True)
-class ReplaySettings:
-    n: int
-    block_size: int
-    num_blocks: int | None  # None is an unlimited pool.
-    step_ms: float
-    max_batch_tokens: int
-    max_num_seqs: int | None
-
-
-@dataclass(frozen=True)
-class Percentiles:
-    p50: float
-    p99: float
-
-
-@dataclass(frozen=True)
-class ReplayMetrics:
-    peak_blocks: int
-    peak_bytes: int
-    peak_states: int
-    state_bytes: int  # In the fullest step.
-    peak_cached_blocks: int
-    peak_cached_bytes: int
-    waste_slots: int
-    wait_ms: Percentiles
-    latency_ms: Percentiles
-    blocks_allocated: int
-    cow_copies: int
-    preemptions: int
-    prefix_hit_tokens: int
-    tokens_computed: int
-    rejected: int
-    steps: int
-    timeline: tuple[int, ...]  # The most live bytes in each interval.
-    interval_ms: float
 
 
 def replay(
@@ -61,49 +22,16 @@ def replay(
     settings: ReplaySettings,
     policy: str,
     progress: Callable[[int], object],
+    router: type[Router] = Router,
 ) -> ReplayMetrics:
     """Serve `traffic`. `progress` hears of sampled tokens, some at a time."""
-    return _Replay(traffic, cache, settings, policy, progress).run()
+    return _Replay(traffic, cache, settings, policy, progress, router).run()
 
 
-class _ReplayedRequest:
-    """A request in the scheduler."""
-
-    __slots__ = ("arrival", "lengths", "request", "scheduled", "started")
-
-    def __init__(
-        self, request: TraceRequest, lengths: tuple[int, ...], arrival: int, scheduled: Request
-    ) -> None:
-        self.request, self.lengths, self.arrival = request, lengths, arrival
-        self.scheduled = scheduled
-        self.started = False
-
-
-class _ReplayedSample(Sequence):
-    """A sequence with no tokens. Marks stand in for those that the trace says nothing about."""
-
-    __slots__ = ("goal", "hash_block_size", "job", "output_mark", "prompt_mark", "wake")
-
-    def __init__(
-        self, job: _ReplayedRequest, index: int, hash_block_size: int, mark: object | None
-    ) -> None:
-        prompt_length = job.request.prompt_length
-        super().__init__(prompt_length + 1 if index else prompt_length)
-        self.job, self.hash_block_size = job, hash_block_size
-        self.goal = prompt_length + job.lengths[index]
-        self.wake = self.goal if index else prompt_length + 1  # When it next forks or ends.
-        self.prompt_mark = mark
-        self.output_mark = None if mark is None else object()
-
-    def content(self, start: int, stop: int) -> Hashable | None:
-        # The index keys a block by its parent too, so one object can serve many positions.
-        request = self.job.request
-        if stop > request.prompt_length:
-            return self.output_mark
-        first, last = start // self.hash_block_size, (stop - 1) // self.hash_block_size
-        if last >= len(request.hash_ids):
-            return self.prompt_mark
-        return request.hash_ids[last] if first == last else request.hash_ids[first : last + 1]
+@dataclass(slots=True)
+class _Unfinished:
+    jobs: int
+    started: bool = False
 
 
 class _Timeline:
@@ -123,6 +51,8 @@ class _Timeline:
 
 
 class _Replay:
+    """All workers take their steps together, since every step takes the same time."""
+
     def __init__(
         self,
         traffic: Traffic,
@@ -130,134 +60,133 @@ class _Replay:
         settings: ReplaySettings,
         policy: str,
         progress: Callable[[int], object],
+        router: type[Router],
     ) -> None:
         self.traffic, self.settings, self.progress = traffic, settings, progress
-        self.scheduler = Scheduler(
-            settings.num_blocks or _UNLIMITED,
-            settings.block_size,
-            settings.max_batch_tokens,
-            sizes=cache.of_blocks(settings.block_size),
-            share=policy != "unshared",
-            prefix_cache=policy == "cow+prefix",
-            max_num_seqs=settings.max_num_seqs,
-        )
+        piece, count = traffic.hash_block_size, settings.workers
+        self.workers = [Worker(cache, settings, policy, piece, self) for _ in range(count)]
+        self.busy: dict[Worker, None] = {}
+        seats = self.workers[0].scheduler.max_num_seqs
+        capacity = settings.num_blocks and settings.num_blocks * settings.block_size
+        self.router = router(count, piece, capacity, seats)
+        self.by_prefix = count > 1 and policy == "cow+prefix" and traffic.hashed
+        self.backlog = count * max(_BACKLOG, seats)
+        self.step_us = round(settings.step_ms * 1000)
+        self.arrivals = [-(-request.arrival_us // self.step_us) for request in traffic.requests]
         self.now = 0  # In steps, idle ones too.
+        self.unfinished: dict[int, _Unfinished] = {}  # By their places in the traffic.
         self.unstarted = self.rejected = 0
         self.waits: list[int] = []
         self.latencies: list[int] = []
 
     def run(self) -> ReplayMetrics:
-        scheduler, cache, pool = self.scheduler, self.scheduler.cache, self.scheduler.pool
-        requests, size = self.traffic.requests, self.settings.block_size
-        step_us = round(self.settings.step_ms * 1000)
-        arrivals = [-(-request.arrival_us // step_us) for request in requests]
-        timeline, backlog = _Timeline(), max(_BACKLOG, scheduler.max_num_seqs)
-        submitted = steps = peak = peak_cached = cached_bytes = fullest = waste = states = 0
+        arrivals, busy, timeline = self.arrivals, self.busy, _Timeline()
+        submitted = total_peak = tracked = 0
         while True:
             while (
-                submitted < len(requests)
+                submitted < len(arrivals)
                 and arrivals[submitted] <= self.now
-                and self.unstarted < backlog
+                and self.unstarted < self.backlog
             ):
-                self._submit(requests[submitted], arrivals[submitted])
+                self._submit(submitted)
                 submitted += 1
-            if not scheduler.busy:
-                if submitted == len(requests):
-                    break
+            if not busy:
+                if submitted == len(arrivals):
+                    return self._metrics(timeline, total_peak)
                 self.now = arrivals[submitted]
                 continue
-            step = scheduler.schedule()
-            used = cache.used
-            if used > fullest:
-                fullest, waste = used, sum(-chunk[0].length % size for chunk in step.chunks)
-                states = cache.states_used
-            scheduler.commit(step)
-            self._draw(step)
-            if cache.peak_used > peak:  # A fork without sharing sets its peak between steps.
-                used = peak = cache.peak_used
-                states = states if peak == fullest else cache.states_used
-            timeline.record(self.now, used)
-            peak_cached = max(peak_cached, pool.cached)
-            cached_bytes = max(cached_bytes, cache.cached)
-            _check_size(len(pool.refs))
+            total = 0
+            for worker in [*busy]:
+                pool = worker.scheduler.pool
+                tracked -= len(pool.refs)
+                used = worker.step()
+                tracked += len(pool.refs)
+                _check_size(tracked)
+                timeline.record(self.now, used)
+                total += used
+                if not worker.scheduler.busy:
+                    del busy[worker]
+            if total > total_peak:
+                total_peak = total
             self.now += 1
-            steps += 1
-        return ReplayMetrics(
-            peak_blocks=pool.peak_used,
-            peak_bytes=cache.peak_used,
-            peak_states=cache.peak_states_used,
-            state_bytes=states * cache.sizes.state,
-            peak_cached_blocks=peak_cached,
-            peak_cached_bytes=cached_bytes,
-            waste_slots=waste,
-            wait_ms=_percentiles(self.waits, step_us),
-            latency_ms=_percentiles(self.latencies, step_us),
-            blocks_allocated=pool.allocated,
-            cow_copies=pool.cow_copies,
-            preemptions=scheduler.preemptions,
-            prefix_hit_tokens=scheduler.prefix_hit_tokens,
-            tokens_computed=scheduler.tokens_computed,
-            rejected=self.rejected,
-            steps=steps,
-            timeline=tuple(timeline.points[: self.now // timeline.width + 1]),
-            interval_ms=timeline.width * step_us / 1000,
-        )
 
-    def _submit(self, request: TraceRequest, arrival: int) -> None:
+    def started(self, job: Job) -> None:
+        request = self.unfinished[job.index]
+        if not request.started:
+            request.started = True
+            self.unstarted -= 1
+            self.waits.append(self.now - self.arrivals[job.index])
+
+    def prefilled(self, job: Job) -> None:
+        self.router.started(job.route)
+
+    def finished(self, job: Job) -> None:
+        self.router.finished(job.route)
+        request = self.unfinished[job.index]
+        request.jobs -= 1
+        if not request.jobs:
+            del self.unfinished[job.index]
+            self.latencies.append(self.now + 1 - self.arrivals[job.index])
+
+    def _submit(self, index: int) -> None:
+        request = self.traffic.requests[index]
         lengths = request.samples(self.settings.n)
         longest = request.prompt_length + max(lengths)
-        if longest > self.scheduler.cache.max_length:
+        if longest > self.workers[0].scheduler.cache.max_length:
             self.rejected += 1
             self.progress(sum(lengths))
             return
         _check_size(blocks_for(longest, self.settings.block_size) * len(lengths))
-        # Only a preempted request can hit tokens that no other has. An unlimited pool preempts
-        # nothing, and would keep them for ever, so there they stay out of the cache.
-        mark = None if self.settings.num_blocks is None else object()
-        scheduled = self.scheduler.open(Request(len(lengths)), Caller())
-        job = _ReplayedRequest(request, lengths, arrival, scheduled)
-        self.scheduler.add(_ReplayedSample(job, 0, self.traffic.hash_block_size, mark), scheduled)
+        keys = _keys(request, self.traffic.hash_block_size) if self.by_prefix else []
+        routes = self.router.route(keys, request.prompt_length, len(lengths))
+        self.unfinished[index] = _Unfinished(len(routes))
         self.unstarted += 1
+        for route in routes:
+            worker = self.workers[route.worker]
+            worker.submit(Job(index, request, lengths, route))
+            self.busy[worker] = None
 
-    def _draw(self, step: Schedule) -> None:
-        drawn = len(step.chunks)
-        sample: _ReplayedSample
-        for sample, _, stop in step.chunks:  # type: ignore[assignment]
-            length = sample.length
-            if stop == length:
-                sample.length = length = length + 1
-                if length == sample.wake:
-                    drawn += self._fork_or_finish(sample)
-            else:
-                drawn -= 1
-                self._start(sample.job)
-        self.progress(drawn)
+    def _metrics(self, timeline: _Timeline, total_peak: int) -> ReplayMetrics:
+        workers, each = self.workers, [worker.metrics() for worker in self.workers]
+        pools = [worker.scheduler.pool for worker in workers]
+        fullest = max(workers, key=lambda worker: worker.scheduler.cache.peak_used)
+        return ReplayMetrics(
+            peak_blocks=max(pool.peak_used for pool in pools),
+            peak_bytes=fullest.scheduler.cache.peak_used,
+            peak_states=max(worker.scheduler.cache.peak_states_used for worker in workers),
+            state_bytes=fullest.states * fullest.scheduler.cache.sizes.state,
+            peak_cached_blocks=max(worker.peak_cached_blocks for worker in workers),
+            peak_cached_bytes=max(worker.peak_cached_bytes for worker in workers),
+            waste_slots=fullest.waste_slots,
+            wait_ms=_percentiles(self.waits, self.step_us),
+            latency_ms=_percentiles(self.latencies, self.step_us),
+            blocks_allocated=sum(pool.allocated for pool in pools),
+            cow_copies=sum(pool.cow_copies for pool in pools),
+            preemptions=sum(one.preemptions for one in each),
+            prefix_hit_tokens=sum(one.prefix_hit_tokens for one in each),
+            tokens_computed=sum(one.tokens_computed for one in each),
+            rejected=self.rejected,
+            steps=sum(worker.steps for worker in workers),
+            total_peak_bytes=total_peak,
+            imbalance=Imbalance(
+                _over_mean([one.tokens_computed for one in each]),
+                _over_mean([one.requests for one in each]),
+            ),
+            workers=each,
+            timeline=tuple(timeline.points[: self.now // timeline.width + 1]),
+            interval_ms=timeline.width * self.step_us / 1000,
+        )
 
-    def _start(self, job: _ReplayedRequest) -> None:
-        if not job.started:
-            job.started = True
-            self.unstarted -= 1
-            self.waits.append(self.now - job.arrival)
 
-    def _fork_or_finish(self, sample: _ReplayedSample) -> int:
-        """Returns the number of new samples."""
-        job, children = sample.job, []
-        if sample.length == job.request.prompt_length + 1:
-            self._start(job)
-            sample.wake = sample.goal
-            children = [
-                _ReplayedSample(job, index, sample.hash_block_size, sample.prompt_mark)
-                for index in range(1, len(job.lengths))
-            ]
-            if children:
-                self.scheduler.fork(sample, [*children], sample.computed, job.scheduled)
-        for member in (sample, *children):
-            if member.length == member.goal:
-                self.scheduler.release(member)
-        if not job.scheduled.sequences:
-            self.scheduler.close(job.scheduled)
-            self.latencies.append(self.now + 1 - job.arrival)
-        return len(children)
+def _keys(request: TraceRequest, piece: int) -> list[Hashable]:
+    """For the router. A piece with no hash id is like no other, but takes room all the same."""
+    _, *chained = accumulate(request.hash_ids, lambda key, one: hash((key, one)), initial=0)
+    unknown = blocks_for(request.prompt_length, piece) - len(chained)
+    return [*chained, *(object() for _ in range(unknown))]
+
+
+def _over_mean(loads: list[int]) -> float:
+    return max(loads) * len(loads) / sum(loads) if any(loads) else 1.0
 
 
 def _check_size(blocks: int) -> None:

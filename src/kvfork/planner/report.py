@@ -41,8 +41,8 @@ def write_report(path: Path, plan: Plan, curves: Curves, title: str) -> None:
             _saving_by_n(plan, curves.by_n),
             _saving_by_block_size(plan, curves.by_block_size),
             _preemptions(plan, curves.by_memory),
+            *([_load_by_worker(plan)] if plan.focus.settings.workers > 1 else []),
         ],
-        headings=summary.HEADINGS,
         tables=[(summary.caption(plan, r.settings), summary.table(plan, r)) for r in plan.runs],
         notes=summary.notes(plan),
     )
@@ -65,7 +65,29 @@ def _memory_over_time(plan: Plan) -> _Chart:
         axes.set_xlim(0, span / ms)
 
     svg = chart_svg(draw, f"time ({unit})", "live cache (GiB)", width=11)
-    return _Chart("Memory over time", svg, f"{summary.caption(plan, settings)}.")
+    whose = " The line is of whichever worker is fullest." if settings.workers > 1 else ""
+    return _Chart("Memory over time", svg, f"{summary.caption(plan, settings)}.{whose}")
+
+
+def _load_by_worker(plan: Plan) -> _Chart:
+    policy, metrics = [*plan.focus.policies.items()][-1]
+    loads = {
+        "tokens computed": [worker.tokens_computed for worker in metrics.workers],
+        "requests": [worker.requests for worker in metrics.workers],
+    }
+
+    def draw(axes: Axes) -> None:
+        edges = [worker - 0.5 for worker in range(len(metrics.workers) + 1)]
+        for (label, load), color in zip(loads.items(), ("#0072b2", "#e69f00"), strict=True):
+            mean = sum(load) / len(load) or 1
+            axes.stairs([one / mean for one in load], edges, label=label, color=color)
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
+
+    caption = (
+        f"With {policy}, the busiest worker computes {metrics.imbalance.tokens_computed:.2f} "
+        "times the mean."
+    )
+    return _Chart("Load by worker", chart_svg(draw, "worker", "load over the mean"), caption)
 
 
 def _saving_by_n(plan: Plan, curve: Curve) -> _Chart:

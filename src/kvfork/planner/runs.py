@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from tqdm import tqdm
 
 from kvfork.planner.cache_size import CacheSize
-from kvfork.planner.replay import ReplayMetrics, ReplaySettings, replay
+from kvfork.planner.metrics import ReplayMetrics, ReplaySettings
+from kvfork.planner.replay import replay
 from kvfork.planner.traffic import Traffic
 
 

@@ -5,13 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from kvfork.planner.cache_size import CacheSize
-from kvfork.planner.replay import ReplaySettings
+from kvfork.planner.metrics import ReplayMetrics, ReplaySettings
 from kvfork.planner.runs import PlanRun
 from kvfork.planner.traffic import Traffic
 
 FORMAT_VERSION = 1
 GIB = 2**30
-HEADINGS = (
+_HEADINGS = (
     "policy",
     "peak GiB",
     "saved",
@@ -23,6 +23,7 @@ HEADINGS = (
     "preemptions",
     "rejected",
 )
+_OF_WORKERS = ("in all GiB", "busiest: tokens", "requests")
 
 _PHRASES = {
     "unshared": "without sharing",
@@ -39,13 +40,13 @@ class Plan:
 
     @property
     def focus(self) -> PlanRun:
-        """The run that the answer is about: the first with the most samples and memory."""
+        """The run that the answer is about: the first with the most samples, memory and workers."""
         n = max(run.settings.n for run in self.runs)
         first = next(run.settings for run in self.runs if run.settings.n == n)
         alike = [
             r for r in self.runs if (r.settings.n, r.settings.block_size) == (n, first.block_size)
         ]
-        return max(alike, key=lambda run: run.settings.num_blocks or 0)
+        return max(alike, key=lambda run: (run.settings.num_blocks or 0, run.settings.workers))
 
     @property
     def prompt_tokens(self) -> int:
@@ -95,7 +96,7 @@ def _run_as_dict(plan: Plan, run: PlanRun) -> dict[str, Any]:
 def as_text(plan: Plan) -> str:
     lines = [answer(plan), scope(plan)]
     for run in plan.runs:
-        rows = [HEADINGS, *table(plan, run)]
+        rows = table(plan, run)
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines += ["", caption(plan, run.settings)]
         for name, *cells in rows:
@@ -114,13 +115,23 @@ def answer(plan: Plan) -> str:
             ours.state_bytes // plan.cache.state_bytes,
         )
         text += f" Recurrent state is {share:.0%} of that peak, in {states:,} states."
+    if plan.focus.settings.workers > 1 and ours.steps:
+        text += f" {_across_workers(plan, ours)}"
+    return text
+
+
+def _across_workers(plan: Plan, ours: ReplayMetrics) -> str:
+    text = f"That is on the fullest worker; all together peak at {_size(ours.total_peak_bytes)}."
+    if plan.traffic.hashed and (cached := plan.focus.policies.get("cow+prefix")):
+        text += f" The prefix cache hits {_hits(plan, cached)} of prompt tokens."
     return text
 
 
 def _peak(plan: Plan, policy: str) -> str:
     settings, policies = plan.focus.settings, plan.focus.policies
     ours, baseline = policies[policy], policies.get("unshared") if policy != "unshared" else None
-    lead = f"At {_samples(plan, settings)} and {settings.step_ms:g} ms a step, this traffic"
+    spread = f" on {settings.workers:,} workers" if settings.workers > 1 else ""
+    lead = f"At {_samples(plan, settings)} and {settings.step_ms:g} ms a step{spread}, this traffic"
     peak = _size(ours.peak_bytes)
     if settings.num_blocks is None:
         text = f"{lead} needs {peak} of cache {_PHRASES[policy]}"
@@ -159,13 +170,21 @@ def caption(plan: Plan, settings: ReplaySettings) -> str:
     pool = "unlimited memory"
     if blocks is not None:
         pool = f"{_size(plan.pool(settings))} ({blocks:,} blocks)"
+    if settings.workers > 1:
+        pool = f"{settings.workers:,} workers with {pool} each"
     return (
         f"{_samples(plan, settings)}, block size {settings.block_size}, {pool}, "
         f"{settings.step_ms:g} ms a step"
     )
 
 
-def table(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
+def table(plan: Plan, run: PlanRun) -> list[tuple[str, ...]]:
+    """The headings, and a row for each policy."""
+    rows = [(*_HEADINGS, *_OF_WORKERS), *_rows(plan, run)]
+    return rows if run.settings.workers > 1 else [row[: len(_HEADINGS)] for row in rows]
+
+
+def _rows(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
     for policy, metrics in run.policies.items():
         saved = saving(run, policy)
         yield (
@@ -174,11 +193,14 @@ def table(plan: Plan, run: PlanRun) -> Iterator[tuple[str, ...]]:
             "-" if saved is None or policy == "unshared" else f"{saved:.1f}%",
             _gib(metrics.waste_slots * plan.cache.bytes_per_token),
             _gib(metrics.peak_cached_bytes),
-            f"{metrics.prefix_hit_tokens / plan.prompt_tokens:.1%}",
+            _hits(plan, metrics),
             duration(metrics.wait_ms.p50),
             duration(metrics.wait_ms.p99),
             f"{metrics.preemptions:,}",
             f"{metrics.rejected:,}",
+            _gib(metrics.total_peak_bytes),
+            f"{metrics.imbalance.tokens_computed:.2f}x",
+            f"{metrics.imbalance.requests:.2f}x",
         )
 
 
@@ -210,8 +232,16 @@ def notes(plan: Plan) -> Iterator[str]:
             "takes the time given (--step-ms)."
         )
     yield "Sizes are per device, without weights. The peak counts live blocks, not cached ones."
+    several = any(run.settings.workers > 1 for run in plan.runs)
+    if several:
+        yield (
+            'Peak, waste and cached are of the fullest worker. "In all" is the most that all held '
+            'at once, on one device of each. "Busiest" is the most tokens that a worker computed, '
+            "and the most requests that one served, over the mean."
+        )
     if weights := plan.cache.weight_bytes:
-        yield f"The weights take {_size(weights)} more, on all devices together."
+        where = "for each worker, on all its devices" if several else "on all devices"
+        yield f"The weights take {_size(weights)} more, {where} together."
     if any(len(request.samples(settings.n)) > 1 for request in traffic.requests):
         yield (
             "Samples are taken to differ from their first token on. Where they are merged, as in "
@@ -232,6 +262,10 @@ def notes(plan: Plan) -> Iterator[str]:
 def _samples(plan: Plan, settings: ReplaySettings) -> str:
     own = all(request.n is not None for request in plan.traffic.requests)
     return "the trace's own n" if own else f"n = {settings.n}"
+
+
+def _hits(plan: Plan, metrics: ReplayMetrics) -> str:
+    return f"{metrics.prefix_hit_tokens / plan.prompt_tokens:.1%}"
 
 
 def _gib(size: int) -> str:
