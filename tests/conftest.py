@@ -74,6 +74,15 @@ def steps(make_llm, monkeypatch):
 
 
 @pytest.fixture
+def near_workers(monkeypatch):
+    """An LLM's workers are threads of this process."""
+    from near_workers import start_near
+
+    monkeypatch.setattr("kvfork.client.workers.start.start_on_ray", start_near)
+    monkeypatch.setattr("kvfork.client.workers.link._FIRST_WAIT", 0.001)
+
+
+@pytest.fixture
 def make_llm(tiny_model):
     """Makes engines on the tiny model, and checks their pools when the test ends."""
     made = []

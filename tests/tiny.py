@@ -73,7 +73,9 @@ def prompt_of(length, seed=0):
 
 
 def check_pool(llm):
-    llm.client.ask(lambda engine: engine.scheduler.check())
+    workers = [one.client for one in getattr(llm.client, "remotes", ()) if one.life is not None]
+    for client in workers if hasattr(llm.client, "remotes") else [llm.client]:
+        client.ask(lambda engine: engine.scheduler.check())
 
 
 def runner_of(llm):

@@ -8,15 +8,14 @@ from typing import Any, Literal, Self
 from torch import nn
 from transformers import PreTrainedTokenizerBase
 
-from kvfork.arguments.checks import flag, integer, optional
+from kvfork.arguments.checks import flag, integer, need_extra, optional
 from kvfork.arguments.names import Advising, advising
 from kvfork.arguments.sizes import parse_bytes
 from kvfork.branch import Branch, root_of
-from kvfork.client import blocking, inputs, update
-from kvfork.client.client import Client
+from kvfork.client import inputs, update
+from kvfork.client.changes import ReleaseCache, Resume, UnloadLora
+from kvfork.client.client import Client, LocalClient
 from kvfork.client.tree import Tree, draw_tree
-from kvfork.engine import updates
-from kvfork.engine.engine import Engine
 from kvfork.loading.loader import LoadOptions, load
 from kvfork.loading.sources.updates import Folder
 from kvfork.loading.weights.repository import Hub
@@ -24,6 +23,7 @@ from kvfork.loading.weights.update import NamedTensors, WeightParts
 from kvfork.models.lora import Adapter
 from kvfork.outputs import Stats
 from kvfork.params import DEFAULT_MODEL, SamplingParams, check_lora
+from kvfork.scheduler.router import MAX_WORKERS
 from kvfork.text.template import read_template
 from kvfork.text.tokenizer import Message, Prompt
 
@@ -62,6 +62,8 @@ class BaseLLM(Advising):
         share: bool = True,
         merge: bool = False,
         speculate: bool | Literal["auto"] = "auto",
+        data_parallel_size: int | None = None,
+        ray: str | None = None,
     ) -> None:
         if not isinstance(model, str | os.PathLike | nn.Module):
             raise TypeError(
@@ -80,6 +82,9 @@ class BaseLLM(Advising):
             raise ValueError("give kv_memory or num_blocks, not both")
         if not isinstance(speculate, bool) and speculate != "auto":
             raise ValueError(f'speculate must be "auto", True or False, not {speculate!r}')
+        workers = optional("data_parallel_size", data_parallel_size, 1, MAX_WORKERS)
+        if not isinstance(ray, str | None) or ray == "":
+            raise ValueError(f'ray must be "local", "auto" or a cluster\'s address, not {ray!r}')
         options = LoadOptions(
             dtype=str(dtype).removeprefix("torch."),
             device=str(device),
@@ -102,11 +107,16 @@ class BaseLLM(Advising):
             merge=flag("merge", merge),
             speculate=speculate,
         )
-        loaded = load(model, options)
-        self.backend = loaded.engine.runner.backend.name
-        self.implementation = loaded.implementation
-        self.tokenizer = loaded.limits.tokenizer.hf
-        self.client = Client(loaded)
+        if ray or (workers or 1) > 1:
+            need_extra("ray", "ray")
+            from kvfork.client.workers.start import start_on_ray
+
+            self.client: Client = start_on_ray(model, options, workers, ray)
+        else:
+            self.client = LocalClient(load(model, options))
+        self.backend = self.client.facts.backend
+        self.implementation = self.client.facts.implementation
+        self.tokenizer = self.client.tokenizer.hf
         self.max_model_len = self.client.limits.max_length
 
     @advising
@@ -126,7 +136,7 @@ class BaseLLM(Advising):
 
     def tree(self) -> Tree:
         """A picture of the live branches, their blocks and the blocks' holders."""
-        return self.client.ask(partial(draw_tree, self.client.forest))
+        return self.client.local("tree").ask(partial(draw_tree, self.client.forest))
 
     def stats(self) -> Stats:
         return self.client.stats()
@@ -150,28 +160,26 @@ class BaseLLM(Advising):
 
         `running` says what samples that have begun do. See docs/weights.md.
         """
-        return blocking.run(
-            self.client, update.load_weights(self.client, weights, version, running)
-        )
+        return update.load_weights(self.client, weights, version, running)
 
     @advising
     def pause(self, running: str = "keep") -> None:
         """No step runs until `resume`, and all loads of weights until then are one version."""
-        blocking.run(self.client, update.pause(running))
+        update.pause(self.client, running)
 
     def resume(self) -> None:
-        self.client.ask(updates.resume)
+        update.apply(self.client, Resume())
 
     @advising
     def load_lora(
         self, name: str, adapter: nn.Module | str | os.PathLike[str] | Folder | Adapter
     ) -> None:
         """A name again replaces its adapter. Calls that have begun end on the one that they had."""
-        self.client.load_lora(check_lora(name), adapter)
+        update.load_lora(self.client, check_lora(name), adapter)
 
     def unload_lora(self, name: str) -> None:
         """Its memory is given back once the calls that use it have ended."""
-        self.client.ask(partial(updates.unload_lora, name=check_lora(name)))
+        update.apply(self.client, UnloadLora(check_lora(name)))
 
     @advising
     def release_cache(self, *, weights: bool = False) -> None:
@@ -180,9 +188,9 @@ class BaseLLM(Advising):
         With `weights`, theirs too, until all of them are loaded again.
         """
         if flag("weights", weights):
-            blocking.run(self.client, update.release_weights(self.client))
+            update.release_weights(self.client)
         else:
-            self.client.ask(Engine.release_cache)
+            update.apply(self.client, ReleaseCache())
 
     def close(self) -> None:
         """Give back the weights, the pool and the threads."""

@@ -94,7 +94,7 @@ def test_a_young_adapter_on_a_16_bit_model(make_llm, backend, tmp_path):
     Single tokens also have the noise of activations and cache in 16 bits, either way.
     """
     folder = save_tiny(tmp_path, dtype=torch.bfloat16)
-    assert make_llm(with_lora(folder, dtype=torch.bfloat16)).client.dtype == torch.bfloat16
+    assert make_llm(with_lora(folder, dtype=torch.bfloat16)).client.facts.dtype == torch.bfloat16
     true, *changes = young_changes(make_llm(folder, backend=backend), folder)
     unmerged, merged = (abs(1 - change @ true / (true @ true)) for change in changes)
     assert unmerged < 0.07 < 0.7 < merged

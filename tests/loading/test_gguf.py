@@ -122,5 +122,5 @@ def test_the_commands_take_a_file(make_llm, tmp_path, capsys, monkeypatch):
 def test_a_files_sampling_defaults_are_read_as_they_were_meant(make_llm, tmp_path):
     file = converted()
     file.settings |= {"general.sampling.temp": 0.6, "general.sampling.top_k": 20}
-    defaults = make_llm(file.write(tmp_path / "a.gguf")).client.sampling_defaults
+    defaults = make_llm(file.write(tmp_path / "a.gguf")).client.facts.sampling_defaults
     assert defaults == {"temperature": 0.6, "top_k": 20}

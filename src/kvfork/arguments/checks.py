@@ -1,6 +1,7 @@
 """Argument checks whose errors name the argument."""
 
 import math
+from importlib.util import find_spec
 from numbers import Integral, Real
 
 
@@ -49,3 +50,9 @@ def flag(name: str, value: object) -> bool:
     if not isinstance(value, bool):
         raise TypeError(f"{name} must be True or False, not {value!r}")
     return value
+
+
+def need_extra(extra: str, *modules: str) -> None:
+    for module in modules:
+        if find_spec(module) is None:
+            raise ValueError(f"{module} is not installed: it comes with the extra kvfork[{extra}]")

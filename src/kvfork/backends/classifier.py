@@ -1,6 +1,6 @@
 """Runs a classification head on final states. It is small, so one form serves every backend."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import torch
 from torch import Tensor
@@ -26,13 +26,8 @@ class Classifier:
             else:
                 yield piece
 
-    def logits(self, states: Sequence[Tensor]) -> Tensor:
-        """On the host. A row at a time, since PyTorch's products change their bits with a batch."""
-        rows = [self._row(state) for state in states]
-        none = torch.empty(0, len(self.spec.labels), dtype=torch.float32, device="cpu")
-        return torch.stack(rows).cpu() if rows else none
-
-    def _row(self, x: Tensor) -> Tensor:
+    def logits(self, x: Tensor) -> Tensor:
+        """Of one final state, since PyTorch's products change their bits with a batch."""
         for at, layer in enumerate(self.spec.layers):
             x = self._tensors[layer.weight.name] @ (x.relu() if at else x)
             x = x + self._tensors[layer.bias.name] if layer.bias else x

@@ -1,67 +1,119 @@
-"""A running engine, as the threads and tasks that use it hold it."""
+"""A running model, as the threads and tasks that use it hold it."""
 
 import weakref
 from collections.abc import Callable, Iterable, Mapping
-from functools import partial
-from typing import TypeVar
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, Self, TypeVar
 
+import torch
+
+from kvfork.backends.classifier import Classifier
 from kvfork.backends.devices import finish_queued
+from kvfork.client.changes import Change
+from kvfork.client.figures import Load, WorkerState, load_of, stats_of
 from kvfork.client.forest import Forest
-from kvfork.engine.adapters import LoadedAdapter
+from kvfork.engine.adapters import LoadedAdapter, UnknownAdapterError
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
-from kvfork.engine.thread import EngineThread
+from kvfork.engine.limits import Limits
+from kvfork.engine.thread import Core, EngineThread
 from kvfork.loading.loader import LoadedModel
 from kvfork.loading.sources.updates import open_lora, open_weights
-from kvfork.loading.weights.update import WeightUpdate
+from kvfork.loading.weights.lora import CheckedAdapter
+from kvfork.loading.weights.repository import Hub
+from kvfork.loading.weights.update import WeightChecker, WeightUpdate
 from kvfork.outputs import Stats
 from kvfork.text.vocabulary import Vocabulary
 
 T = TypeVar("T")
+U = TypeVar("U", bound=WeightUpdate | None)
+
+
+@dataclass(frozen=True)
+class Facts:
+    """All that a client needs of a model, without its weights. See `LoadedModel`."""
+
+    limits: Limits
+    checker: WeightChecker
+    backend: str
+    implementation: str
+    arithmetic: str
+    sampling_defaults: dict[str, Any]
+    dtype: torch.dtype
+    quantization: str | None
+    kv_dtype: str
+    hub: Hub
+    num_blocks: int
+    max_num_seqs: int
+    prefix_cache: bool
+
+    @classmethod
+    def of(cls, model: LoadedModel) -> Self:
+        backend, options = model.engine.runner.backend, model.options
+        return cls(
+            model.limits, model.checker, backend.name, model.implementation, model.arithmetic,
+            model.sampling_defaults, backend.shape.dtype, model.quantization, options.kv_dtype,
+            options.hub, backend.shape.num_blocks, model.engine.scheduler.max_num_seqs,
+            options.prefix_cache and options.share,
+        )  # fmt: skip
 
 
 class Client:
-    """Any thread may use it. The engine stops when this is closed, or when nothing refers to it."""
+    """Any thread may use it. The model stops when this is closed, or when nothing refers to it."""
 
-    def __init__(self, model: LoadedModel) -> None:
-        self.limits, self.tokenizer = model.limits, model.limits.tokenizer
+    classifier: Classifier | None
+
+    def __init__(self, facts: Facts, core: Core, thread: EngineThread[Any]) -> None:
+        self.facts, self.limits, self.tokenizer = facts, facts.limits, facts.limits.tokenizer
+        self.checker, self.settings = facts.checker, facts.checker.settings
         self.vocabulary = Vocabulary(self.tokenizer)
-        self.resident = model.resident  # Only the engine's thread may use it.
-        self.arithmetic = model.arithmetic
-        self.settings = model.settings
-        self.checker = model.checker
-        self.sampling_defaults = model.sampling_defaults
-        self.dtype = model.engine.runner.backend.shape.dtype
-        self.quantization, self._hub = model.quantization, model.options.hub
-        self.kv_dtype = model.options.kv_dtype
-        self._engine = model.engine  # Other threads read single attributes, and no more.
-        self._device = model.engine.runner.backend.device
-        finish_queued(self._device)
-        self._thread = EngineThread(model.engine)
-        self._stop = weakref.finalize(self, self._thread.stop)
-        self.forest = Forest(self._thread, self.limits)
-
-    @property
-    def alive(self) -> bool:
-        return self._thread.alive
+        self._core = core  # Other threads read single attributes, and no more.
+        self._thread = thread
+        self.closer = weakref.finalize(self, thread.stop)
+        self.forest = Forest(thread, self.limits)
 
     @property
     def version(self) -> int:
-        return self._engine.version
+        return self._core.version
 
     @property
     def paused(self) -> bool:
-        return self._engine.paused
+        return self._core.paused
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        raise NotImplementedError
 
     @property
     def loras(self) -> Mapping[str, LoadedAdapter]:
-        return self._engine.adapters.named
+        raise NotImplementedError
+
+    def stats(self) -> Stats:
+        raise NotImplementedError
+
+    def loads(self) -> tuple[Load, dict[int, Load]]:
+        """That of all workers together, and that of each one that is up."""
+        raise NotImplementedError
+
+    def digest(self) -> str:
+        """Of the present weights."""
+        raise NotImplementedError
+
+    def local(self, feature: str) -> "LocalClient":
+        """For what needs the engine in this process."""
+        raise ValueError(f"{feature} needs one engine in this process, so no data_parallel_size")
+
+    def sending(self, update: U) -> AbstractContextManager[U]:
+        """Around a change of the weights. It gives the update in a form that can reach them."""
+        return nullcontext(update)
 
     def check_lora(self, name: str | None) -> None:
-        self._engine.adapters.check(name)
+        if name is not None and name not in (known := self.loras):
+            raise UnknownAdapterError(name, known)
 
     def check_open(self) -> None:
-        if not self._stop.alive:
+        if not self.closer.alive:
             raise ValueError(CLOSED)
 
     def submit(self, call: Call, listener: Listener) -> None:
@@ -86,59 +138,77 @@ class Client:
         call.undo()  # After that, or the next call on its branches might arrive first.
         self._thread.wake()
 
-    def post(self, command: Callable[[Engine], object]) -> None:
-        """As `ask`, but it does not wait."""
+    def post(self, command: Callable[[Core], object]) -> None:
+        """Run something between two steps, after all that has been posted so far."""
         self._thread.post(command)
         self._thread.wake()
 
-    def ask(self, question: Callable[[Engine], T]) -> T:
-        """Run something between two steps, after all that has been posted so far."""
-        return self._thread.ask(question)
+    def abort(self, calls: Iterable[Call] | None = None) -> int:
+        """End their samples, or all, with what they have drawn. Returns how many calls had any."""
+        return self._thread.ask(lambda core: core.abort(core.all_calls if calls is None else calls))  # type: ignore[no-any-return]
+
+    def checked_lora(self, adapter: object) -> CheckedAdapter:
+        self.check_open()
+        checked = self.checker.lora.check(open_lora(adapter, self.facts.hub))
+        if not checked.factors:
+            raise ValueError("the LoRA has no layer of this model's text")
+        return checked
+
+    def checked(self, weights: object) -> WeightUpdate:
+        """New weights, ready for another thread to read."""
+        self.check_open()
+        return self.checker.check(open_weights(weights, self.facts.hub))
+
+    def close(self) -> None:
+        self._thread.stop()
+        self.closer.detach()
+
+
+class LocalClient(Client):
+    """Of one engine, in this process."""
+
+    def __init__(self, model: LoadedModel) -> None:
+        engine, runner = model.engine, model.engine.runner
+        self.resident = model.resident  # Only the engine's thread may use it.
+        self.classifier = model.resident.classifier
+        self.device, self._adapters = runner.backend.device, engine.adapters
+        finish_queued(self.device)
+        facts = Facts.of(model)
+        super().__init__(facts, engine, EngineThread(engine, uses_torch=runner.uses_torch))
+
+    @property
+    def workers(self) -> list[WorkerState]:
+        return [WorkerState(self._thread.alive)]
+
+    @property
+    def loras(self) -> Mapping[str, LoadedAdapter]:
+        return self._adapters.named
 
     def stats(self) -> Stats:
         return self.ask(stats_of)
 
-    def abort(self, calls: Iterable[Call] | None = None) -> int:
-        """End their samples, or all, with what they have drawn. Returns how many calls had any."""
-        return self.ask(lambda engine: engine.abort(engine.all_calls if calls is None else calls))
+    def loads(self) -> tuple[Load, dict[int, Load]]:
+        return (load := self.ask(load_of)), {0: load}
 
-    def load_lora(self, name: str, adapter: object) -> None:
-        self.check_open()
-        checked = self.checker.lora.check(open_lora(adapter, self._hub))
-        if not checked.factors:
-            raise ValueError("the LoRA has no layer of this model's text")
-        self.ask(partial(self.resident.load_lora, name=name, adapter=checked))
+    def digest(self) -> str:
+        return self.ask(lambda _: self.resident.fingerprint.digest())
+
+    def local(self, feature: str) -> "LocalClient":
+        return self
 
     def checked(self, weights: object) -> WeightUpdate:
-        """New weights, ready for the engine's thread to read."""
-        self.check_open()
-        update = self.checker.check(open_weights(weights, self._hub))
-        finish_queued(self._device)
+        update = super().checked(weights)
+        finish_queued(self.device)
         return update
 
-    def close(self) -> None:
-        self._thread.stop()
-        self._stop.detach()
+    def tell(self, *commands: Callable[[Engine], object]) -> None:
+        """As `post`, with all of the engine."""
+        self._thread.inbox.extend(commands)
+        self._thread.wake()
 
+    def ask(self, question: Callable[[Engine], T]) -> T:
+        """Likewise, and it waits for the answer."""
+        return self._thread.ask(question)
 
-def stats_of(engine: Engine) -> Stats:
-    scheduler = engine.scheduler
-    return Stats(
-        blocks_total=scheduler.num_blocks,
-        blocks_used=scheduler.pool.used,
-        blocks_cached=scheduler.pool.cached,
-        peak_blocks_used=scheduler.pool.peak_used,
-        cow_copies=scheduler.pool.cow_copies,
-        preemptions=scheduler.preemptions,
-        tokens_computed=scheduler.tokens_computed,
-        prefix_hit_tokens=scheduler.prefix_hit_tokens,
-        bytes_total=scheduler.cache.capacity,
-        bytes_used=scheduler.cache.used,
-        peak_bytes_used=scheduler.cache.peak_used,
-        states_used=scheduler.cache.states_used,
-        peak_states_used=scheduler.cache.peak_states_used,
-        tokens_merged=engine.tokens_merged,
-        steps=engine.steps,
-        tokens_drafted=scheduler.tokens_drafted,
-        tokens_accepted=scheduler.tokens_accepted,
-    )
+    def apply(self, change: Change[T], engine: Engine) -> T:
+        return change.apply(engine, self.resident)

@@ -54,13 +54,12 @@ class ExtendCall(ResultCall[list[Output]]):
             self._nodes, self._params, self._parts, strict=True
         ):
             prompt, reply = self._opened[node][1] or (None, None)
-            if node.freed:
-                growth.sample.abort()
-            elif growth.after and growth.sample.tokens:
-                finished = not params.ignore_eos and growth.sample.tokens[-1] in eos
+            output = growth.output(aborted=(freed := node.freed))
+            if growth.after and output.token_ids and not freed:
+                finished = not params.ignore_eos and output.token_ids[-1] in eos
                 constraint = node.state.constraint
                 if constraint and constraint.matcher:
-                    constraint = constraint.moved(growth.sample.matcher, growth.after.length)
+                    constraint = constraint.moved(growth.matcher(), growth.after.length)
                     finished = finished and not constraint.matcher
                 node.state = replace(
                     node.state,
@@ -70,7 +69,6 @@ class ExtendCall(ResultCall[list[Output]]):
                     constraint=constraint,
                     reply=reply,
                 )
-            output = growth.sample.output()
             if prompt and reply:
                 output = replace(output, message=reply.message(prompt, output, params))
             outputs.append(output)

@@ -13,11 +13,10 @@ from operator import length_hint
 from typing import Any, TypeVar
 
 from kvfork.client.open_reply import OpenReply
-from kvfork.engine.engine import Engine
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
-from kvfork.engine.thread import EngineThread
+from kvfork.engine.thread import Core, EngineThread
 from kvfork.params import StructuredOutputsParams
 from kvfork.sampling import seeds
 from kvfork.structured.constraint import Constraint
@@ -147,13 +146,13 @@ class _Freeing(weakref.ref[object]):
     node: Node
     nodes: dict[Node, "_Freeing"]
 
-    def __call__(self, engine: Engine) -> None:  # type: ignore[override]
+    def __call__(self, engine: Core) -> None:  # type: ignore[override]
         engine.free(self.node.sequence)
         self.nodes.pop(self.node, None)
 
 
 class Forest:
-    def __init__(self, thread: EngineThread, limits: Limits) -> None:
+    def __init__(self, thread: EngineThread[Any], limits: Limits) -> None:
         self.limits = limits
         self.nodes: dict[Node, _Freeing] = {}
         self._thread = thread
@@ -191,7 +190,7 @@ class Forest:
                 for number in numbers
             ]
             children = [child.sequence for child, _ in born]
-            self._thread.post(lambda engine: engine.live.fork(node.sequence, children))
+            self._thread.post(lambda engine: engine.fork(node.sequence, children))
             return [one for _, one in born]
         except BaseException:  # The handles are dropped, which frees the children.
             if numbers and next(node.child_numbers) == numbers[-1] + 1:
@@ -208,7 +207,7 @@ class Forest:
             after = make(before)
             self.limits.check_length(after.tokens.length)
             if before.tokens.common(after.tokens) < before.tokens.length:
-                self._thread.post(lambda engine: engine.live.rebase(node.sequence, after.tokens))
+                self._thread.post(lambda engine: engine.rebase(node.sequence, after.tokens))
             node.state = after
             return self.unlock(node, writer)
         except BaseException:
@@ -220,7 +219,7 @@ class Forest:
     def restore(self, node: Node, state: BranchState) -> None:
         """Give a branch, and its sequence, an earlier state back."""
         node.state = state
-        self._thread.post(lambda engine: engine.live.rebase(node.sequence, state.tokens))
+        self._thread.post(lambda engine: engine.rebase(node.sequence, state.tokens))
 
     def free(self, node: Node) -> None:
         if not node.freed and (command := self.nodes.get(node)):

@@ -22,4 +22,4 @@ def progress_bar(call: Call, wanted: bool) -> Iterator[Callable[[], object]]:
 
     Bar.set_lock(threading.RLock())  # Ctrl-C can leave a bar's lock held, so each has its own.
     with Bar(total=len(call.jobs), unit="prompt", leave=False) as bar:
-        yield lambda: bar.update(call.ended - bar.n)
+        yield lambda: bar.update(len(call.ended) - bar.n)

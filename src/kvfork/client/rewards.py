@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from kvfork.backends.classifier import Classifier
 from kvfork.client.calls import ResultCall
 from kvfork.client.client import Client
 from kvfork.client.forest import Node, descendants_first
-from kvfork.engine.engine import Engine
 from kvfork.engine.jobs.read import ReadJob
 from kvfork.engine.jobs.read_tree import Ids, ReadTreeJob
 from kvfork.models.classifier import ClassifierSpec
@@ -24,31 +25,30 @@ class Unplanted(NamedTuple):
 
 
 class RewardsCall(ResultCall[Tensor]):
-    """The head runs before any update that waits for the call, so all is of one version."""
+    """Its result is on the host."""
 
     def __init__(self, client: Client, prompts: Sequence[Node | Unplanted]) -> None:
-        spec, results = client.limits.need_classifier(), list[Tensor]()
+        spec, head = client.limits.need_classifier(), client.classifier
+        assert head
         wanted = [one if isinstance(one, Node) else _unpadded(spec, one) for one in prompts]
         nodes = list(dict.fromkeys(one for one in wanted if isinstance(one, Node)))
-        reads = {nodes[at]: _read(spec, nodes[at]) for at in descendants_first(nodes)}
+        reads = {nodes[at]: _read(head, nodes[at]) for at in descendants_first(nodes)}
         scopes = defaultdict[tuple[str | None, str | None], list[Ids]](list)
         for one in wanted:
             if isinstance(one, Unplanted):
                 scopes[one.salt, one.lora].append(tuple(one.ids))
-        trees = {scope: ReadTreeJob(some, *scope) for scope, some in scopes.items()}
-        super().__init__([*reads.values(), *trees.values()], results.pop)
-        classifier = client.resident.classifier
+        trees = {scope: ReadTreeJob(some, head, *scope) for scope, some in scopes.items()}
 
-        def state(one: Node | Unplanted) -> Tensor:
+        def row(one: Node | Unplanted) -> Tensor:
             if isinstance(one, Node):
                 return reads[one].row
             return trees[one.salt, one.lora].rows[tuple(one.ids)]
 
-        def conclude(_: Engine) -> None:
-            assert classifier
-            results.append(classifier.logits(list(map(state, wanted))))
+        def result() -> Tensor:
+            none = torch.empty(0, len(spec.labels), dtype=torch.float32, device="cpu")
+            return torch.stack(list(map(row, wanted))).cpu() if wanted else none
 
-        self.conclude = conclude
+        super().__init__([*reads.values(), *trees.values()], result)
 
 
 def activated(spec: ClassifierSpec, logits: Tensor) -> Tensor:
@@ -64,7 +64,7 @@ def _unpadded(spec: ClassifierSpec, prompt: Unplanted) -> Unplanted:
     return prompt._replace(ids=ids[: spec.read_length(len(ids), reversed(ids))])
 
 
-def _read(spec: ClassifierSpec, node: Node) -> ReadJob:
+def _read(head: Classifier, node: Node) -> ReadJob:
     prompt = node.as_prompt()
-    length = spec.read_length(prompt.tokens.length, reversed(prompt.tokens))
-    return ReadJob(prompt._replace(tokens=prompt.tokens.cut(length)), "hidden")
+    length = head.spec.read_length(prompt.tokens.length, reversed(prompt.tokens))
+    return ReadJob(prompt._replace(tokens=prompt.tokens.cut(length)), "hidden", head)

@@ -1,51 +1,62 @@
-"""The calls that change the engine itself, each between two steps."""
+"""The calls that change the model, in one engine or in all workers."""
 
 from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
 from kvfork.arguments.checks import optional
+from kvfork.client import blocking
 from kvfork.client.calls import ResultCall
-from kvfork.client.client import Client
-from kvfork.engine import updates
-from kvfork.engine.engine import Engine
+from kvfork.client.changes import Change, LoadLora, LoadWeights, Pause, ReleaseWeights
+from kvfork.client.client import Client, LocalClient
+from kvfork.engine.updates import check_running
 
 T = TypeVar("T")
 
 
 class UpdateCall(ResultCall[T]):
-    """Whatever cannot be interrupted ends first, and so has one version of the weights."""
+    """Its last part is the change. Whoever has none to `conclude` with appends to `results`."""
 
-    def __init__(self, change: Callable[[Engine], T], *, waits_for_all: bool) -> None:
-        results: list[T] = []
+    def __init__(self, change: Change[T], apply: Callable[[Change[T], Any], T] | None) -> None:
+        results = self.results = list[T]()
+        changes = self.changes = [change]
         super().__init__((), results.pop)
-        self.waits_for = "all" if waits_for_all else "uninterruptible"
-        self._changes = changes = [change]
+        self.waits_for = change.waits_for
 
-        def conclude(engine: Engine) -> None:
-            if changes:
-                results.append(changes.pop()(engine))  # Its tensors go.
+        def conclude(engine: object) -> None:
+            if apply and changes:
+                results.append(apply(changes.pop(), engine))  # Its tensors go.
 
         self.conclude = conclude
 
     def undo(self) -> None:
-        self._changes.clear()  # Its turn may come before the engine hears of the cancellation.
+        self.changes.clear()  # Its turn may come before the engine hears of the cancellation.
 
 
-def load_weights(client: Client, weights: Any, version: object, running: object) -> UpdateCall[int]:
-    policy, number = updates.check_running(running), optional("version", version, 0)
-    load = partial(
-        client.resident.load, update=client.checked(weights), version=number, running=policy
-    )
-    return UpdateCall(load, waits_for_all=policy == "wait")
+def apply(client: Client, change: Change[T]) -> T:
+    if not isinstance(client, LocalClient):
+        return blocking.run(client, UpdateCall(change, None))
+    if change.waits_for:
+        return blocking.run(client, UpdateCall(change, client.apply))
+    return client.ask(partial(client.apply, change))
 
 
-def pause(running: object) -> UpdateCall[None]:
-    policy = updates.check_running(running)
-    return UpdateCall(partial(updates.pause, running=policy), waits_for_all=policy == "wait")
+def load_weights(client: Client, weights: Any, version: object, running: object) -> int:
+    policy, number = check_running(running), optional("version", version, 0)
+    with client.sending(client.checked(weights)) as update:
+        return apply(client, LoadWeights(policy, update, number))
 
 
-def release_weights(client: Client) -> UpdateCall[None]:
+def load_lora(client: Client, name: str, adapter: object) -> None:
+    apply(client, LoadLora(name, client.checked_lora(adapter)))
+
+
+def pause(client: Client, running: object) -> None:
+    apply(client, Pause(check_running(running)))
+
+
+def release_weights(client: Client) -> None:
     """Samples that are paused go on once there are weights again. Others end first."""
     client.checker.check_replaceable()
-    return UpdateCall(client.resident.release, waits_for_all=not client.paused)
+    with client.sending(None):
+        apply(client, ReleaseWeights("keep" if client.paused else "wait"))

@@ -25,7 +25,10 @@ class LoadedAdapter(NamedTuple):
 
 class UnknownAdapterError(ValueError):
     def __init__(self, name: str, known: Iterable[str]) -> None:
-        super().__init__(f"no LoRA is loaded as {name!r}{suggestion(name, known)}")
+        super().__init__(name, list(known))  # So that it can be pickled.
+
+    def __str__(self) -> str:
+        return f"no LoRA is loaded as {self.args[0]!r}{suggestion(*self.args)}"
 
 
 class Adapters:

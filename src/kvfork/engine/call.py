@@ -1,7 +1,8 @@
 """A caller's jobs, and what the engine has to tell of them."""
 
-from collections import deque
-from collections.abc import Callable, Sequence
+import logging
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Literal
 
 from kvfork.engine.job import Job
@@ -40,7 +41,8 @@ class Call(Caller):
 
         # The engine's thread writes these, and then tells the listener.
         self.deltas: deque[tuple[Job, Delta]] = deque()
-        self.ended = 0  # Jobs that are done.
+        self.answered: list[Job] = []  # Those that the model has given something.
+        self.ended: list[Job] = []
         self.done = False
         self.error: BaseException | None = None
 
@@ -55,3 +57,18 @@ class Call(Caller):
         if self.error and not self.deltas:
             raise self.error
         return self.done
+
+
+def tell_listeners(calls: Iterable[Call]) -> list[Call]:
+    """Returns those that nobody waits for any more."""
+    heard, abandoned = defaultdict[Listener | None, list[Call]](list), list[Call]()
+    for call in calls:
+        heard[call.listener].append(call)
+    for listener, some in heard.items():
+        try:
+            assert listener
+            listener(some)
+        except RuntimeError as error:  # Their event loop is closed.
+            logging.getLogger("kvfork").debug("nobody waits for a call: %s", error)
+            abandoned += some
+    return abandoned

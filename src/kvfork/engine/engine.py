@@ -1,7 +1,6 @@
 """Submit, cancel and step. Everything here runs on the engine's thread."""
 
-import logging
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import attrgetter
@@ -9,7 +8,7 @@ from typing import Any
 
 from kvfork.backends.runner import Runner, SamplerOutput
 from kvfork.engine.adapters import Adapters
-from kvfork.engine.call import Call, Listener
+from kvfork.engine.call import Call, tell_listeners
 from kvfork.engine.callbacks import Callbacks
 from kvfork.engine.drafts.drafter import NO_DRAFTS, Drafter
 from kvfork.engine.events import Event, checked
@@ -37,9 +36,10 @@ from kvfork.engine.sequence import TokenSequence
 from kvfork.engine.slots import Slots
 from kvfork.engine.step import InFlight
 from kvfork.scheduler.scheduler import Scheduler
+from kvfork.text.tokens import Tokens
 
 CLOSED = "this LLM is closed"
-_PAUSED_WORK = (
+PAUSED_WORK = (
     'samples are paused half way, so waiting for them would never end: give running="keep", '
     '"recompute" or "abort", or resume first'
 )
@@ -184,7 +184,7 @@ class Engine:
         if call.waits_for and not self._has_its_turn(call):
             hopeless = self.paused and not self.deferring  # A user's function may yet end a call.
             if hopeless:
-                self.cancel(call, ValueError(_PAUSED_WORK))
+                self.cancel(call, ValueError(PAUSED_WORK))
             return hopeless
         if call.waits_for:  # Tokens that the present weights have all but drawn are theirs.
             self._settle()
@@ -256,6 +256,7 @@ class Engine:
                 continue
             if not job.answered:
                 job.answered, self._changed[call] = True, None
+                call.answered.append(job)
             try:
                 actions = event()
             except Exception as error:
@@ -317,20 +318,10 @@ class Engine:
 
     def announce(self) -> None:
         """Tell the listeners of the calls that have events."""
-        if not self._changed:
-            return
-        changed, self._changed = self._changed, {}
-        heard = defaultdict[Listener | None, list[Call]](list)
-        for call in changed:
-            heard[call.listener].append(call)
-        for listener, calls in heard.items():
-            try:
-                assert listener
-                listener(calls)
-            except RuntimeError as error:  # Their event loop is closed.
-                logging.getLogger("kvfork").debug("nobody waits for a call: %s", error)
-                for call in calls:
-                    self.cancel(call)
+        if self._changed:
+            changed, self._changed = self._changed, {}
+            for call in tell_listeners(changed):
+                self.cancel(call)
 
     def running(self, call: Call) -> bool:
         return any(job.running for job in self.calls[call])
@@ -339,6 +330,14 @@ class Engine:
         if self._runner:
             used = (job.adapter_slot for jobs in self.calls.values() for job in jobs)
             self.adapters.sweep(self._runner.model, used)
+
+    def fork(self, parent: TokenSequence, children: list[TokenSequence]) -> None:
+        """Of a branch."""
+        self.live.fork(parent, children)
+
+    def rebase(self, sequence: TokenSequence, tokens: Tokens) -> None:
+        """A branch has lost some of its tokens."""
+        self.live.rebase(sequence, tokens)
 
     def free(self, sequence: TokenSequence) -> None:
         """Release a branch's sequence, and end the job that has borrowed it."""
@@ -414,9 +413,9 @@ class Engine:
         if job.done and job in self.calls.get(call, ()):
             del self.calls[call][job]
             self._close(job)
-            call.ended += 1
+            call.ended.append(job)
             self._changed[call] = None
-            if call.ended == len(call.jobs):
+            if len(call.ended) == len(call.jobs):
                 self._end(call)
 
     def _sample_processed(self) -> None:

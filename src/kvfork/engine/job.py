@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
@@ -148,12 +148,26 @@ Action = (
 )
 
 
+class Start(NamedTuple):
+    """Tokens that a job goes on from, and the sequence of the branch that has them, if any."""
+
+    tokens: Tokens
+    branch: TokenSequence | None = None
+
+
+# Gives a stand-in for a user's function, which any process may call. The function stays here.
+Lend = Callable[[Callable[..., Any]], Callable[..., Any]]
+
+
 class Job(Request):
     """A call's work for one prompt or branch, which the scheduler sees as one request.
 
     Only the engine's thread calls it, and its results may be read once it is `done`. A sequence
     whose logits it has been handed goes on running, so the job must lengthen, pause or release
     it. It never calls the engine, and has nothing to clean up.
+
+    With several workers, a job is never started. Each `part` of it is pickled and runs in a worker,
+    and the job is handed that part's `report` to `adopt`.
     """
 
     done = False
@@ -212,4 +226,23 @@ class Job(Request):
     def abort(self, sequence: TokenSequence) -> list[Action]:
         """A sequence that it borrowed is being freed."""
         self.done = True
+        return []
+
+    def starts(self) -> list[Start]:
+        """One, unless each of its members has its own."""
+        raise NotImplementedError
+
+    def part(self, members: Sequence[int], lend: Lend) -> Self:
+        """The job for some of its samples or branches. It is only to be pickled."""
+        return self
+
+    def report(self) -> Any:
+        """All that is read of it once it is done."""
+        raise NotImplementedError
+
+    def adopt(self, members: Sequence[int], report: Any) -> None:
+        raise NotImplementedError
+
+    def grown(self, members: Sequence[int]) -> list[Start]:
+        """The branches that it has given new tokens, once it is done."""
         return []

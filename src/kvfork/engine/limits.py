@@ -24,7 +24,8 @@ class Limits:
     eos_token_ids: frozenset[int]
     context: int
     pool_tokens: int
-    least_memory: Callable[[int], int]  # The `kv_memory` that holds so many tokens.
+    # The `kv_memory` that holds so many tokens. Only an engine's own process knows that.
+    least_memory: Callable[[int], int] | None
     compiler: GrammarCompiler
     merge: bool = False  # Samples that have drawn the same tokens run as one.
     suppressed: frozenset[int] = frozenset()  # The model's files say that these are never drawn.
@@ -63,6 +64,10 @@ class Limits:
         needs = f"needs {total} tokens" + (f" ({tokens} given and {new} new)" if new else "")
         if total > self.context:
             raise TooLongError(f"{needs}, but the model's context holds {self.context}")
+        if not self.least_memory:
+            raise TooLongError(
+                f"{needs}, but a worker's pool holds {self.pool_tokens}: give more kv_memory"
+            )
         raise TooLongError(
             f"{needs}, but the pool holds {self.pool_tokens}: "
             f"kv_memory must be at least {self.least_memory(total):,} bytes"

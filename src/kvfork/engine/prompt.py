@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvfork.engine.job import Action, Fork, Run
+from kvfork.engine.job import Action, Fork, Run, Start
 from kvfork.engine.sequence import TokenSequence
 from kvfork.params import BeamSearchParams, SamplingParams
 from kvfork.structured.matcher import Matcher
@@ -36,6 +36,10 @@ class TokenPrompt(NamedTuple):
         if self.matcher and params.structured_outputs:
             raise ValueError("the branch has a constraint, so structured_outputs must be None")
         return self.matcher
+
+    @property
+    def start(self) -> Start:
+        return Start(self.tokens, self.parent)
 
     def run(self, sequence: TokenSequence) -> Action:
         """For a new sequence that begins with the tokens."""

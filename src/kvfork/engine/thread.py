@@ -1,37 +1,72 @@
-"""The one thread that touches the engine."""
+"""The one thread that touches the engine, or the dispatcher that stands for several."""
 
 import os
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
+from operator import methodcaller
 from queue import Empty, SimpleQueue
-from typing import TypeVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from kvfork.backends.devices import dismiss_workers
+from kvfork.engine.call import Call
 from kvfork.engine.callbacks import STALL_SECONDS, CallbackThread
-from kvfork.engine.engine import Engine
+from kvfork.engine.sequence import TokenSequence
+from kvfork.text.tokens import Tokens
 
 T = TypeVar("T")
-Command = Callable[[Engine], object]
 
+_CLOSE = methodcaller("close")
 _MOST_UNREAD = 64  # Commands that may lie in the inbox before the thread is woken for them.
 
 
-class EngineThread:
+class Core(Protocol):
+    """What the thread and a client need of an `Engine`, which says what each does."""
+
+    post: Callable[[Callable[[Any], object]], None]
+
+    @property
+    def version(self) -> int: ...
+    @property
+    def paused(self) -> bool: ...
+    @property
+    def closed(self) -> bool: ...
+    @property
+    def wanted(self) -> bool: ...
+    @property
+    def deferring(self) -> bool: ...
+    @property
+    def all_calls(self) -> list[Call]: ...
+    def submit(self, call: Call) -> None: ...
+    def cancel(self, call: Call, error: BaseException | None = None) -> None: ...
+    def abort(self, calls: Iterable[Call]) -> int: ...
+    def fork(self, parent: TokenSequence, children: list[TokenSequence]) -> None: ...
+    def rebase(self, sequence: TokenSequence, tokens: Tokens) -> None: ...
+    def free(self, sequence: TokenSequence) -> None: ...
+    def step(self) -> bool: ...
+    def announce(self) -> None: ...
+    def recover(self, error: BaseException) -> None: ...
+    def close(self) -> None: ...
+
+
+C = TypeVar("C", bound=Core)
+
+
+class EngineThread(Generic[C]):
     """Other threads post commands, which it runs in order between two steps.
 
     They take no lock, and only call into C to post and to wait. So Ctrl-C, which only ever reaches
     the main thread, cannot leave anything held or half done, and the garbage collector may post.
     """
 
-    def __init__(self, engine: Engine) -> None:
-        self.inbox: deque[Command] = deque()
+    def __init__(self, engine: C, *, uses_torch: bool = False) -> None:
+        self.inbox: deque[Callable[[C], object]] = deque()
         self._engine = engine
         self._replies: deque[Callable[[], None]] = deque()
         self._thread: threading.Thread
-        self._uses_torch, self._first_process = engine.runner.uses_torch, os.getpid()
+        self._uses_torch, self._first_process = uses_torch, os.getpid()
         engine.post = self._post_and_wake
         self._start()
 
@@ -39,11 +74,11 @@ class EngineThread:
     def alive(self) -> bool:
         return self._thread.is_alive()
 
-    def post(self, command: Command) -> None:
+    def post(self, command: Callable[[C], object]) -> None:
         """It is run before any later command, but wakes nobody."""
         self.inbox.append(command)
 
-    def _post_and_wake(self, command: Command) -> None:
+    def _post_and_wake(self, command: Callable[[C], object]) -> None:
         self.post(command)
         self.wake()
 
@@ -57,13 +92,13 @@ class EngineThread:
         if self._ended:
             self._finish_up()
 
-    def ask(self, question: Callable[[Engine], T]) -> T:
+    def ask(self, question: Callable[[C], T]) -> T:
         """Its answer, once the current step is over."""
         self._check_process()
         replies: SimpleQueue[tuple[T] | BaseException] = SimpleQueue()
         asked = True
 
-        def answer(engine: Engine) -> None:
+        def answer(engine: C) -> None:
             try:
                 if asked:
                     self._replies.append(partial(replies.put, (question(engine),)))
@@ -106,13 +141,13 @@ class EngineThread:
     def stop(self) -> None:
         """Close the engine, and wait for the thread to end."""
         if self._process == os.getpid():
-            self.inbox.append(Engine.close)
+            self.inbox.append(_CLOSE)
             self.wake()
             if threading.current_thread() is not self._thread:
                 self._thread.join()
         elif self._resting:  # A forked process may be exiting, when it cannot start a thread.
             self._ended = True
-            self.inbox.append(Engine.close)
+            self.inbox.append(_CLOSE)
             self._finish_up()
 
     def _start(self) -> None:

@@ -59,3 +59,18 @@ class Footprint:
     last: int | None = None  # A serial.
     blocks: int = 0
     copies: int = 0  # By the sequence, since it was last counted.
+
+
+def joined_memory(parts: list[Memory]) -> Memory:
+    """Of samples that ran in several workers. The prompt's blocks count once, as in one engine."""
+    if len(parts) == 1:
+        return parts[0]
+    shared, more = parts[0]["shared_prompt_blocks"], len(parts) - 1
+    copies = sum(part["cow_events"] for part in parts)
+    return memory_figures(
+        physical=sum(part["total_physical_blocks"] for part in parts) - more * shared,
+        logical=sum(part["total_logical_blocks"] for part in parts),
+        shared=shared,
+        copies=copies and copies + more,  # In each part, one sample wrote to the last in place.
+        new=sum(part["new_generation_blocks"] for part in parts),
+    )

@@ -20,9 +20,9 @@ from kvfork.planner.summary import Plan, as_dict, as_text
 from kvfork.planner.traces import Trace, TraceSchema, read_trace
 from kvfork.planner.traffic import MAX_LENGTH, MAX_SAMPLES, Traffic, at_rate, describe
 from kvfork.scheduler.kinds import CacheBytes
+from kvfork.scheduler.router import MAX_WORKERS
 
 MAX_RUNS = 1000
-MAX_WORKERS = 1024
 
 _T = TypeVar("_T")
 

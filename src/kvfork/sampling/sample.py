@@ -3,8 +3,9 @@
 import math
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
 from typing import Any
 
 from kvfork.outputs import Delta, FinishReason, Output
@@ -75,6 +76,25 @@ class SampleGroup:
         if self.reply_stops:
             return ReplyStopFinder(self.reply_stops, include)
         return None if self.grammar else StopFinder(self.resolved.stop_strings, include)
+
+
+@dataclass
+class Sent:
+    """What a stream has had of a sample, from which another engine can go on."""
+
+    tokens: list[SampledToken] = field(default_factory=list)
+    versions: list[int] = field(default_factory=list)
+    aborted: bool = False
+
+    def add(self, delta: Delta, measures: list[Measures]) -> None:
+        self.tokens += [
+            (token, logprob, top, measured or [])
+            for token, logprob, top, measured in zip_longest(
+                delta.token_ids, delta.token_logprobs, delta.top_logprobs, measures
+            )
+        ]
+        self.versions += delta.token_versions
+        self.aborted = delta.finish_reason == "abort"
 
 
 class Sample:
@@ -176,6 +196,18 @@ class Sample:
                 if stop:
                     self.finish_reason, self.stop_reason = "stop", stop
             self._pieces.append(text)
+
+    def replay(self, sent: Sent) -> None:
+        """Take the tokens as if it had drawn and streamed them. It has none of its own yet."""
+        present = version = self._versions[0]
+        for sampled, drew in zip(sent.tokens, sent.versions, strict=True):
+            if drew != version:
+                self.note_version(version := drew)
+            self.accept(sampled)
+        self.note_version(present)
+        self._streamed = len(self.tokens)
+        if sent.aborted:
+            self.abort()
 
     def note_version(self, version: int) -> None:
         self._versions[len(self.tokens)] = version

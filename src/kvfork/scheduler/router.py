@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from kvfork.scheduler.prompt_tree import Node, PromptTree
 
+MAX_WORKERS = 1024
 UNLIMITED_PIECES = 2**18  # What is remembered of a worker whose pool has no limit.
 
 _SAMPLE = 256  # What a sample is taken to cost, since its length is not known.
@@ -134,6 +135,11 @@ class Router:
         group.routes -= 1
         if not group.routes and self._groups.get(group.prompt) is group:
             del self._groups[group.prompt]
+
+    def learn(self, keys: Sequence[Hashable], worker: int) -> None:
+        """It has these pieces, of a prompt and its answer, which a later turn may begin with."""
+        if end := self._tree.add(keys, worker):
+            end.answered = True
 
     def down(self, worker: int) -> None:
         """It gets nothing more, and its cache and load are forgotten."""

@@ -35,6 +35,9 @@ class GrammarCompiler:
         self._preparing, self._keeping = Lock(), Lock()
         self._kept = OrderedDict[object, Future[Matcher | str]]()  # The least recently used first.
 
+    def __reduce__(self) -> tuple[object, ...]:
+        return GrammarCompiler, (self._tokenizer,)
+
     def prepare(self) -> Vocabulary:
         """Index the tokens, which the first grammar would do. That does hold the GIL."""
         with self._preparing:
@@ -58,7 +61,7 @@ class GrammarCompiler:
                 if len(self._kept) > KEPT_GRAMMARS:
                     self._kept.popitem(last=False)
             if kept is mine:
-                mine.set_result(self._compile(params))
+                mine.set_result(self._compile(params, cache_salt))
         except ValueError as error:
             mine.set_result(str(error))
         finally:
@@ -69,12 +72,13 @@ class GrammarCompiler:
             raise ValueError(found)
         return found
 
-    def _compile(self, params: StructuredOutputsParams) -> Matcher:
+    def _compile(self, params: StructuredOutputsParams, cache_salt: str | None) -> Matcher:
         vocabulary = self.prepare()
         lark = lark_of(params, vocabulary)
         parser, with_marks = _parser(vocabulary, lark), marked(lark)
         sets = Sets(vocabulary.suspects, _parser(vocabulary, with_marks)) if with_marks else None
-        start = Matcher(vocabulary, parser, Wear(), b"" if "%json" in lark else None, sets)
+        tail = b"" if "%json" in lark else None
+        start = Matcher(vocabulary, parser, Wear(), tail, sets, (params, cache_salt))
         if start.complete:
             raise ValueError("the grammar allows only the empty text")
         return start

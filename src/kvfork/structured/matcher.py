@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 from weakref import ref
 
 import numpy as np
 from llguidance import LLMatcher
 
+from kvfork.params import StructuredOutputsParams
 from kvfork.structured.sets import Sets
 from kvfork.structured.vocabulary import Vocabulary
 
@@ -35,6 +37,7 @@ class Matcher:
         "_parser",
         "_sets",
         "_tail",
+        "_trail",
         "_vocabulary",
         "accepting",
         "complete",
@@ -49,8 +52,12 @@ class Matcher:
         wear: Wear,
         tail: bytes | None,
         sets: Sets | None,
+        trail: tuple[Any, Any],
     ) -> None:
-        """`tail` is the text's end, for its numbers and escapes. None if there is no JSON."""
+        """`tail` is the text's end, for its numbers and escapes. None if there is no JSON.
+
+        `trail` is the grammar and its salt, or else an earlier trail and the tokens since.
+        """
         # Every mask would tokenise them all again, while other requests wait for the step.
         if len(forced := parser.compute_ff_bytes()) > MAX_FORCED_BYTES:
             wear.failed = True
@@ -65,7 +72,7 @@ class Matcher:
             self.mask = sets.allowed(parser, self.mask)
         self.complete = not np.count_nonzero(self.mask)
         self._vocabulary = vocabulary
-        self._tail = tail
+        self._tail, self._trail = tail, trail
         self._sets = sets
         self._forced: list[int] | None = None if forced else []
         self._parser = parser  # From here on it is only copied.
@@ -85,6 +92,14 @@ class Matcher:
             tokens = self._parser.deep_copy().compute_ff_tokens()
             self._forced = self._vocabulary.leading_known(tokens)
         return self._forced
+
+    def recipe(self) -> tuple[StructuredOutputsParams, str | None, list[int]]:
+        """The grammar, salt and tokens from which another process can make it."""
+        (head, rest), runs = self._trail, []
+        while isinstance(head, tuple):
+            runs.append(rest)
+            head, rest = head
+        return head, rest, [token for run in reversed(runs) for token in run]
 
     def after(self, token: int) -> "Matcher | None":
         """None if the grammar does not go on with that token."""
@@ -111,4 +126,5 @@ class Matcher:
         if not taken and not parser.is_error():
             return 0, self
         tail = None if tail is None else self._vocabulary.numbers.tail(tail, known[:taken])
-        return taken, Matcher(self._vocabulary, parser, self.wear, tail, sets)
+        trail = self._trail, known[:taken]
+        return taken, Matcher(self._vocabulary, parser, self.wear, tail, sets, trail)

@@ -27,6 +27,7 @@ class SaveCall(ResultCall[None]):
     """It computes what cache the branches lack, and reads that. They are saved as at its start."""
 
     def __init__(self, client: Client, nodes: list[Node], path: object) -> None:
+        client = client.local("save")
         if len(set(nodes)) < len(nodes):
             raise ValueError("a branch appears twice in the call")
         self._target = target_of(path)
@@ -38,7 +39,7 @@ class SaveCall(ResultCall[None]):
         arrays = self._arrays = encode(branches)
         metadata = self._metadata = {
             "settings": json.dumps(vars(client.settings)),
-            "arithmetic": client.arithmetic,
+            "arithmetic": client.facts.arithmetic,
         }
 
         def read_cache(engine: Engine) -> None:
@@ -67,6 +68,7 @@ class Loading:
     """Making one reads and checks the file, and changes nothing."""
 
     def __init__(self, client: Client, path: object) -> None:
+        client = client.local("load")
         client.check_open()
         self._client, self._path = client, path
         with read_file(path) as (arrays, metadata):
@@ -74,7 +76,7 @@ class Loading:
             self._loras = dict(json.loads(metadata.get("loras", "{}")))
             client.ask(self._check_weights)
             # Version 1 cannot show that its cache is this model's, so that is computed again.
-            self._serves = self._version > 1 and metadata["arithmetic"] == client.arithmetic
+            self._serves = self._version > 1 and metadata["arithmetic"] == client.facts.arithmetic
             if self._version > 1 and not self._serves:
                 saved = Settings(**json.loads(metadata["settings"]))
                 if difference := saved.difference(client.settings):

@@ -17,7 +17,7 @@ from transformers import (
 from transformers.modeling_outputs import CausalLMOutput
 
 from kvfork.arguments.sizes import parse_bytes
-from kvfork.client.client import Client
+from kvfork.client.client import LocalClient
 from kvfork.compat.transformers.options import check_options, count_padding
 from kvfork.compat.transformers.rows import Rows
 from kvfork.compat.transformers.warpers import narrow_early
@@ -96,7 +96,7 @@ def _generate(
         + len(input_ids) * (blocks_for(new, BLOCK_SIZE) + 1),
         most_states=2 * len(input_ids),  # Beams write theirs while their parents' are held.
     )
-    with closing(Client(load(model, options))) as client:
+    with closing(LocalClient(load(model, options))) as client:
         for prompt in prompts:
             client.limits.check_length(len(client.tokenizer.check(prompt)), new)
         rows = Rows(client, padding, _final_tokens(config, stopping_criteria))

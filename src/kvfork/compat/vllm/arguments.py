@@ -13,7 +13,7 @@ from kvfork.backends.sizing import OWN_GPU_SHARE
 ENGINE_TUNING = frozenset([
     "allowed_local_media_path", "allowed_media_domains", "async_scheduling", "attention_backend",
     "attention_config", "block_size", "code_revision", "compilation_config", "config_format",
-    "cpu_offload_gb", "cudagraph_capture_sizes", "data_parallel_size", "device_ids",
+    "cpu_offload_gb", "cudagraph_capture_sizes", "device_ids",
     "disable_async_output_proc", "disable_cascade_attn", "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager", "disable_log_requests", "disable_log_stats",
     "distributed_executor_backend", "enable_chunked_prefill",
@@ -26,9 +26,9 @@ ENGINE_TUNING = frozenset([
     "max_seq_len_to_capture", "mm_processor_cache_gb", "mm_processor_kwargs", "model_impl",
     "moe_backend", "num_gpu_blocks_override", "num_scheduler_steps", "offload_group_size",
     "offload_num_in_group", "offload_params", "offload_prefetch_step", "optimization_level",
-    "performance_mode", "pipeline_parallel_size", "profiler_config", "safetensors_load_strategy",
+    "performance_mode", "profiler_config", "safetensors_load_strategy",
     "scheduling_policy", "served_model_name", "skip_tokenizer_init", "speculative_config",
-    "swap_space", "tensor_parallel_size", "tokenizer_mode", "trust_remote_code", "use_tqdm_on_load",
+    "swap_space", "tokenizer_mode", "trust_remote_code", "use_tqdm_on_load",
     "use_v2_block_manager",
 ])  # fmt: skip
 CALL_TUNING = frozenset(
@@ -71,6 +71,16 @@ def asks_to_classify(given: dict[str, Any]) -> list[str]:
     """Takes out the arguments that say so. Here it is the checkpoint that decides."""
     asking = [name for name, values in _CLASSIFYING.items() if given.get(name) in values]
     return [f"{name}={given.pop(name)!r}" for name in asking]
+
+
+def check_one_device(given: dict[str, Any]) -> None:
+    """Takes out the arguments that would split the model."""
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if (size := given.pop(name, None)) not in (None, 1):
+            raise ValueError(
+                f"{name} is {size!r}, but in kvfork the model must fit one device: "
+                "data_parallel_size runs a copy on each"
+            )
 
 
 def pool_within(given: Mapping[str, Any], own: Mapping[str, Any]) -> int | None:

@@ -1,13 +1,13 @@
 """Beam search on fork and free, with the rules and the scores of transformers."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from heapq import merge
 from operator import itemgetter
 from typing import Literal
 
-from kvfork.engine.job import Action, Fork, Job, Pause, RecordUsage, Release, Run
+from kvfork.engine.job import Action, Fork, Job, Pause, RecordUsage, Release, Run, Start
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
@@ -74,6 +74,7 @@ class BeamJob(Job):
         self._usage = BlockUsage(len(ids))
         self._offers: dict[TokenSequence, _Offer] = {}  # The best beam first.
         self._awaited = 0
+        self._adopted: Result | None = None
         self._finished: list[tuple[_Beam, Footprint]] = []
 
     def start(self) -> list[Action]:
@@ -109,7 +110,16 @@ class BeamJob(Job):
         ]
         return actions if self._awaited else actions + self._end_round()
 
+    def starts(self) -> list[Start]:
+        return [self._prompt.start]
+
+    def adopt(self, members: Sequence[int], report: Result) -> None:
+        self._adopted = report
+
     def result(self) -> Result:
+        return self._adopted or self.report()
+
+    def report(self) -> Result:
         outputs = [self._output(index, beam) for index, (beam, _) in enumerate(self._finished)]
         if self._chat:
             outputs = [replace(output, message=self._chat.message(output)) for output in outputs]

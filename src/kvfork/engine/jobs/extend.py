@@ -1,13 +1,16 @@
 """Branches growing by one continuation each."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Borrow, Follow, Return
+from kvfork.engine.job import Action, Borrow, Follow, Lend, Return, Start
 from kvfork.engine.jobs.continuation import ContinuationJob
 from kvfork.engine.sequence import TokenSequence
+from kvfork.outputs import Output
 from kvfork.sampling.sample import Sample
+from kvfork.structured.matcher import Matcher
 from kvfork.text.tokens import Tokens
 
 
@@ -19,6 +22,22 @@ class Growth:
     before: Tokens
     sample: Sample
     after: Tokens | None = None  # With the tokens that were drawn, once it has ended.
+    adopted: Output | None = None  # If a worker drew them.
+
+    def output(self, *, aborted: bool = False) -> Output:
+        if self.adopted:
+            ending = {"finish_reason": "abort", "stop_reason": None} if aborted else {}
+            return replace(self.adopted, **ending)  # type: ignore[arg-type]
+        if aborted:
+            self.sample.abort()
+        return self.sample.output()
+
+    def matcher(self) -> Matcher | None:
+        """Where its tokens have led in its grammar. None if one of them left that."""
+        if not (self.adopted and self.sample.matcher):
+            return self.sample.matcher
+        taken, matcher = self.sample.matcher.follow(tokens := self.adopted.token_ids)
+        return matcher if taken == len(tokens) else None
 
 
 class ExtendJob(ContinuationJob):
@@ -26,6 +45,7 @@ class ExtendJob(ContinuationJob):
 
     def __init__(self, growths: list[Growth]) -> None:
         super().__init__(len(growths), merge=True)
+        self._members = growths
         self._growths = {growth.sample: growth for growth in growths}
         starts = (one.sample.resolved.routes_from for one in growths)
         self.routes_from = min((start for start in starts if start is not None), default=None)
@@ -48,6 +68,30 @@ class ExtendJob(ContinuationJob):
     def abort(self, sequence: TokenSequence) -> list[Action]:
         others = self._not_freed(self._samples_on.pop(sequence)[1:])
         return (self._lead(sequence, others) if others else []) + self._after_event()
+
+    def starts(self) -> list[Start]:
+        return [Start(growth.before, growth.sequence) for growth in self._members]
+
+    def part(self, members: Sequence[int], lend: Lend) -> Self:
+        return type(self)([self._members[member] for member in members])
+
+    def report(self) -> list[tuple[Output, bool]]:
+        """With each output, whether its branch has grown by it."""
+        return [
+            (growth.output(aborted=not growth.sample.finish_reason), growth.after is not None)
+            for growth in self._members
+        ]
+
+    def adopt(self, members: Sequence[int], report: list[tuple[Output, bool]]) -> None:
+        for member, (output, grew) in zip(members, report, strict=True):
+            growth = self._members[member]
+            growth.adopted = output
+            if grew:
+                growth.after = growth.before.plus(output.token_ids, output.token_logprobs)
+
+    def grown(self, members: Sequence[int]) -> list[Start]:
+        growths = (self._members[member] for member in members)
+        return [Start(growth.after, growth.sequence) for growth in growths if growth.after]
 
     def _all_samples(self) -> Iterable[Sample]:
         return self._growths

@@ -1,10 +1,13 @@
 """One sample whose cache outlasts its job."""
 
-from kvfork.engine.job import Action, Fork, Keep, Return, Run
+from collections.abc import Sequence
+
+from kvfork.engine.job import Action, Fork, Keep, Return, Run, Start
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
+from kvfork.outputs import Result
 from kvfork.sampling import seeds
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.sampling.sample import Sample
@@ -27,7 +30,6 @@ class KeptJob(SampleJob):
         assert self.width == 1
         self._merge = False  # Or else a sample that ends gives its sequence up.
         self.sequence = TokenSequence(self._prompt.tokens)
-        self.sequence.rewinds = True
         self._after: Tokens | None = None
 
     @property
@@ -37,11 +39,22 @@ class KeptJob(SampleJob):
 
     def start(self) -> list[Action]:
         tokens, parent, sequence = self._prompt.tokens, self._prompt.parent, self.sequence
-        if not (parent and (shared := parent.base.common(tokens))):
-            return [Run(sequence)]
+        sequence.rewinds = True
         # A parent takes on the `base` of its forks, and this one is to stay as it is.
-        sequence.base, sequence.tail = tokens.cut(shared), tokens.ids(shared).tolist()
-        return [Fork(parent, [sequence]), Keep([parent])]
+        if shared := parent.base.common(tokens) if parent else 0:
+            sequence.base, sequence.tail = tokens.cut(shared), tokens.ids(shared).tolist()
+        for sample in self._replayed() if self.sent else ():
+            self._assign(sequence, [sample])
+            for token in sample.tokens:
+                sequence.push(token)
+        return [Fork(parent, [sequence]), Keep([parent])] if parent and shared else [Run(sequence)]
+
+    def adopt(self, members: Sequence[int], report: Result) -> None:
+        super().adopt(members, report)
+        self._after = self._prompt.tokens.plus(report.outputs[0].token_ids)
+
+    def grown(self, members: Sequence[int]) -> list[Start]:
+        return [Start(self._after, self.sequence)] if self._after else []
 
     def _end(self, sequence: TokenSequence, sample: Sample) -> list[Action]:
         self._after = self.tokens

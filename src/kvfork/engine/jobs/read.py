@@ -1,9 +1,12 @@
 """What the model gives for a branch's last token."""
 
+from collections.abc import Sequence
+
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Borrow, Job
+from kvfork.backends.classifier import Classifier
+from kvfork.engine.job import Action, Borrow, Job, Start
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 
@@ -13,9 +16,16 @@ class ReadJob(Job):
 
     row: Tensor
 
-    def __init__(self, prompt: TokenPrompt, reads: Reading, *, borrow: bool = False) -> None:
+    def __init__(
+        self,
+        prompt: TokenPrompt,
+        reads: Reading,
+        head: Classifier | None = None,
+        *,
+        borrow: bool = False,
+    ) -> None:
         super().__init__()
-        self._reads = reads
+        self._reads, self._head = reads, head
         self._prompt = prompt
         self._borrow = borrow
 
@@ -29,8 +39,18 @@ class ReadJob(Job):
         return self._reads
 
     def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
-        [self.row], self.done = rows, True
+        [row], self.done = rows, True
+        self.row = self._head.logits(row) if self._head else row
         return []
+
+    def starts(self) -> list[Start]:
+        return [self._prompt.start]
+
+    def report(self) -> Tensor:
+        return self.row
+
+    def adopt(self, members: Sequence[int], report: Tensor) -> None:
+        self.row = report
 
 
 class FillJob(ReadJob):

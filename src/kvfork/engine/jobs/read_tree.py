@@ -1,13 +1,14 @@
-"""The final states of many lists of tokens, for the cost of those that are distinct."""
+"""A head's logits for many lists of tokens, at the cost of those that are distinct."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import groupby
 
 import numpy as np
 from torch import Tensor
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Fork, Job, Release, Run
+from kvfork.backends.classifier import Classifier
+from kvfork.engine.job import Action, Fork, Job, Release, Run, Start
 from kvfork.engine.sequence import TokenSequence
 from kvfork.text.tokens import Tokens
 
@@ -20,8 +21,11 @@ class ReadTreeJob(Job):
     So they share to the token, on every kind of cache, and with no help from the prefix cache.
     """
 
-    def __init__(self, prompts: Iterable[Ids], salt: str | None, lora: str | None) -> None:
+    def __init__(
+        self, prompts: Iterable[Ids], head: Classifier, salt: str | None, lora: str | None
+    ) -> None:
         super().__init__()
+        self._head = head
         self.rows: dict[Ids, Tensor] = {}
         self._prompts = sorted(set(prompts))  # Each is then followed by all that begin with it.
         self._salt, self._lora = salt, lora
@@ -38,7 +42,7 @@ class ReadTreeJob(Job):
     def accept_rows(self, sequence: TokenSequence, rows: list[Tensor]) -> list[Action]:
         members = self._members.pop(sequence)
         if len(members[0]) == sequence.length:
-            [self.rows[members.pop(0)]] = rows
+            self.rows[members.pop(0)] = self._head.logits(*rows)
         sequence.rebase(sequence.base.plus(sequence.tail))
         children = {
             TokenSequence(sequence.base, ids): some
@@ -49,6 +53,15 @@ class ReadTreeJob(Job):
         self._members |= children
         self.done = not self._members
         return [Fork(sequence, list(children)), Release(sequence)]
+
+    def starts(self) -> list[Start]:
+        return [Start(Tokens(self._prompts[0], salt=self._salt, lora=self._lora))]
+
+    def report(self) -> list[Tensor]:
+        return [self.rows[ids] for ids in self._prompts]
+
+    def adopt(self, members: Sequence[int], report: list[Tensor]) -> None:
+        self.rows = dict(zip(self._prompts, report, strict=True))
 
 
 def _stretches(prompts: list[Ids], start: int) -> Iterable[tuple[Ids, list[Ids]]]:

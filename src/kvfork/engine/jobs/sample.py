@@ -1,23 +1,26 @@
 """n samples of one prompt."""
 
 import math
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Mapping, Sequence
+from copy import copy
 from dataclasses import replace
 from statistics import fmean
+from typing import Any, Self
 
 from kvfork.backends.batch import Reading
-from kvfork.engine.job import Action, Fork, RecordUsage, Release
+from kvfork.engine.job import Action, Fork, Lend, RecordUsage, Release, Start
 from kvfork.engine.jobs.continuation import ContinuationJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
-from kvfork.engine.usage import BlockUsage, Footprint
+from kvfork.engine.usage import BlockUsage, Footprint, joined_memory
 from kvfork.outputs import Output, Result
 from kvfork.params import samples_drawn
 from kvfork.sampling import seeds
+from kvfork.sampling.metadata import Measures
 from kvfork.sampling.predictions import repeated
 from kvfork.sampling.resolved import ResolvedParams
-from kvfork.sampling.sample import Sample, SampleGroup
+from kvfork.sampling.sample import Sample, SampleGroup, Sent
 from kvfork.text.reply_stops import ReplyStops
 
 
@@ -26,6 +29,8 @@ class SampleJob(ContinuationJob):
 
     It may compile a grammar, so it is then not to be made on an event loop.
     """
+
+    divisible = True  # Its samples may run in different workers.
 
     def __init__(
         self,
@@ -59,43 +64,105 @@ class SampleJob(ContinuationJob):
         self._footprints: dict[int, Footprint] = {}  # By the index of a sample that has ended.
         self._samples: list[Sample] = []
         self._forked = False
+        self._first = 0  # The index of a part's first sample.
+        self._adopted: dict[int, Result] = {}  # By that.
+        self.sent: Mapping[int, Sent] = {}  # By index, if it goes on with another engine's stream.
 
     @property
     def tokens_sampled(self) -> int:
         """By all samples that have ended, also those that `best_of` leaves out."""
-        return sum(len(self._samples[index].tokens) for index in self._footprints)
+        return sum(map(len, self._ended()))
 
     def predicted(self) -> list[tuple[int, int]]:
         """For each of those: the prediction's tokens that appear in it, and those that do not."""
-        prediction = self._group.resolved.prediction
-        samples = (self._samples[index].tokens for index in self._footprints)
+        prediction, samples = self._group.resolved.prediction, self._ended()
         return [(count, len(prediction) - count) for count in repeated(prediction, samples)]
 
     def start(self) -> list[Action]:
-        return [self._prompt.run(TokenSequence(self._prompt.tokens))]
+        if not self.sent:
+            return [self._prompt.run(TokenSequence(self._prompt.tokens))]
+        samples = self._replayed()
+        first, *others = sequences = [
+            TokenSequence(self._prompt.tokens, sample.tokens) for sample in samples
+        ]
+        for sequence, sample in zip(sequences, samples, strict=True):
+            self._assign(sequence, [sample])
+        return [self._prompt.run(first), Fork(first, others)]
 
     def interrupt(self) -> list[Action]:
         if not self._samples:
-            self._make_samples(*self.sequences)  # type: ignore[arg-type]
+            [root] = self.sequences
+            self._samples_on[root] = self._make_samples()  # type: ignore[index]
         return super().interrupt()
 
     def reads(self, sequence: TokenSequence) -> Reading | None:
         if not self._samples:  # Only now, since thousands of prompts may be waiting.
-            self._make_samples(sequence)
+            self._samples_on[sequence] = self._make_samples()
         return "logits" if self._params.logits_processors else None
 
     def result(self) -> Result:
-        outputs, n = [self._output(sample) for sample in self._samples], self._params.n
-        if self._params.best_of is not None:
-            outputs.sort(key=_rank)
-            outputs = [replace(output, index=index) for index, output in enumerate(outputs[:n])]
-        return self._result(outputs, len(self._samples))
+        result = self._joined() if self._adopted else self._drawn()
+        if self._params.best_of is None:
+            return result
+        best = sorted(result.outputs, key=_rank)[: self._params.n]
+        return replace(result, outputs=[replace(one, index=at) for at, one in enumerate(best)])
 
-    def _make_samples(self, root: TokenSequence) -> None:
-        self._samples_on[root] = self._samples = [
+    @property
+    def stopped(self) -> Any:
+        """As in `SampleGroup`. That of a streamed part is a set."""
+        return self._group.stopped
+
+    def measures(self, index: int) -> list[Measures]:
+        """Of each token that a sample has drawn, if any were asked for."""
+        return self._samples[index - self._first].measures
+
+    def starts(self) -> list[Start]:
+        return [self._prompt.start]
+
+    def part(self, members: Sequence[int], lend: Lend) -> Self:
+        part, first, count = copy(self), members[0], len(members)
+        part._token_ids, part._adopted = [], {}
+        if self.divisible:
+            part._first, part._numbers, part.width = first, self._numbers[first:][:count], count
+        if self._group.streamed:
+            part._group = replace(self._group, stopped=set())
+        return part
+
+    def report(self) -> Any:
+        return self._drawn()
+
+    def adopt(self, members: Sequence[int], report: Any) -> None:
+        self._adopted[members[0]] = report
+
+    def _drawn(self) -> Result:
+        return self._result(list(map(self._output, self._samples)))
+
+    def _joined(self) -> Result:
+        parts = [result for _, result in sorted(self._adopted.items())]
+        outputs = [output for part in parts for output in part.outputs]
+        memory = joined_memory([part.memory for part in parts])
+        return Result(prompt_token_ids=self._token_ids, outputs=outputs, memory=memory)
+
+    def _ended(self) -> list[list[int]]:
+        """The tokens of each sample that has."""
+        adopted = [one.token_ids for part in self._adopted.values() for one in part.outputs]
+        return adopted or [self._samples[index - self._first].tokens for index in self._footprints]
+
+    def _make_samples(self) -> list[Sample]:
+        self._samples = [
             Sample(self._group, seeds.follow(self._path, "child", number), index, self.version)
-            for index, number in enumerate(self._numbers)
+            for index, number in enumerate(self._numbers, self._first)
         ]
+        return self._samples
+
+    def _replayed(self) -> list[Sample]:
+        """The samples that go on after what was `sent` of them."""
+        self._forked = True
+        for sample in self._make_samples():
+            sample.replay(self.sent.get(sample.index, Sent()))
+            if sample.finish_reason:
+                self._footprints[sample.index] = Footprint(self._usage)
+        return [sample for sample in self._samples if not sample.finish_reason]
 
     def _all_samples(self) -> Iterable[Sample]:
         return self._samples
@@ -104,8 +171,8 @@ class SampleJob(ContinuationJob):
         output = sample.output()
         return replace(output, message=self.chat.message(output)) if self.chat else output
 
-    def _result(self, outputs: list[Output], count: int) -> Result:
-        footprints = [self._footprints[index] for index in range(count)]
+    def _result(self, outputs: list[Output]) -> Result:
+        footprints = [self._footprints[output.index] for output in outputs]
         memory = self._usage.memory(footprints, sum([one.copies for one in footprints]))
         return Result(prompt_token_ids=self._token_ids, outputs=outputs, memory=memory)
 

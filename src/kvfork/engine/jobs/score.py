@@ -1,10 +1,10 @@
 """The logprobs of given tokens after some others."""
 
 from collections import defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from kvfork.engine.job import Action, Fork, Job, Release
+from kvfork.engine.job import Action, Fork, Job, Release, Start
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
 from kvfork.sampling.metadata import SampledToken, SamplingMetadata, ScoredToken
@@ -68,6 +68,15 @@ class ScoreJob(Job):
         children = list(map(self._stretch, sequence.children(list(groups)), groups.values()))
         self.done = not self._stretches
         return [Fork(sequence, children), Release(sequence)]
+
+    def starts(self) -> list[Start]:
+        return [self._prompt.start]
+
+    def report(self) -> list[list[ScoredToken]]:
+        return self.scores
+
+    def adopt(self, members: Sequence[int], report: list[list[ScoredToken]]) -> None:
+        self.scores = report
 
     def _stretch(self, sequence: TokenSequence, members: list[int]) -> TokenSequence:
         """Lengthen a new sequence for as long as its members agree."""

@@ -1,14 +1,17 @@
 """Samples of one prompt, drawn in rounds until their vote is decided."""
 
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import takewhile
+from typing import Self
 
-from kvfork.engine.job import Action, Defer, Merged, Pause, Run
+from kvfork.engine.job import Action, Defer, Lend, Merged, Pause, Run
 from kvfork.engine.jobs.sample import SampleJob
 from kvfork.engine.limits import Limits
 from kvfork.engine.prompt import TokenPrompt
 from kvfork.engine.sequence import TokenSequence
-from kvfork.grading.voting import Answering
+from kvfork.grading.voting import Answering, Counts
 from kvfork.outputs import Output, Result, Vote
 from kvfork.sampling import seeds
 from kvfork.sampling.ballot import Ballot
@@ -27,6 +30,8 @@ class VoteJob(SampleJob):
     Samples vote in the order of their numbers, so it does not matter which of them ends first.
     """
 
+    divisible = False
+
     def __init__(
         self,
         limits: Limits,
@@ -39,7 +44,10 @@ class VoteJob(SampleJob):
         if resolved.params.best_of is not None:
             raise ValueError("best_of does not go with a vote, in which every sample counts")
         super().__init__(limits, prompt, resolved, numbering)
-        self._answering, self._read = answering, answering.reader()
+        self._answering, self._quick = answering, answering.quick
+        self._read: Callable[[Output], tuple[Hashable | None, float]] | None = None
+        self._numbered: dict[Hashable, int] = {}  # Its answers, as a part knows them.
+        self._vote: Vote | None = None  # A part's.
         self._ballot = Ballot.of(answering, resolved.params.n, confidence)
         self.width = self._ballot.next_round()
         # A user's processors are not run for samples that may never be read.
@@ -59,10 +67,36 @@ class VoteJob(SampleJob):
         return super().interrupt()
 
     def result(self) -> Result:
-        return self._result(self._outputs, len(self._outputs))
+        return self._vote.result if self._vote else self._result(self._outputs)
 
     def vote(self) -> Vote:
-        return self._ballot.vote(self._answering, self._outputs, self.result())
+        return self._vote or self._ballot.vote(self._answering, self._outputs, self.result())
+
+    def part(self, members: Sequence[int], lend: Lend) -> Self:
+        """A user's answers may be of any type, so they stay here and numbers stand for them."""
+        part = super().part(members, lend)
+        if not self._quick:
+            read, numbered = self._answering.reader(), dict[Hashable, int]()
+
+            def numbering(output: Output) -> tuple[int | None, float]:
+                answer, weight = read(output)
+                number = None if answer is None else numbered.setdefault(answer, len(numbered))
+                return number, weight
+
+            self._numbered, part._numbered, part._read = numbered, {}, lend(numbering)
+            part._answering = replace(self._answering, answer=None, comparison=None, weight=None)
+        return part
+
+    def report(self) -> Vote:
+        return self.vote()
+
+    def adopt(self, members: Sequence[int], report: Vote) -> None:
+        answers, counts = list(self._numbered), report.counts
+        if answers:
+            counts = Counts({answers[number]: votes for number, votes in counts.items()})  # type: ignore[call-overload]
+            counts.cut_off = report.cut_off
+        result = replace(report.result, prompt_token_ids=self._token_ids)
+        self._vote = replace(report, answer=next(iter(counts), None), counts=counts, result=result)
 
     def _split(self, sequence: TokenSequence, samples: list[Sample]) -> list[Action]:
         if self._forked:
@@ -101,7 +135,7 @@ class VoteJob(SampleJob):
                 break
             if not ended:
                 actions += self._start_round()
-            elif self._answering.quick:
+            elif self._quick:
                 self._count_votes(ended)
             else:
                 self._counting = True
@@ -123,6 +157,7 @@ class VoteJob(SampleJob):
         return actions
 
     def _count_votes(self, ended: list[int]) -> None:
+        self._read = self._read or self._answering.reader()
         for index in takewhile(lambda _: not self._ballot.closed, ended):
             self._outputs.append(output := self._output(self._samples[index]))
             self._ballot.add(*self._read(output))

@@ -13,7 +13,7 @@ def digests_of(client: Client) -> dict[str, str]:
     if tokenizer is not None:
         words += tokenizer.get_vocab(), tokenizer.chat_template
     return {
-        "weights": client.ask(lambda _: client.resident.fingerprint.digest())[:16],
+        "weights": client.digest()[:16],
         "tokenizer": _digest(words),
         # Another version of transformers may spell the same settings otherwise.
         f"settings@{client.settings.version}": _digest(client.settings.values),

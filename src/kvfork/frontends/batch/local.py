@@ -1,4 +1,4 @@
-"""Rows through one engine."""
+"""Rows through an `LLM`."""
 
 import json
 from collections.abc import Generator, Iterable, Sequence
@@ -31,7 +31,7 @@ from kvfork.text.reader import ChatPrompt, chat_prompt
 from kvfork.text.tokenizer import Tokenizer, is_conversation
 from kvfork.text.tools import tool_use
 
-# Rows in memory: those that run, and finished ones that wait for an earlier one.
+# For each worker. Rows in memory: those that run, and finished ones that wait for an earlier one.
 MAX_ROWS = 1024
 MAX_WAITING = 128  # Enough to fill the room that two steps free.
 
@@ -164,7 +164,8 @@ def run_rows(
     maker = _Rows(llm.client, batch)
     maker.check()
     calls = (_RowCall(maker, row) for row in rows)
-    with closing(blocking.in_order(llm.client, calls, MAX_ROWS, MAX_WAITING)) as ended:
+    most = (limit * len(llm.client.workers) for limit in (MAX_ROWS, MAX_WAITING))
+    with closing(blocking.in_order(llm.client, calls, *most)) as ended:
         yield from map(_RowCall.outcome, ended)
 
 

@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Generator, Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import kvfork
-from kvfork.arguments.checks import integer
+from kvfork.arguments.checks import integer, need_extra
+from kvfork.files.paths import absolute
 from kvfork.frontends.batch.job import BatchJob, RowOutcome
 from kvfork.frontends.batch.journal import Tally
 from kvfork.frontends.batch.output import is_parquet
@@ -39,8 +41,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     either("--prompt-template", metavar="TEXT", help="such as 'Solve {question}', or its file")
     add("--system", metavar="TEXT", help="a system message for each row that has none")
     add("--raw", action="store_true", help="do not apply the chat template to text")
-    add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
-    add("--workers", type=int, metavar="K", help="engines on Ray (default: one a GPU or machine)")
+    options.add_worker_options(parser)
     options.add_sampling_options(parser, max_tokens=512)
     options.add_vote_options(parser)
     options.add_engine_options(parser, merge=True)
@@ -50,19 +51,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     options.check_vote(args)
     params = SamplingParams(**options.given(args))
-    if args.ray is not None:
-        options.need_extra("ray", "ray")
-    if args.workers is not None:
-        integer("--workers", args.workers, 1)
-        if args.ray is None:
-            raise ValueError("--workers needs --ray")
+    workers = options.worker_arguments(args)
     if "threads" in args:
         integer("threads", args.threads, 1)
     openai = args.output_format == "openai"
     if openai and (is_parquet(args.output) or options.votes(args)):
         raise ValueError("--output-format openai is JSON Lines, and has no place for a --vote")
     if is_parquet(args.output):
-        options.need_extra("parquet", "pyarrow")
+        need_extra("parquet", "pyarrow")
     if args.system is not None and args.raw:
         raise ValueError("--system needs a chat template, so it does not go with --raw")
     template = None if args.prompt_template is None else PromptTemplate.of(args.prompt_template)
@@ -81,37 +77,30 @@ def run(args: argparse.Namespace) -> int:
         system=args.system,
         template=template,
     )
-    work = Run(job, args.input, args.output, partial(_outcomes, args), printable)
+    work = Run(job, args.input, args.output, partial(_outcomes, args, workers), printable)
     start, tally = time.perf_counter(), work.finish()
     print(_summary(tally, work.totals, time.perf_counter() - start), file=sys.stderr)
     return SOME_ROWS_FAILED if tally.failed else 0
 
 
 def _make_portable(args: argparse.Namespace) -> None:
-    """Give the arguments values that mean the same in another directory, and in a worker."""
+    """Give the arguments values that mean the same in another directory."""
     given = vars(args)
     given.setdefault("model", DEFAULT_MODEL)
     for name in ("model", "tokenizer"):
-        if given.get(name) and (path := Path(given[name]).expanduser()).exists():
-            # A file keeps its name, which finds its other parts, even if it is a link.
-            whole = path.resolve() if path.is_dir() else path.parent.resolve() / path.name
-            given[name] = str(whole)
+        if given.get(name):
+            given[name] = absolute(given[name])
     if "chat_template" in given:
         given["chat_template"] = read_template(given["chat_template"])
 
 
 def _outcomes(
-    args: argparse.Namespace, job: BatchJob, rows: Iterator[PromptRow]
+    args: argparse.Namespace, workers: dict[str, Any], job: BatchJob, rows: Iterator[PromptRow]
 ) -> Generator[RowOutcome, None, None]:
-    if args.ray is not None:
-        from kvfork.frontends.batch.cluster import run_on_ray
+    from kvfork.frontends.batch.local import run_rows
 
-        yield from run_on_ray(job, rows, args.ray, args.workers)
-    else:
-        from kvfork.frontends.batch.local import run_rows
-
-        with options.open_llm(args, kvfork.LLM) as llm:
-            yield from run_rows(llm, job, rows)
+    with options.open_llm(args, kvfork.LLM, **workers) as llm:
+        yield from run_rows(llm, job, rows)
 
 
 def _summary(journal: Tally, totals: Counter[str], seconds: float) -> str:

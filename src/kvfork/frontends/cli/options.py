@@ -4,13 +4,14 @@ import argparse
 import sys
 from collections.abc import Callable
 from dataclasses import fields
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar
 
+from kvfork.arguments.checks import integer, need_extra
 from kvfork.grading.comparison import compare_from_text, comparison_of
 from kvfork.grading.finding import compile_pattern
 from kvfork.params import MOST_VOTES, SamplingParams, StructuredOutputsParams, check_confidence
+from kvfork.scheduler.router import MAX_WORKERS
 
 T = TypeVar("T")
 
@@ -68,6 +69,24 @@ def add_engine_options(parser: argparse.ArgumentParser, *, merge: bool = False) 
     add("--no-speculate", dest="speculate", action="store_false", help="--speculate false")
     if merge:
         parser.set_defaults(merge=True)
+
+
+def add_worker_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("workers").add_argument
+    add("--ray", nargs="?", const="local", metavar="ADDRESS", help="default: a new local cluster")
+    add("--workers", type=int, metavar="N", help="engines on Ray (default: one a GPU or machine)")
+
+
+def worker_arguments(args: argparse.Namespace) -> dict[str, Any]:
+    """Those of `LLM`, checked before anything is loaded."""
+    if args.workers is not None:
+        integer("--workers", args.workers, 1, MAX_WORKERS)
+        if args.ray is None:
+            raise ValueError("--workers needs --ray")
+    if args.ray is None:
+        return {}
+    need_extra("ray", "ray")
+    return {"ray": args.ray, "data_parallel_size": args.workers}
 
 
 def add_vote_options(parser: argparse.ArgumentParser) -> None:
@@ -169,19 +188,13 @@ def _grammar(args: argparse.Namespace) -> dict[str, StructuredOutputsParams]:
     return {"structured_outputs": StructuredOutputsParams(**kinds)} if kinds else {}
 
 
-def open_llm(args: argparse.Namespace, kind: Callable[..., T]) -> T:
+def open_llm(args: argparse.Namespace, kind: Callable[..., T], **more: Any) -> T:
     """`kind` is `kvfork.LLM` or `kvfork.AsyncLLM`, named late so that --help waits for no torch."""
     from huggingface_hub.utils.tqdm import disable_progress_bars
 
     if not sys.stderr.isatty():
         disable_progress_bars()
-    return kind(**engine_arguments(args))
-
-
-def need_extra(extra: str, *modules: str) -> None:
-    for module in modules:
-        if find_spec(module) is None:
-            raise ValueError(f"{module} is not installed: it comes with the extra kvfork[{extra}]")
+    return kind(**engine_arguments(args), **more)
 
 
 def drafts_lines(drafted: int, accepted: int) -> list[str]:

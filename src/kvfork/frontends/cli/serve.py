@@ -7,6 +7,7 @@ import sys
 from dataclasses import replace
 
 import kvfork
+from kvfork.arguments.checks import need_extra
 from kvfork.frontends.cli import options
 from kvfork.frontends.cli.terminal import printable
 from kvfork.frontends.openai.settings import ServerSettings
@@ -63,6 +64,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         text = f"{meaning} (default {getattr(defaults, name)})"
         add(f"--{name.replace('_', '-')}", type=int, metavar="N", help=text)
     options.add_engine_options(parser, merge=True)
+    options.add_worker_options(parser)
     vllm_flags.add(parser)
 
 
@@ -104,11 +106,15 @@ def run(args: argparse.Namespace) -> None:
     settings = ServerSettings(**options.given(args, ServerSettings))
     name = settings.served_model_name or getattr(args, "model", DEFAULT_MODEL)
     vllm_flags.check(args, name)
-    options.need_extra("server", "fastapi", "uvicorn", "prometheus_client")
+    workers = options.worker_arguments(args)
+    need_extra("server", "fastapi", "uvicorn", "prometheus_client")
     from kvfork.frontends.server.access import is_loopback
     from kvfork.frontends.server.listener import bind, create_server, listen
 
-    with bind(args.host, args.port) as listener, options.open_llm(args, kvfork.AsyncLLM) as llm:
+    with (
+        bind(args.host, args.port) as listener,
+        options.open_llm(args, kvfork.AsyncLLM, **workers) as llm,
+    ):
         from kvfork.frontends.server.app import create_app
         from kvfork.frontends.server.defaults import notice
 

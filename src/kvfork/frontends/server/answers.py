@@ -13,6 +13,7 @@ from fastapi.responses import StreamingResponse
 from kvfork.async_llm import AsyncLLM
 from kvfork.client import awaiting
 from kvfork.client.calls import ResultCall
+from kvfork.client.workers.messages import WorkerLostError
 from kvfork.engine.adapters import UnknownAdapterError
 from kvfork.engine.call import Call, CallCancelledError
 from kvfork.engine.engine import MissingWeightsError
@@ -132,7 +133,7 @@ async def _next_event(call: Call) -> bool:
         raise hung_up() from None
     except GrammarError as error:
         raise ApiError(400, str(error)) from None
-    except MissingWeightsError as error:
+    except (MissingWeightsError, WorkerLostError) as error:
         raise ApiError(503, str(error)) from None
     except UnknownAdapterError as error:
         raise ApiError(404, str(error), "model", "model_not_found") from None

@@ -167,9 +167,11 @@ def _status_router(client: Client, registry: CollectorRegistry) -> APIRouter:
 
     @router.get("/health")
     async def health() -> Json:
-        if not client.alive:
-            raise ApiError(503, "the engine has stopped")
-        return {"status": "ok"}
+        up, count = sum(one.up for one in client.workers), len(client.workers)
+        if not up:
+            raise ApiError(503, "the engine has stopped" if count == 1 else "no worker is up")
+        workers = {"workers": count, "workers_up": up} if count > 1 else {}
+        return {"status": "ok" if up == count else "degraded", **workers}
 
     @router.get("/metrics", response_class=Response)
     def metrics() -> Response:

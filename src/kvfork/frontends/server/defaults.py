@@ -14,7 +14,9 @@ from kvfork.loading.generation_config import read_sampling_defaults
 def chosen_defaults(client: Client, settings: ServerSettings) -> dict[str, Any]:
     if (source := settings.generation_config) == "vllm":
         return {}
-    defaults = client.sampling_defaults if source == "auto" else read_sampling_defaults(source)
+    defaults = (
+        client.facts.sampling_defaults if source == "auto" else read_sampling_defaults(source)
+    )
     try:
         return Sampling.model_validate(defaults).model_dump(exclude_unset=True)
     except ValidationError as error:
@@ -24,7 +26,7 @@ def chosen_defaults(client: Client, settings: ServerSettings) -> dict[str, Any]:
 def notice(client: Client, settings: ServerSettings) -> str | None:
     """What to say of them at the start."""
     chosen = chosen_defaults(client, settings)
-    listed = ", ".join(f"{k}={v}" for k, v in (chosen or client.sampling_defaults).items())
+    listed = ", ".join(f"{k}={v}" for k, v in (chosen or client.facts.sampling_defaults).items())
     if chosen:
         return f"sampling defaults: {listed}"
     if listed and settings.generation_config == "vllm":

@@ -1,14 +1,13 @@
 """The engine's figures, for Prometheus."""
 
 from collections.abc import Iterator
-from dataclasses import replace
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvfork.client.client import Client, stats_of
-from kvfork.engine.engine import Engine
+from kvfork.client.client import Client
+from kvfork.client.figures import Load
 from kvfork.frontends.server.store import Store
 from kvfork.outputs import Stats
 
@@ -29,21 +28,13 @@ class EngineCollector(Collector):
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        return self._client.ask(lambda engine: iter(list(self._families(engine))))
-
-    def _families(self, engine: Engine) -> Iterator[Metric]:
-        stats, running = stats_of(engine), sum(map(engine.running, engine.calls))
-        waiting = sum(bool(call.jobs) for call in engine.all_calls) - running
-        # What only stored responses hold is cache, which gives way to any request.
-        idle = engine.scheduler.idle_usage()
-        stats = replace(
-            stats,
-            blocks_used=stats.blocks_used - idle.blocks,
-            blocks_cached=stats.blocks_cached + idle.blocks,
-            bytes_used=stats.bytes_used - idle.bytes,
-            states_used=stats.states_used - idle.states,
+        total, each = self._client.loads()
+        stats, saved, running, waiting = (
+            total.stats,
+            total.blocks_saved,
+            total.running,
+            total.waiting,
         )
-        saved = engine.scheduler.logical_blocks() - idle.logical_blocks - stats.blocks_used
         for name, meaning, value in (
             ("blocks_capacity", "Blocks in the pool.", stats.blocks_total),
             ("blocks_used", "Blocks that live samples hold.", stats.blocks_used),
@@ -70,11 +61,41 @@ class EngineCollector(Collector):
         ):
             yield CounterMetricFamily(f"kvfork_{name}", meaning, value)
         yield from self._as_vllm(stats, running, waiting)
+        yield from self._by_worker(each)
+
+    def _by_worker(self, loads: dict[int, Load]) -> Iterator[Metric]:
+        gauge, counter, states = GaugeMetricFamily, CounterMetricFamily, self._client.workers
+        for kind, name, meaning, values in (
+            (gauge, "up", "1 if the worker serves.", enumerate(one.up for one in states)),
+            (counter, "restarts", "Times that it died.", enumerate(one.restarts for one in states)),
+            (
+                gauge,
+                "requests",
+                "Its requests.",
+                ((k, v.running + v.waiting) for k, v in loads.items()),
+            ),
+            (
+                gauge,
+                "blocks_used",
+                "Its blocks in use.",
+                ((k, v.stats.blocks_used) for k, v in loads.items()),
+            ),
+            (
+                counter,
+                "tokens_computed",
+                "Since it started.",
+                ((k, v.stats.tokens_computed) for k, v in loads.items()),
+            ),
+        ):
+            family = kind(f"kvfork_worker_{name}", meaning, labels=["worker"])
+            for worker, value in values:
+                family.add_metric([str(worker)], value)
+            yield family
 
     def _as_vllm(self, stats: Stats, running: int, waiting: int) -> Iterator[Metric]:
         """What TRL sizes its number of rollouts by. It finds only series that have labels."""
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        used = stats.blocks_used / stats.blocks_total
+        used = stats.blocks_used / (stats.blocks_total or 1)
         for kind, name, meaning, value in (
             (gauge, "kv_cache_usage_perc", "The share of the pool in use, from 0 to 1.", used),
             (gauge, "num_requests_running", "Requests with a sample that runs.", running),
@@ -85,5 +106,5 @@ class EngineCollector(Collector):
             family.add_metric([self._model], value)
             yield family
         pool = gauge("vllm:cache_config_info", "The pool.", labels=["kv_cache_size_tokens"])
-        pool.add_metric([str(self._client.limits.pool_tokens)], 1)
+        pool.add_metric([str(self._client.limits.pool_tokens * len(self._client.workers))], 1)
         yield pool

@@ -1,4 +1,4 @@
-"""The flags of `vllm serve` that trainers' guides name, and that change nothing here."""
+"""The flags of `vllm serve` that trainers' guides name, most of which change nothing here."""
 
 import argparse
 import json
@@ -8,7 +8,6 @@ from kvfork.arguments.checks import integer
 
 # What they turn on is always on.
 _TAKEN = ("--enable-lora", "--enable-scale-out", "--enable-auto-tool-choice")
-_ONE_DEVICE = ("--tensor-parallel-size", "--data-parallel-size")
 _REFUSED = {
     "--weight-transfer-config": "vLLM's NCCL transfer is not supported. Give --admin, and send "
     "an adapter, a folder, or a stream from kvfork.ServerClient",
@@ -35,8 +34,8 @@ def add(parser: argparse.ArgumentParser) -> None:
         parser.add_argument(flag, action="store_true", **hidden)
     for flag in ("--max-lora-rank", "--max-loras", "--max-cpu-loras"):
         parser.add_argument(flag, type=int, **hidden)
-    for flag in _ONE_DEVICE:
-        parser.add_argument(flag, type=_one, **hidden)
+    parser.add_argument("--tensor-parallel-size", type=_one, **hidden)
+    parser.add_argument("--data-parallel-size", type=int, **hidden)
     for flag in _REFUSED:
         parser.add_argument(flag, nargs="?", action=_Refuse, **hidden)
 
@@ -48,6 +47,10 @@ def check(args: argparse.Namespace, model: str) -> None:
     most = {"max_lora_rank": MAX_LORA_RANK, "max_loras": MAX_LORAS, "max_cpu_loras": MAX_LORAS}
     for name in most.keys() & vars(args):
         integer(f"--{name.replace('_', '-')}", getattr(args, name), 1, most[name])
+    if (size := integer("--data-parallel-size", getattr(args, "data_parallel_size", 1), 1)) > 1:
+        if args.workers not in (None, size):
+            raise ValueError("give --workers or --data-parallel-size, not both")
+        args.workers, args.ray = size, args.ray or "local"
     names = [model]
     for name, _ in args.lora_modules:
         if name in names:
@@ -71,5 +74,7 @@ def lora_module(text: str) -> tuple[str, str]:
 
 def _one(text: str) -> int:
     if text != "1":
-        raise argparse.ArgumentTypeError("must be 1: a server runs on one device")
+        raise argparse.ArgumentTypeError(
+            "must be 1: the model must fit one device. For a copy on each, give --ray --workers N"
+        )
     return 1

@@ -26,7 +26,7 @@ def classifier_in(live: LiveModel, network: Network, spec: ClassifierSpec) -> Cl
     deque(classifier.taking(Piece(name, live[name]) for name in shapes), 0)
 
     tokens = network.trial_tokens[0].tolist()
-    found = classifier.logits([states[spec.read_length(len(tokens), reversed(tokens)) - 1]])[0]
+    found = classifier.logits(states[spec.read_length(len(tokens), reversed(tokens)) - 1]).cpu()
     assert network.trial_labels is not None
     expected = network.trial_labels.reshape(-1, labels)[-1].cpu()
     tolerance = 0.2 if network.dtype.itemsize == 2 else 1e-2

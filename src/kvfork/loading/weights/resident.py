@@ -32,16 +32,17 @@ class Resident:
         self, engine: Engine, update: WeightUpdate, version: int | None, running: Running
     ) -> int:
         sent, altered = self._sent if not update.sources else Sent(), self._altered
-        if not update.sources:
+        if not update.sources and update.alters_base is None:
             self._check_base()
         elif altered and set(update.places()).issuperset(self._checker.places()):
             altered = False
+        altered = altered if update.alters_base is None else update.alters_base
+        if update.alters_base and engine.adapters.named:
+            raise ValueError(
+                "this PEFT adapter must be merged into the weights, which the loaded LoRAs "
+                "run on: unload those first"
+            )
         if update.live is not None:
-            if (altered := update.live.alters_base) and engine.adapters.named:
-                raise ValueError(
-                    "this PEFT adapter must be merged into the weights, which the loaded LoRAs "
-                    "run on: unload those first"
-                )
             names, sent = self._sent.changed(update.live)
             update = update.only(names)
         adapter = update.adapter

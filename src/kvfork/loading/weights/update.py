@@ -43,6 +43,7 @@ class WeightUpdate:
     stacks: Mapping[str, list[Place]]  # The places that make up each tensor of stacked experts.
     adapter: CheckedAdapter | None = None
     live: "LiveModel | None" = None
+    alters_base: bool | None = None  # As in `LiveModel`, if they come from one.
 
     def only(self, names: Iterable[str]) -> "WeightUpdate":
         kept = set(names)
@@ -110,7 +111,8 @@ class WeightChecker:
                 "a 16-bit dtype accepts the rounding"
             )
         parts = WeightParts(live, live.adapter, True, live.config)
-        return replace(self._check_parts(parts, live.stored, live.ties()), live=live)
+        update = self._check_parts(parts, live.stored, live.ties())
+        return replace(update, live=live, alters_base=live.alters_base)
 
     def _check_parts(
         self, parts: WeightParts, stored: Mapping[str, Tensor], ties: Mapping[str, str]

@@ -7,8 +7,9 @@ from typing import Literal, TypeVar
 from fastapi.concurrency import run_in_threadpool
 
 from kvfork.async_llm import AsyncLLM
+from kvfork.client import update
+from kvfork.client.changes import DropCache
 from kvfork.engine.adapters import UnknownAdapterError
-from kvfork.engine.engine import Engine
 from kvfork.frontends.openai.errors import ApiError
 
 T = TypeVar("T")
@@ -45,7 +46,7 @@ class Controls:
         self._asleep.clear()
 
     async def drop_cache(self) -> None:
-        await on_thread(lambda: self._llm.client.ask(Engine.drop_cache))
+        await on_thread(lambda: update.apply(self._llm.client, DropCache()))
 
     async def sleep(self, level: int, mode: Mode) -> None:
         if level == 2:  # Or it would be refused only once it has paused.
