@@ -33,10 +33,10 @@ COPIED_BYTES = 1 << 30  # In one operation, which holds them all in a temporary.
 class TensorCache(ABC):
     name: str
     arithmetic: str
-    operators = Operators()
     batch_invariant = orders_ties = False
 
     def __init__(self, shape: CacheShape, device: torch.device) -> None:
+        self.operators = Operators()  # Its own, since a pass leaves its adapters there.
         self.shape = shape
         self.layout = shape.layout()
         self.overlaps = device.type != "cpu"
