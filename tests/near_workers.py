@@ -4,7 +4,7 @@ import pickle
 import threading
 from functools import partial
 
-from steps import PATIENCE
+from steps import PATIENCE, wait_until
 
 from kvfork.client.workers.actor import Actor, Recipe
 from kvfork.client.workers.link import ClusterGoneError
@@ -72,3 +72,32 @@ def start_near(model, options, workers, address):
     client = start(remotes, lambda tensor: partial(copied, tensor.detach().clone()))
     client.remotes = remotes
     return client
+
+
+def remotes(llm):
+    return llm.client.remotes
+
+
+def computed(llm):
+    """Tokens, by worker."""
+    return [one.client.stats().tokens_computed for one in remotes(llm)]
+
+
+def busy(llm):
+    """The workers that have a task."""
+    return [one for one in remotes(llm) if one.life is not None and one.worker._tasks]
+
+
+def kill(llm, *some, stays_down=False):
+    """Returns once the client knows."""
+    for remote in some:
+        at = remotes(llm).index(remote)
+        before = llm.client.workers[at].restarts
+        remote.kill(stays_down=stays_down)
+        wait_until(lambda: llm.client.workers[at].restarts > before)  # noqa: B023
+
+
+def all_up(llm):
+    for remote in remotes(llm):
+        remote.may_open.set()
+    wait_until(lambda: all(one.up for one in llm.client.workers))

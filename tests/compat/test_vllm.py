@@ -62,7 +62,7 @@ def assert_positions(model, before, tokens, positions, listed):
 
 
 def test_defaults_and_grammars(make, make_llm):
-    llm = make(gpu_memory_utilization=0.9, tensor_parallel_size=2, trust_remote_code=True)
+    llm = make(gpu_memory_utilization=0.9, tensor_parallel_size=1, trust_remote_code=True)
     params = SamplingParams(n=2, seed=3, top_k=-1, ignore_eos=True)
     ids = llm.get_tokenizer().encode("abc")
     text, tokens = (

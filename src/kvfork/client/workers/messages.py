@@ -1,6 +1,7 @@
 """What a worker tells its client. The other way go commands: functions of a `Worker`."""
 
 import pickle
+from traceback import format_tb
 from typing import Any, NamedTuple
 
 from kvfork.client.client import Facts
@@ -68,7 +69,9 @@ Message = Progress | Answer | Invocation
 
 
 def portable(error: BaseException) -> Exception:
-    """The error itself, if it would arrive whole."""
+    """The error itself, if it would arrive whole. A fault says where it was raised."""
+    if not (isinstance(error, ValueError | TypeError) or hasattr(error, "__notes__")):
+        error.add_note("In a worker:\n" + "".join(format_tb(error.__traceback__)).rstrip())
     try:
         if isinstance(error, Exception) and str(pickle.loads(pickle.dumps(error))) == str(error):
             return error

@@ -50,10 +50,10 @@ class Placement:
             for one in routes
         ]
 
-    def finish(self, job: Job, place: Place, report: object = None) -> None:
+    def finish(self, job: Job, place: Place, *, ended: bool = False) -> None:
         """A lone sample may be a turn of a conversation, whose next prompt begins with it."""
         self.router.finished(place.route)
-        if report and isinstance(job, SampleJob) and job.divisible and job.width == 1:
+        if ended and isinstance(job, SampleJob) and job.divisible and job.width == 1:
             [start], [output] = job.starts(), job.result().outputs
             if isinstance(job, KeptJob) or (self._caches and not start.branch):
                 tokens = start.tokens.plus(output.token_ids)

@@ -150,7 +150,7 @@ class Tasks:
             job.tokens_accepted += counts.tokens_accepted
             for grown in job.grown(place.members):
                 self._trees.grow(grown)
-            self._placement.finish(job, place, report)
+            self._placement.finish(job, place, ended=True)
             running.parts[job] -= 1
             if not running.parts[job]:
                 del running.parts[job]

@@ -131,7 +131,9 @@ class Trees:
             plant = partial(Worker.plant, key=branch.key, ids=tokens.ids())
             send(partial(plant, salt=tokens.salt, lora=tokens.lora))
 
-    def _write(self, branch: _Branch, tokens: Tokens, how: Callable[..., None] = Worker.write) -> None:
+    def _write(
+        self, branch: _Branch, tokens: Tokens, how: Callable[..., None] = Worker.write
+    ) -> None:
         if (keep := branch.tokens.common(tokens)) < tokens.length:
             branch.tokens = tokens
             branch.tree.send(partial(how, key=branch.key, keep=keep, ids=tokens.ids(keep)))

@@ -209,8 +209,7 @@ class Worker:
         except Exception as error:
             task.error = error
         for position, job in enumerate(task.jobs):
-            task.positions[job], job.answered = position, False  # Other parts may have been.
-            job.cached_tokens = job.tokens_drafted = job.tokens_accepted = 0
+            task.positions[job], job.answered = position, False  # It may have begun elsewhere.
 
         def start(engine: Engine) -> None:
             if task.error:

@@ -60,12 +60,16 @@ class SampleJob(ContinuationJob):
         )
         self._path = seeds.root_path(self._token_ids)
         self._numbers = numbering.take(self._path, params.seed, self.width)
-        self._usage = BlockUsage(prompt.tokens.length)
+        self._begin(0)
+
+    def _begin(self, first: int) -> None:
+        """All that changes as it runs, and that its parts therefore do not share."""
+        self._usage = BlockUsage(self._prompt.tokens.length)
         self._footprints: dict[int, Footprint] = {}  # By the index of a sample that has ended.
         self._samples: list[Sample] = []
         self._forked = False
-        self._first = 0  # The index of a part's first sample.
-        self._adopted: dict[int, Result] = {}  # By that.
+        self._first = first  # The index of its first sample.
+        self._adopted: dict[int, Result] = {}  # Those of its parts, by that.
         self.sent: Mapping[int, Sent] = {}  # By index, if it goes on with another engine's stream.
 
     @property
@@ -120,10 +124,12 @@ class SampleJob(ContinuationJob):
         return [self._prompt.start]
 
     def part(self, members: Sequence[int], lend: Lend) -> Self:
-        part, first, count = copy(self), members[0], len(members)
-        part._token_ids, part._adopted = [], {}
+        part, first = copy(self), members[0]
+        ContinuationJob.__init__(part, len(members), merge=self._merge)
+        part._begin(first)
+        part._token_ids = []  # They need not go there and back.
         if self.divisible:
-            part._first, part._numbers, part.width = first, self._numbers[first:][:count], count
+            part._numbers = self._numbers[first : first + len(members)]
         if self._group.streamed:
             part._group = replace(self._group, stopped=set())
         return part
