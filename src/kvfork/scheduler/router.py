@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from kvfork.scheduler.prompt_tree import Node, PromptTree
 
-UNLIMITED_PIECES = 2**18  # What is remembered of a worker whose pool has no limit.
+UNLIMITED_PIECES = 2**16  # What is remembered of a worker whose pool has no limit.
 
 _SAMPLE = 256  # What a sample is taken to cost, since its length is not known.
 _QUEUED = 3 * _SAMPLE  # And this much more if it has no seat: a newcomer waits for it to end.
@@ -50,12 +50,13 @@ class _Worker:
     bookings: dict[Route, _Booking] = field(default_factory=dict)
     prefill: int = 0  # Prompt tokens that it has yet to compute.
     samples: int = 0
-    served: float = 0  # All the work that it has been given, which settles ties.
+    past_tokens: int = 0  # All that it has been given, which settles ties.
+    past_samples: int = 0
 
 
 class _Rank(NamedTuple):
     load: int
-    served: float
+    served: int
     worker: int
 
 
@@ -145,8 +146,10 @@ class Router:
     def up(self, worker: int) -> None:
         if worker not in self._ranks:
             # It does not have to make up for the time that it was away.
-            served = min((rank.served for rank in self._ranks.values()), default=0)
-            self._workers[worker].served = served
+            state = self._workers[worker]
+            others = [self._workers[one] for one in self._ranks] or [state]
+            state.past_tokens = min(other.past_tokens for other in others)
+            state.past_samples = min(other.past_samples for other in others)
             self._rank(worker)
 
     def forget(self) -> None:
@@ -248,12 +251,15 @@ class Router:
         state.bookings[route] = _Booking(miss, self._tree.add(keys, worker), group)
         state.prefill += miss
         state.samples += samples
-        # Over time, samples weigh as much as prompts do, so that both come out even.
-        state.served += miss + samples * max(_SAMPLE, self._tokens / self._samples)
+        state.past_tokens += miss
+        state.past_samples += samples
         self._rank(worker)
 
     def _rank(self, worker: int) -> None:
-        self._ranks[worker] = _Rank(self.load(worker), self._workers[worker].served, worker)
+        # By whichever it has had the larger share of, so that both come out even over time.
+        state, rate = self._workers[worker], self._tokens // max(1, self._samples)
+        served = max(state.past_tokens, state.past_samples * max(_SAMPLE, rate))
+        self._ranks[worker] = _Rank(self.load(worker), served, worker)
 
 
 def _hit(path: list[tuple[Node, int]], worker: int) -> int:
