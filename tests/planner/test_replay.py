@@ -135,6 +135,8 @@ def test_the_command_sweeps_every_combination(capsys):
         ({"n": 0}, "n must be at least 1"),
         ({"n": 10**9}, "n must be at most"),
         ({"n": []}, "empty"),
+        ({"workers": 0}, "workers must be at least 1"),
+        ({"workers": [2, 10**6]}, "workers must be at most"),
         ({"step_ms": 0}, "step_ms"),
         ({"kv_memory": "40"}, "one block takes 160"),
         ({"kv_memory": "1GiB", "num_blocks": 4}, "not both"),

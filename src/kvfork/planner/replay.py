@@ -67,7 +67,7 @@ class _Replay:
         self.workers = [Worker(cache, settings, policy, piece, self) for _ in range(count)]
         self.busy: dict[Worker, None] = {}
         seats = self.workers[0].scheduler.max_num_seqs
-        capacity = settings.num_blocks and settings.num_blocks * settings.block_size
+        capacity = (settings.num_blocks or MAX_BLOCKS) * settings.block_size
         self.router = router(count, piece, capacity, seats)
         self.by_prefix = count > 1 and policy == "cow+prefix" and traffic.hashed
         self.backlog = count * max(_BACKLOG, seats)

@@ -81,13 +81,15 @@ def _load_by_worker(plan: Plan) -> _Chart:
         for (label, load), color in zip(loads.items(), ("#0072b2", "#e69f00"), strict=True):
             mean = sum(load) / len(load) or 1
             axes.stairs([one / mean for one in load], edges, label=label, color=color)
+        axes.set_xlim(edges[0], edges[-1])
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True))
 
     caption = (
         f"With {policy}, the busiest worker computes {metrics.imbalance.tokens_computed:.2f} "
         "times the mean."
     )
-    return _Chart("Load by worker", chart_svg(draw, "worker", "load over the mean"), caption)
+    svg = chart_svg(draw, "worker", "load over the mean", width=11)
+    return _Chart("Load by worker", svg, caption)
 
 
 def _saving_by_n(plan: Plan, curve: Curve) -> _Chart:
