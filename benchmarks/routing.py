@@ -55,7 +55,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
     parser.add_argument("--workers", type=int, nargs="+", default=[8, 64])
-    parser.add_argument("--pools", nargs="+", default=["20GiB", "60GiB", "unlimited"])
+    parser.add_argument("--pools", nargs="+", default=["16GiB", "20GiB", "60GiB", "unlimited"])
     parser.add_argument("--block-size", type=int, default=64)
     parser.add_argument("--step-ms", type=float, default=25)
     parser.add_argument("--no-round-robin", action="store_true")
@@ -91,7 +91,8 @@ def main():
             held &= router is not Router or (hits >= LEAST_KEPT * ideal and even)
 
     for workers, tokens in itertools.product(args.workers, (2000, 32_000)):
-        print(f"{workers} workers, {tokens:,} tokens: {microseconds(workers, tokens):.0f} us")
+        best = min(microseconds(workers, tokens) for _ in range(3))
+        print(f"{workers} workers, {tokens:,} tokens: {best:.0f} us")
     sys.exit(0 if held else "routing falls short of its bounds")
 
 
