@@ -11,6 +11,8 @@ from kvfork.client.workers.link import ClusterGoneError
 from kvfork.client.workers.messages import WorkerLostError
 from kvfork.client.workers.start import start
 
+LOADING = threading.Lock()  # transformers sets PyTorch's default dtype while it loads.
+
 
 def copied(value):
     return pickle.loads(pickle.dumps(value))
@@ -35,7 +37,9 @@ class NearRemote:
         assert self.may_open.wait(PATIENCE)
         if self.closed:
             raise ClusterGoneError("it is closed")
-        opened = copied(self.actor.open(life, self.recipe))
+        self.actor.close()
+        with LOADING:
+            opened = copied(self.actor.open(life, self.recipe))
         self.life = life
         return opened
 

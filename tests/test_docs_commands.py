@@ -11,11 +11,10 @@ from pathlib import Path
 from urllib.request import urlopen
 
 import pytest
+from ray_cluster import two_nodes
 from snippets import ROOT, commands
 from transformers import LlamaConfig
 
-from kvfork.frontends.batch.cluster import LOCAL, _connect
-from kvfork.frontends.batch.local import run_rows
 from kvfork.frontends.cli import main
 
 pytestmark = pytest.mark.slow
@@ -74,12 +73,7 @@ def test_sample(words, capsys):
 
 
 @each("kvfork batch")
-def test_batch(words, tiny_model, make_llm, monkeypatch):
-    def run_here(job, rows, address, workers):  # tests/batch has a real cluster.
-        assert (address, workers) == (("auto", None) if "auto" in words else (LOCAL, 2))
-        return run_rows(make_llm(), job, rows)
-
-    monkeypatch.setattr("kvfork.frontends.batch.cluster.run_on_ray", run_here)
+def test_batch(words, tiny_model, near_workers):
     assert main([*words[1:], "--model", tiny_model, "--max-tokens=4", "--num-blocks=64"]) == 0
     assert len(json.loads(Path(words[3]).read_text())["outputs"]) == 8
 
@@ -89,9 +83,9 @@ def test_batch(words, tiny_model, make_llm, monkeypatch):
 def test_batch_on_ray(words, tiny_model):
     arguments = [*words[1:], "--model", tiny_model, "--max-tokens=4", "--num-blocks=64"]
     if "auto" in words:
-        with _connect(LOCAL, 1) as ray:
+        with two_nodes() as nodes:
             # So that it finds this cluster, and no other on the machine.
-            environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+            environment = os.environ | {"RAY_ADDRESS": nodes.address}
             subprocess.run(
                 [sys.executable, "-m", "kvfork", *arguments], env=environment, check=True
             )

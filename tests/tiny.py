@@ -7,6 +7,8 @@ import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
+from kvfork.client.client import LocalClient
+
 BOS, EOS, END_OF_TURN, VOCAB, CONTEXT = 0, 1, 2, 320, 512
 SIZES = {
     "vocab_size": VOCAB,
@@ -73,8 +75,9 @@ def prompt_of(length, seed=0):
 
 
 def check_pool(llm):
+    """Of its engine, or of each worker that is in this process."""
     workers = [one.client for one in getattr(llm.client, "remotes", ()) if one.life is not None]
-    for client in workers if hasattr(llm.client, "remotes") else [llm.client]:
+    for client in [llm.client] if isinstance(llm.client, LocalClient) else workers:
         client.ask(lambda engine: engine.scheduler.check())
 
 

@@ -1,18 +1,17 @@
 import contextlib
 import fcntl
+import itertools
 import shutil
 import subprocess
 import sys
 import time
 
-import psutil
 import pytest
 from checkpoints import configure, rewrite
+from ray_cluster import two_nodes
 from tiny import save_tiny, tiny_tokenizer
 
-from kvfork.frontends.batch.cluster import LOCAL, _connect, cut, lay_out
 from kvfork.frontends.batch.output import open_journal
-from kvfork.frontends.batch.rows import PromptRow
 from kvfork.frontends.cli import main
 
 ROWS = [{"prompt": f"{'abc'[i % 3] * 20} {i}"} for i in range(5)]
@@ -70,18 +69,14 @@ def midway(flags, jsonl, batch, tmp_path):
     expected = (tmp_path / "out.jsonl").read_bytes()
 
     @contextlib.contextmanager
-    def start(*more, grows=False):
-        written = out.with_name(f"{out.name}.growing") if grows else out
-        if grows:  # From a job that is a third done.
-            batch(source, *settings, "--n=2", out=out.name)
-            out.write_bytes(out.read_bytes()[: out.stat().st_size // 3])
+    def start(*more):
         command = [sys.executable, "-m", "kvfork", "batch", source, out, *flags, *settings, *more]
         with subprocess.Popen(command) as process:
             try:
-                while not (written.exists() and b"\n" in written.read_bytes()):
+                while not (out.exists() and b"\n" in out.read_bytes()):
                     assert process.poll() is None
                     time.sleep(0.005)
-                assert written.stat().st_size < len(expected) // 2
+                assert out.stat().st_size < len(expected) // 2
                 yield process
             finally:
                 process.kill()
@@ -100,44 +95,34 @@ def test_a_killed_job_resumes(midway):
 
 
 @pytest.mark.slow
-def test_ray_gives_the_same_file_though_a_worker_is_killed(midway, monkeypatch):
-    """A cluster is costly, so this one is started, found and given a job that grows."""
-    with _connect(LOCAL, 2) as ray:
-        # So that it finds this cluster, and no other on the machine.
-        monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-        with midway("--ray=auto", "--workers=2", grows=True) as process:
-            family = psutil.Process().children(recursive=True)
-            actors = [child for child in family if _title(child).startswith("ray::Actor")]
-            assert len(actors) == 2
-            actors[0].kill()
-            assert process.wait(240) == 0
+@pytest.mark.grid(0)
+def test_two_ray_nodes_give_the_same_file_though_a_worker_and_a_node_are_killed(midway):
+    with two_nodes() as nodes, midway(f"--ray={nodes.address}", "--workers=2") as process:
+        nodes.kill_a_worker()
+        nodes.kill_a_node()
+        assert process.poll() is None
+        assert process.wait(240) == 0
 
 
-def _title(process):
-    with contextlib.suppress(psutil.Error):
-        return " ".join(process.cmdline())
-    return ""
+def test_workers_that_die_give_the_same_file_as_it_grows(batch, jsonl, near_workers, monkeypatch):
+    from near_workers import NearRemote
 
+    source, flags = jsonl(ROWS * 8), ["--vote=[a-c]", "--compare=exact", "--cut-off"]
+    expected = batch(source, "--n=20", *flags, out="alone.jsonl")[:2]
+    heard, receive = itertools.count(), NearRemote.receive
 
-def test_rows_that_begin_alike_share_a_chunk():
-    rows = [
-        PromptRow(i, None, [{"role": "system", "content": "abcd"[i % 4] * 9 + str(i)}])
-        for i in range(32)
-    ]
-    chunks = cut(rows, workers=2, size=8)
-    assert [[row.index % 4 for row in chunk] for chunk in chunks] == [[k] * 8 for k in range(4)]
-    assert list(map(len, cut(rows[:5], workers=2, size=8))) == [3, 2]
+    def dying(self, life):
+        data = receive(self, life)
+        if next(heard) in (2, 9, 30):
+            self.kill()
+            return receive(self, life)
+        return data
 
-
-def test_workers_are_laid_out_on_the_cluster():
-    head, small, large = {}, {"CPU": 8}, {"CPU": 32, "GPU": 4}
-    assert lay_out([head, small, small], None, None, on_gpus=False) == (2, 8, 1)
-    assert lay_out([small, small], 4, None, on_gpus=False) == (4, 4, 2)
-    assert lay_out([small, large], None, None, on_gpus=True) == (4, 8, 1)
-    with pytest.raises(ValueError, match="room for 2 workers of 4 CPUs, not 3"):
-        lay_out([small], 3, 4, on_gpus=False)
-    with pytest.raises(ValueError, match="room for 4 workers of 8 CPUs and a GPU, not 5"):
-        lay_out([large], 5, None, on_gpus=True)
+    monkeypatch.setattr(NearRemote, "receive", dying)
+    for n in 2, 20:
+        found = batch(source, f"--n={n}", *flags, "--ray", "--workers=2")[:2]
+    assert found == expected
+    assert next(heard) > 30
 
 
 def test_a_change_of_tokenizer_template_or_context_is_noticed(

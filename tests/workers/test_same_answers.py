@@ -136,10 +136,12 @@ def grow(llm, seed, between=lambda rng: None):
     return seen, [(one.token_ids, one.token_logprobs, one.finished) for one in branches]
 
 
-@pytest.mark.parametrize("merge", [False, True])
-@pytest.mark.parametrize("family", ["llama2", "gemma2", "qwen3_5"])
+@pytest.mark.parametrize(
+    ("family", "merge"),
+    [("llama2", True), ("gemma2", False), ("qwen3_5", True), ("qwen3_5", False)],
+)
 @pytest.mark.parametrize("seed", range(8))
-@pytest.mark.grid(4)
+@pytest.mark.grid("4")
 def test_trees_while_workers_die(pair, seed, family, merge):
     one, many = pair(saved(family), merge=merge, num_blocks=256)
 

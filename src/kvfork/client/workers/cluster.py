@@ -4,14 +4,17 @@ import logging
 import math
 import os
 import threading
+from collections.abc import Iterator
 from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
 
+import psutil
 import ray
 
 from kvfork.backends.machine import usable_cpus
+from kvfork.client.workers.reaper import watch
 
 LOCAL = "local"
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
@@ -71,8 +74,12 @@ class Connection:
                     self._thread.join()
 
     def _hold(self, address: str, started: Future[None]) -> None:
+        reaper = None
         try:
-            _start() if address == LOCAL else ray.init(address, **_QUIET)
+            if address == LOCAL:
+                reaper = watch(_start())
+            else:
+                ray.init(address, **_QUIET)
         except Exception as error:
             doing = "start Ray" if address == LOCAL else f"connect to Ray at {address}"
             started.set_exception(OSError(f"cannot {doing}: {error}"))
@@ -80,17 +87,31 @@ class Connection:
             started.set_result(None)
             self._released.wait()
         ray.shutdown()
+        if reaper:
+            reaper.communicate(b"\n")
 
 
-def _start() -> None:
-    """Workers reserve no CPUs in it, so Ray starts no idle processes, and several LLMs fit."""
-    with ExitStack() as stack:
-        stack.enter_context(patch.dict(os.environ, _OWN_CLUSTER))
-        stack.enter_context(patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False))
+@contextmanager
+def private_cluster() -> Iterator[None]:
+    """A cluster that is started meanwhile listens on loopback, and calls nobody."""
+    with (
+        patch.dict(os.environ, _OWN_CLUSTER),
+        patch("ray._private.ray_constants.ENABLE_RAY_CLUSTER", False),  # Read at Ray's import.
         # With the dashboard off, Ray's API server only gathers usage statistics. Even when those
         # are off too it calls cloud metadata addresses, and no setting prevents that.
-        stack.enter_context(patch("ray._private.node.Node.start_api_server"))
+        patch("ray._private.node.Node.start_api_server"),
+    ):
+        yield
+
+
+def _start() -> list[psutil.Process]:
+    """Returns its agents."""
+    before = psutil.Process().children()
+    with private_cluster():
+        # Workers reserve no CPUs in it, so Ray starts no idle processes, and several LLMs fit.
         ray.init(LOCAL, num_cpus=0, include_dashboard=False, **_QUIET)
+    started = (one for one in psutil.Process().children() if one not in before)
+    return [agent for one in started if one.name() == "raylet" for agent in one.children()]
 
 
 class Layout(NamedTuple):

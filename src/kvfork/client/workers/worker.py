@@ -137,8 +137,9 @@ class Worker:
         branches = ((self._branches[key], length) for key, length in starts)
         own = [Start(one.tokens.cut(length), one.sequence) for one, length in branches]
         unpack = partial(self._unpack, task, Site(self._client, own, partial(self._invoke, task)))
-        if slow:
-            threading.Thread(target=lambda: self._client.tell(unpack(jobs)), daemon=True).start()
+        if slow:  # The engine starts the thread, so that earlier commands stay earlier.
+            thread = threading.Thread(target=lambda: self._client.tell(unpack(jobs)), daemon=True)
+            self._untold.append(lambda _: thread.start())
         else:
             self._untold.append(unpack(jobs))
 

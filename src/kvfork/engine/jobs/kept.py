@@ -39,6 +39,7 @@ class KeptJob(SampleJob):
 
     def start(self) -> list[Action]:
         tokens, parent, sequence = self._prompt.tokens, self._prompt.parent, self.sequence
+        sequence.rebase(tokens)  # In a worker, it has only those that its parent had.
         sequence.rewinds = True
         # A parent takes on the `base` of its forks, and this one is to stay as it is.
         if shared := parent.base.common(tokens) if parent else 0:
