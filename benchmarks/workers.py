@@ -1,7 +1,7 @@
 """Several workers of one thread against one engine of one thread, and what the router costs.
 
 It fails if two workers give under 1.8 times one engine's rate on rollouts, if they draw other
-samples, or if the router takes 5% of a request's time.
+samples, or if the router adds 5% to a request's time.
 """
 
 import argparse
@@ -103,7 +103,7 @@ def latency(one: LLM, many: LLM, runs: int) -> bool:
             f"than on one engine; the router's process is busy for {statistics.median(busy):.1%}",
             flush=True,
         )
-        good &= statistics.median(busy) < MOST_SHARE
+        good &= statistics.median(added) < MOST_SHARE
     return good
 
 

@@ -47,7 +47,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 def test_no_page_is_left_out():
     others = {"contributing", "gpu", "migrating", "precision", "rewards", "training", "weights"}
-    others |= {"agents", "server"}  # In tests/server.
+    others |= {"agents", "server", "workers"}  # In tests/server and tests/workers.
     assert set(filter(snippets, PAGES)) == set(OUTCOMES) | others
 
 

@@ -310,3 +310,16 @@ def test_a_sharded_model_is_gathered(tiny_model, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300)
     assert done.stdout.count("right") == 2, done.stderr
+
+
+def test_two_llms_that_run_at_once_keep_their_own_adapters(make_llm, tiny_model, monkeypatch):
+    adapted, plain = make_llm(backend="torch"), make_llm(backend="torch")
+    adapted.load_lora("a", model := with_lora(tiny_model))
+    backend = runner_of(adapted).backend
+
+    def attend(*arguments, attend=backend.attend):
+        logprobs(plain)  # A whole pass of the other, within this one's.
+        return attend(*arguments)
+
+    monkeypatch.setattr(backend, "attend", attend)
+    assert logprobs(adapted, "a") == pytest.approx(logprobs_under(model, TOKENS), abs=1e-3)

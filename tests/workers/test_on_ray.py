@@ -19,6 +19,7 @@ import torch
 from loras import with_lora
 from ray_cluster import is_running, two_nodes
 from safetensors.torch import load_file
+from snippets import run_page
 from steps import wait_until
 
 from kvfork import SamplingParams, ServerClient
@@ -146,6 +147,11 @@ def test_a_loaded_model_and_a_second_llm(tiny_model, make_llm):
     assert second.generate([5], params) == one.generate([5], params)
     with pytest.raises(ValueError, match="dtype must be"):
         make_llm(data_parallel_size=2, dtype="half")
+
+
+@pytest.mark.grid(0)
+def test_the_docs():
+    assert len({one.text for one in run_page("workers")["result"].outputs}) > 32
 
 
 def test_without_workers_ray_is_not_imported():

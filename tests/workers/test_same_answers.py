@@ -227,5 +227,5 @@ def test_vllms_arguments(near_workers, tiny_model):
         assert [result.outputs for result in found] == [result.outputs for result in expected]
         assert all(computed(many.engine))
     for name in "tensor_parallel_size", "pipeline_parallel_size":
-        with pytest.raises(ValueError, match=f"{name} is 2.*must fit one device"):
-            vllm.LLM(tiny_model, **{name: 2})
+        with pytest.warns(UserWarning, match=f"{name}=2 .*must fit one device"):
+            vllm.LLM(tiny_model, **{name: 2}, **own).engine.close()

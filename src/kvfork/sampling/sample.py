@@ -1,7 +1,7 @@
 """One continuation being drawn: its tokens, its text, and when it stops."""
 
 import math
-from collections.abc import Container
+from collections.abc import Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -82,17 +82,18 @@ class SampleGroup:
 class Sent:
     """What a stream has had of a sample, from which another engine can go on."""
 
-    tokens: list[SampledToken] = field(default_factory=list)
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    top_logprobs: list[dict[int, float]] = field(default_factory=list)
+    measures: list[Measures] = field(default_factory=list)
     versions: list[int] = field(default_factory=list)
     aborted: bool = False
 
-    def add(self, delta: Delta, measures: list[Measures]) -> None:
-        self.tokens += [
-            (token, logprob, top, measured or [])
-            for token, logprob, top, measured in zip_longest(
-                delta.token_ids, delta.token_logprobs, delta.top_logprobs, measures
-            )
-        ]
+    def add(self, delta: Delta, measures: Iterable[Measures]) -> None:
+        self.tokens += delta.token_ids
+        self.logprobs += delta.token_logprobs
+        self.top_logprobs += delta.top_logprobs
+        self.measures += measures
         self.versions += delta.token_versions
         self.aborted = delta.finish_reason == "abort"
 
@@ -200,7 +201,8 @@ class Sample:
     def replay(self, sent: Sent) -> None:
         """Take the tokens as if it had drawn and streamed them. It has none of its own yet."""
         present = version = self._versions[0]
-        for sampled, drew in zip(sent.tokens, sent.versions, strict=True):
+        drawn: Any = zip_longest(sent.tokens, sent.logprobs, sent.top_logprobs, sent.measures)
+        for sampled, drew in zip(drawn, sent.versions, strict=True):
             if drew != version:
                 self.note_version(version := drew)
             self.accept(sampled)

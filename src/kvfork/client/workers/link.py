@@ -27,7 +27,7 @@ class Remote(Protocol):
     def receive(self, life: int) -> bytes: ...
 
     def kill(self, *, for_good: bool) -> None:
-        """It does not wait, and never raises."""
+        """It never raises."""
 
 
 class Life:

@@ -1,6 +1,7 @@
 """What a worker tells its client. The other way go commands: functions of a `Worker`."""
 
 import pickle
+from collections.abc import Sequence
 from traceback import format_tb
 from typing import Any, NamedTuple
 
@@ -46,7 +47,7 @@ class Progress(NamedTuple):
 
     task: int
     answered: list[tuple[int, Counts]]
-    deltas: list[tuple[int, Delta, list[Measures]]]
+    deltas: list[tuple[int, Delta, Sequence[Measures]]]
     ended: list[tuple[int, Counts, Any]]  # With its report.
     error: Exception | None
 

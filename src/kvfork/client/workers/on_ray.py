@@ -3,6 +3,7 @@
 import io
 import logging
 from collections.abc import Callable
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -20,6 +21,7 @@ from kvfork.client.workers.messages import Opened, WorkerLostError
 from kvfork.client.workers.worker import Command
 from kvfork.loading.weights.checks import is_sharded
 
+_LAST_SECONDS = 5.0
 _PLACEMENT_SECONDS = 60.0  # After these, say that a worker still has no place.
 
 
@@ -28,6 +30,7 @@ class RayRemote:
 
     def __init__(self, connection: Connection, recipe: Recipe, *, on_gpu: bool) -> None:
         self._connection, self._recipe = Connection.acquire(None), recipe
+        self._waits: set[Future[None]] = set()  # One for each thread that is in a call.
         self._actor: Any = (
             ray.remote(Actor)
             .options(
@@ -66,19 +69,25 @@ class RayRemote:
             if self._connection.alive:
                 with suppress(Exception):
                     ray.kill(actor, no_restart=for_good)
+                # Ray may end the process if it is shut down under a thread that waits for it.
+                wait(list(self._waits) if for_good else [], _LAST_SECONDS)
             if for_good:
                 self._connection.release()
 
     def _call(self, method: Callable[[Any], Any]) -> Any:
-        if (actor := self._actor) is None or not self._connection.alive:
-            raise ClusterGoneError("Ray has been shut down")
+        self._waits.add(over := Future[None]())
         try:
+            if (actor := self._actor) is None or not self._connection.alive:
+                raise ClusterGoneError("Ray has been shut down")
             return ray.get(method(actor))
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
         except ray.exceptions.RayError as error:
             lines = [line.strip() for line in str(error).splitlines() if line.strip()]
             raise WorkerLostError(lines[-1][:500] if lines else type(error).__name__) from None
+        finally:
+            self._waits.remove(over)
+            over.set_result(None)
 
 
 def _when_placed(first: Any) -> Any:

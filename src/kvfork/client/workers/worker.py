@@ -3,7 +3,7 @@
 import threading
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import partial
@@ -282,10 +282,10 @@ def _counts(job: Job) -> Counts:
     return Counts(job.cached_tokens, job.tokens_drafted, job.tokens_accepted)
 
 
-def _measures(task: _Task, job: SampleJob, delta: Delta) -> list[Measures]:
+def _measures(task: _Task, job: SampleJob, delta: Delta) -> Sequence[Measures]:
     """A delta lacks some of them, and another worker would need them to go on."""
     if not (measures := job.measures(delta.index)):
-        return []
+        return ()
     before = len(sent.tokens) if (sent := job.sent.get(delta.index)) else 0
     first = before + task.streamed[job, delta.index]
     task.streamed[job, delta.index] += len(delta.token_ids)

@@ -1,5 +1,6 @@
 """What becomes of those of vLLM's arguments that kvfork has no use for."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -26,9 +27,9 @@ ENGINE_TUNING = frozenset([
     "max_seq_len_to_capture", "mm_processor_cache_gb", "mm_processor_kwargs", "model_impl",
     "moe_backend", "num_gpu_blocks_override", "num_scheduler_steps", "offload_group_size",
     "offload_num_in_group", "offload_params", "offload_prefetch_step", "optimization_level",
-    "performance_mode", "profiler_config", "safetensors_load_strategy",
+    "performance_mode", "pipeline_parallel_size", "profiler_config", "safetensors_load_strategy",
     "scheduling_policy", "served_model_name", "skip_tokenizer_init", "speculative_config",
-    "swap_space", "tokenizer_mode", "trust_remote_code", "use_tqdm_on_load",
+    "swap_space", "tensor_parallel_size", "tokenizer_mode", "trust_remote_code", "use_tqdm_on_load",
     "use_v2_block_manager",
 ])  # fmt: skip
 CALL_TUNING = frozenset(
@@ -73,13 +74,14 @@ def asks_to_classify(given: dict[str, Any]) -> list[str]:
     return [f"{name}={given.pop(name)!r}" for name in asking]
 
 
-def check_one_device(given: dict[str, Any]) -> None:
-    """Takes out the arguments that would split the model."""
+def warn_of_splitting(given: Mapping[str, Any]) -> None:
+    """A script whose model does fit runs all the same."""
     for name in ("tensor_parallel_size", "pipeline_parallel_size"):
-        if (size := given.pop(name, None)) not in (None, 1):
-            raise ValueError(
-                f"{name} is {size!r}, but in kvfork the model must fit one device: "
-                "data_parallel_size runs a copy on each"
+        if (size := given.get(name)) not in (None, 1):
+            warnings.warn(
+                f"{name}={size!r} has no effect: in kvfork the model must fit one device. "
+                "data_parallel_size runs a copy on each",
+                stacklevel=3,
             )
 
 

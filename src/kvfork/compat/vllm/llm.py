@@ -21,9 +21,9 @@ from kvfork.compat.vllm.arguments import (
     CALL_TUNING,
     ENGINE_TUNING,
     asks_to_classify,
-    check_one_device,
     pass_over,
     pool_within,
+    warn_of_splitting,
 )
 from kvfork.compat.vllm.bad_words import BadWords
 from kvfork.compat.vllm.logprobs import LEAST_LISTED, Ranker
@@ -84,7 +84,7 @@ class LLM:
     ) -> None:
         own = {name: others.pop(name) for name in others.keys() & _OWN if others[name] is not None}
         others = {name: value for name, value in others.items() if name not in _OWN}
-        check_one_device(others)
+        warn_of_splitting(others)
         classifying = asks_to_classify(others)
         pass_over("LLM", others, ENGINE_TUNING, [*_OWN, *inspect.signature(LLM).parameters])
         if logprobs_mode not in _MODES:

@@ -1,6 +1,7 @@
 """Serve a model through the OpenAI API."""
 
 import argparse
+import gc
 import os
 import signal
 import sys
@@ -133,4 +134,5 @@ def run(args: argparse.Namespace) -> None:
         # uvicorn raises the signal again once it has drained, which would else end the process.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         print(printable(f"serving {name} on {listen(listener)}"), file=sys.stderr, flush=True)
+        gc.freeze()  # Or each full collection walks all of PyTorch, while every client waits.
         server.run([listener])
