@@ -1,4 +1,4 @@
-"""Two Ray nodes on this machine's loopback, each with room for two workers."""
+"""Two Ray nodes on this machine's loopback, each with room for one worker."""
 
 import contextlib
 import os
@@ -15,7 +15,7 @@ class TwoNodes:
         self.address, self._cluster, self._head, self._other = cluster.address, cluster, head, other
 
     def kill_a_worker(self):
-        """That of the first node. Ray has put one on each."""
+        """That of the first node."""
         [worker], [_] = (_workers_of(node) for node in (self._head, self._other))
         worker.kill()
 
@@ -29,7 +29,7 @@ class TwoNodes:
 def two_nodes():
     from ray.cluster_utils import Cluster
 
-    small = {"num_cpus": 2, "object_store_memory": 80 << 20}
+    small = {"num_cpus": 1, "object_store_memory": 80 << 20}
     with private_cluster(), patch.dict(os.environ, RAY_enable_worker_prestart="0"):
         cluster = Cluster(shutdown_at_exit=False)
         try:

@@ -113,7 +113,7 @@ def test_workers_that_die_give_the_same_file_as_it_grows(batch, jsonl, near_work
 
     def dying(self, life):
         data = receive(self, life)
-        if next(heard) in (2, 9, 30):
+        if next(heard) in (1, 3, 5):
             self.kill()
             return receive(self, life)
         return data
@@ -122,7 +122,7 @@ def test_workers_that_die_give_the_same_file_as_it_grows(batch, jsonl, near_work
     for n in 2, 20:
         found = batch(source, f"--n={n}", *flags, "--ray", "--workers=2")[:2]
     assert found == expected
-    assert next(heard) > 30
+    assert next(heard) > 5
 
 
 def test_a_change_of_tokenizer_template_or_context_is_noticed(

@@ -14,7 +14,8 @@ from tiny import prompt_of, reference, reference_logprobs, save_tiny
 from transformers import AutoModelForCausalLM
 
 from kvfork import AsyncLLM, SamplingParams
-from kvfork.client.update import load_weights
+from kvfork.client.changes import LoadWeights
+from kvfork.client.update import UpdateCall
 from kvfork.engine.call import CallCancelledError
 
 PARAMS = SamplingParams(n=2, seed=0, max_tokens=12, ignore_eos=True)
@@ -115,7 +116,9 @@ def test_an_update_that_is_given_up_while_it_waits_changes_nothing(
     make_llm, tiny_model, steps, closing
 ):
     llm = make_llm()
-    update = load_weights(llm.client, doubled(tiny_model), None, "wait")
+    update = UpdateCall(
+        LoadWeights("wait", llm.client.checked(doubled(tiny_model)), None), llm.client.apply
+    )
     steps.hold()
     with ThreadPoolExecutor(3) as pool:
         first = pool.submit(llm.generate, [PROMPT], PARAMS)

@@ -155,8 +155,10 @@ def test_a_stream_that_is_dropped_frees_its_worker(pair, steps):
     steps.hold(2)
     stream = many.stream("a", replace(PARAMS, max_tokens=400))
     next(stream)
+    steps.await_held()
+    [remote] = busy(many)
     stream.close()
-    wait_until(lambda: not busy(many))
+    wait_until(lambda: remote.client._thread.inbox)
     steps.release()
     assert many.stats().blocks_used == 0
-    assert many.stats().steps < 10
+    assert (many.stats().steps, busy(many)) == (3, [])

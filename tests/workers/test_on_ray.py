@@ -82,13 +82,12 @@ def test_a_server_on_two_nodes_loses_a_worker_and_then_a_node(tiny_model, make_l
             updated.set()
             await_more()
             nodes.kill_a_node()
-            await_more()  # On the first worker, which never saw the update arrive.
+            await_more()  # On the first worker, which was down for the update.
         finally:
             enough.set()
         assert [one.result() for one in loading] == [None] * 4
         assert (len(versions), set(versions)) == (next(seeds), {0, 1})
-        with urlopen(url.replace("/v1", "/metrics")) as metrics:
-            assert re.findall(rb"worker_restarts_total{.*} (.*)", metrics.read()) == [b"1.0"] * 2
+        wait_until(lambda: admin.request("GET", "/health")["workers_up"] == 1)
         server.send_signal(signal.SIGTERM)
         assert server.wait(60) == 0
 

@@ -96,6 +96,7 @@ def test_an_update_while_a_streams_worker_dies(pair, scaled, steps, running):
     steps.hold(4)
     stream = many.stream("a", PARAMS)
     deltas = list(islice(stream, 4))
+    steps.await_held()
     [dying], core = busy(many), many.client._dispatcher
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(many.load_weights, scaled(1.1), running=running)
@@ -118,6 +119,7 @@ def test_no_call_starts_before_all_have_the_update(pair, scaled, steps):
     steps.hold(1)
     stream = many.stream("a", PARAMS)
     next(stream)
+    steps.await_held()
     core = many.client._dispatcher
     with ThreadPoolExecutor(2) as pool:
         pool.submit(many.load_weights, scaled(1.1), running="keep")
@@ -173,6 +175,7 @@ def test_a_pause_holds_all_workers(pair, scaled, steps):
     steps.hold(2)
     stream = many.stream("a", PARAMS)
     next(stream)
+    steps.await_held()
     with ThreadPoolExecutor(2) as pool:
         pausing = pool.submit(many.pause)
         wait_until(lambda: busy(many)[0].client._thread.inbox)

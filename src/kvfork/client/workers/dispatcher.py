@@ -104,25 +104,10 @@ class Dispatcher:
 
     def step(self) -> bool:
         """Begin all that may. Nothing more can be done until a worker or a caller is heard."""
-        fleet = self.fleet
-        if not fleet.up:
-            if fleet.hopeless or time.monotonic() - fleet.down_since > PATIENCE:
-                minutes = f"no worker has been up for {PATIENCE / 60:.0f} minutes"
-                self.recover(fleet.hopeless or WorkerLostError(minutes))
-            return False
-        if not fleet.changing:
-            self._tasks.adopt_orphans()
-        while not fleet.changing and (call := self._next()):
-            if not self._may_begin(call):
-                if not self.paused or self._tasks.deferring:
-                    break
-                self.cancel(call, ValueError(PAUSED_WORK))
-                continue
-            (self._urgent or self._held).remove(call)
-            if isinstance(call, UpdateCall):
-                self._change(call)
-            else:
-                self._tasks.start(call)
+        try:
+            self._begin_all()
+        except Exception as error:  # Or the thread would end, and every caller hang.
+            self.recover(error)
         return False
 
     def announce(self) -> None:
@@ -156,6 +141,27 @@ class Dispatcher:
 
     def invoked(self, message: Invocation) -> None:
         self._tasks.invoked(message)
+
+    def _begin_all(self) -> None:
+        fleet = self.fleet
+        if not fleet.up:
+            if fleet.hopeless or time.monotonic() - fleet.down_since > PATIENCE:
+                minutes = f"no worker has been up for {PATIENCE / 60:.0f} minutes"
+                self.recover(fleet.hopeless or WorkerLostError(minutes))
+            return
+        if not fleet.changing:
+            self._tasks.adopt_orphans()
+        while not fleet.changing and (call := self._next()):
+            if not self._may_begin(call):
+                if not self.paused or self._tasks.deferring:
+                    break
+                self.cancel(call, ValueError(PAUSED_WORK))
+                continue
+            (self._urgent or self._held).remove(call)
+            if isinstance(call, UpdateCall):
+                self._change(call)
+            else:
+                self._tasks.start(call)
 
     def _next(self) -> Call | None:
         if self._urgent:
