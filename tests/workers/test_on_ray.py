@@ -4,6 +4,7 @@ import ipaddress
 import json
 import re
 import signal
+import socket
 import subprocess
 import sys
 import threading
@@ -138,7 +139,7 @@ def test_a_servers_own_cluster_ends_with_it(tiny_model, ending):
 @pytest.mark.grid(0)
 def test_a_loaded_model_and_a_second_llm(tiny_model, make_llm):
     model, params = with_lora(tiny_model, dtype=torch.bfloat16), SamplingParams(n=40, seed=0)
-    one, first = make_llm(model), make_llm(model, data_parallel_size=2)
+    one, first = (make_llm(model, tokenizer=tiny_model, data_parallel_size=n) for n in (1, 2))
     second = make_llm(ray="local", dtype="bfloat16")
     second.load_weights(model)
     assert first.generate([5], params) == one.generate([5], params)
@@ -151,6 +152,38 @@ def test_a_loaded_model_and_a_second_llm(tiny_model, make_llm):
 @pytest.mark.grid(0)
 def test_the_docs():
     assert len({one.text for one in run_page("workers")["result"].outputs}) > 32
+
+
+IN_A_SCRIPT = """
+import signal, sys, ray
+from kvfork import LLM
+from kvfork.client.workers.cluster import Connection
+signal.signal(signal.SIGALRM, signal.default_int_handler)
+signal.setitimer(signal.ITIMER_REAL, 0.3)
+try:
+    Connection.acquire("local")
+except KeyboardInterrupt:
+    llm = LLM(sys.argv[1], ray="local")
+print(len(llm.generate("a")))
+ray.shutdown()
+try:
+    llm.generate("a")
+except OSError as error:
+    print(error)
+"""
+
+
+@pytest.mark.grid(0)
+def test_ctrl_c_as_ray_starts_and_a_shutdown_under_an_llm(tiny_model):
+    printed = subprocess.check_output([sys.executable, "-c", IN_A_SCRIPT, tiny_model], timeout=200)
+    assert printed == b"1\nRay has been shut down\n"
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(make_llm):
+    with socket.socket() as unused:
+        unused.bind(("127.0.0.1", 0))
+        with pytest.raises(OSError, match=r"cannot connect to Ray at .*refused"):
+            make_llm(ray=f"127.0.0.1:{unused.getsockname()[1]}")
 
 
 def test_without_workers_ray_is_not_imported():

@@ -2,8 +2,10 @@
 
 import random
 import shutil
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import wraps
 from itertools import islice
 
 import pytest
@@ -14,8 +16,9 @@ from near_workers import all_up, busy, computed, kill, remotes
 from safetensors.torch import load_file
 from steps import wait_until
 
-from kvfork import SamplingParams
+from kvfork import SamplingParams, StructuredOutputsParams
 from kvfork.client.changes import LoadWeights
+from kvfork.client.workers.packing import Site
 from kvfork.client.workers.worker import Worker
 
 PARAMS = SamplingParams(max_tokens=12, seed=0, ignore_eos=True)
@@ -204,3 +207,33 @@ def test_calls_that_a_pause_holds_can_be_aborted(pair):
         wait_until(lambda: many.client.loads()[0].waiting)
         assert many.client.abort() == 1
         assert [result.outputs[0].finish_reason for result in held.result()] == ["abort"] * 2
+
+
+def test_a_call_keeps_its_adapter_while_its_grammar_compiles(pair, tiny_model, monkeypatch):
+    one, many = pair()
+    for llm in one, many:
+        llm.load_lora("a", with_lora(tiny_model))
+    params = replace(PARAMS, lora="a", structured_outputs=StructuredOutputsParams(regex="[a-z]+"))
+    compiling, matcher = threading.Event(), Site.matcher
+
+    def slowly(*arguments):
+        compiling.set()
+        wait_until(lambda: any(remote.client.loras == {} for remote in remotes(many)))
+        return matcher(*arguments)
+
+    monkeypatch.setattr(Site, "matcher", wraps(matcher)(slowly))
+    with ThreadPoolExecutor(1) as pool:
+        drawing = pool.submit(many.generate, "a", params)
+        wait_until(compiling.is_set)
+        many.unload_lora("a")
+    assert drawing.result() == one.generate("a", params)
+
+
+def test_a_restart_knows_that_a_merged_adapter_was_replaced(pair, scaled, tiny_model):
+    one, many = pair(with_lora(tiny_model, use_dora=True), tokenizer=tiny_model)
+    for llm in one, many:
+        llm.load_weights(scaled(1.1))
+        llm.load_weights([scaled(1.2).popitem()])
+        llm.load_lora("a", with_lora(tiny_model))
+    kill(many, remotes(many)[0])
+    assert_alike(one, many, lora="a")

@@ -4,6 +4,7 @@ import asyncio
 import enum
 import random
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -11,7 +12,8 @@ import torch
 from classifiers import judge
 from families import saved
 from formats import HI, tokenizer_of
-from near_workers import all_up, computed, kill, remotes
+from near_workers import all_up, busy, computed, kill, remotes
+from steps import wait_until
 from tiny import check_pool, prompt_of
 
 from kvfork import AsyncLLM, BeamSearchParams, SamplingParams, StructuredOutputsParams
@@ -229,3 +231,33 @@ def test_vllms_arguments(near_workers, tiny_model):
     for name in "tensor_parallel_size", "pipeline_parallel_size":
         with pytest.warns(UserWarning, match=f"{name}=2 .*must fit one device"):
             vllm.LLM(tiny_model, **{name: 2}, **own).engine.close()
+
+
+def test_a_users_own_classes_stay_at_home(pair):
+    """These cannot be pickled, as those of a script cannot be found in a worker."""
+    one, many = pair()
+    word = enum.Enum("Word", {"A": "abc", "B": "de"}, type=str)
+    grammar, beams = (
+        type("Own", (kind,), {}) for kind in (StructuredOutputsParams, BeamSearchParams)
+    )
+    params = replace(PARAMS, stop=[word.B], cache_salt=word.A)
+    for call in (
+        lambda llm: llm.generate("a", params),
+        lambda llm: llm.generate("a", replace(params, structured_outputs=grammar(choice=[*word]))),
+        lambda llm: llm.beam_search("a", beams(beam_width=2, max_tokens=3)),
+    ):
+        assert call(many) == call(one)
+
+
+def test_freeing_a_branch_ends_its_extend(pair, steps):
+    _, many = pair()
+    branch = many.branch("a")
+    steps.hold(2)
+    with ThreadPoolExecutor(1) as pool:
+        growing = pool.submit(many.extend, branch, SamplingParams(max_tokens=99, ignore_eos=True))
+        steps.await_held()
+        branch.free()
+        wait_until(lambda: busy(many)[0].client._thread.inbox)
+        steps.release()
+    [output] = growing.result()
+    assert (output.finish_reason, len(output.token_ids)) == ("abort", 3)

@@ -225,6 +225,8 @@ class Forest:
         if not node.freed and (command := self.nodes.get(node)):
             node.freed = True
             self._thread.post(command)
+            if node in self._writers:  # A worker may be drawing for it, while the thread sleeps.
+                self._thread.wake()
 
     def parent(self, node: Node) -> Any:
         """The handle of its nearest live ancestor, or None."""

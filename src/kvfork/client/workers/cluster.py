@@ -3,12 +3,14 @@
 import logging
 import math
 import os
+import socket
 import threading
 from collections.abc import Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple
 from unittest.mock import patch
+from urllib.parse import urlsplit
 
 import psutil
 import ray
@@ -17,6 +19,7 @@ from kvfork.backends.machine import usable_cpus
 from kvfork.client.workers.reaper import watch
 
 LOCAL = "local"
+_CONNECT_SECONDS = 10.0
 _QUIET: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
 _OWN_CLUSTER = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -37,27 +40,27 @@ class Connection:
         self.own = address == LOCAL  # The cluster was started for it, and ends with it.
         self._users, self._process = 0, os.getpid()
         self._released = threading.Event()
-        self._thread: threading.Thread | None = None
-        if address:
-            # Ray's processes die with the thread that started them. Off the main thread, it also
-            # leaves the program's handler of SIGTERM alone.
-            started = Future[None]()
-            self._thread = threading.Thread(target=self._hold, args=(address, started), daemon=True)
-            self._thread.start()
-            try:
-                started.result()
-            except BaseException:
-                self._released.set()
-                raise
+        self._started = Future[None]()
+        # Ray's processes die with the thread that started them. Off the main thread, it also
+        # leaves the program's handler of SIGTERM alone.
+        self._thread = threading.Thread(target=self._hold, args=[address], daemon=True)
 
     @classmethod
     def acquire(cls, address: str | None) -> "Connection":
         with cls._lock:
-            if not (cls._shared and cls._shared.alive):
+            if not ((shared := cls._shared) and shared.alive):
+                if shared:  # After Ctrl-C it may still be starting, or ending.
+                    shared._end()
                 wanted = address or os.environ.get("RAY_ADDRESS", LOCAL)
-                cls._shared = cls(None if ray.is_initialized() else wanted)
-            cls._shared._users += 1
-            return cls._shared
+                shared = cls._shared = cls(None if ray.is_initialized() else wanted)
+                try:
+                    shared._thread.start()
+                    shared._started.result()
+                except BaseException:
+                    shared._released.set()
+                    raise
+            shared._users += 1
+            return shared
 
     @property
     def alive(self) -> bool:
@@ -68,27 +71,41 @@ class Connection:
     def release(self) -> None:
         with self._lock:
             self._users -= 1
-            if not self._users and self._process == os.getpid():
-                self._released.set()
-                if self._thread:
-                    self._thread.join()
+            if not self._users:
+                self._end()
 
-    def _hold(self, address: str, started: Future[None]) -> None:
+    def _end(self) -> None:
+        self._released.set()
+        if self._process == os.getpid() and self._thread.is_alive():
+            self._thread.join()
+
+    def _hold(self, address: str | None) -> None:
+        if not address:
+            self._started.set_result(None)
+            return
         reaper = None
         try:
             if address == LOCAL:
                 reaper = watch(_start())
             else:
+                _check_listening(address)
                 ray.init(address, **_QUIET)
         except Exception as error:
             doing = "start Ray" if address == LOCAL else f"connect to Ray at {address}"
-            started.set_exception(OSError(f"cannot {doing}: {error}"))
+            self._started.set_exception(OSError(f"cannot {doing}: {error}"))
         else:
-            started.set_result(None)
+            self._started.set_result(None)
             self._released.wait()
         ray.shutdown()
         if reaper:
             reaper.communicate(b"\n")
+
+
+def _check_listening(address: str) -> None:
+    """Ray itself would go on trying for a quarter of an hour."""
+    parts = urlsplit(address if "://" in address else f"//{address}")
+    if parts.port:
+        socket.create_connection((parts.hostname, parts.port), _CONNECT_SECONDS).close()
 
 
 @contextmanager

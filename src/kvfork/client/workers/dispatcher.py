@@ -56,8 +56,8 @@ class Dispatcher:
 
     @property
     def deferring(self) -> bool:
-        """The thread then looks at the clock now and then."""
-        return self.wanted and not self.fleet.up
+        """The thread then wakes now and then: for the clock, and for branches that were dropped."""
+        return self.wanted or bool(self._tasks.calls)
 
     @property
     def all_calls(self) -> list[Call]:

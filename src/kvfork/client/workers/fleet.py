@@ -11,7 +11,7 @@ from typing import Any, Protocol
 from kvfork.client.changes import Change, LoadWeights
 from kvfork.client.figures import WorkerState
 from kvfork.client.workers.history import History
-from kvfork.client.workers.link import Life, Link
+from kvfork.client.workers.link import ClusterGoneError, Life, Link
 from kvfork.client.workers.messages import Answer, Invocation, Message, Progress, Status
 from kvfork.client.workers.worker import Worker
 from kvfork.engine.engine import Engine
@@ -103,7 +103,9 @@ class Fleet:
                 self._watcher.invoked(message)
 
     def lost(self, life: Life, error: Exception) -> None:
-        if self.up.get(life.worker) is life:
+        if isinstance(error, ClusterGoneError):
+            self.gone(error)
+        elif self.up.get(life.worker) is life:
             _log.warning("worker %d has died, and starts again: %s", life.worker, error)
         self._drop(life)
 

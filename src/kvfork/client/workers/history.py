@@ -49,10 +49,15 @@ class History:
 
     def replay(self, status: Status) -> list[Change[Any]]:
         weights = [
-            replace(one, version=status.version) if isinstance(one, LoadWeights) else one
-            for one in self._weights
+            _as_now(one, status) if isinstance(one, LoadWeights) else one for one in self._weights
         ]
         return [*weights, *self._loras.values(), *[Pause("keep")] * status.paused]
+
+
+def _as_now(load: LoadWeights, status: Status) -> LoadWeights:
+    """What is left of a load no longer shows whether it replaced a merged adapter."""
+    update = replace(load.update, alters_base=status.altered)
+    return replace(load, update=update, version=status.version)
 
 
 def _left_by(

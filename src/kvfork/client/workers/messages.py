@@ -22,6 +22,7 @@ class Status(NamedTuple):
     paused: bool
     digest: str
     loras: dict[str, LoadedAdapter]
+    altered: bool  # As in `Resident`.
 
     def same_weights(self, other: "Status") -> bool:
         loras = [{name: lora.digest for name, lora in one.loras.items()} for one in (self, other)]

@@ -21,6 +21,7 @@ from kvfork.client.workers.messages import Opened, WorkerLostError
 from kvfork.client.workers.worker import Command
 from kvfork.loading.weights.checks import is_sharded
 
+_GONE = "Ray has been shut down"
 _LAST_SECONDS = 5.0
 _PLACEMENT_SECONDS = 60.0  # After these, say that a worker still has no place.
 
@@ -30,6 +31,7 @@ class RayRemote:
 
     def __init__(self, connection: Connection, recipe: Recipe, *, on_gpu: bool) -> None:
         self._connection, self._recipe = Connection.acquire(None), recipe
+        self._gone = False
         self._waits: set[Future[None]] = set()  # One for each thread that is in a call.
         self._actor: Any = (
             ray.remote(Actor)
@@ -66,7 +68,7 @@ class RayRemote:
     def kill(self, *, for_good: bool) -> None:
         if (actor := self._actor) is not None:
             self._actor = None if for_good else actor
-            if self._connection.alive:
+            if self._connection.alive and not self._gone:
                 with suppress(Exception):
                     ray.kill(actor, no_restart=for_good)
                 # Ray may end the process if it is shut down under a thread that waits for it.
@@ -77,9 +79,12 @@ class RayRemote:
     def _call(self, method: Callable[[Any], Any]) -> Any:
         self._waits.add(over := Future[None]())
         try:
-            if (actor := self._actor) is None or not self._connection.alive:
-                raise ClusterGoneError("Ray has been shut down")
+            if (actor := self._actor) is None or self._gone or not self._connection.alive:
+                raise ClusterGoneError(_GONE)
             return ray.get(method(actor))
+        except SystemExit:  # So Ray ends a wait when the user shuts it down.
+            self._gone = True
+            raise ClusterGoneError(_GONE) from None
         except ray.exceptions.RayTaskError as error:
             raise error.cause from None
         except ray.exceptions.RayError as error:

@@ -4,7 +4,7 @@ import copyreg
 import io
 import pickle
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from kvfork.backends.classifier import Classifier
 from kvfork.client.client import Client
 from kvfork.engine.job import Job, Start
 from kvfork.engine.sequence import TokenSequence
-from kvfork.params import SamplingParams, StructuredOutputsParams, VllmParams
+from kvfork.params import BeamSearchParams, SamplingParams, StructuredOutputsParams
 from kvfork.sampling.resolved import ResolvedParams
 from kvfork.structured.matcher import Matcher
 from kvfork.text.tokenizer import Tokenizer
@@ -130,12 +130,31 @@ class Packer(_Pickler):
                 return Site.classifier, ()
             case ResolvedParams():
                 return Site.resolved, (value.params,)
-            case SamplingParams():  # A user's subclass may be known to no other process.
-                kind = VllmParams if isinstance(value, VllmParams) else SamplingParams
-                fields = {name: getattr(value, name) for name in kind.__dataclass_fields__}
-                fields["logits_processors"] = tuple(map(self.lend, value.logits_processors))
-                return copyreg._reconstructor, (kind, object, None), fields  # type: ignore[attr-defined]
+            case SamplingParams():
+                return _as_known(
+                    value, logits_processors=tuple(map(self.lend, value.logits_processors))
+                )
+            case BeamSearchParams() | StructuredOutputsParams():
+                return _as_known(value)
+            case str() | int() | float() | dict() | list() if not _is_ours(type(value)):
+                return _as_builtin(value)
             case Matcher():
                 self.has_grammars = True
                 return Site.matcher, value.recipe()
         return super().reducer_override(value)
+
+
+def _is_ours(kind: type) -> bool:
+    """A user's class, such as an Enum in a script, may be known to no other process."""
+    return kind.__module__.partition(".")[0] in ("kvfork", "builtins", "collections")
+
+
+def _as_known(params: object, **changed: object) -> tuple[Any, ...]:
+    kind: Any = next(filter(_is_ours, type(params).__mro__))
+    values = {field.name: getattr(params, field.name) for field in fields(kind)} | changed
+    return copyreg._reconstructor, (kind, object, None), values  # type: ignore[attr-defined]
+
+
+def _as_builtin(value: Any) -> tuple[Any, ...]:
+    kind = next(one for one in (str, int, float, dict, list) if isinstance(value, one))
+    return kind, (str.__str__(value) if kind is str else kind(value),)  # `str` names an Enum.

@@ -4,7 +4,7 @@ import threading
 from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
 from functools import partial
 from itertools import count
@@ -67,14 +67,14 @@ class Worker:
         self._tasks: dict[int, _Task] = {}
         self._untold: list[Callable[[Engine], object]] = []
         self._outbox = SimpleQueue[list[_Letter] | WorkerLostError]()
+        self._unpacking: set[Future[None]] = set()  # For each task whose grammars are compiling.
         self._invocations = count()
 
     def run(self, commands: Iterable[Command]) -> None:
         """The engine hears of all at once, so that what came together shares steps."""
         for command in commands:
             command(self)
-        untold, self._untold = self._untold, []
-        self._client.tell(*untold)
+        self._tell()
 
     def receive(self) -> bytes:
         """Waits for messages, and pickles all that there are."""
@@ -92,8 +92,9 @@ class Worker:
         self._client.close()
 
     def status(self, engine: Engine) -> Status:
-        digest = self._client.resident.fingerprint.digest()
-        return Status(engine.version, engine.paused, digest, engine.adapters.named)
+        resident, loras = self._client.resident, engine.adapters.named
+        digest = resident.fingerprint.digest()
+        return Status(engine.version, engine.paused, digest, loras, resident.altered)
 
     def ask(self, number: int, question: Callable[[Engine], object]) -> None:
         def answer(engine: Engine) -> None:
@@ -106,7 +107,9 @@ class Worker:
         self._untold.append(answer)
 
     def change(self, number: int, change: Change[Any]) -> None:
-        """The answer is its status afterwards."""
+        """The answer is its status afterwards. Earlier tasks begin first, with what they knew."""
+        self._tell()
+        wait(list(self._unpacking))
         if not change.waits_for:
             return self.ask(number, partial(self._changed, change))
         call = UpdateCall(change, self._changed)
@@ -137,11 +140,18 @@ class Worker:
         branches = ((self._branches[key], length) for key, length in starts)
         own = [Start(one.tokens.cut(length), one.sequence) for one, length in branches]
         unpack = partial(self._unpack, task, Site(self._client, own, partial(self._invoke, task)))
-        if slow:  # The engine starts the thread, so that earlier commands stay earlier.
-            thread = threading.Thread(target=lambda: self._client.tell(unpack(jobs)), daemon=True)
-            self._untold.append(lambda _: thread.start())
-        else:
+        if not slow:
             self._untold.append(unpack(jobs))
+            return
+
+        def compile_and_tell() -> None:
+            self._client.tell(unpack(jobs))
+            self._unpacking.remove(told)
+            told.set_result(None)
+
+        self._tell()  # Earlier commands stay earlier.
+        self._unpacking.add(told := Future[None]())
+        threading.Thread(target=compile_and_tell, daemon=True).start()
 
     def cancel(self, number: int) -> None:
         if task := self._tasks.pop(number, None):
@@ -198,6 +208,10 @@ class Worker:
     def free(self, key: int) -> None:
         sequence = self._branches.pop(key).sequence
         self._untold.append(lambda engine: engine.free(sequence))
+
+    def _tell(self) -> None:
+        untold, self._untold = self._untold, []
+        self._client.tell(*untold)
 
     def _changed(self, change: Change[Any], engine: Engine) -> Status:
         self._client.apply(change, engine)

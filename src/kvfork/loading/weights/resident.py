@@ -25,13 +25,13 @@ class Resident:
         self._checker = checker
         self._adapter = adapter.copied(NO_ADAPTER)  # The model's own.
         self._sent = sent
-        self._altered = altered  # An adapter has been merged into them.
+        self.altered = altered  # An adapter has been merged into them.
         fingerprint.adapter = adapter.digest
 
     def load(
         self, engine: Engine, update: WeightUpdate, version: int | None, running: Running
     ) -> int:
-        sent, altered = self._sent if not update.sources else Sent(), self._altered
+        sent, altered = self._sent if not update.sources else Sent(), self.altered
         if not update.sources and update.alters_base is None:
             self._check_base()
         elif altered and set(update.places()).issuperset(self._checker.places()):
@@ -48,13 +48,13 @@ class Resident:
         adapter = update.adapter
         if adapter is None:  # A tensor that comes by name is all that its layer is to have.
             adapter = self._adapter.without({place.name for place in update.sources})
-        self._sent, self._altered = Sent(), altered or self._altered  # In case it is cut short.
+        self._sent, self.altered = Sent(), altered or self.altered  # In case it is cut short.
         pieces, placed = self.fingerprint.taking(update.pieces()), self._checker.lora.place(adapter)
         pieces = self.classifier.taking(pieces) if self.classifier else pieces
         version = updates.load_weights(
             engine, set(update.places()), pieces, placed, version, running
         )
-        self._sent, self._altered, self.fingerprint.adapter = sent, altered, adapter.digest
+        self._sent, self.altered, self.fingerprint.adapter = sent, altered, adapter.digest
         self._adapter = adapter if update.adapter is None else adapter.copied(self._adapter)
         return version
 
@@ -63,11 +63,11 @@ class Resident:
         updates.load_lora(engine, name, self._checker.lora.place(adapter), adapter.digest)
 
     def release(self, engine: Engine) -> None:
-        self._sent, self._altered = Sent(), False
+        self._sent, self.altered = Sent(), False
         updates.release_weights(engine, set(self._checker.places()))
 
     def _check_base(self) -> None:
-        if self._altered:
+        if self.altered:
             raise ValueError(
                 "an adapter is merged into this LLM's weights, and the LoRA would be added to it: "
                 "load the base model's weights first"
