@@ -155,7 +155,7 @@ def test_trees_while_workers_die(pair, seed, family, merge):
     assert grow(many, seed, between) == grow(one, seed)
     all_up(many)
     assert many.stats().blocks_used == 0
-    assert not any(remote.worker._branches for remote in remotes(many))
+    assert not any(remote.worker.branches for remote in remotes(many))
     check_pool(many)
 
 

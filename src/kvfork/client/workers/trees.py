@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from functools import partial
 from itertools import count
 
+from kvfork.client.workers.branches import Branches
 from kvfork.client.workers.link import Life
-from kvfork.client.workers.worker import Command, Worker
+from kvfork.client.workers.worker import Worker
 from kvfork.engine.job import Start
 from kvfork.engine.sequence import TokenSequence
 from kvfork.text.tokens import Tokens
@@ -22,9 +23,9 @@ class _Tree:
         """It has none until a job first needs it, nor once its worker has died."""
         return None if not self.life or self.life.lost else self.life
 
-    def send(self, command: Command) -> None:
+    def send(self, edit: Callable[[Branches], object]) -> None:
         if home := self.home:
-            home.send(command)
+            home.send(partial(Worker.edit, edit=edit))
 
 
 @dataclass(eq=False, slots=True)
@@ -79,7 +80,7 @@ class Trees:
     def grow(self, start: Start) -> None:
         """A job has given the branch these tokens, in its worker too."""
         if start.branch and (branch := self._branches.get(start.branch)):
-            self._write(branch, start.tokens, Worker.grow)
+            self._write(branch, start.tokens, Branches.grow)
 
     def fork(self, parent: TokenSequence, children: list[TokenSequence]) -> None:
         tokens, source = children[0].base, None if parent.released else self._known(parent)
@@ -87,19 +88,19 @@ class Trees:
         keys = [self._add(child, tree, tokens, parent).key for child in children]
         if source:
             self._write(source, tokens)
-            fork = partial(Worker.fork, keys=keys, source=source.key, length=tokens.length)
+            fork = partial(Branches.fork, keys=keys, source=source.key, length=tokens.length)
             tree.send(partial(fork, shares=True))
 
     def rebase(self, sequence: TokenSequence, tokens: Tokens) -> None:
         if not sequence.released:
             self._write(branch := self._known(sequence), tokens)
-            branch.tree.send(partial(Worker.rebase, key=branch.key, length=tokens.length))
+            branch.tree.send(partial(Branches.rebase, key=branch.key, length=tokens.length))
 
     def free(self, sequence: TokenSequence) -> None:
         sequence.released = True
         if branch := self._branches.pop(sequence, None):
             del branch.tree.branches[sequence]
-            branch.tree.send(partial(Worker.free, key=branch.key))
+            branch.tree.send(partial(Branches.free, key=branch.key))
 
     def _known(self, sequence: TokenSequence) -> _Branch:
         """Nothing is told of a root when it is made."""
@@ -123,16 +124,18 @@ class Trees:
         )
         if length:
             send(
-                partial(Worker.fork, keys=[branch.key], source=source, length=length, shares=shares)
+                partial(
+                    Branches.fork, keys=[branch.key], source=source, length=length, shares=shares
+                )
             )
             branch.tokens = tokens.cut(length)
             self._write(branch, tokens)
         else:
-            plant = partial(Worker.plant, key=branch.key, ids=tokens.ids())
+            plant = partial(Branches.plant, key=branch.key, ids=tokens.ids())
             send(partial(plant, salt=tokens.salt, lora=tokens.lora))
 
     def _write(
-        self, branch: _Branch, tokens: Tokens, how: Callable[..., None] = Worker.write
+        self, branch: _Branch, tokens: Tokens, how: Callable[..., None] = Branches.write
     ) -> None:
         if (keep := branch.tokens.common(tokens)) < tokens.length:
             branch.tokens = tokens

@@ -1,11 +1,9 @@
 """One engine, which runs the jobs that a client in another process sends it."""
 
 import threading
-from array import array
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future, wait
-from dataclasses import dataclass
 from functools import partial
 from itertools import count
 from pickle import loads
@@ -16,6 +14,7 @@ from kvfork.backends.devices import finish_queued
 from kvfork.client.changes import Change
 from kvfork.client.client import LocalClient
 from kvfork.client.update import UpdateCall
+from kvfork.client.workers.branches import Branches
 from kvfork.client.workers.messages import (
     Answer,
     Counts,
@@ -29,21 +28,13 @@ from kvfork.client.workers.messages import (
 from kvfork.client.workers.packing import Site, pack
 from kvfork.engine.call import Call, CallCancelledError
 from kvfork.engine.engine import Engine
-from kvfork.engine.job import Job, Start
+from kvfork.engine.job import Job
 from kvfork.engine.jobs.sample import SampleJob
-from kvfork.engine.sequence import TokenSequence
 from kvfork.outputs import Delta
 from kvfork.sampling.metadata import Measures
-from kvfork.text.tokens import Tokens
 
 Command = Callable[["Worker"], object]
 _Letter = Callable[[], Message]  # Written off the engine's thread, since it may decode text.
-
-
-@dataclass(slots=True)
-class _Branch:
-    sequence: TokenSequence
-    tokens: Tokens  # The client knows these, and sends only what differs from them.
 
 
 class _Task(Call):
@@ -63,9 +54,9 @@ class Worker:
 
     def __init__(self, client: LocalClient) -> None:
         self._client = client
-        self._branches: dict[int, _Branch] = {}
         self._tasks: dict[int, _Task] = {}
         self._untold: list[Callable[[Engine], object]] = []
+        self.branches = Branches(self._untold.append)
         self._outbox = SimpleQueue[list[_Letter] | WorkerLostError]()
         self._unpacking: set[Future[None]] = set()  # For each task whose grammars are compiling.
         self._invocations = count()
@@ -137,8 +128,7 @@ class Worker:
         """`starts` are branches, each with a number of its tokens. `slow` jobs have grammars."""
         task = self._tasks[number] = _Task(number, aborted)
         task.listener = self._hear
-        branches = ((self._branches[key], length) for key, length in starts)
-        own = [Start(one.tokens.cut(length), one.sequence) for one, length in branches]
+        own = [self.branches.start(*start) for start in starts]
         unpack = partial(self._unpack, task, Site(self._client, own, partial(self._invoke, task)))
         if not slow:
             self._untold.append(unpack(jobs))
@@ -174,44 +164,12 @@ class Worker:
         if (task := self._tasks.get(number)) and (waiter := task.invocations.pop(invocation, None)):
             waiter.set_result(value)
 
-    def plant(self, key: int, ids: "array[int]", salt: str | None, lora: str | None) -> None:
-        tokens = Tokens(ids, salt=salt, lora=lora)
-        self._branches[key] = _Branch(TokenSequence(tokens), tokens)
-
-    def fork(self, keys: list[int], source: int, length: int, shares: bool) -> None:
-        """New branches with some of another's tokens. Without `shares`, a job gives them cache."""
-        parent = self._branches[source]
-        tokens = parent.tokens.cut(length)
-        children = [TokenSequence(tokens) for _ in keys]
-        self._branches.update(zip(keys, (_Branch(one, tokens) for one in children), strict=True))
-        if shares:
-            self._untold.append(lambda engine: engine.fork(parent.sequence, children))
-
-    def write(self, key: int, keep: int, ids: "array[int]") -> None:
-        branch = self._branches[key]
-        old = branch.tokens
-        branch.tokens = Tokens(ids, old.cut(keep) if keep else None, None, old.salt, old.lora)
-
-    def grow(self, key: int, keep: int, ids: "array[int]") -> None:
-        """`write`, of tokens that a job has drawn. Their cache is found only by those very ones."""
-        branch = self._branches[key]
-        if (drawn := branch.sequence.base).length == keep + len(ids) and drawn.ids(keep) == ids:
-            branch.tokens = drawn
-        else:  # It was aborted.
-            self.write(key, keep, ids)
-
-    def rebase(self, key: int, length: int) -> None:
-        branch = self._branches[key]
-        tokens = branch.tokens.cut(length)
-        self._untold.append(lambda engine: engine.rebase(branch.sequence, tokens))
-
-    def free(self, key: int) -> None:
-        sequence = self._branches.pop(key).sequence
-        self._untold.append(lambda engine: engine.free(sequence))
+    def edit(self, edit: Callable[[Branches], object]) -> None:
+        edit(self.branches)
 
     def _tell(self) -> None:
-        untold, self._untold = self._untold, []
-        self._client.tell(*untold)
+        self._client.tell(*self._untold)
+        self._untold.clear()
 
     def _changed(self, change: Change[Any], engine: Engine) -> Status:
         self._client.apply(change, engine)
