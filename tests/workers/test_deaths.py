@@ -1,17 +1,19 @@
 """A worker's calls go on in another."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 
 import pytest
 from families import saved
-from near_workers import all_up, busy, computed, kill, remotes
+from near_workers import NearRemote, all_up, busy, computed, kill, remotes
 from steps import wait_until
 from tiny import prompt_of
 
 from kvfork import SamplingParams, StructuredOutputsParams
 from kvfork.client.workers import dispatcher
+from kvfork.client.workers.messages import WorkerLostError
 from kvfork.client.workers.tasks import MAX_DEATHS
 from kvfork.client.workers.worker import Worker
 
@@ -162,3 +164,23 @@ def test_a_stream_that_is_dropped_frees_its_worker(pair, steps):
     steps.release()
     assert many.stats().blocks_used == 0
     assert (many.stats().steps, busy(many)) == (3, [])
+
+
+@pytest.mark.parametrize("deaths", [1, 2])
+def test_a_worker_that_dies_as_it_first_loads_gets_one_more_try(
+    near_workers, make_llm, monkeypatch, deaths
+):
+    errors, load = [WorkerLostError("no memory")] * deaths, NearRemote.open
+
+    def dying(remote, life):
+        if errors:
+            raise errors.pop()
+        return load(remote, life)
+
+    monkeypatch.setattr(NearRemote, "open", dying)
+    with (
+        pytest.raises(OSError, match=r"died as it loaded.*no memory")
+        if deaths > 1
+        else nullcontext()
+    ):
+        assert make_llm(ray="local").generate("a", PARAMS)

@@ -1,6 +1,7 @@
 """What Ray runs: it loads a model, and then is a `Worker`."""
 
 import logging
+import pickle
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from logging.handlers import BufferingHandler
@@ -44,7 +45,10 @@ class Actor:
             logger.removeHandler(log)
         worker = self._lives[life] = Worker(client)
         facts = replace(client.facts, limits=replace(client.limits, least_memory=None))
-        return Opened(facts, client.ask(worker.status), [one.getMessage() for one in log.buffer])
+        return Opened(
+            pickle.dumps(facts), facts.num_blocks, facts.backend, facts.arithmetic,
+            client.ask(worker.status), [record.getMessage() for record in log.buffer],
+        )  # fmt: skip
 
     def send(self, life: int, commands: list[Command]) -> None:
         self._worker(life).run(commands)

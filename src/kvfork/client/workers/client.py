@@ -18,6 +18,7 @@ from kvfork.client.workers.dispatcher import Dispatcher
 from kvfork.client.workers.fleet import Answers
 from kvfork.client.workers.history import Shelved
 from kvfork.client.workers.link import Link
+from kvfork.client.workers.messages import Status
 from kvfork.engine.adapters import LoadedAdapter
 from kvfork.engine.call import Call, Listener
 from kvfork.engine.engine import Engine
@@ -39,8 +40,8 @@ _COUNTS = (
 
 
 class WorkersClient(Client):
-    def __init__(self, facts: Facts, links: list[Link], shelve: Shelve) -> None:
-        self._dispatcher = dispatcher = Dispatcher(facts, links)
+    def __init__(self, facts: Facts, links: list[Link], status: Status, shelve: Shelve) -> None:
+        self._dispatcher = dispatcher = Dispatcher(facts, links, status)
         super().__init__(facts, dispatcher, EngineThread(dispatcher))
         # It has no weights, and in a job it stands for a worker's own.
         spec = facts.limits.classifier

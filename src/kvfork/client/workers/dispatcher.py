@@ -15,7 +15,7 @@ from kvfork.client.client import Facts
 from kvfork.client.update import UpdateCall
 from kvfork.client.workers.fleet import Fleet
 from kvfork.client.workers.link import Life, Link
-from kvfork.client.workers.messages import Invocation, Progress, WorkerLostError
+from kvfork.client.workers.messages import Invocation, Progress, Status, WorkerLostError
 from kvfork.client.workers.placement import Placement
 from kvfork.client.workers.tasks import Tasks
 from kvfork.client.workers.trees import Trees
@@ -32,8 +32,8 @@ PATIENCE = 15 * 60.0  # Seconds for which calls wait while no worker is up.
 class Dispatcher:
     post: Callable[[Callable[[Any], object]], None]
 
-    def __init__(self, facts: Facts, links: list[Link]) -> None:
-        self.fleet, self.closed = Fleet(links, self), False
+    def __init__(self, facts: Facts, links: list[Link], status: Status) -> None:
+        self.fleet, self.closed = Fleet(links, status, self), False
         self._trees = Trees()
         self._placement = Placement(facts, self.fleet.up, self._trees)
         self._changed: dict[Call, None] = {}

@@ -37,9 +37,9 @@ class _Question:
 class Fleet:
     """All of it runs on the dispatcher's thread. Other threads read `status` and `states`."""
 
-    def __init__(self, links: list[Link], watcher: Watcher) -> None:
+    def __init__(self, links: list[Link], status: Status, watcher: Watcher) -> None:
         self.up = {link.first.worker: link.first for link in links}
-        self.status = links[0].first.opened.status
+        self.status = status
         self.states = [WorkerState(True) for _ in links]
         self.changing = False
         self.down_since = time.monotonic()  # If none is up.

@@ -33,8 +33,8 @@ class Remote(Protocol):
 class Life:
     """Of a worker, from when it has loaded its model until it dies. Its cache lasts as long."""
 
-    def __init__(self, worker: int, number: int, opened: Opened, remote: Remote) -> None:
-        self.worker, self.number, self.opened, self._remote = worker, number, opened, remote
+    def __init__(self, worker: int, number: int, remote: Remote) -> None:
+        self.worker, self.number, self._remote = worker, number, remote
         self.lost = False  # As far as the dispatcher's thread knows.
         self.served = False
         self._unsent: list[Command] = []
@@ -90,8 +90,9 @@ class Events(Protocol):
 
 
 class Link:
-    def __init__(self, first: Life, remote: Remote) -> None:
-        self.first, self._remote = first, remote
+    def __init__(self, worker: int, remote: Remote) -> None:
+        """The worker is open, in its life 0."""
+        self.first, self._remote = Life(worker, 0, remote), remote
         self._closed = threading.Event()
 
     def start(self, post: Callable[[Callable[[Any], object]], None], events: Events) -> None:
@@ -112,12 +113,12 @@ class Link:
     def _run(self, tell: Callable[..., None], events: Events) -> None:
         life, wait = self.first, 0.0
         self._serve(life, tell, events)
-        for number in count(life.number + 1):
+        for number in count(1):
             wait = _FIRST_WAIT if life.served else min(2 * wait + _FIRST_WAIT, _LONGEST_WAIT)
             if self._closed.wait(wait):
                 return
             try:
-                life = Life(life.worker, number, self._remote.open(number), self._remote)
+                self._remote.open(number)
             except ClusterGoneError as error:
                 tell(events.gone, error)
                 return
@@ -128,7 +129,7 @@ class Link:
                 logging.getLogger("kvfork").warning(message, life.worker, error)
                 life.served = False
             else:
-                tell(events.opened, life)
+                tell(events.opened, life := Life(life.worker, number, self._remote))
                 self._serve(life, tell, events)
 
     def _serve(self, life: Life, tell: Callable[..., None], events: Events) -> None:

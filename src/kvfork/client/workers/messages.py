@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from traceback import format_tb
 from typing import Any, NamedTuple
 
-from kvfork.client.client import Facts
 from kvfork.engine.adapters import LoadedAdapter
 from kvfork.outputs import Delta
 from kvfork.sampling.metadata import Measures
@@ -30,7 +29,10 @@ class Status(NamedTuple):
 
 
 class Opened(NamedTuple):
-    facts: Facts
+    facts: bytes  # Pickled, since each has a tokenizer, and the client needs only one.
+    num_blocks: int
+    backend: str
+    arithmetic: str
     status: Status
     warnings: list[str]  # That it logged as it loaded.
 

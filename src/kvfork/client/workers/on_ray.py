@@ -49,7 +49,7 @@ class RayRemote:
         self._call(lambda actor: _when_placed(actor.close.remote()))
         opened: Opened = self._call(lambda actor: actor.open.remote(life, self._recipe))
         # Requests are checked against the first pool, so a later one must be as large.
-        options = replace(self._recipe.options, kv_memory=None, num_blocks=opened.facts.num_blocks)
+        options = replace(self._recipe.options, kv_memory=None, num_blocks=opened.num_blocks)
         self._recipe = replace(self._recipe, options=options)
         return opened
 
@@ -67,7 +67,8 @@ class RayRemote:
 
     def kill(self, *, for_good: bool) -> None:
         if (actor := self._actor) is not None:
-            self._actor = None if for_good else actor
+            if for_good:
+                self._actor = None
             if self._connection.alive and not self._gone:
                 with suppress(Exception):
                     ray.kill(actor, no_restart=for_good)

@@ -3,6 +3,7 @@
 import atexit
 import logging
 import os
+import pickle
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, suppress
@@ -17,8 +18,8 @@ from torch import nn
 from kvfork.client.workers.actor import Recipe
 from kvfork.client.workers.client import Shelve, WorkersClient
 from kvfork.client.workers.cluster import Connection, lay_out, nodes_of
-from kvfork.client.workers.link import ClusterGoneError, Life, Link, Remote
-from kvfork.client.workers.messages import WorkerLostError
+from kvfork.client.workers.link import ClusterGoneError, Link, Remote
+from kvfork.client.workers.messages import Opened, WorkerLostError
 from kvfork.client.workers.on_ray import RayRemote, has_cuda, shelve, shelve_model
 from kvfork.files.paths import absolute
 from kvfork.loading.loader import LoadOptions
@@ -65,37 +66,36 @@ def start(remotes: Sequence[Remote], shelve: Shelve) -> WorkersClient:
         undo = stack.enter_context(ExitStack())
         for remote in remotes:
             undo.callback(remote.kill, for_good=True)
-        loading = [threads.submit(_first_life, *pair) for pair in enumerate(remotes)]
+        loading = [threads.submit(_open, *pair) for pair in enumerate(remotes)]
         for one in as_completed(loading):  # The first error, and not after all have loaded.
             one.result()
-        lives = [one.result() for one in loading]
-        _compare(lives)
-        facts = min((life.opened.facts for life in lives), key=lambda one: one.limits.pool_tokens)
-        client = WorkersClient(facts, list(map(Link, lives, remotes)), shelve)
+        _compare(opened := [one.result() for one in loading])
+        smallest = min(opened, key=lambda one: one.num_blocks)
+        links = [Link(*pair) for pair in enumerate(remotes)]
+        client = WorkersClient(pickle.loads(smallest.facts), links, smallest.status, shelve)
         undo.pop_all()
     return client
 
 
-def _first_life(worker: int, remote: Remote) -> Life:
+def _open(worker: int, remote: Remote) -> Opened:
     with suppress(WorkerLostError):  # Once may be chance.
-        return Life(worker, 0, remote.open(0), remote)
+        return remote.open(0)
     try:
-        return Life(worker, 1, remote.open(1), remote)
+        return remote.open(0)
     except ClusterGoneError:
         raise
     except WorkerLostError as error:
         raise WorkerLostError(f"worker {worker} died as it loaded the model: {error}") from None
 
 
-def _compare(lives: list[Life]) -> None:
-    opened = [life.opened for life in lives]
+def _compare(opened: list[Opened]) -> None:
     if not all(one.status.same_weights(opened[0].status) for one in opened):
         raise ValueError("the workers' machines have different weights under the model's name")
     for warning in dict.fromkeys(warning for one in opened for warning in one.warnings):
         _log.warning("%s", warning)
-    if len({one.facts.arithmetic for one in opened}) > 1:
+    if len({one.arithmetic for one in opened}) > 1:
         _log.warning(
             "the workers compute in different ways (%s), so a seed's samples depend on which one "
             "draws them: name one backend, on one kind of device",
-            ", ".join(sorted({one.facts.backend for one in opened})),
+            ", ".join(sorted({one.backend for one in opened})),
         )

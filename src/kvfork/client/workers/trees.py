@@ -123,11 +123,8 @@ class Trees:
             ((one.tokens.common(tokens), one.key) for one in relatives), default=(0, 0)
         )
         if length:
-            send(
-                partial(
-                    Branches.fork, keys=[branch.key], source=source, length=length, shares=shares
-                )
-            )
+            fork = partial(Branches.fork, keys=[branch.key], source=source, length=length)
+            send(partial(fork, shares=shares))
             branch.tokens = tokens.cut(length)
             self._write(branch, tokens)
         else:

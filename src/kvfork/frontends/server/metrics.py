@@ -1,6 +1,7 @@
 """The engine's figures, for Prometheus."""
 
 from collections.abc import Iterator
+from operator import attrgetter
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
@@ -64,32 +65,19 @@ class EngineCollector(Collector):
         yield from self._by_worker(each)
 
     def _by_worker(self, loads: dict[int, Load]) -> Iterator[Metric]:
-        gauge, counter, states = GaugeMetricFamily, CounterMetricFamily, self._client.workers
-        for kind, name, meaning, values in (
-            (gauge, "up", "1 if the worker serves.", enumerate(one.up for one in states)),
-            (counter, "restarts", "Times that it died.", enumerate(one.restarts for one in states)),
-            (
-                gauge,
-                "requests",
-                "Its requests.",
-                ((k, v.running + v.waiting) for k, v in loads.items()),
-            ),
-            (
-                gauge,
-                "blocks_used",
-                "Its blocks in use.",
-                ((k, v.stats.blocks_used) for k, v in loads.items()),
-            ),
-            (
-                counter,
-                "tokens_computed",
-                "Since it started.",
-                ((k, v.stats.tokens_computed) for k, v in loads.items()),
-            ),
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        states = dict(enumerate(self._client.workers))
+        for kind, name, meaning, each, path in (
+            (gauge, "up", "1 if the worker serves.", states, "up"),
+            (counter, "restarts", "Times that it has died.", states, "restarts"),
+            (gauge, "requests_running", "Requests that it runs.", loads, "running"),
+            (gauge, "queue_length", "Requests that wait in it.", loads, "waiting"),
+            (gauge, "blocks_used", "Blocks that its samples hold.", loads, "stats.blocks_used"),
+            (counter, "tokens_computed", "Tokens that it has run.", loads, "stats.tokens_computed"),
         ):
             family = kind(f"kvfork_worker_{name}", meaning, labels=["worker"])
-            for worker, value in values:
-                family.add_metric([str(worker)], value)
+            for worker, figures in each.items():
+                family.add_metric([str(worker)], attrgetter(path)(figures))
             yield family
 
     def _as_vllm(self, stats: Stats, running: int, waiting: int) -> Iterator[Metric]:
