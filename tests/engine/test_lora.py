@@ -94,7 +94,7 @@ def test_a_young_adapter_on_a_16_bit_model(make_llm, backend, tmp_path):
     Single tokens also have the noise of activations and cache in 16 bits, either way.
     """
     folder = save_tiny(tmp_path, dtype=torch.bfloat16)
-    assert make_llm(with_lora(folder, dtype=torch.bfloat16)).client.dtype == torch.bfloat16
+    assert make_llm(with_lora(folder, dtype=torch.bfloat16)).client.facts.dtype == torch.bfloat16
     true, *changes = young_changes(make_llm(folder, backend=backend), folder)
     unmerged, merged = (abs(1 - change @ true / (true @ true)) for change in changes)
     assert unmerged < 0.07 < 0.7 < merged
@@ -310,3 +310,16 @@ def test_a_sharded_model_is_gathered(tiny_model, tmp_path):
     environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     done = subprocess.run(arguments, env=environment, capture_output=True, text=True, timeout=300)
     assert done.stdout.count("right") == 2, done.stderr
+
+
+def test_two_llms_that_run_at_once_keep_their_own_adapters(make_llm, tiny_model, monkeypatch):
+    adapted, plain = make_llm(backend="torch"), make_llm(backend="torch")
+    adapted.load_lora("a", model := with_lora(tiny_model))
+    backend = runner_of(adapted).backend
+
+    def attend(*arguments, attend=backend.attend):
+        logprobs(plain)  # A whole pass of the other, within this one's.
+        return attend(*arguments)
+
+    monkeypatch.setattr(backend, "attend", attend)
+    assert logprobs(adapted, "a") == pytest.approx(logprobs_under(model, TOKENS), abs=1e-3)

@@ -1,5 +1,6 @@
 """What becomes of those of vLLM's arguments that kvfork has no use for."""
 
+import warnings
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -13,7 +14,7 @@ from kvfork.backends.sizing import OWN_GPU_SHARE
 ENGINE_TUNING = frozenset([
     "allowed_local_media_path", "allowed_media_domains", "async_scheduling", "attention_backend",
     "attention_config", "block_size", "code_revision", "compilation_config", "config_format",
-    "cpu_offload_gb", "cudagraph_capture_sizes", "data_parallel_size", "device_ids",
+    "cpu_offload_gb", "cudagraph_capture_sizes", "device_ids",
     "disable_async_output_proc", "disable_cascade_attn", "disable_custom_all_reduce",
     "disable_hybrid_kv_cache_manager", "disable_log_requests", "disable_log_stats",
     "distributed_executor_backend", "enable_chunked_prefill",
@@ -71,6 +72,17 @@ def asks_to_classify(given: dict[str, Any]) -> list[str]:
     """Takes out the arguments that say so. Here it is the checkpoint that decides."""
     asking = [name for name, values in _CLASSIFYING.items() if given.get(name) in values]
     return [f"{name}={given.pop(name)!r}" for name in asking]
+
+
+def warn_of_splitting(given: Mapping[str, Any]) -> None:
+    """A script whose model does fit runs all the same."""
+    for name in ("tensor_parallel_size", "pipeline_parallel_size"):
+        if (size := given.get(name)) not in (None, 1):
+            warnings.warn(
+                f"{name}={size!r} has no effect: in kvfork the model must fit one device. "
+                "data_parallel_size runs a copy on each",
+                stacklevel=3,
+            )
 
 
 def pool_within(given: Mapping[str, Any], own: Mapping[str, Any]) -> int | None:

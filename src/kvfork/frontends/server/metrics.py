@@ -1,14 +1,14 @@
 """The engine's figures, for Prometheus."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from operator import attrgetter
 
 from prometheus_client import CollectorRegistry, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from kvfork.client.client import Client, stats_of
-from kvfork.engine.engine import Engine
+from kvfork.client.client import Client
+from kvfork.client.figures import Load
 from kvfork.frontends.server.store import Store
 from kvfork.outputs import Stats
 
@@ -29,21 +29,13 @@ class EngineCollector(Collector):
         self._store = store
 
     def collect(self) -> Iterator[Metric]:
-        return self._client.ask(lambda engine: iter(list(self._families(engine))))
-
-    def _families(self, engine: Engine) -> Iterator[Metric]:
-        stats, running = stats_of(engine), sum(map(engine.running, engine.calls))
-        waiting = sum(bool(call.jobs) for call in engine.all_calls) - running
-        # What only stored responses hold is cache, which gives way to any request.
-        idle = engine.scheduler.idle_usage()
-        stats = replace(
-            stats,
-            blocks_used=stats.blocks_used - idle.blocks,
-            blocks_cached=stats.blocks_cached + idle.blocks,
-            bytes_used=stats.bytes_used - idle.bytes,
-            states_used=stats.states_used - idle.states,
+        total, each = self._client.loads()
+        stats, saved, running, waiting = (
+            total.stats,
+            total.blocks_saved,
+            total.running,
+            total.waiting,
         )
-        saved = engine.scheduler.logical_blocks() - idle.logical_blocks - stats.blocks_used
         for name, meaning, value in (
             ("blocks_capacity", "Blocks in the pool.", stats.blocks_total),
             ("blocks_used", "Blocks that live samples hold.", stats.blocks_used),
@@ -70,11 +62,28 @@ class EngineCollector(Collector):
         ):
             yield CounterMetricFamily(f"kvfork_{name}", meaning, value)
         yield from self._as_vllm(stats, running, waiting)
+        yield from self._by_worker(each)
+
+    def _by_worker(self, loads: dict[int, Load]) -> Iterator[Metric]:
+        gauge, counter = GaugeMetricFamily, CounterMetricFamily
+        states = dict(enumerate(self._client.workers))
+        for kind, name, meaning, each, path in (
+            (gauge, "up", "1 if the worker serves.", states, "up"),
+            (counter, "restarts", "Times that it has died.", states, "restarts"),
+            (gauge, "requests_running", "Requests that it runs.", loads, "running"),
+            (gauge, "queue_length", "Requests that wait in it.", loads, "waiting"),
+            (gauge, "blocks_used", "Blocks that its samples hold.", loads, "stats.blocks_used"),
+            (counter, "tokens_computed", "Tokens that it has run.", loads, "stats.tokens_computed"),
+        ):
+            family = kind(f"kvfork_worker_{name}", meaning, labels=["worker"])
+            for worker, figures in each.items():
+                family.add_metric([str(worker)], attrgetter(path)(figures))
+            yield family
 
     def _as_vllm(self, stats: Stats, running: int, waiting: int) -> Iterator[Metric]:
         """What TRL sizes its number of rollouts by. It finds only series that have labels."""
         gauge, counter = GaugeMetricFamily, CounterMetricFamily
-        used = stats.blocks_used / stats.blocks_total
+        used = stats.blocks_used / (stats.blocks_total or 1)
         for kind, name, meaning, value in (
             (gauge, "kv_cache_usage_perc", "The share of the pool in use, from 0 to 1.", used),
             (gauge, "num_requests_running", "Requests with a sample that runs.", running),
@@ -85,5 +94,5 @@ class EngineCollector(Collector):
             family.add_metric([self._model], value)
             yield family
         pool = gauge("vllm:cache_config_info", "The pool.", labels=["kv_cache_size_tokens"])
-        pool.add_metric([str(self._client.limits.pool_tokens)], 1)
+        pool.add_metric([str(self._client.limits.pool_tokens * len(self._client.workers))], 1)
         yield pool
