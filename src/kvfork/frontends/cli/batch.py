@@ -97,7 +97,7 @@ def _make_portable(args: argparse.Namespace) -> None:
 def _outcomes(
     args: argparse.Namespace, workers: dict[str, Any], job: BatchJob, rows: Iterator[PromptRow]
 ) -> Generator[RowOutcome, None, None]:
-    from kvfork.frontends.batch.local import run_rows
+    from kvfork.frontends.batch.drawing import run_rows
 
     with options.open_llm(args, kvfork.LLM, **workers) as llm:
         yield from run_rows(llm, job, rows)

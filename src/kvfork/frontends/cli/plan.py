@@ -36,7 +36,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help="per device, without weights: 40GiB (default: no limit)",
     )
     add("--num-blocks", **_several(int), help="in place of --kv-memory")
-    add("--workers", **_several(int), help="replicas, each with a pool of that size (default 1)")
+    add("--workers", **_several(int), help="engines, each with a pool of that size (default 1)")
     add(
         "--step-ms",
         **_several(float),
