@@ -87,13 +87,13 @@ def plan(
     rate = None if request_rate is None else number("request_rate", request_rate, 1e-9)
     counts = _each("workers", workers, lambda name, value: integer(name, value, 1, MAX_WORKERS))
     sweep = [
-        ReplaySettings(samples, size, blocks, step, batch, seats, replicas)
+        ReplaySettings(samples, size, blocks, step, batch, seats, count)
         for samples, size in product(
             _each("n", n, lambda name, value: integer(name, value, 1, MAX_SAMPLES)),
             _each("block_size", block_size, lambda name, v: integer(name, v, 1, MAX_LENGTH)),
         )
         for blocks in _pools(kv_memory, num_blocks, cache.of_blocks(size))
-        for replicas in counts
+        for count in counts
         for step in _each("step_ms", step_ms, lambda name, v: number(name, v, 0.001, 3.6e6))
     ]
     if len(sweep) > MAX_RUNS:
