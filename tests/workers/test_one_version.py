@@ -41,6 +41,15 @@ def assert_alike(one, many, **more):
     assert all(map(int.__gt__, computed(many), before))
 
 
+def held_stream(llm, steps, count):
+    """A stream whose worker is held after so many tokens, and their deltas."""
+    steps.hold(count)
+    stream = llm.stream("a", PARAMS)
+    deltas = list(islice(stream, count))
+    steps.await_held()
+    return stream, deltas
+
+
 def sent_tensors(llm):
     history = llm.client._dispatcher.fleet._history._weights
     return sum(len(one.update.tensors) for one in history if isinstance(one, LoadWeights))
@@ -96,10 +105,7 @@ def test_a_peft_model_sends_its_base_once(pair, tiny_model):
 def test_an_update_while_a_streams_worker_dies(pair, scaled, steps, running):
     one, many = pair()
     expected = one.generate("a", PARAMS)[0].outputs[0]
-    steps.hold(4)
-    stream = many.stream("a", PARAMS)
-    deltas = list(islice(stream, 4))
-    steps.await_held()
+    stream, deltas = held_stream(many, steps, 4)
     [dying], core = busy(many), many.client._dispatcher
     with ThreadPoolExecutor(1) as pool:
         loading = pool.submit(many.load_weights, scaled(1.1), running=running)
@@ -119,10 +125,7 @@ def test_an_update_while_a_streams_worker_dies(pair, scaled, steps, running):
 
 def test_no_call_starts_before_all_have_the_update(pair, scaled, steps):
     one, many = pair()
-    steps.hold(1)
-    stream = many.stream("a", PARAMS)
-    next(stream)
-    steps.await_held()
+    _stream, _ = held_stream(many, steps, 1)  # Dropping it would end it.
     core = many.client._dispatcher
     with ThreadPoolExecutor(2) as pool:
         pool.submit(many.load_weights, scaled(1.1), running="keep")
@@ -175,10 +178,7 @@ def test_a_worker_that_finds_other_files_does_not_serve(pair, scaled, tiny_model
 
 def test_a_pause_holds_all_workers(pair, scaled, steps):
     one, many = pair()
-    steps.hold(2)
-    stream = many.stream("a", PARAMS)
-    next(stream)
-    steps.await_held()
+    stream, _ = held_stream(many, steps, 1)
     with ThreadPoolExecutor(2) as pool:
         pausing = pool.submit(many.pause)
         wait_until(lambda: busy(many)[0].client._thread.inbox)

@@ -13,7 +13,7 @@ from kvfork.backends.devices import finish_queued
 from kvfork.client.changes import Change
 from kvfork.client.figures import Load, WorkerState, load_of, stats_of
 from kvfork.client.forest import Forest
-from kvfork.engine.adapters import LoadedAdapter, UnknownAdapterError
+from kvfork.engine.adapters import LoadedAdapter, check_loaded
 from kvfork.engine.call import Call, CallCancelledError, Listener
 from kvfork.engine.engine import CLOSED, Engine
 from kvfork.engine.limits import Limits
@@ -109,8 +109,7 @@ class Client:
         return nullcontext(update)
 
     def check_lora(self, name: str | None) -> None:
-        if name is not None and name not in (known := self.loras):
-            raise UnknownAdapterError(name, known)
+        check_loaded(name, self.loras)
 
     def check_open(self) -> None:
         if not self.closer.alive:

@@ -1,6 +1,6 @@
 """The LoRAs that an engine holds, and the stamps that keep each one's cache apart."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from itertools import count
 from typing import NamedTuple
 
@@ -31,6 +31,11 @@ class UnknownAdapterError(ValueError):
         return f"no LoRA is loaded as {self.args[0]!r}{suggestion(*self.args)}"
 
 
+def check_loaded(name: str | None, named: Mapping[str, LoadedAdapter]) -> None:
+    if name is not None and name not in named:
+        raise UnknownAdapterError(name, named)
+
+
 class Adapters:
     def __init__(self) -> None:
         self.named: dict[str, LoadedAdapter] = {}  # Replaced whole, so any thread may read it.
@@ -47,8 +52,7 @@ class Adapters:
         return Stamp(self.epoch, one.serial, one.slot) if one else Stamp(self.epoch, -1)
 
     def check(self, name: str | None) -> None:
-        if name is not None and name not in (named := self.named):
-            raise UnknownAdapterError(name, named)
+        check_loaded(name, self.named)
 
     def set_own(self, model: Model, adapter: Placed) -> None:
         if adapter or self.has_own:

@@ -4,9 +4,9 @@ import os
 import threading
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, replace
+from dataclasses import fields, replace
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -28,7 +28,6 @@ from kvfork.loading.weights.lora import NO_ADAPTER, CheckedAdapter
 from kvfork.loading.weights.sent import Sent
 from kvfork.outputs import Stats
 
-T = TypeVar("T")
 # Keeps a copy of a tensor where all workers can read it, for as long as its reader lasts.
 Shelve = Callable[[Tensor], Callable[[], Tensor]]
 
@@ -111,13 +110,12 @@ class WorkersClient(Client):
 
     def _total(self, stats: Answers) -> Stats:
         self._seen.update({(life.worker, life.number): one for life, one in stats.items()})
-        ever, now = list(map(asdict, list(self._seen.values()))), list(map(asdict, stats.values()))
-        return Stats(
-            **{
-                name: sum(one[name] for one in (ever if name in _COUNTS else now))
-                for name in Stats.__dataclass_fields__
-            }
-        )
+        ever, now = list(self._seen.values()), stats.values()
+
+        def total(name: str) -> int:
+            return sum(getattr(one, name) for one in (ever if name in _COUNTS else now))
+
+        return Stats(**{field.name: total(field.name) for field in fields(Stats)})
 
     def _check_process(self) -> None:
         if self._process != os.getpid():

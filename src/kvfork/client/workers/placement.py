@@ -54,9 +54,9 @@ class Placement:
         """A lone sample may be a turn of a conversation, whose next prompt begins with it."""
         self.router.finished(place.route)
         if ended and isinstance(job, SampleJob) and job.divisible and job.width == 1:
-            [start], [output] = job.starts(), job.result().outputs
+            [start] = job.starts()
             if isinstance(job, KeptJob) or (self._caches and not start.branch):
-                tokens = start.tokens.plus(output.token_ids)
+                tokens = start.tokens.plus(job.result().outputs[0].token_ids)
                 self.router.learn(_keys(tokens)[: tokens.length // PIECE], place.life.worker)
 
     def _by_tree(self, starts: list[Start], members: Sequence[int]) -> list[Place]:

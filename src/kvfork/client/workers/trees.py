@@ -62,10 +62,9 @@ class Trees:
         """A new tree of one branch, which a job is to fill from `start`, if that is there too."""
         self.free(sequence)
         sequence.released = False
-        source = self._branches[start.branch] if start.branch and self.home(start.branch) else None
-        branch = self._add(sequence, _Tree(life=life), start.tokens)
-        near = [source] if source and source.tree.life is life else []
-        self._introduce(branch, near, shares=False)
+        parent = start.branch
+        near = [self._branches[parent]] if parent and self.home(parent) is life else []
+        self._introduce(self._add(sequence, _Tree(life=life), start.tokens), near, shares=False)
 
     def refer(self, start: Start, life: Life) -> tuple[int, int] | None:
         """The key and the length by which that worker finds it, if it has the branch."""
